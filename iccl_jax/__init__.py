@@ -1,0 +1,5 @@
+"""In-context continual learning in JAX: exact theory, literal attention layers and trained transformers."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,8 @@
+"""`python -m iccl_jax` is the `iccl` command."""
+
+import sys
+
+from iccl_jax._src.cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main())

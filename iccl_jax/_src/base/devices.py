@@ -1,0 +1,63 @@
+"""Devices and hosts."""
+
+import dataclasses
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from iccl_jax._src.base.checks import whole_number
+from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.settings import setting
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Hosts:
+    """How this process finds the others of its job."""
+
+    distributed: bool = setting(False, help="Join the other hosts that Slurm, Open MPI or a TPU pod started.")
+    coordinator: str | None = setting(None, help="Without a cluster manager: process 0's address, as host:port.")
+    num_processes: int | None = setting(None, help="With --coordinator: the number of processes.")
+    process_id: int | None = setting(None, help="With --coordinator: this process's number, from 0.")
+
+    def join(self) -> None:
+        """Connects to the other hosts, if any. Must come before the first use of a device."""
+        manual = (self.coordinator, self.num_processes, self.process_id)
+        if all(value is None for value in manual):
+            if self.distributed:
+                try:
+                    jax.distributed.initialize()
+                except ValueError as error:
+                    raise InputError(f"--distributed found no cluster ({error}). Give --coordinator.") from error
+            return
+        if None in manual:
+            raise InputError("Give --coordinator, --num_processes and --process_id together.")
+        if not str(self.coordinator).rpartition(":")[2].isdigit():
+            raise InputError(f"--coordinator must be host:port, but got {self.coordinator!r}.")
+        count = whole_number("--num_processes", self.num_processes)
+        jax.distributed.initialize(
+            self.coordinator,
+            count,
+            whole_number("--process_id", self.process_id, 0, count - 1),
+            # Left alone, the coordinator would listen on every interface.
+            coordinator_bind_address=self.coordinator,
+            cluster_detection_method="deactivate",
+        )
+
+
+def sharding(*axes: bool) -> NamedSharding:
+    """Splits the array axis marked True over every device. With no axes, every device holds a copy."""
+    mesh = Mesh(np.array(jax.devices()), ("data",))
+    return NamedSharding(mesh, PartitionSpec(*("data" if split else None for split in axes)))
+
+
+def is_lead_host() -> bool:
+    return jax.process_index() == 0
+
+
+def on_any_host(flag: bool) -> bool:
+    """Returns whether `flag` is set on some host, after waiting for them all."""
+    if jax.process_count() == 1:
+        return flag
+    return bool(multihost_utils.process_allgather(np.array(flag)).any())

@@ -1,0 +1,16 @@
+"""Progress and notes, both on standard error."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import tqdm
+
+
+def progress(items: Iterable[Any], description: str, **options: Any) -> tqdm.tqdm:
+    """Wraps `items` in a bar that shows only on a terminal, and only once the work has lasted a second."""
+    return tqdm.tqdm(items, desc=description, disable=None, leave=False, delay=1, **options)
+
+
+def note(message: str) -> None:
+    tqdm.tqdm.write(message, file=sys.stderr)

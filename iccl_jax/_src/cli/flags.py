@@ -1,0 +1,103 @@
+"""Flags from settings dataclasses, and back."""
+
+import argparse
+import dataclasses
+import decimal
+import functools
+import math
+import types
+import typing
+from collections.abc import Callable, Collection
+from typing import Any, NoReturn, TypeVar
+
+from absl import flags as absl_flags
+from absl.flags import argparse_flags
+
+from iccl_jax._src.base.errors import InputError
+
+Settings = TypeVar("Settings")
+_MAX_LIST_LENGTH = 1_000_000
+
+
+class Parser(argparse_flags.ArgumentParser):
+    """Reads `--flagfile`, and reports a bad flag as every other mistake is reported."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(
+            inherited_absl_flags=absl_flags.FlagValues(),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+            **options,
+        )
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        try:
+            return super().parse_known_args(args, namespace)
+        except (absl_flags.Error, UnicodeDecodeError) as error:
+            raise InputError(f"Cannot read the --flagfile: {error}") from error
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+def _scalar(kind: type, text: str) -> Any:
+    try:
+        value = kind(text)
+    except ValueError:
+        value = math.nan
+    if value != value:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole number' if kind is int else 'number'}")
+    if value == "":
+        raise argparse.ArgumentTypeError("the value is empty")
+    return value
+
+
+def _range(kind: type, text: str) -> list[Any]:
+    # Decimals, so that 0:1:0.1 holds 0.3 and ends on 1.
+    start, stop, step, *extra = [decimal.Decimal(str(_scalar(kind, part))) for part in text.split(":")] + [1]
+    if len(extra) > 1 or not all(map(math.isfinite, (start, stop, step))) or step <= 0 or stop < start:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a rising range such as 1:20 or 0:90:15")
+    if (stop - start) / step > _MAX_LIST_LENGTH:
+        raise argparse.ArgumentTypeError(f"{text!r} has over {_MAX_LIST_LENGTH:,} values")
+    return [kind(start + index * step) for index in range(int((stop - start) / step) + 1)]
+
+
+def parse_list(kind: type, text: str) -> tuple[Any, ...]:
+    """Reads `1,3,5`, `1:20` (both ends included), `0:90:15`, or a mixture of them."""
+    parts = [part.strip() for part in text.split(",")]
+    return tuple(v for part in parts for v in (_range(kind, part) if ":" in part and kind is not str else [_scalar(kind, part)]))
+
+
+def _boolean(text: str) -> bool:
+    try:
+        return absl_flags.BooleanParser().parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither true nor false") from error
+
+
+def _reader(annotation: Any) -> Callable[[str], Any]:
+    if typing.get_origin(annotation) in (types.UnionType, typing.Union):
+        annotation = typing.get_args(annotation)[0]
+    if typing.get_origin(annotation) is tuple:
+        return functools.partial(parse_list, typing.get_args(annotation)[0])
+    return _boolean if annotation is bool else functools.partial(_scalar, annotation)
+
+
+def add_flags(parser: argparse.ArgumentParser, settings_class: type, only: Collection[str] | None = None) -> None:
+    """Adds a flag for each field. A flag that is not given keeps the dataclass's default."""
+    for field in dataclasses.fields(settings_class):
+        if only is not None and field.name not in only:
+            continue
+        required = field.default is dataclasses.MISSING
+        text = field.metadata["help"].replace("%", "%%")
+        if not required and field.default is not None and field.type is not bool:
+            text += f" Default: {','.join(map(str, field.default)) if isinstance(field.default, tuple) else field.default}."
+        options: dict[str, Any] = {"nargs": "?", "const": True} if field.type is bool else {}
+        parser.add_argument(
+            f"--{field.name}", type=_reader(field.type), default=argparse.SUPPRESS, required=required, help=text, metavar="", **options
+        )
+
+
+def from_flags(settings_class: type[Settings], flags: argparse.Namespace) -> Settings:
+    names = {field.name for field in dataclasses.fields(typing.cast(Any, settings_class))}
+    return settings_class(**{name: value for name, value in vars(flags).items() if name in names})

@@ -1,0 +1,48 @@
+"""The `iccl` command. A subcommand's module is imported only when it is chosen, so that help is quick."""
+
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+
+import platformdirs
+
+from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.cli.flags import Parser
+
+_COMMANDS = {
+    "reproduce": "Run the papers' experiments, and write a page that says which claims hold.",
+    "train": "Train a GPT-2 on in-context regression, or resume a run.",
+    "evaluate": "Measure trained models on task sequences, and write a page.",
+}
+
+
+def run(command: Callable[[], None]) -> int:
+    """Runs a command and returns its exit status. A user's mistake gets one message; a bug keeps its traceback."""
+    # Read when JAX is imported. Compiled programs are kept for the next run, unless the user has chosen otherwise.
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(platformdirs.user_cache_path("iccl_jax") / "compiled"))
+    try:
+        command()
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt as interrupt:
+        print(str(interrupt) or "Interrupted.", file=sys.stderr)
+        return 128 + getattr(interrupt, "signal_number", signal.SIGINT)
+    return 0
+
+
+def _dispatch(arguments: Sequence[str]) -> None:
+    listing = "\n".join(f"  {name:<10} {summary}" for name, summary in _COMMANDS.items())
+    parser = Parser(prog="iccl", description="In-context continual learning, in JAX.", epilog=f"commands:\n{listing}")
+    parser.add_argument("command", choices=list(_COMMANDS), help="`iccl COMMAND --help` lists its flags.")
+    name = parser.parse_args(arguments[:1]).command
+    module = importlib.import_module(f"iccl_jax._src.cli.{name}")
+    parser = Parser(prog=f"iccl {name}", usage="%(prog)s [flags]", description=_COMMANDS[name], epilog=f"example:\n  {module.EXAMPLE}")
+    module.add_arguments(parser)
+    module.run(parser.parse_args(arguments[1:]))
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return run(lambda: _dispatch(sys.argv[1:] if arguments is None else arguments))

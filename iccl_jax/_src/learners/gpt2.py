@@ -1,0 +1,73 @@
+"""A trained GPT-2 as a learner, which knows how long a prompt it can be trusted with."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.learners import architecture
+from iccl_jax._src.learners.architecture import Architecture, Arithmetic, Params
+from iccl_jax._src.learners.interface import checked_prompts
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class GPT2:
+    """A learner: `model(xs, ys)` maps `[batch, points, d]` and `[batch, points]` to float32 predictions.
+
+    Attributes:
+        trained_points: The longest prompt of its training. A point is one (x, y) pair, queries included.
+        allow_longer: Whether it takes prompts past that, up to `max_points`.
+    """
+
+    params: Params = dataclasses.field(repr=False)
+    architecture: Architecture = dataclasses.field(metadata={"static": True})
+    trained_points: int = dataclasses.field(metadata={"static": True})
+    allow_longer: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @property
+    def dims(self) -> int:
+        return self.architecture.dims
+
+    @property
+    def max_points(self) -> int:
+        """The number of points that it has position embeddings for."""
+        return self.architecture.positions
+
+    @property
+    def usable_points(self) -> int:
+        """The longest prompt that it accepts."""
+        return self.max_points if self.allow_longer else self.trained_points
+
+    def __call__(self, xs: Numeric, ys: Numeric) -> Float[Array, "batch points"]:
+        return _predict(self, *self._checked(xs, ys))
+
+    def _predict_probes(self, xs: Array, ys: Array, positions: Array, probes: Array) -> Array:
+        xs, ys = self._checked(xs, ys)
+        with jax.default_matmul_precision("highest"):
+            return architecture.predict_probes(self.params, xs, ys, positions, probes.astype(xs.dtype), self.architecture)
+
+    def _checked(self, xs: Numeric, ys: Numeric) -> tuple[Array, Array]:
+        inputs, labels = checked_prompts(xs, ys, self.dims, jnp.float32)
+        points = inputs.shape[1]
+        if points > self.max_points:
+            raise InputError(
+                f"The prompt has {points} points, but the model has positions for only {self.max_points}. "
+                "Shorten the prompt, or train a model with more --points."
+            )
+        if points > self.usable_points:
+            raise InputError(
+                f"The prompt has {points} points, but the model was trained on at most {self.trained_points}. Past "
+                "that its position embeddings are untrained, and its errors measure that rather than the tasks. "
+                "Shorten the prompt, or set allow_longer."
+            )
+        return inputs, labels
+
+
+@jax.jit
+def _predict(model: GPT2, xs: Array, ys: Array) -> Array:
+    with jax.default_matmul_precision("highest"):
+        return architecture.predict(model.params, xs, ys, model.architecture, Arithmetic())

@@ -1,0 +1,96 @@
+"""One look for every figure: a colour, a marker and a name for each learner."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from iccl_jax._src.storage import files
+
+# The palette of Okabe and Ito (2008), which colour-blind readers can tell apart.
+BLACK, ORANGE, SKY, GREEN, BLUE, RED, PINK = "#000000", "#E69F00", "#56B4E9", "#009E73", "#0072B2", "#D55E00", "#CC79A7"
+PALETTE = (BLUE, ORANGE, GREEN, RED, PINK, SKY, BLACK)
+MARKERS = "os^DvPX"
+GREY = "#767676"
+
+
+class Look(NamedTuple):
+    label: str
+    color: str
+    marker: str
+
+
+LEARNERS = {
+    "theory": Look("One-layer theory", BLACK, ""),
+    "attention": Look("Simulated attention layer", BLUE, "o"),
+    "gpt2": Look("GPT-2, past queries labelled 0 (paper)", RED, "s"),
+    "gpt2_labelled": Look("GPT-2, true labels", ORANGE, "^"),
+    "least_squares": Look("Least squares, true labels", GREEN, "D"),
+}
+
+_RC: Any = {
+    "axes.grid": True,
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.titlesize": 10,
+    "axes.prop_cycle": mpl.cycler(color=PALETTE),
+    "font.size": 9,
+    "grid.alpha": 0.25,
+    "legend.frameon": False,
+    "lines.markersize": 4,
+    "pdf.fonttype": 42,
+    # Users' names for models and tasks are text, never mathtext.
+    "text.parse_math": False,
+}
+
+
+def look(learner: str, index: int = 0) -> Look:
+    """Returns a known learner's look, or else the `index`-th spare one."""
+    return LEARNERS.get(learner) or Look(learner, PALETTE[index % len(PALETTE)], MARKERS[index % len(MARKERS)])
+
+
+@contextlib.contextmanager
+def panels(rows: int, columns: int, *, height: float = 2.7, width: float = 11, **shared: Any) -> Iterator[tuple[Figure, Any]]:
+    """Yields a figure and its `[rows, columns]` axes, with the style in force."""
+    with mpl.rc_context(_RC):
+        figure = Figure(figsize=(width, height * rows + 0.5), layout="constrained")
+        yield figure, figure.subplots(rows, columns, squeeze=False, **shared)
+
+
+def log_scale(axes: Axes, which: str = "y") -> None:
+    """Makes an axis logarithmic, with plain numbers for ticks."""
+    axes.set(**{f"{which}scale": "log"})
+    axis = axes.xaxis if which == "x" else axes.yaxis
+    axis.set_major_formatter("{x:g}")
+    low, high = axis.get_view_interval()
+    is_narrow = high / low < 30
+    axis.set_minor_formatter(lambda x, _: f"{x:g}" if is_narrow and f"{x:e}"[0] in "235" else "")
+
+
+def draw(axes: Axes, x: Any, values: Any, standard_errors: Any, style: Look, *, joined: bool = False) -> None:
+    """Draws an exact value as a line, and a measurement as points with bars of one standard error."""
+    if not np.isfinite(values).any():
+        return
+    if not style.marker:
+        axes.plot(x, values, color=style.color, label=style.label, linewidth=1.4, zorder=3)
+        return
+    line = "-" if joined else ""
+    axes.errorbar(x, values, standard_errors, fmt=style.marker + line, color=style.color, label=style.label, linewidth=0.9)
+
+
+def shared_legend(figure: Figure, columns: int = 5) -> None:
+    """Puts one legend under all panels, with each label once."""
+    entries = {label: handle for axes in figure.axes for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+    figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=columns)
+
+
+def save_figure(figure: Figure, stem: Path, formats: Sequence[str] = ("png", "pdf")) -> None:
+    with mpl.rc_context(_RC):
+        for extension in formats:
+            with files.atomic(stem.with_name(f"{stem.name}.{extension}")) as scratch:
+                figure.savefig(scratch, dpi=130)

@@ -1,0 +1,1 @@
+"""Run folders of Garg et al."""

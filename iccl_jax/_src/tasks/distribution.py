@@ -1,0 +1,96 @@
+"""A pretraining distribution, described by settings that can be stored beside a model."""
+
+import dataclasses
+import math
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from iccl_jax._src.base import checks
+from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.settings import setting
+from iccl_jax._src.tasks.families import Family, LinearFamily, ReluFamily, SparseFamily, TreeFamily
+from iccl_jax._src.tasks.tasks import Tasks, family_tasks, sample_examples
+
+_LINEAR_SETTINGS = ("task_mean", "task_std", "pool_size", "pool_seed")
+_OWN_SETTINGS = {
+    "linear": _LINEAR_SETTINGS,
+    "noisy_linear": _LINEAR_SETTINGS,
+    "sparse": ("sparsity",),
+    "relu": ("hidden_units",),
+    "tree": ("tree_depth",),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TaskDistribution:
+    """A family of tasks with its inputs and its noise."""
+
+    family: str | Family = setting("linear", help="linear, noisy_linear, sparse, relu or tree.")
+    dims: int | None = setting(None, help="The inputs' dimension d. Default: 20.")
+    noise_std: float | None = setting(None, help="Label noise, for any family. Default: 0; for noisy_linear, 1.")
+    covariance: tuple[float, ...] | None = setting(None, help="The inputs' d variances, or all d*d entries by rows.")
+    task_mean: tuple[float, ...] = setting((0.0,), help="linear: the weights' mean, one value for all or d values.")
+    task_std: float = setting(1.0, help="linear: each weight's standard deviation.")
+    pool_size: int | None = setting(None, help="linear: draw tasks from a fixed pool of this many.")
+    pool_seed: int = setting(0, help="linear: seeds the pool.")
+    sparsity: int = setting(3, help="sparse: the number of non-zero weights.")
+    hidden_units: int = setting(100, help="relu: the width of the hidden layer.")
+    tree_depth: int = setting(4, help="tree: the depth.")
+
+    @property
+    def is_linear(self) -> bool:
+        return self.family in ("linear", "noisy_linear", "sparse")
+
+    def normalized(self) -> Self:
+        """Returns checked settings with arrays as flat tuples."""
+
+        def flat(name: str) -> Any:
+            values = getattr(self, name)
+            return None if values is None else tuple(checks.real_array(name, values).astype(float).ravel().tolist())
+
+        noise = float(self.family == "noisy_linear") if self.noise_std is None else self.noise_std
+        checks.non_negative("noise_std", noise)
+        result = dataclasses.replace(self, noise_std=float(noise), covariance=flat("covariance"), task_mean=flat("task_mean"))
+        own = () if callable(self.family) else _OWN_SETTINGS[checks.one_of("family", self.family, _OWN_SETTINGS)]
+        for family, names in _OWN_SETTINGS.items():
+            for name in set(names) - set(own):
+                if getattr(result, name) != getattr(TaskDistribution, name):
+                    raise InputError(f"{name} applies only to the family {family}. Leave it unset.")
+        tasks = result.tasks()
+        jax.eval_shape(lambda key: sample_examples(key, tasks, 2), jax.random.key(0))
+        return result
+
+    def function_family(self) -> Family:
+        if callable(self.family):
+            return self.family
+        if self.family == "sparse":
+            return SparseFamily(self.sparsity)
+        if self.family == "relu":
+            return ReluFamily(self.hidden_units)
+        if self.family == "tree":
+            return TreeFamily(self.tree_depth)
+        if self.family == "custom":
+            raise InputError("This model was trained on a user's own family. Measure it from Python, with iccl.evaluate.")
+        return LinearFamily(self.task_mean, self.task_std, self.pool_size, self.pool_seed)
+
+    def input_covariance(self) -> np.ndarray | None:
+        if self.covariance is None:
+            return None
+        if len(self.covariance) == self.dims:
+            return np.diag(self.covariance)
+        side = math.isqrt(len(self.covariance))
+        if side != self.dims or side**2 != len(self.covariance):
+            raise InputError(f"covariance must have d or d*d values, with d={self.dims}, but has {len(self.covariance)}.")
+        return np.reshape(self.covariance, (side, side))
+
+    def tasks(self, num_tasks: int = 1) -> Tasks:
+        """Returns tasks that each prompt draws anew from this distribution."""
+        return family_tasks(
+            self.function_family(),
+            num_tasks=num_tasks,
+            dims=checks.whole_number("dims", self.dims),
+            covariance=self.input_covariance(),
+            noise_std=self.noise_std or 0.0,
+        )

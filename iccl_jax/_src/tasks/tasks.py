@@ -1,0 +1,224 @@
+"""Sequences of tasks: what the theory reads moments from, and what prompts are drawn from."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from iccl_jax._src.base import checks
+from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.linalg import einsum, matmul
+from iccl_jax._src.tasks.families import Family, family_labels
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tasks:
+    """T regression tasks in order, which share one input covariance. Make them with `linear_tasks` or its kin.
+
+    `tasks[order]` reorders or selects them, by a slice or 0-based integers, and can be traced.
+    """
+
+    covariance: Float[Array, "d d"]
+    noise_std: Float[Array, " T"]
+
+    _shared_fields: ClassVar[tuple[str, ...]] = ("covariance",)
+
+    @property
+    def dims(self) -> int:
+        return self.covariance.shape[-1]
+
+    def __len__(self) -> int:
+        return self.noise_std.shape[-1]
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, order: slice | Numeric) -> Self:
+        indices = _task_indices(order, len(self))
+        valid = jnp.all((indices >= 0) & (indices < len(self)))
+        selected = self._select(indices)
+        if not checks.is_traced(indices):
+            return selected
+        return jax.tree.map(
+            lambda leaf: checks.nan_unless(valid, leaf) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf, selected
+        )
+
+    def _select(self, indices: Any) -> Self:
+        names = [field.name for field in dataclasses.fields(self) if field.name not in self._shared_fields]
+        return dataclasses.replace(self, **{name: getattr(self, name)[indices] for name in names})
+
+    def _labels(self, key: PRNGKeyArray, xs: Float[Array, "points d"]) -> Float[Array, "T points"]:
+        """Returns every task's noiseless labels on one prompt's inputs. Random tasks are drawn from `key`."""
+        raise InputError("tasks made from moments cannot be sampled; use linear_tasks, relu_tasks or family_tasks.")
+
+    def _linear_part(self) -> Float[Array, "T d"]:
+        """Returns the weights of each task's best linear fit, `Lambda^-1 mu`."""
+        raise InputError("tasks drawn from a family have no closed form; use linear_tasks, relu_tasks or prior_tasks.")
+
+    def _nonlinear_error(self) -> Float[Array, " T"]:
+        """Returns the error of that fit, label noise aside."""
+        return jnp.zeros_like(self.noise_std)
+
+    def _spread(self, metric: Float[Array, "d d"]) -> Float[Array, " T"]:
+        """Returns `tr(Sigma_t metric)`, label noise aside, where `Sigma_t` is the covariance of `x y`."""
+        raise NotImplementedError
+
+
+def _task_indices(order: slice | Numeric, num_tasks: int) -> Any:
+    indices = np.arange(num_tasks)[order] if isinstance(order, slice) else checks.real_array("order", order)
+    if indices.size == 0 or indices.ndim > 1 or not jnp.issubdtype(indices.dtype, jnp.integer):
+        raise InputError(f"order must pick at least one task, by a slice or a flat list of integers, but got {order}.")
+    if not checks.is_traced(indices) and (indices.min() < 0 or indices.max() >= num_tasks):
+        raise InputError(f"order must hold task indices from 0 to {num_tasks - 1}, but got {indices.tolist()}.")
+    return indices.reshape(-1)
+
+
+def shared_fields(covariance: Numeric | None, noise_std: Numeric, num_tasks: int, dims: int, dtype: Any) -> dict:
+    """Checks the two arguments that every kind of tasks takes."""
+    noise = checks.non_negative("noise_std", noise_std, ndim=(0, 1), dtype=dtype)
+    return {
+        "covariance": checks.covariance_or_identity("covariance", covariance, dims, dtype),
+        "noise_std": checks.per_task("noise_std", noise, num_tasks),
+    }
+
+
+def task_matrix(name: str, value: Numeric) -> Float[Array, "T d"]:
+    matrix = checks.checked(name, value)
+    if matrix.ndim != 2 or matrix.size == 0:
+        raise InputError(f"{name} must have shape [tasks, dims], with a row for each task, but has {matrix.shape}.")
+    return matrix
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class LinearTasks(Tasks):
+    weights: Float[Array, "T d"]
+
+    def _labels(self, key: PRNGKeyArray, xs: Float[Array, "points d"]) -> Float[Array, "T points"]:
+        return matmul(self.weights, xs.T)
+
+    def _linear_part(self) -> Float[Array, "T d"]:
+        return self.weights
+
+    def _spread(self, metric: Float[Array, "d d"]) -> Float[Array, " T"]:
+        means = matmul(self.weights, self.covariance)
+        signal = jnp.sum(means * self.weights, axis=-1)
+        return signal * jnp.sum(self.covariance * metric) + jnp.sum(matmul(means, metric) * means, axis=-1)
+
+
+def linear_tasks(weights: Numeric, *, covariance: Numeric | None = None, noise_std: Numeric = 0.0) -> Tasks:
+    """Returns the tasks `y = w_t . x + noise`, with `x ~ N(0, covariance)`.
+
+    Args:
+        weights: `[T, d]`, a row for each task. Results take its dtype.
+        covariance: Lambda, `[d, d]`. The identity by default.
+        noise_std: The standard deviation of the label noise, a scalar or one value a task.
+
+    Examples:
+        >>> tasks = linear_tasks([[1, 0], [0, 1], [1, 1]])
+        >>> len(tasks), len(tasks[[2, 0]])
+        (3, 2)
+    """
+    matrix = task_matrix("weights", weights)
+    return LinearTasks(weights=matrix, **shared_fields(covariance, noise_std, *matrix.shape, matrix.dtype))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class MomentTasks(Tasks):
+    weights: Float[Array, "T d"]
+    residual: Float[Array, " T"]
+    product_covariance: Float[Array, "T d d"]
+
+    def _linear_part(self) -> Float[Array, "T d"]:
+        return self.weights
+
+    def _nonlinear_error(self) -> Float[Array, " T"]:
+        return self.residual
+
+    def _spread(self, metric: Float[Array, "d d"]) -> Float[Array, " T"]:
+        return einsum("tij,ij->t", self.product_covariance, metric)
+
+
+def moment_tasks(
+    product_mean: Numeric, product_covariance: Numeric, label_power: Numeric, *, covariance: Numeric | None = None
+) -> Tasks:
+    """Returns tasks known only by their moments, which is all that the one-layer theory needs.
+
+    Use exact moments. Sample estimates need far more rows than dimensions; see `fit_tasks` for data.
+
+    Args:
+        product_mean: `mu_t = E[x y]`, `[T, d]`.
+        product_covariance: `Sigma_t = Cov(x y)`, `[T, d, d]`.
+        label_power: `E[y^2]`, a scalar or `[T]`.
+        covariance: `E[x x']`, which all tasks share. The inputs need not be Gaussian.
+    """
+    means = task_matrix("product_mean", product_mean)
+    (num_tasks, dims), dtype = means.shape, means.dtype
+    raw = checks.real_array("product_covariance", product_covariance)
+    if raw.shape != (num_tasks, dims, dims):
+        raise InputError(f"product_covariance must have shape {(num_tasks, dims, dims)}, but has {raw.shape}.")
+    spreads = jnp.stack([checks.symmetric_matrix("product_covariance", m, dims, dtype, definite=False) for m in raw])
+    power = checks.non_negative("label_power", label_power, ndim=(0, 1), dtype=dtype)
+    power = checks.per_task("label_power", power, num_tasks)
+    shared = shared_fields(covariance, 0.0, num_tasks, dims, dtype)
+    weights = jnp.linalg.solve(shared["covariance"], means.T).T
+    residual = power - jnp.sum(weights * means, axis=-1)
+    slack = 1e-4 * power
+    requirement = "at least mu' Lambda^-1 mu, the power of the best linear fit"
+    checks.checked("label_power", residual + slack, requirement, lambda excess: excess >= 0)
+    residual = checks.nan_unless(jnp.all(residual + slack >= 0), residual)
+    # Rounding may leave a linear task slightly below 0. Lifting it by a constant keeps the gradient.
+    residual = residual - jax.lax.stop_gradient(jnp.minimum(residual, 0))
+    return MomentTasks(weights=weights, residual=residual, product_covariance=spreads, **shared)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class FamilyTasks(Tasks):
+    identity: Array
+    family: Family = dataclasses.field(metadata={"static": True})
+
+    _shared_fields = ("covariance", "family")
+
+    def _labels(self, key: PRNGKeyArray, xs: Float[Array, "points d"]) -> Float[Array, "T points"]:
+        return jax.vmap(lambda task: family_labels(self.family, jax.random.fold_in(key, task), xs))(self.identity)
+
+
+def family_tasks(
+    family: Family, *, num_tasks: int, dims: int, covariance: Numeric | None = None, noise_std: Numeric = 0.0
+) -> Tasks:
+    """Returns tasks that every prompt draws anew from `family`, independently. They can be measured, not solved.
+
+    Args:
+        family: `LinearFamily()` or its kin, or any JAX function `(key, xs) -> ys` that draws a task and labels `xs`.
+        num_tasks: T.
+        dims: d.
+        covariance: Lambda, `[d, d]`. The identity by default.
+        noise_std: The standard deviation of the label noise, a scalar or one value a task.
+    """
+    num_tasks, dims = checks.whole_number("num_tasks", num_tasks), checks.whole_number("dims", dims)
+    shared = shared_fields(covariance, noise_std, num_tasks, dims, jnp.float32)
+    return FamilyTasks(identity=jnp.arange(num_tasks), family=family, **shared)
+
+
+def sample_inputs(key: PRNGKeyArray, covariance: Float[Array, "d d"], *shape: int) -> Float[Array, "... d"]:
+    normal = jax.random.normal(key, (*shape, len(covariance)), covariance.dtype)
+    return matmul(normal, jnp.linalg.cholesky(covariance).T)
+
+
+def sample_examples(
+    key: PRNGKeyArray, tasks: Tasks, points: int, live_dims: Array | int | None = None
+) -> tuple[Float[Array, "points d"], Float[Array, " points"]]:
+    """Draws one prompt of the first task alone, as in pretraining. Inputs past `live_dims` are 0."""
+    input_key, task_key, noise_key = jax.random.split(key, 3)
+    xs = sample_inputs(input_key, tasks.covariance, points)
+    if live_dims is not None:
+        xs = jnp.where(jnp.arange(tasks.dims) < live_dims, xs, 0)
+    noise = tasks.noise_std[0] * jax.random.normal(noise_key, (points,), xs.dtype)
+    return xs, tasks._labels(task_key, xs)[0] + noise

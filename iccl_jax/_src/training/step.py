@@ -1,0 +1,88 @@
+"""One training step: draw a batch on the devices, and take a gradient step on it."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, PRNGKeyArray
+
+from iccl_jax._src.base import devices
+from iccl_jax._src.learners import architecture
+from iccl_jax._src.learners.architecture import Architecture, Arithmetic, Params
+from iccl_jax._src.tasks.tasks import Tasks, sample_examples
+
+# A CPU pays for a large scratch buffer's pages at every call, so it takes a batch in parts of this many points.
+_CPU_MICROBATCH_POINTS = 400
+
+
+class State(NamedTuple):
+    params: Params
+    optimizer: optax.OptState
+
+
+def choose_arithmetic(precision: str, recipe: str, shape: Architecture, device: Any) -> Arithmetic:
+    """Returns bfloat16 and cuDNN's attention where they are wanted and `device` has them."""
+    is_ampere_or_later = (
+        device.platform == "gpu" and "cuda" in device.client.platform_version and float(device.compute_capability) >= 8
+    )
+    if precision == "auto":
+        precision = "bfloat16" if recipe == "fast" and (is_ampere_or_later or device.platform == "tpu") else "float32"
+    head_size = shape.width // shape.heads
+    return Arithmetic(precision, precision == "bfloat16" and is_ampere_or_later and head_size % 8 == 0 and head_size <= 128)
+
+
+def sample_batch(
+    key: PRNGKeyArray, tasks: Tasks, step: Array | int, batch_size: int, points: int, live_dims: Array | int
+) -> tuple[Array, Array]:
+    """Returns a step's prompts. They depend on the key and the step alone, never on the devices."""
+    keys = jax.random.split(jax.random.fold_in(key, step), batch_size)
+    return jax.vmap(lambda key: sample_examples(key, tasks, points, live_dims))(keys)
+
+
+@dataclasses.dataclass(frozen=True)
+class Stepper:
+    """What stays fixed over a run's steps."""
+
+    shape: Architecture
+    arithmetic: Arithmetic
+    optimizer: optax.GradientTransformation
+    batch_size: int
+
+    def _microbatches(self, points: int) -> int:
+        if jax.default_backend() != "cpu":
+            return 1
+        rows = max(1, self.batch_size // jax.device_count())
+        counts = (count for count in range(1, rows + 1) if rows % count == 0 and self.batch_size % count == 0)
+        return min(counts, key=lambda count: abs(rows // count * points - _CPU_MICROBATCH_POINTS))
+
+    def loss_and_gradient(self, params: Params, xs: Array, ys: Array, points: Array | int) -> tuple[Array, Params]:
+        """The mean squared error over the first `points` of each prompt; the rest are padding."""
+        counted = jnp.arange(ys.shape[1]) < points
+
+        def share_of_loss(params: Params, xs: Array, ys: Array) -> Array:
+            predictions = architecture.predict(params, xs, ys, self.shape, self.arithmetic)
+            chex.assert_equal_shape([predictions, ys])
+            return jnp.sum(jnp.where(counted[None], predictions - ys, 0) ** 2) / points / self.batch_size
+
+        def accumulate(total: Any, microbatch: tuple[Array, Array]) -> tuple[Any, None]:
+            return optax.tree.add(total, jax.value_and_grad(share_of_loss)(params, *microbatch)), None
+
+        count = self._microbatches(ys.shape[1])
+        parts = jax.tree.map(lambda array: array.reshape(count, -1, *array.shape[1:]), (xs, ys))
+        parts = jax.lax.with_sharding_constraint(parts, devices.sharding(False, True))
+        return jax.lax.scan(accumulate, (jnp.zeros((), ys.dtype), optax.tree.zeros_like(params)), parts)[0]
+
+    @functools.partial(jax.jit, static_argnames=("self", "padded_points"), donate_argnames="state")
+    def step(
+        self, state: State, key: PRNGKeyArray, tasks: Tasks, step: int, live_dims: int, points: int, padded_points: int
+    ) -> tuple[State, Array]:
+        """Returns the next state, and the loss of the one given."""
+        xs, ys = sample_batch(key, tasks, step, self.batch_size, padded_points, live_dims)
+        loss, gradient = self.loss_and_gradient(state.params, xs, ys, points)
+        updates, optimizer = self.optimizer.update(gradient, state.optimizer, state.params)
+        result = State(optax.apply_updates(state.params, updates), optimizer), loss
+        return jax.lax.with_sharding_constraint(result, devices.sharding())

@@ -65,7 +65,9 @@ def _range(kind: type, text: str) -> list[Any]:
 def parse_list(kind: type, text: str) -> tuple[Any, ...]:
     """Reads `1,3,5`, `1:20` (both ends included), `0:90:15`, or a mixture of them."""
     parts = [part.strip() for part in text.split(",")]
-    return tuple(v for part in parts for v in (_range(kind, part) if ":" in part and kind is not str else [_scalar(kind, part)]))
+    return tuple(
+        v for part in parts for v in (_range(kind, part) if ":" in part and kind is not str else [_scalar(kind, part)])
+    )
 
 
 def _boolean(text: str) -> bool:
@@ -91,10 +93,18 @@ def add_flags(parser: argparse.ArgumentParser, settings_class: type, only: Colle
         required = field.default is dataclasses.MISSING
         text = field.metadata["help"].replace("%", "%%")
         if not required and field.default is not None and field.type is not bool:
-            text += f" Default: {','.join(map(str, field.default)) if isinstance(field.default, tuple) else field.default}."
+            text += (
+                f" Default: {','.join(map(str, field.default)) if isinstance(field.default, tuple) else field.default}."
+            )
         options: dict[str, Any] = {"nargs": "?", "const": True} if field.type is bool else {}
         parser.add_argument(
-            f"--{field.name}", type=_reader(field.type), default=argparse.SUPPRESS, required=required, help=text, metavar="", **options
+            f"--{field.name}",
+            type=_reader(field.type),
+            default=argparse.SUPPRESS,
+            required=required,
+            help=text,
+            metavar="",
+            **options,
         )
 
 

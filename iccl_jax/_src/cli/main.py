@@ -39,7 +39,12 @@ def _dispatch(arguments: Sequence[str]) -> None:
     parser.add_argument("command", choices=list(_COMMANDS), help="`iccl COMMAND --help` lists its flags.")
     name = parser.parse_args(arguments[:1]).command
     module = importlib.import_module(f"iccl_jax._src.cli.{name}")
-    parser = Parser(prog=f"iccl {name}", usage="%(prog)s [flags]", description=_COMMANDS[name], epilog=f"example:\n  {module.EXAMPLE}")
+    parser = Parser(
+        prog=f"iccl {name}",
+        usage="%(prog)s [flags]",
+        description=_COMMANDS[name],
+        epilog=f"example:\n  {module.EXAMPLE}",
+    )
     module.add_arguments(parser)
     module.run(parser.parse_args(arguments[1:]))
 

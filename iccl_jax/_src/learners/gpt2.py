@@ -48,7 +48,9 @@ class GPT2:
     def _predict_probes(self, xs: Array, ys: Array, positions: Array, probes: Array) -> Array:
         xs, ys = self._checked(xs, ys)
         with jax.default_matmul_precision("highest"):
-            return architecture.predict_probes(self.params, xs, ys, positions, probes.astype(xs.dtype), self.architecture)
+            return architecture.predict_probes(
+                self.params, xs, ys, positions, probes.astype(xs.dtype), self.architecture
+            )
 
     def _checked(self, xs: Numeric, ys: Numeric) -> tuple[Array, Array]:
         inputs, labels = checked_prompts(xs, ys, self.dims, jnp.float32)

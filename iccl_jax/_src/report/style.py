@@ -55,7 +55,9 @@ def look(learner: str, index: int = 0) -> Look:
 
 
 @contextlib.contextmanager
-def panels(rows: int, columns: int, *, height: float = 2.7, width: float = 11, **shared: Any) -> Iterator[tuple[Figure, Any]]:
+def panels(
+    rows: int, columns: int, *, height: float = 2.7, width: float = 11, **shared: Any
+) -> Iterator[tuple[Figure, Any]]:
     """Yields a figure and its `[rows, columns]` axes, with the style in force."""
     with mpl.rc_context(_RC):
         figure = Figure(figsize=(width, height * rows + 0.5), layout="constrained")
@@ -80,12 +82,16 @@ def draw(axes: Axes, x: Any, values: Any, standard_errors: Any, style: Look, *, 
         axes.plot(x, values, color=style.color, label=style.label, linewidth=1.4, zorder=3)
         return
     line = "-" if joined else ""
-    axes.errorbar(x, values, standard_errors, fmt=style.marker + line, color=style.color, label=style.label, linewidth=0.9)
+    axes.errorbar(
+        x, values, standard_errors, fmt=style.marker + line, color=style.color, label=style.label, linewidth=0.9
+    )
 
 
 def shared_legend(figure: Figure, columns: int = 5) -> None:
     """Puts one legend under all panels, with each label once."""
-    entries = {label: handle for axes in figure.axes for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+    entries = {
+        label: handle for axes in figure.axes for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
     figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=columns)
 
 

@@ -93,7 +93,9 @@ def verified_record(checkpoint: Checkpoint) -> dict[str, Any]:
     """Returns `checkpoint.json`, once every file matches it."""
     try:
         record = files.read_json(checkpoint.path / _RECORD)
-        wrong = [name for name, digest in record["sha256"].items() if _checksum(checkpoint.path / "arrays" / name) != digest]
+        wrong = [
+            name for name, digest in record["sha256"].items() if _checksum(checkpoint.path / "arrays" / name) != digest
+        ]
         if not wrong and record["step"] == checkpoint.step and record["trained_points"] > 0:
             return record
         cause = f"{wrong[0] if wrong else _RECORD} has changed since it was saved"

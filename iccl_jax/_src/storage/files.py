@@ -69,10 +69,14 @@ def read_manifest(folder: Path, kind: str) -> dict[str, Any]:
     if not isinstance(manifest, dict) or not {"kind", "format_version", "settings"} <= manifest.keys():
         raise InputError(f"{folder / MANIFEST} was not written by iccl. Choose another folder.")
     if manifest["kind"] != kind:
-        raise InputError(f"{folder} holds the output of `iccl {manifest['kind']}`, not `{kind}`. Choose another folder.")
+        raise InputError(
+            f"{folder} holds the output of `iccl {manifest['kind']}`, not `{kind}`. Choose another folder."
+        )
     if manifest["format_version"] != FORMAT_VERSION:
         found = manifest["format_version"]
-        raise InputError(f"{folder} has format version {found}, but this release reads {FORMAT_VERSION}. Upgrade iccl_jax.")
+        raise InputError(
+            f"{folder} has format version {found}, but this release reads {FORMAT_VERSION}. Upgrade iccl_jax."
+        )
     return manifest
 
 
@@ -91,7 +95,9 @@ def require_same_settings(folder: Path, stored: Mapping[str, Any], wanted: Mappi
         if stored.get(name) != wanted.get(name)
     ]
     if changes:
-        raise InputError(f"{folder} was begun with other settings: {'; '.join(changes)}. Restore them, or use another --out.")
+        raise InputError(
+            f"{folder} was begun with other settings: {'; '.join(changes)}. Restore them, or use another --out."
+        )
 
 
 @contextlib.contextmanager

@@ -42,11 +42,15 @@ class StoredModel:
 def model_folder(name_or_path: str | os.PathLike) -> Path:
     name = os.fspath(name_or_path)
     if name.startswith(SHIPPED_PREFIX):
-        shipped = {SHIPPED_PREFIX + path.parent.name: path.parent for path in sorted(_SHIPPED.glob(f"*/{files.MANIFEST}"))}
+        shipped = {
+            SHIPPED_PREFIX + path.parent.name: path.parent for path in sorted(_SHIPPED.glob(f"*/{files.MANIFEST}"))
+        }
         return shipped[checks.one_of("A shipped model's name", name, shipped)]
     folder = Path(name).expanduser()
     if not folder.is_dir():
-        raise InputError(f"There is no model folder {name}. Give the --out of `iccl train`, or a name such as iccl:linear.")
+        raise InputError(
+            f"There is no model folder {name}. Give the --out of `iccl train`, or a name such as iccl:linear."
+        )
     return folder
 
 
@@ -102,4 +106,6 @@ def load_model(name_or_path: str | os.PathLike, *, allow_longer: bool = False, s
 
 def fingerprint(model: GPT2) -> str:
     """Returns a short digest of the weights."""
-    return hashlib.sha256(b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(model.params))).hexdigest()[:16]
+    return hashlib.sha256(b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(model.params))).hexdigest()[
+        :16
+    ]

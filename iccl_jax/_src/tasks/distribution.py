@@ -52,7 +52,9 @@ class TaskDistribution:
 
         noise = float(self.family == "noisy_linear") if self.noise_std is None else self.noise_std
         checks.non_negative("noise_std", noise)
-        result = dataclasses.replace(self, noise_std=float(noise), covariance=flat("covariance"), task_mean=flat("task_mean"))
+        result = dataclasses.replace(
+            self, noise_std=float(noise), covariance=flat("covariance"), task_mean=flat("task_mean")
+        )
         own = () if callable(self.family) else _OWN_SETTINGS[checks.one_of("family", self.family, _OWN_SETTINGS)]
         for family, names in _OWN_SETTINGS.items():
             for name in set(names) - set(own):
@@ -72,7 +74,9 @@ class TaskDistribution:
         if self.family == "tree":
             return TreeFamily(self.tree_depth)
         if self.family == "custom":
-            raise InputError("This model was trained on a user's own family. Measure it from Python, with iccl.evaluate.")
+            raise InputError(
+                "This model was trained on a user's own family. Measure it from Python, with iccl.evaluate."
+            )
         return LinearFamily(self.task_mean, self.task_std, self.pool_size, self.pool_seed)
 
     def input_covariance(self) -> np.ndarray | None:
@@ -82,7 +86,9 @@ class TaskDistribution:
             return np.diag(self.covariance)
         side = math.isqrt(len(self.covariance))
         if side != self.dims or side**2 != len(self.covariance):
-            raise InputError(f"covariance must have d or d*d values, with d={self.dims}, but has {len(self.covariance)}.")
+            raise InputError(
+                f"covariance must have d or d*d values, with d={self.dims}, but has {len(self.covariance)}."
+            )
         return np.reshape(self.covariance, (side, side))
 
     def tasks(self, num_tasks: int = 1) -> Tasks:

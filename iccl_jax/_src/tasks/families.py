@@ -75,7 +75,9 @@ class SparseFamily:
         support_key, value_key = jax.random.split(key)
         # A curriculum zeroes the inputs' dead dimensions; weights put there would be lost.
         live = jnp.any(xs != 0, axis=0)
-        _, support = jax.lax.top_k(jnp.where(live, jax.random.uniform(support_key, (dims,), xs.dtype), -1), self.sparsity)
+        _, support = jax.lax.top_k(
+            jnp.where(live, jax.random.uniform(support_key, (dims,), xs.dtype), -1), self.sparsity
+        )
         return matmul(xs[:, support], jax.random.normal(value_key, (self.sparsity,), xs.dtype))
 
 

@@ -69,6 +69,14 @@ class Tasks:
         raise NotImplementedError
 
 
+def require_tasks(tasks: Any, *, batched: bool = False) -> Tasks:
+    if not isinstance(tasks, Tasks):
+        raise InputError(f"tasks must come from linear_tasks(weights) or its kin, but got a {type(tasks).__name__}.")
+    if tasks.noise_std.ndim > 1 and not batched:
+        raise InputError("tasks holds a batch of sequences. Map over it with jax.vmap.")
+    return tasks
+
+
 def _task_indices(order: slice | Numeric, num_tasks: int) -> Any:
     indices = np.arange(num_tasks)[order] if isinstance(order, slice) else checks.real_array("order", order)
     if indices.size == 0 or indices.ndim > 1 or not jnp.issubdtype(indices.dtype, jnp.integer):

@@ -40,7 +40,9 @@ class GargCurriculum(Curriculum):
         level = step // 2000
         points = min(self.points, self.first_points + self.increment * level)
         quarter = math.ceil(self.points / 4)
-        return Stage(min(self.dims, _FIRST_DIMS + level), points, min(self.points, math.ceil(points / quarter) * quarter))
+        return Stage(
+            min(self.dims, _FIRST_DIMS + level), points, min(self.points, math.ceil(points / quarter) * quarter)
+        )
 
 
 @dataclasses.dataclass(frozen=True)

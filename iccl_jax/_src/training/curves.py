@@ -22,7 +22,10 @@ def binned_loss(run: Path, bins: int = _MAX_BINS) -> xr.Dataset:
         "live_dims": groups["live_dims"].mean(),
         "points": groups["points"].mean(),
     }
-    return xr.Dataset({name: ("step", values.to_numpy()) for name, values in columns.items()}, {"step": groups["step"].max().to_numpy()})
+    return xr.Dataset(
+        {name: ("step", values.to_numpy()) for name, values in columns.items()},
+        {"step": groups["step"].max().to_numpy()},
+    )
 
 
 def training_curves(run: Path) -> xr.Dataset:

@@ -51,7 +51,9 @@ class Monitor:
     def log_evaluation(self, step: int, model: GPT2) -> None:
         """Logs the error on the same held-out prompts each time, with all dimensions live and at full length."""
         points, dims = model.trained_points, model.dims
-        errors = np.asarray(_held_out_errors(model, seeded_key(self.seed, Stream.EVALUATION), self.tasks, points), float)
+        errors = np.asarray(
+            _held_out_errors(model, seeded_key(self.seed, Stream.EVALUATION), self.tasks, points), float
+        )
         means, standard_errors = errors.mean(axis=0), errors.std(axis=0, ddof=1) / np.sqrt(len(errors))
         counts = sorted({count for count in (dims // 2, dims, 2 * dims, 5 * dims, points - 1) if count < points})
         logs.EVALUATION.append(self.folder, [(step, count, means[count], standard_errors[count]) for count in counts])

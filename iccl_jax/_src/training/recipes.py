@@ -83,5 +83,7 @@ def make_recipe(settings: Any) -> Recipe:
             adam_learning_rate=fast_schedule(_ADAM_SHARE * rate, steps),
             muon_weight_dimension_numbers=_block_matrices,
         )
-        recipe = Recipe(_fast_weight, optax.chain(optax.clip_by_global_norm(1.0), muon), FastCurriculum(dims, points, steps))
+        recipe = Recipe(
+            _fast_weight, optax.chain(optax.clip_by_global_norm(1.0), muon), FastCurriculum(dims, points, steps)
+        )
     return recipe if settings.init_from is None else dataclasses.replace(recipe, curriculum=Curriculum(dims, points))

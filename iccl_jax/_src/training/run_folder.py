@@ -66,7 +66,9 @@ def _last_good_step(folder: Path) -> int:
         try:
             checkpoints.verified_record(Checkpoint(folder, step))
         except checkpoints.DamagedCheckpointError as error:
-            note(f"{error} It is now {checkpoints.set_aside(Checkpoint(folder, step)).name}; the run goes back past it.")
+            note(
+                f"{error} It is now {checkpoints.set_aside(Checkpoint(folder, step)).name}; the run goes back past it."
+            )
         else:
             return step
     return 0

@@ -23,7 +23,9 @@ _LEARNING_RATES = {"fast": 0.01, "garg": 1e-4}
 class TrainSettings(TaskDistribution):
     """The settings of `train`. Each is also a flag of `iccl train`, whose `--help` describes it."""
 
-    points: int | None = setting(None, help="Points in the longest prompt. Default: 2 dims + 1; relu and tree, 5 dims + 1.")
+    points: int | None = setting(
+        None, help="Points in the longest prompt. Default: 2 dims + 1; relu and tree, 5 dims + 1."
+    )
     positions: int | None = setting(None, help="Points that the model has position embeddings for. Default: --points.")
     size: str | None = setting(None, help="tiny (the default; 3 layers, 2 heads, width 64) or standard (12, 8, 256).")
     layers: int | None = setting(None, help="Overrides the layers of --size.")
@@ -52,7 +54,9 @@ class TrainSettings(TaskDistribution):
             shape = self._inherited_shape((shape if self.size else {}) | given)
         shape |= given
         dims = shape.setdefault("dims", 20)
-        shape.setdefault("points", min((2 if self.is_linear else 5) * dims + 1, shape.get("positions", _LIMITS["points"])))
+        shape.setdefault(
+            "points", min((2 if self.is_linear else 5) * dims + 1, shape.get("positions", _LIMITS["points"]))
+        )
         shape.setdefault("positions", shape["points"])
         if shape["positions"] < shape["points"]:
             raise InputError(f"positions ({shape['positions']}) must be at least points ({shape['points']}).")

@@ -32,7 +32,9 @@ def choose_arithmetic(precision: str, recipe: str, shape: Architecture, device: 
     if precision == "auto":
         precision = "bfloat16" if recipe == "fast" and (is_ampere_or_later or device.platform == "tpu") else "float32"
     head_size = shape.width // shape.heads
-    return Arithmetic(precision, precision == "bfloat16" and is_ampere_or_later and head_size % 8 == 0 and head_size <= 128)
+    return Arithmetic(
+        precision, precision == "bfloat16" and is_ampere_or_later and head_size % 8 == 0 and head_size <= 128
+    )
 
 
 def sample_batch(

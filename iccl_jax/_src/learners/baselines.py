@@ -1,0 +1,139 @@
+"""Classical estimators as learners. Each is fitted anew to the points before a query, and predicts 0 from none."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from iccl_jax._src.base import checks
+from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.linalg import matmul
+from iccl_jax._src.learners.interface import Learner, checked_prompts
+
+_MAX_LASSO_STEPS = 200_000
+
+
+class _Estimator:
+    def __call__(self, xs: Numeric, ys: Numeric) -> Float[Array, "batch points"]:
+        return _predict_each_point(self, *checked_prompts(xs, ys))
+
+    def _predict_probes(self, xs: Array, ys: Array, positions: Array, probes: Array) -> Array:
+        return jax.lax.map(lambda position: self._predict_at(xs, ys, position, probes), positions).swapaxes(0, 1)
+
+    def _predict_at(self, xs: Array, ys: Array, position: Array, probes: Array) -> Float[Array, "batch probes"]:
+        seen = jnp.arange(xs.shape[1]) < position
+        xs, ys = jnp.where(seen[None, :, None], xs, 0), jnp.where(seen[None], ys, 0)
+        return jax.vmap(self._predict, in_axes=(0, 0, None, 0))(xs, ys, seen, probes)
+
+    def _predict(self, xs: Array, ys: Array, seen: Bool[Array, " points"], probes: Array) -> Float[Array, " probes"]:
+        return matmul(probes, self._fit(xs, ys, jnp.maximum(seen.sum(), 1).astype(xs.dtype)))
+
+    def _fit(self, xs: Float[Array, "points d"], ys: Float[Array, " points"], count: Array) -> Float[Array, " d"]:
+        """Returns linear weights. The rows after the first `count` are 0."""
+        raise NotImplementedError
+
+
+@jax.jit
+def _predict_each_point(estimator: _Estimator, xs: Array, ys: Array) -> Array:
+    return jax.lax.map(lambda i: estimator._predict_at(xs, ys, i, xs[:, i, None])[:, 0], jnp.arange(xs.shape[1])).T
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class _LeastSquares(_Estimator):
+    def _fit(self, xs: Array, ys: Array, count: Array) -> Array:
+        # A fixed cut-off: the default grows with the rows, so padding would change the answer.
+        with jax.default_matmul_precision("highest"):
+            return matmul(jnp.linalg.pinv(xs, rtol=30 * jnp.finfo(xs.dtype).eps), ys)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Ridge(_Estimator):
+    penalty: Array
+
+    def _fit(self, xs: Array, ys: Array, count: Array) -> Array:
+        # QR of the stacked problem; the normal equations would square the condition number.
+        prior = jnp.sqrt(self.penalty).astype(xs.dtype) * jnp.eye(xs.shape[1], dtype=xs.dtype)
+        q, r = jnp.linalg.qr(jnp.concatenate([xs, prior]))
+        return jax.scipy.linalg.solve_triangular(r, matmul(ys, q[: len(xs)]))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Averaging(_Estimator):
+    def _fit(self, xs: Array, ys: Array, count: Array) -> Array:
+        return matmul(ys, xs) / count
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class _NearestNeighbors(_Estimator):
+    neighbors: int = dataclasses.field(metadata={"static": True})
+
+    def _predict(self, xs: Array, ys: Array, seen: Array, probes: Array) -> Array:
+        distances = jnp.where(seen[None], jnp.sum((probes[:, None] - xs[None]) ** 2, axis=-1), jnp.inf)
+        _, nearest = jax.lax.top_k(-distances, min(self.neighbors, len(xs)))
+        return ys[nearest].sum(axis=1) / jnp.clip(seen.sum(), 1, self.neighbors).astype(ys.dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Lasso(_Estimator):
+    penalty: Array
+
+    def _fit(self, xs: Array, ys: Array, count: Array) -> Array:
+        """FISTA (Beck and Teboulle 2009) with the gradient restart of O'Donoghue and Candès (2015)."""
+        gram, moment = matmul(xs.T, xs) / count, matmul(ys, xs) / count
+        rate = 1 / jnp.maximum(jnp.linalg.norm(gram), jnp.finfo(xs.dtype).tiny ** 0.5)
+        threshold, eps = rate * self.penalty.astype(xs.dtype), jnp.finfo(xs.dtype).eps
+
+        def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
+            weights, ahead, run, steps, _ = state
+            moved = ahead - rate * (matmul(gram, ahead) - moment)
+            shrunk = jnp.sign(moved) * jnp.maximum(jnp.abs(moved) - threshold, 0)
+            run = jnp.where(jnp.sum((ahead - shrunk) * (shrunk - weights)) > 0, 0, run + 1)
+            unsettled = jnp.abs(shrunk - ahead).max() > 4 * eps * jnp.abs(moved).max()
+            return shrunk, shrunk + run / (run + 3) * (shrunk - weights), run, steps + 1, unsettled
+
+        zeros = jnp.zeros_like(moment)
+        start = (zeros, zeros, jnp.zeros((), xs.dtype), jnp.array(0), jnp.array(True))
+        weights, *_, unsettled = jax.lax.while_loop(
+            lambda state: state[4] & (state[3] < _MAX_LASSO_STEPS), improve, start
+        )
+        return checks.nan_unless(~unsettled, weights)
+
+
+def least_squares() -> Learner:
+    """Returns the learner that fits the minimum-norm least-squares weights to all earlier points, pooled.
+
+    Examples:
+        >>> least_squares()([[[1.0], [2.0]]], [[3.0, 0.0]]).tolist()
+        [[0.0, 6.0]]
+    """
+    return _LeastSquares()
+
+
+def ridge(penalty: Numeric) -> Learner:
+    """Returns the learner that minimises |y - Xw|^2 + penalty |w|^2, as scikit-learn's `Ridge` does."""
+    return _Ridge(checks.positive("penalty", penalty))
+
+
+def averaging() -> Learner:
+    """Returns the learner whose weights are the mean of x y over the earlier points."""
+    return _Averaging()
+
+
+def nearest_neighbors(neighbors: int = 3) -> Learner:
+    """Returns the learner that averages the labels of the nearest earlier points. Ties go to the earliest."""
+    return _NearestNeighbors(checks.whole_number("neighbors", neighbors))
+
+
+def lasso(penalty: Numeric) -> Learner:
+    """Returns the learner that minimises |y - Xw|^2 / (2n) + penalty |w|_1, as scikit-learn's `Lasso` does.
+
+    It iterates until a step is lost in rounding, and predicts NaN if 200,000 steps do not get there. With fewer
+    points than dimensions, use float64 for penalties below 0.001 of the labels' scale. It has no reverse-mode gradient.
+    """
+    return _Lasso(checks.positive("penalty", penalty))

@@ -1,0 +1,118 @@
+"""Linear tasks fitted to a user's samples, in float64."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import special
+
+from iccl_jax._src.base import checks
+from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.tasks.tasks import Tasks, linear_tasks
+
+_SINGULAR, _ILL_CONDITIONED = 1e12, 1e4
+
+
+class DataWarning(UserWarning):
+    """The data break an assumption of the theory, so its numbers may not describe them."""
+
+
+def _checked_samples(name: str, xs: Numeric, ys: Numeric) -> tuple[np.ndarray, np.ndarray]:
+    inputs, labels = (
+        np.asarray(checks.real_array(f"{kind} of {name}", v), float) for kind, v in (("xs", xs), ("ys", ys))
+    )
+    if inputs.ndim != 2 or inputs.shape[1] == 0 or labels.shape != inputs.shape[:1]:
+        raise InputError(
+            f"{name} needs xs of shape [rows, d] and ys of [rows], but has {inputs.shape} and {labels.shape}."
+        )
+    if not (np.isfinite(inputs).all() and np.isfinite(labels).all()):
+        raise InputError(f"The xs and ys of {name} must be finite, but hold NaN or infinity.")
+    rows, dims = inputs.shape
+    if rows <= dims:
+        raise InputError(f"{name} has {rows} rows, but {dims} weights and a noise level need at least {dims + 1}.")
+    return inputs, labels
+
+
+def _check_conditioning(name: str, inputs: np.ndarray, features: Sequence[str]) -> None:
+    norms = np.linalg.norm(inputs, axis=0)
+    _, values, vectors = np.linalg.svd(inputs / np.where(norms > 0, norms, 1), full_matrices=False)
+    if values[0] ** 2 < _ILL_CONDITIONED * values[-1] ** 2:
+        return
+    involved = ", ".join(features[index] for index in np.flatnonzero(abs(vectors[-1]) > 0.1 * abs(vectors[-1]).max()))
+    if values[0] ** 2 >= _SINGULAR * values[-1] ** 2:
+        raise InputError(
+            f"The inputs of {name} are singular: a combination of {involved} is 0 in every row, so its weights "
+            "cannot be fitted. Drop a feature that is all zeros, a copy, or a sum of others."
+        )
+    message = (
+        f"The inputs of {name} are ill-conditioned (condition number {(values[0] / values[-1]) ** 2:.1e}): {involved} "
+        "nearly determine each other, so their weights are unreliable. Drop one, centre the features, or add rows."
+    )
+    warnings.warn(message, DataWarning, stacklevel=3)
+
+
+def _check_shared_moment(names: Sequence[str], inputs: Sequence[np.ndarray], pooled: np.ndarray) -> None:
+    """Box's (1949) likelihood ratio, against its exact mean and variance for Gaussian inputs."""
+    dims, counts = len(pooled), np.array([len(rows) for rows in inputs], float)
+
+    def log_det_moments(count: float) -> tuple[float, float]:
+        halves = (count - np.arange(dims)) / 2
+        return special.digamma(halves).sum() + dims * np.log(2 / count), special.polygamma(1, halves).sum()
+
+    moments = [rows.T @ rows / len(rows) for rows in inputs]
+    (means, variances), (mean, variance) = (
+        np.transpose([log_det_moments(n) for n in counts]),
+        log_det_moments(counts.sum()),
+    )
+    gaps = np.linalg.slogdet(pooled)[1] - mean - (np.linalg.slogdet(np.stack(moments))[1] - means)
+    excess, spread = counts @ gaps, np.sqrt(max(counts**2 @ variances - counts.sum() ** 2 * variance, 0))
+    # "Plainly" means far beyond chance, and too large to come from mildly heavy tails.
+    if excess > 5 * spread and excess > 0.1 * counts.sum():
+        distances = gaps + [np.trace(np.linalg.solve(pooled, moment)) for moment in moments]
+        message = (
+            f"The tasks' inputs plainly differ in their second moments, most of all for {names[int(np.argmax(distances))]}. "
+            "The theory assumes that they share one, and uses the pooled one; treat its numbers as rough."
+        )
+        warnings.warn(message, DataWarning, stacklevel=3)
+
+
+def fit_tasks(
+    xs: Sequence[Numeric],
+    ys: Sequence[Numeric],
+    *,
+    task_names: Sequence[str] | None = None,
+    feature_names: Sequence[str] | None = None,
+) -> Tasks:
+    """Returns linear tasks whose weights and noise are least-squares fits to samples. It cannot be traced.
+
+    The covariance is the second moment of all inputs together, and there is no intercept. It warns (`DataWarning`)
+    where the tasks plainly do not share that moment, or where a fit is ill-conditioned.
+
+    Args:
+        xs: One `[rows, d]` array for each task, with more rows than d.
+        ys: One `[rows]` array for each task.
+        task_names: Used in messages.
+        feature_names: Used in messages.
+
+    Examples:
+        >>> tasks = fit_tasks([[[1.0], [2.0]], [[2.0], [1.0]]], [[2.0, 4.0], [-2.0, -1.0]])
+        >>> len(tasks), tasks.dims
+        (2, 1)
+    """
+    if len(xs) != len(ys) or len(xs) == 0:
+        raise InputError(f"xs and ys must each hold one array a task, but hold {len(xs)} and {len(ys)}.")
+    names = [f"task {name}" for name in task_names or range(len(xs))]
+    inputs, labels = zip(*map(_checked_samples, names, xs, ys), strict=True)
+    dims = inputs[0].shape[1]
+    weights, noise = [], []
+    for name, rows, targets in zip(names, inputs, labels, strict=True):
+        if rows.shape[1] != dims:
+            raise InputError(f"xs of {name} has {rows.shape[1]} features, but that of {names[0]} has {dims}.")
+        _check_conditioning(name, rows, feature_names or [f"feature {index}" for index in range(dims)])
+        norms = np.linalg.norm(rows, axis=0)
+        weights.append(np.linalg.lstsq(rows / norms, targets)[0] / norms)
+        noise.append(np.linalg.norm(targets - rows @ weights[-1]) / np.sqrt(len(rows) - dims))
+    pooled = sum(rows.T @ rows for rows in inputs) / sum(map(len, inputs))
+    _check_shared_moment(names, inputs, pooled)
+    return linear_tasks(np.stack(weights), covariance=pooled, noise_std=np.array(noise))

@@ -1,0 +1,88 @@
+"""Task weights with chosen angles between them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from iccl_jax._src.base import checks
+from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.linalg import matmul
+
+GEOMETRIES = ("independent", "clusters", "equiangular", "from_first", "drift")
+
+
+def _equiangular(radians: Array, num_tasks: int) -> Float[Array, "T T"]:
+    # The root of the Gram matrix (1 - cos) I + cos 11'. Writing sqrt(1 - cos) as a sine keeps it smooth at angle 0.
+    centre = jnp.full((num_tasks, num_tasks), 1 / num_tasks, radians.dtype)
+    along = jnp.sqrt(jnp.maximum(1 + (num_tasks - 1) * jnp.cos(radians), 0))
+    return 2**0.5 * jnp.sin(radians / 2) * (jnp.eye(num_tasks, dtype=radians.dtype) - centre) + along * centre
+
+
+def _checked_radians(geometry: str, degrees: Numeric, num_tasks: int, dtype: Any) -> Array:
+    if geometry in ("drift", "independent"):
+        return jnp.radians(checks.checked("degrees", degrees, ndim=(0,), dtype=dtype))
+    is_simplex = geometry == "equiangular" and num_tasks > 1
+    widest = float(np.degrees(np.arccos(-1 / (num_tasks - 1)))) if is_simplex else 180.0
+    requirement = f"from 0 to {widest:.6g} for {num_tasks} tasks in the geometry {geometry}"
+    return jnp.radians(
+        checks.checked(
+            "degrees", degrees, requirement, lambda x: (x >= 0) & (x <= widest + 1e-5), ndim=(0,), dtype=dtype
+        )
+    )
+
+
+def task_weights(
+    key: PRNGKeyArray,
+    geometry: str,
+    *,
+    num_tasks: int,
+    dims: int,
+    degrees: Numeric = 90.0,
+    norm: Numeric | None = None,
+    dtype: Any = jnp.float32,
+) -> Float[Array, "T d"]:
+    """Returns weights for `linear_tasks`. One key gives the same base vectors at every angle.
+
+    Args:
+        key: Draws the base vectors.
+        geometry: One of
+
+            - `independent`: standard normal draws; the angle plays no part.
+            - `clusters`: two alternating vectors, `degrees` apart: the paper's {1, 3, 5} and {2, 4}.
+            - `equiangular`: `degrees` between every pair, at most arccos(-1 / (T - 1)). Needs `dims >= num_tasks`.
+            - `from_first`: every later task is one vector, at `degrees` to the first.
+            - `drift`: task k, counted from 0, is turned by k times `degrees` in one plane.
+        num_tasks: T.
+        dims: d.
+        degrees: The angle. It can be traced, mapped and differentiated.
+        norm: Every task's length. By default sqrt(d), while independent draws keep their own.
+        dtype: The result's.
+
+    Examples:
+        >>> weights = task_weights(jax.random.key(0), "drift", num_tasks=3, dims=4, degrees=30, norm=1)
+        >>> round(float(weights[0] @ weights[2]), 4)
+        0.5
+    """
+    checks.one_of("geometry", geometry, GEOMETRIES)
+    num_tasks, dims = checks.whole_number("num_tasks", num_tasks), checks.whole_number("dims", dims)
+    radians = _checked_radians(geometry, degrees, num_tasks, dtype)
+    length = checks.non_negative("norm", dims**0.5 if norm is None else norm, dtype=dtype)
+    if geometry == "independent":
+        draws = jax.random.normal(key, (num_tasks, dims), dtype)
+        return draws if norm is None else length * draws / jnp.linalg.norm(draws, axis=1, keepdims=True)
+    rank = num_tasks if geometry == "equiangular" else 2
+    if dims < rank:
+        raise InputError(
+            f"dims must be at least {rank} for {num_tasks} tasks in the geometry {geometry}, but is {dims}."
+        )
+    if geometry == "equiangular":
+        coordinates = _equiangular(radians, num_tasks)
+    else:
+        index = np.arange(num_tasks)
+        turns = jnp.asarray({"clusters": index % 2, "from_first": index > 0, "drift": index}[geometry], dtype) * radians
+        coordinates = jnp.stack([jnp.cos(turns), jnp.sin(turns)], axis=1)
+    return length * matmul(coordinates, jax.random.orthogonal(key, rank, (), dtype, m=dims))

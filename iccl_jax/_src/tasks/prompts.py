@@ -1,0 +1,169 @@
+"""Prompts of several tasks: where each point goes, and a sampler that fills them."""
+
+import dataclasses
+import enum
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from iccl_jax._src.base import checks
+from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.linalg import matmul
+from iccl_jax._src.tasks.tasks import Tasks, require_tasks, sample_inputs
+
+PAST_QUERIES = ("zero", "labelled", "dropped")
+MAX_POINTS = 1_000_000
+
+
+class Role(enum.IntEnum):
+    """What a point is. The final query, and any padding after it, is `ZERO_QUERY`."""
+
+    EXAMPLE = 0
+    ZERO_QUERY = 1
+    LABELLED_QUERY = 2
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Layout:
+    """Each point's task and role, and the 0-based points at which the tasks are asked about.
+
+    Attributes:
+        task: The 0-based task of each point.
+        role: The `Role` of each point.
+        query_position: Where each task's own query stands.
+        final_position: Where the final query stands.
+        alone_points: A length that holds any one task's examples and a query.
+    """
+
+    task: Int[Array, " points"]
+    role: Int[Array, " points"]
+    query_position: Int[Array, " T"]
+    final_position: Int[Array, ""]
+    alone_points: int = dataclasses.field(metadata={"static": True})
+
+    @property
+    def points(self) -> int:
+        return len(self.task)
+
+    @property
+    def num_tasks(self) -> int:
+        return len(self.query_position)
+
+    def sum_by_task(self, values: Float[Array, "... points"]) -> Float[Array, "... T"]:
+        """Sums over each task's labelled points: token weights give the `sums` of `risk`, their squares its `squares`."""
+        member = (self.task[:, None] == jnp.arange(self.num_tasks)[None]) & (self.role != Role.ZERO_QUERY)[:, None]
+        values = checks.checked("values", values)
+        return matmul(values, member.astype(values.dtype))
+
+    def padded(self, points: int) -> Self:
+        """Adds points after the final query. No causal learner notices, and layouts of one length share a compilation."""
+        extra = checks.whole_number("points", points, self.points, MAX_POINTS) - self.points
+        return dataclasses.replace(
+            self,
+            task=np.pad(self.task, (0, extra), mode="edge"),  # type: ignore[arg-type]
+            role=np.pad(self.role, (0, extra), mode="edge"),  # type: ignore[arg-type]
+            alone_points=max(self.alone_points, (points - 1) // self.num_tasks),
+        )
+
+
+def sequence_layout(num_tasks: int, num_examples: Numeric, *, past_queries: str = "zero") -> Layout:
+    """Returns the layout of Li et al. (2026): each task's examples and its query, and then one final query.
+
+    Args:
+        num_tasks: T.
+        num_examples: M, a whole number or one for each task. It fixes a shape, so it cannot be traced.
+        past_queries: What becomes of a query once later points follow it. It stays with the label `zero`, as in
+            the paper; stays `labelled` with its true label; or is `dropped`.
+
+    Examples:
+        >>> layout = sequence_layout(2, [1, 2])
+        >>> layout.task.tolist(), layout.query_position.tolist(), int(layout.final_position)
+        ([0, 0, 1, 1, 1, 1], [1, 4], 5)
+    """
+    num_tasks = checks.whole_number("num_tasks", num_tasks, most=MAX_POINTS)
+    checks.one_of("past_queries", past_queries, PAST_QUERIES)
+    raw = checks.real_array("num_examples", num_examples)
+    if checks.is_traced(raw):
+        raise InputError("num_examples fixes a prompt's length, so it cannot be traced here.")
+    requirement = f"a whole number from 0 to {MAX_POINTS:,}"
+    checks.checked("num_examples", raw, requirement, lambda m: (m >= 0) & (m <= MAX_POINTS) & (m == np.floor(m)))
+    checks.per_task("num_examples", raw, num_tasks)
+    counts = np.broadcast_to(raw, num_tasks).astype(int)
+    stays = past_queries != "dropped"
+    ends = np.cumsum(counts + stays)
+    if ends[-1] >= MAX_POINTS:
+        raise InputError(f"num_examples makes a prompt of {ends[-1] + 1:,} points; the limit is {MAX_POINTS:,}.")
+    task = np.append(np.repeat(np.arange(num_tasks), counts + stays), num_tasks - 1)
+    role = np.append(np.full(ends[-1], Role.EXAMPLE), Role.ZERO_QUERY)
+    if stays:
+        role[ends - 1] = Role.ZERO_QUERY if past_queries == "zero" else Role.LABELLED_QUERY
+    arrays = (jnp.asarray(array, jnp.int32) for array in (task, role, ends - stays, ends[-1]))
+    return Layout(*arrays, alone_points=int(counts.max()) + 1)  # type: ignore[misc]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Prompts:
+    """A batch of prompts, with fresh inputs to ask about.
+
+    Attributes:
+        xs: The inputs.
+        ys: The labels as a learner sees them.
+        probes: Inputs that are in no prompt, so that no learner can look them up.
+        targets: Each task's label for each probe, with its noise.
+        layout: Each point's task and role.
+    """
+
+    xs: Float[Array, "batch points d"]
+    ys: Float[Array, "batch points"]
+    probes: Float[Array, "batch probes d"]
+    targets: Float[Array, "batch T probes"]
+    layout: Layout
+
+
+def prompts_from_keys(keys: PRNGKeyArray, tasks: Tasks, layout: Layout, num_probes: int) -> Prompts:
+    """Draws one prompt from each key."""
+
+    def draw(key: PRNGKeyArray, tasks: Tasks) -> tuple[Array, Array, Array, Array]:
+        input_key, probe_key, task_key, label_key, target_key = jax.random.split(key, 5)
+        xs = sample_inputs(input_key, tasks.covariance, layout.points)
+        probes = sample_inputs(probe_key, tasks.covariance, num_probes)
+        labels, targets = jnp.split(tasks._labels(task_key, jnp.concatenate([xs, probes])), [layout.points], axis=1)
+        noise = tasks.noise_std[layout.task] * jax.random.normal(label_key, (layout.points,), xs.dtype)
+        ys = jnp.where(layout.role == Role.ZERO_QUERY, 0, labels[layout.task, jnp.arange(layout.points)] + noise)
+        return (
+            xs,
+            ys,
+            probes,
+            targets + tasks.noise_std[:, None] * jax.random.normal(target_key, targets.shape, xs.dtype),
+        )
+
+    if layout.num_tasks != len(tasks):
+        raise InputError(f"layout has {layout.num_tasks} tasks, but tasks has {len(tasks)}.")
+    if tasks.noise_std.shape[:-1] not in ((), keys.shape):
+        raise InputError(f"tasks holds {tasks.noise_std.shape[:-1]} sequences, but num_prompts is {len(keys)}.")
+    return Prompts(*jax.vmap(draw, in_axes=(0, 0 if tasks.noise_std.ndim > 1 else None))(keys, tasks), layout)
+
+
+def sample_prompts(
+    key: PRNGKeyArray, tasks: Tasks, layout: Layout, *, num_prompts: int, num_probes: int = 1
+) -> Prompts:
+    """Draws prompts. It can be jitted and mapped, with the two counts static.
+
+    Args:
+        key: The source of all randomness.
+        tasks: The same for all prompts; random, from `prior_tasks` or `family_tasks`; or one sequence for each
+            prompt, from `jax.vmap(linear_tasks)(weights)`.
+        layout: From `sequence_layout`.
+        num_prompts: The batch's size.
+        num_probes: Fresh inputs for each prompt. More of them lower the sampling error.
+    """
+    keys = jax.random.split(key, checks.whole_number("num_prompts", num_prompts))
+    return prompts_from_keys(
+        keys, require_tasks(tasks, batched=True), layout, checks.whole_number("num_probes", num_probes)
+    )

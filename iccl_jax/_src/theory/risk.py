@@ -1,0 +1,151 @@
+"""The one formula behind every closed form of a linear attention layer.
+
+For the prediction x' Gamma^-1 sum_i omega_i x_i y_i, with p_s and q_s the sums of task s's token weights and squares:
+
+    risk on task t = irreducible_t + sum_s q_s v_s + |sum_s p_s z_s - r_t|^2
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from iccl_jax._src.base import checks
+from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.linalg import einsum, matmul
+from iccl_jax._src.tasks.prior import PriorTasks
+from iccl_jax._src.tasks.tasks import Tasks, require_tasks
+from iccl_jax._src.theory.results import Forgetting, Risk
+from iccl_jax._src.theory.token_weights import TokenWeights
+
+
+def regularized_covariance(
+    train_covariance: Numeric, *, train_length: Numeric, train_noise_std: Numeric = 0.0
+) -> Float[Array, "d d"]:
+    """Returns Gamma; pretraining teaches a linear attention layer its inverse.
+
+    Gamma = (1 + 1/N) Lambda + (tr(Lambda) + s^2) / N * I   (Li et al. 2026, Theorem 4.3, where s = 0)
+
+    Args:
+        train_covariance: Lambda, the covariance of the inputs in pretraining.
+        train_length: N, the examples in each pretraining prompt. May be infinite.
+        train_noise_std: s, the label noise in pretraining.
+
+    Examples:
+        >>> regularized_covariance([[1.0]], train_length=2).item()
+        2.0
+    """
+    covariance = checks.symmetric_matrix("train_covariance", train_covariance, None)
+    length = checks.checked_train_length(train_length, covariance.dtype)
+    noise = checks.non_negative("train_noise_std", train_noise_std, dtype=covariance.dtype)
+    identity = jnp.eye(len(covariance), dtype=covariance.dtype)
+    return covariance + (covariance + (jnp.trace(covariance) + noise**2) * identity) / length
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Whitened:
+    """Tasks in coordinates where errors are squared distances.
+
+    Attributes:
+        learned: z, the mean prediction that a unit weight on the task's examples gives.
+        best: r, the task's best linear predictor.
+        variance: v, the variance that one example of unit weight brings.
+        irreducible: The error of `best`.
+        task_covariance: For random weights, their covariance between tasks; else None.
+        random_gram: For random weights, the expected inner products of the random parts of z and of z - r.
+    """
+
+    learned: Float[Array, "T d"]
+    best: Float[Array, "T d"]
+    variance: Float[Array, " T"]
+    irreducible: Float[Array, " T"]
+    task_covariance: Float[Array, "T T"] | None = None
+    random_gram: Float[Array, "2 2"] | None = None
+
+    def squared_distance(
+        self, sums: Float[Array, "queries T"], targets: Float[Array, "queries T"]
+    ) -> Float[Array, " queries"]:
+        """Returns E |sum_s sums_s z_s - sum_s targets_s r_s|^2."""
+        distance = jnp.sum((matmul(sums, self.learned) - matmul(targets, self.best)) ** 2, axis=-1)
+        if self.task_covariance is None or self.random_gram is None:
+            return distance
+        # As (sums - targets) z + targets (z - r), whose two terms are each small when the distance is.
+        factors = jnp.stack([sums - targets, jnp.broadcast_to(targets, (sums - targets).shape)])
+        return distance + einsum("aqt,bqt,ab->q", matmul(factors, self.task_covariance), factors, self.random_gram)
+
+    def risk(self, weights: TokenWeights) -> Risk:
+        """Returns each task's error under its row of weights, or under the only row."""
+        bias = self.squared_distance(weights.sums, jnp.eye(len(self.best), dtype=self.best.dtype))
+        variance = jnp.broadcast_to(matmul(weights.squares, self.variance), bias.shape)
+        return Risk(self.irreducible, variance, bias, self.irreducible + variance + bias)
+
+    def forgetting(self, change: TokenWeights) -> Forgetting:
+        """Returns the mean square of the prediction that a difference of token weights gives."""
+        none = jnp.zeros_like(change.sums)
+        variance, mean_part = matmul(change.squares, self.variance), self.squared_distance(change.sums, none)
+        norms = self.squared_distance(jnp.eye(len(self.best), dtype=self.best.dtype), none)
+        intra_task = matmul(change.sums**2, norms)
+        return Forgetting(variance, intra_task, mean_part - intra_task, variance + mean_part)
+
+
+def whiten(
+    tasks: Tasks, train_length: Numeric, train_covariance: Numeric | None, train_noise_std: Numeric = 0.0
+) -> Whitened:
+    weights, covariance = require_tasks(tasks)._linear_part(), tasks.covariance
+    if train_covariance is not None:
+        train_covariance = checks.symmetric_matrix("train_covariance", train_covariance, tasks.dims, covariance.dtype)
+    gamma = regularized_covariance(
+        covariance if train_covariance is None else train_covariance,
+        train_length=train_length,
+        train_noise_std=train_noise_std,
+    )
+    # Cholesky and solves, because gradients through an eigendecomposition fail at repeated eigenvalues.
+    factor = jnp.linalg.cholesky(covariance)
+    filtered = jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(gamma), True), factor)
+    metric, to_learned = matmul(filtered, filtered.T), matmul(covariance, filtered)
+    noise = tasks.noise_std**2
+    variance = tasks._spread(metric) + noise * jnp.sum(metric * covariance)
+    whitened = Whitened(
+        matmul(weights, to_learned), matmul(weights, factor), variance, tasks._nonlinear_error() + noise
+    )
+    if not isinstance(tasks, PriorTasks):
+        return whitened
+    maps = jnp.stack([to_learned, to_learned - factor])
+    gram = einsum("aik,ij,bjk->ab", maps, tasks.weight_covariance, maps)
+    return dataclasses.replace(whitened, task_covariance=tasks.task_covariance, random_gram=gram)
+
+
+def risk(
+    tasks: Tasks, sums: Numeric, squares: Numeric, *, train_length: Numeric, train_covariance: Numeric | None = None
+) -> Risk:
+    """Returns each task's error under any token weights that do not depend on the data.
+
+    The prediction is x' Gamma^-1 sum_i omega_i x_i y_i. Only the two sums below matter; `Layout.sum_by_task`
+    makes them from the weights omega themselves.
+
+    Args:
+        tasks: T tasks.
+        sums: `[T, T]`: in row t, the sum of the weights that the query on task t gives each task's labelled
+            points. Or `[T]`, if every query gives the same.
+        squares: The sums of their squares, in the same shape.
+        train_length: N, the examples in each pretraining prompt. May be infinite.
+        train_covariance: The inputs' covariance in pretraining. That of `tasks` by default.
+
+    Examples:
+        >>> from iccl_jax import linear_tasks
+        >>> risk(linear_tasks([[1.0]]), [1.0], [1 / 4], train_length=float("inf")).total.item()  # the mean of 4 examples
+        0.5
+    """
+    whitened = whiten(tasks, train_length, train_covariance)
+    dtype, count = tasks.covariance.dtype, len(tasks)
+    weights = (
+        checks.checked("sums", sums, dtype=dtype),
+        checks.non_negative("squares", squares, ndim=(1, 2), dtype=dtype),
+    )
+    if weights[0].shape not in ((count,), (count, count)) or weights[1].shape != weights[0].shape:
+        shapes = f"{weights[0].shape} and {weights[1].shape}"
+        raise InputError(f"sums and squares must both have shape {(count, count)} or {(count,)}, but have {shapes}.")
+    return whitened.risk(TokenWeights(*map(jnp.atleast_2d, weights)))

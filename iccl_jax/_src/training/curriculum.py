@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import NamedTuple
 
-_FIRST_DIMS = 5
+FIRST_DIMS = 5
 _MAX_FAST_STAGES = 8
 _FULL_LENGTH_EVERY = 6
 
@@ -41,7 +41,7 @@ class GargCurriculum(Curriculum):
         points = min(self.points, self.first_points + self.increment * level)
         quarter = math.ceil(self.points / 4)
         return Stage(
-            min(self.dims, _FIRST_DIMS + level), points, min(self.points, math.ceil(points / quarter) * quarter)
+            min(self.dims, FIRST_DIMS + level), points, min(self.points, math.ceil(points / quarter) * quarter)
         )
 
 
@@ -55,8 +55,8 @@ class FastCurriculum(Curriculum):
     steps: int
 
     def stage(self, step: int) -> Stage:
-        stride = max(_FIRST_DIMS, math.ceil((self.dims - _FIRST_DIMS) / _MAX_FAST_STAGES))
-        early_dims = range(_FIRST_DIMS, self.dims, stride)
+        stride = max(FIRST_DIMS, math.ceil((self.dims - FIRST_DIMS) / _MAX_FAST_STAGES))
+        early_dims = range(FIRST_DIMS, self.dims, stride)
         # The first stage lasts 500 steps and the others 400, shrunk where they would take over half the run.
         shrink = min(1.0, (self.steps // 2) / (100 + 400 * len(early_dims)))
         for level, live_dims in enumerate(early_dims):

@@ -11,7 +11,7 @@ import optax
 
 from iccl_jax._src.base.keys import Stream
 from iccl_jax._src.learners.architecture import Architecture, Params, abstract_params
-from iccl_jax._src.training.curriculum import Curriculum, FastCurriculum, GargCurriculum
+from iccl_jax._src.training.curriculum import FIRST_DIMS, Curriculum, FastCurriculum, GargCurriculum
 
 _WRITES_TO_STREAM = ("attention_out", "mlp_out")
 _WARMUP_STEPS = 50
@@ -55,7 +55,10 @@ def _fast_weight(rng: np.random.Generator, shape: Architecture, layer: str, weig
         tokens, width = size
         angles = np.outer(np.arange(tokens), np.pi * np.geomspace(1, 1 / tokens, (width + 1) // 2))
         return 0.5 * np.concatenate([np.sin(angles), np.cos(angles)], axis=1)[:, :width]
-    gain = 0.5 if layer == "read_in" else 0.4 if layer in _WRITES_TO_STREAM else 1.0
+    if layer == "read_in":
+        # Scaled for the first stage's live dimensions: any weaker beside the positions, and the plateau can last.
+        return rng.normal(0, min(shape.dims, FIRST_DIMS) ** -0.5, size)
+    gain = 0.3 if layer == "read_out" else 0.4 if layer in _WRITES_TO_STREAM else 1.0
     return rng.normal(0, gain * size[0] ** -0.5, size)
 
 

@@ -108,6 +108,11 @@ def add_flags(parser: argparse.ArgumentParser, settings_class: type, only: Colle
         )
 
 
+def add_out(parser: argparse.ArgumentParser, default: str) -> None:
+    text = f"The folder to write. Default: {default}."
+    parser.add_argument("--out", type=functools.partial(_scalar, str), default=default, metavar="", help=text)
+
+
 def from_flags(settings_class: type[Settings], flags: argparse.Namespace) -> Settings:
     names = {field.name for field in dataclasses.fields(typing.cast(Any, settings_class))}
     return settings_class(**{name: value for name, value in vars(flags).items() if name in names})

@@ -51,3 +51,8 @@ def _dispatch(arguments: Sequence[str]) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     return run(lambda: _dispatch(sys.argv[1:] if arguments is None else arguments))
+
+
+def study_main(name: str) -> int:
+    """The `main` of a binary in `experiments/`."""
+    return run(lambda: importlib.import_module("iccl_jax._src.cli.reproduce").run_study(name, sys.argv[1:]))

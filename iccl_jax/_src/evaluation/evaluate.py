@@ -56,7 +56,7 @@ def _measure(learner: Learner, prompts: Prompts, transfer: bool) -> Array:
     return jnp.stack([getattr(errors, name) for name in METRICS if getattr(errors, name) is not None], axis=1)
 
 
-def _chunks(
+def prompt_chunks(
     key: PRNGKeyArray, tasks: Tasks, layout: Layout, num_prompts: int, num_probes: int
 ) -> Iterator[tuple[np.ndarray, Prompts]]:
     """Yields prompts with their numbers. A prompt depends on its number alone, and the last chunk may hold extras."""
@@ -119,7 +119,7 @@ def evaluate(
     groups = min(REPLICATES, num_prompts)
     by_task = averaged = differences = Moments()
     sums = np.zeros((groups, len(metrics), len(pytrees), count))
-    for indices, prompts in _chunks(seeded_key(seed, Stream.EVALUATION), tasks, layout, num_prompts, num_probes):
+    for indices, prompts in prompt_chunks(seeded_key(seed, Stream.EVALUATION), tasks, layout, num_prompts, num_probes):
         errors = np.stack([_measure(learner, prompts, transfer) for learner in pytrees], axis=2, dtype=float)[
             : len(indices)
         ]

@@ -105,6 +105,23 @@ class _Lasso(_Estimator):
         return checks.nan_unless(~unsettled, weights)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class _ReluKernel(_Estimator):
+    noise_variance: Array
+
+    def _predict(self, xs: Array, ys: Array, seen: Array, probes: Array) -> Array:
+        def kernel(rows: Array) -> Array:
+            # The arc-cosine kernel (Cho and Saul 2009).
+            norms, inner = jnp.outer(jnp.linalg.norm(rows, axis=1), jnp.linalg.norm(xs, axis=1)), matmul(rows, xs.T)
+            angles = jnp.arccos(jnp.clip(inner / jnp.where(norms > 0, norms, 1), -1, 1))
+            return (norms * jnp.sin(angles) + (jnp.pi - angles) * inner) / jnp.pi
+
+        gram = kernel(xs)
+        gram += jnp.diag(jnp.where(seen, self.noise_variance + 1e-4 * jnp.diag(gram), 1))
+        return matmul(kernel(probes), jax.scipy.linalg.solve(gram, ys, assume_a="pos"))
+
+
 def least_squares() -> Learner:
     """Returns the learner that fits the minimum-norm least-squares weights to all earlier points, pooled.
 
@@ -137,3 +154,8 @@ def lasso(penalty: Numeric) -> Learner:
     points than dimensions, use float64 for penalties below 0.001 of the labels' scale. It has no reverse-mode gradient.
     """
     return _Lasso(checks.positive("penalty", penalty))
+
+
+def relu_kernel_regression(noise_std: float) -> Learner:
+    """Returns the best learner that is linear in the labels for `ReluFamily`, whose covariance is this kernel."""
+    return _ReluKernel(jnp.asarray(noise_std**2))

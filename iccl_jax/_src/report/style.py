@@ -14,7 +14,7 @@ from iccl_jax._src.storage import files
 
 # The palette of Okabe and Ito (2008), which colour-blind readers can tell apart.
 BLACK, ORANGE, SKY, GREEN, BLUE, RED, PINK = "#000000", "#E69F00", "#56B4E9", "#009E73", "#0072B2", "#D55E00", "#CC79A7"
-PALETTE = (BLUE, ORANGE, GREEN, RED, PINK, SKY, BLACK)
+PALETTE = (RED, BLUE, ORANGE, PINK, SKY, GREEN, BLACK)
 MARKERS = "os^DvPX"
 GREY = "#767676"
 
@@ -31,6 +31,14 @@ LEARNERS = {
     "gpt2": Look("GPT-2, past queries labelled 0 (paper)", RED, "s"),
     "gpt2_labelled": Look("GPT-2, true labels", ORANGE, "^"),
     "least_squares": Look("Least squares, true labels", GREEN, "D"),
+    "gpt2_short": Look("GPT-2 trained on 41 points, paper's layout", PINK, "v"),
+    "gpt2_standard": Look("Standard GPT-2, paper's layout", PINK, "v"),
+    "printed": Look("Printed in the paper", GREY, "X"),
+    "averaging": Look("Averaging", SKY, "P"),
+    "ridge": Look("Ridge", PINK, "v"),
+    "lasso": Look("Lasso", SKY, "X"),
+    "nearest_neighbors": Look("3 nearest neighbours", GREY, "P"),
+    "relu_kernel": Look("Arc-cosine kernel regression", BLACK, "*"),
 }
 
 _RC: Any = {
@@ -87,12 +95,24 @@ def draw(axes: Axes, x: Any, values: Any, standard_errors: Any, style: Look, *, 
     )
 
 
+def mark_clipped(axes: Axes) -> None:
+    """Puts an arrow at the top of the panel for each measurement above it."""
+    top = axes.get_ylim()[1]
+    for container in axes.containers:
+        line = container[0]
+        x, y = np.transpose(line.get_xydata())
+        axes.plot(
+            x[y > top], np.full((y > top).sum(), top), "", marker=6, linestyle="", color=line.get_color(), clip_on=False
+        )
+
+
 def shared_legend(figure: Figure, columns: int = 5) -> None:
     """Puts one legend under all panels, with each label once."""
     entries = {
         label: handle for axes in figure.axes for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
     }
-    figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=columns)
+    if entries:
+        figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=columns)
 
 
 def save_figure(figure: Figure, stem: Path, formats: Sequence[str] = ("png", "pdf")) -> None:

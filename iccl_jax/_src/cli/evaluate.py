@@ -1,0 +1,18 @@
+"""`iccl evaluate`."""
+
+import argparse
+from pathlib import Path
+
+from iccl_jax._src.cli.flags import add_flags, add_out, from_flags
+from iccl_jax._src.studies.comparison import EvaluateSettings, compare_models
+
+EXAMPLE = "iccl evaluate --model=runs/seed0,runs/seed1 --out=results/seeds --num_tasks=3 --examples=1:10"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_out(parser, "results/evaluation")
+    add_flags(parser, EvaluateSettings)
+
+
+def run(flags: argparse.Namespace) -> None:
+    print(f"Open {compare_models(Path(flags.out).expanduser(), from_flags(EvaluateSettings, flags))}")

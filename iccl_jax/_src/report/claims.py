@@ -1,0 +1,103 @@
+"""Claims, and verdicts computed from a run's own numbers.
+
+A claim is put as contrasts that are all positive if it is true. Each contrast comes as replicates: its value on
+disjoint groups of prompts, or on several seeds. Their spread gives a paired standard error; an exact value has none.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import xarray as xr
+from scipy import stats
+
+# One side of three standard errors. Few replicates need a wider margin for the same level, which Student's t gives.
+_LEVEL = stats.norm.cdf(3)
+_ROUNDING = 1e-4
+Contrasts = Mapping[str, xr.DataArray | float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Claim:
+    """One row of `claims.json`."""
+
+    id: str
+    statement: str
+    source: str
+    learner: str
+    verdict: str
+    evidence: Mapping[str, float | str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Statement:
+    id: str
+    text: str
+    source: str
+
+    def undecided(self, learner: str, reason: str) -> Claim:
+        return Claim(self.id, self.text, self.source, learner, "inconclusive", {"reason": reason})
+
+    def judge(self, learner: str, contrasts: Contrasts, *, level: float = _LEVEL, **context: float | str) -> Claim:
+        """It holds if every contrast is clearly positive, and fails if one is clearly negative or exactly 0."""
+        samples = {name: np.ravel(values).astype(float) for name, values in contrasts.items()}
+        if not samples or not all(np.isfinite(values).all() for values in samples.values()):
+            return self.undecided(learner, "This run lacks a measurement that the claim needs.")
+        signs, evidence = [], dict(context)
+        for name, values in samples.items():
+            mean, count = values.mean(), len(values)
+            error = values.std(ddof=1) / np.sqrt(count) if np.ptp(values) else 0.0
+            margin = max(stats.t.ppf(level, count - 1) * error, _ROUNDING) if error else _ROUNDING
+            signs.append(1 if mean > margin else -1 if mean < -margin or margin == _ROUNDING else 0)
+            evidence |= {name: float(f"{mean:.5g}"), f"{name} (standard error)": float(f"{error:.3g}")}
+        verdict = {1: "holds", 0: "inconclusive", -1: "fails"}[min(signs)]
+        return Claim(self.id, self.text, self.source, learner, verdict, evidence)
+
+    def judge_each(self, replicates: xr.DataArray, contrasts: Callable[[xr.DataArray], Contrasts]) -> list[Claim]:
+        """Judges every learner of `replicates` by the same contrasts."""
+        return [self.judge(str(name), contrasts(replicates.sel(learner=name))) for name in replicates.learner.values]
+
+
+def falls(values: xr.DataArray, dim: str, symbol: str) -> Contrasts:
+    """The drops from the first value along `dim` to the middle one, and from there to the last."""
+    values = values.dropna(dim)
+    if values.sizes[dim] < 2:
+        return {}
+    steps = values[dim].values[sorted({0, values.sizes[dim] // 2, values.sizes[dim] - 1})]
+    return {
+        f"at {symbol} {early:g} minus at {late:g}": values.sel({dim: early}) - values.sel({dim: late})
+        for early, late in zip(steps, steps[1:], strict=False)  # noqa: RUF007
+    }
+
+
+def halves(values: xr.DataArray) -> tuple[xr.DataArray, xr.DataArray]:
+    """Returns the mean of half the replicates, to choose by, and the other half, to test the choice on."""
+    return values.isel(replicate=slice(0, None, 2)).mean("replicate"), values.isel(replicate=slice(1, None, 2))
+
+
+def peaks(values: xr.DataArray, dim: str, symbol: str) -> Contrasts:
+    """How far the highest inner value along `dim` lies above both ends."""
+    values = values.dropna(dim)
+    if values.sizes[dim] < 3:
+        return {}
+    choice, test = halves(values)
+    top = choice.isel({dim: slice(1, -1)}).idxmax(dim).item()
+    return {
+        f"at {symbol} {top:g} minus at {end:g}": test.sel({dim: top}) - test.sel({dim: end})
+        for end in values[dim].values[[0, -1]]
+    }
+
+
+def magnitude(difference: xr.DataArray) -> xr.DataArray:
+    """Returns replicates of the absolute value of the mean."""
+    return difference * np.sign(difference.mean("replicate"))
+
+
+def within(predicted: xr.DataArray, measured: xr.DataArray, tolerance: float) -> tuple[Contrasts, dict[str, float]]:
+    """The claim that sum |predicted - measured| / sum measured is below `tolerance`, and that miss."""
+    cells = [dim for dim in measured.dims if dim != "replicate"]
+    gaps = magnitude(predicted - measured)
+    miss = gaps.sum(cells) / measured.where(gaps.notnull()).mean("replicate").sum()
+    if gaps.isnull().all():
+        return {}, {}
+    return {f"{tolerance:g} minus the miss": tolerance - miss}, {"miss": round(float(miss.mean()), 4)}

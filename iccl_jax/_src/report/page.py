@@ -1,0 +1,68 @@
+"""One self-contained HTML page."""
+
+import base64
+import collections
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from iccl_jax._src.report import style
+from iccl_jax._src.report.claims import Claim
+from iccl_jax._src.storage import files
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    caption: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    is_prose: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Section:
+    """A part of the page. Its figure is `<name>.png` in the page's folder, if that exists."""
+
+    name: str
+    title: str
+    caption: str
+    notes: Sequence[str] = ()
+    tables: Sequence[Table] = ()
+    claims: Sequence[Claim] = ()
+    has_figure: bool = True
+
+
+def with_error(value: Any, standard_error: Any, digits: int = 3) -> str:
+    value, standard_error = float(value), float(standard_error)
+    if value != value:
+        return "n/a"
+    return f"{value:.{digits}f}" + (f" ± {standard_error:.{digits}f}" if standard_error > 0 else "")
+
+
+def _by_id(claims: Sequence[Claim]) -> list[list[Claim]]:
+    groups = collections.defaultdict(list)
+    for claim in claims:
+        groups[claim.id].append(claim)
+    return list(groups.values())
+
+
+def write_page(
+    folder: Path, title: str, introduction: Sequence[str], sections: Sequence[Section], settings: Mapping[str, Any]
+) -> Path:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__ or "", "templates"), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    page = environment.get_template("page.html").render(
+        title=title,
+        introduction=introduction,
+        sections=sections,
+        settings=settings,
+        by_id=_by_id,
+        label=lambda learner: style.look(learner).label,
+        image=lambda name: base64.b64encode((folder / f"{name}.png").read_bytes()).decode(),
+    )
+    files.write_text(folder / "index.html", page)
+    return folder / "index.html"

@@ -1,0 +1,54 @@
+"""A study's Dataset: its conventions, and its files.
+
+A measured quantity `q` comes with `q_se`, its standard error, and `q_replicates`, from which claims are judged.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from iccl_jax._src.storage import files
+
+
+def summarized(replicates: xr.Dataset, dim: str = "replicate") -> xr.Dataset:
+    """Returns every variable as its mean, its standard error and its replicates."""
+    variables = {}
+    for name, values in replicates.data_vars.items():
+        is_exact = values.max(dim) == values.min(dim)
+        spread = values.std(dim, ddof=1, skipna=False) / np.sqrt(values.sizes[dim])
+        variables[f"{name}"] = values.mean(dim, skipna=False)
+        variables[f"{name}_se"] = spread.where(~is_exact, 0)
+        variables[f"{name}_replicates"] = values.astype(np.float32)
+    return xr.Dataset(variables)
+
+
+def _as_text(cell: Any) -> Any:
+    # A spreadsheet would run a cell that starts like a formula.
+    is_risky = isinstance(cell, str) and cell.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n"))
+    return f"'{cell}" if is_risky else cell
+
+
+def write_csv(path: Path, table: pd.DataFrame) -> None:
+    files.write_text(path, table.map(_as_text).to_csv(index=False, float_format="%.7g"))
+
+
+def _long_table(dataset: xr.Dataset) -> pd.DataFrame:
+    """One row a number: the quantity, its coordinates, the value and its standard error."""
+    parts = []
+    for name in map(str, dataset.data_vars):
+        if not name.endswith(("_se", "_replicates")):
+            pair = xr.Dataset({"value": dataset[name], "standard_error": dataset.get(f"{name}_se", np.nan)})
+            parts.append(pair.reset_coords(drop=True).expand_dims(quantity=[name]).to_dataframe().reset_index())
+    table, numbers = pd.concat(parts), ["value", "standard_error"]
+    return table[["quantity", *(name for name in table if name not in ("quantity", *numbers)), *numbers]]
+
+
+def save_dataset(dataset: xr.Dataset, stem: Path) -> xr.Dataset:
+    """Writes `.nc` and `.csv`, and returns the Dataset as a reader of the file gets it."""
+    with files.atomic(stem.with_suffix(".nc")) as scratch:
+        dataset.to_netcdf(scratch, engine="scipy")
+    write_csv(stem.with_suffix(".csv"), _long_table(dataset))
+    return xr.load_dataset(stem.with_suffix(".nc"), engine="scipy")

@@ -1,0 +1,61 @@
+"""Which numbers of examples fit a model, and prompts padded to few lengths."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.learners.gpt2 import GPT2
+from iccl_jax._src.tasks.prompts import Layout, sequence_layout
+
+
+@dataclasses.dataclass(frozen=True)
+class Lengths:
+    """The limits that some models set on M, for prompts of `num_tasks` tasks."""
+
+    num_tasks: int
+    models: Sequence[GPT2]
+
+    def points(self, examples: int) -> int:
+        return self.num_tasks * (examples + 1) + 1
+
+    @property
+    def most_examples(self) -> int:
+        return (min(model.usable_points for model in self.models) - 1) // self.num_tasks - 1
+
+    @property
+    def most_trained_examples(self) -> int:
+        return (min(model.trained_points for model in self.models) - 1) // self.num_tasks - 1
+
+    def fitting(self, grid: Sequence[int]) -> list[int]:
+        kept = [count for count in grid if count <= self.most_examples]
+        if not kept:
+            raise InputError(
+                f"{self.num_tasks} tasks of {min(grid)} examples need {self.points(min(grid))} points, but the model "
+                f"takes {min(model.usable_points for model in self.models)}. Lower --num_tasks or --examples, or train "
+                "with more --points."
+            )
+        return kept
+
+    def notes(self, grid: Sequence[int]) -> list[str]:
+        notes, trained = [], min(model.trained_points for model in self.models)
+        if dropped := [str(count) for count in grid if count > self.most_examples]:
+            has_room = all(model.max_points > model.usable_points for model in self.models)
+            notes.append(
+                f"Dropped M = {', '.join(dropped)}: the model takes prompts of at most "
+                f"{min(model.usable_points for model in self.models)} points."
+                + (" --allow_longer goes on to its last position." if has_room else "")
+            )
+        if any(self.most_trained_examples < count <= self.most_examples for count in grid):
+            notes.append(
+                f"Above M = {self.most_trained_examples} a prompt passes the {trained} points that the model was "
+                "trained on. A dashed line marks that in plots against M."
+            )
+        return notes
+
+    def layout(self, examples: int, past_queries: str, *, largest: int) -> Layout:
+        """Returns a layout padded to one of two lengths, as each length costs a compilation."""
+        longest = self.points(largest)
+        short = math.ceil(0.4 * longest)
+        layout = sequence_layout(self.num_tasks, examples, past_queries=past_queries)
+        return layout.padded(short if layout.points <= short else longest)

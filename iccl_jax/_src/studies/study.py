@@ -1,0 +1,63 @@
+"""What a study is: settings give a Dataset, and the Dataset alone gives a figure, tables and claims."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import xarray as xr
+from matplotlib.figure import Figure
+
+from iccl_jax._src.report import style
+from iccl_jax._src.report.claims import Claim
+from iccl_jax._src.report.page import Section, Table
+from iccl_jax._src.report.results import save_dataset
+
+RECORDED = Path(__file__).parents[2] / "recorded"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Study:
+    """One figure or table of a page.
+
+    Attributes:
+        run: Takes a `Bench`, and returns the Dataset. Only the report's studies have it.
+        draw: Draws the Dataset on a `[rows, columns]` array of axes.
+        panels: That array's shape.
+        flags: The settings that it reads, which its own binary offers.
+        is_recorded: Whether it is so slow that the report shows its shipped results.
+    """
+
+    name: str
+    title: str
+    caption: str
+    run: Callable[[Any], xr.Dataset] | None = None
+    draw: Callable[[xr.Dataset, Any], None]
+    panels: Callable[[xr.Dataset], tuple[int, int]]
+    claims: Callable[[xr.Dataset], Sequence[Claim]] = lambda _: ()
+    tables: Callable[[xr.Dataset], Sequence[Table]] = lambda _: ()
+    flags: tuple[str, ...] = ()
+    is_recorded: bool = False
+
+    def figure(self, dataset: xr.Dataset) -> Figure:
+        rows, columns = self.panels(dataset)
+        with style.panels(rows, columns, height=3.2 if rows == 1 else 2.7) as (figure, axes):
+            self.draw(dataset, axes)
+            style.shared_legend(figure)
+        return figure
+
+    def publish(self, dataset: xr.Dataset, folder: Path) -> Section:
+        """Writes the study's files, and returns its part of the page."""
+        saved = save_dataset(dataset.assign_attrs(study=self.name), folder / self.name)
+        style.save_figure(self.figure(saved), folder / self.name)
+        return Section(self.name, self.title, self.caption, notes_of(saved), self.tables(saved), self.claims(saved))
+
+
+def notes_of(dataset: xr.Dataset) -> list[str]:
+    return json.loads(dataset.attrs.get("notes", "[]"))
+
+
+def noted(dataset: xr.Dataset, *notes: str) -> xr.Dataset:
+    """Adds remarks that the page shows above the figure."""
+    return dataset.assign_attrs(notes=json.dumps([*notes_of(dataset), *notes]))

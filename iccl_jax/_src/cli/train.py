@@ -27,6 +27,5 @@ def run(flags: argparse.Namespace) -> None:
         log = logs.EVALUATION.read(folder)
         print(f"The model is in {folder}. On held-out prompts:")
         for _, row in log[log.step == log.step.max()].iterrows():
-            print(
-                f"  MSE/d after {row.examples:.0f} examples: {row.error / model.dims:.4f} ± {row.error_se / model.dims:.4f}"
-            )
+            error, standard_error = row.error / model.dims, row.error_se / model.dims
+            print(f"  MSE/d after {row.examples:.0f} examples: {error:.4f} ± {standard_error:.4f}")

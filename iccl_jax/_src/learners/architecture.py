@@ -78,7 +78,7 @@ class _Network(nnx.Module):
         self.read_out = nnx.Linear(shape.width, 1, rngs=rngs)
 
     def __call__(self, tokens: Array, slots: Array, visible: Array | None, read: slice) -> Array:
-        stream = self.read_in(tokens) + self.position(slots)[None]
+        stream = self.read_in(tokens) + self.position(jnp.atleast_2d(slots))
         *early, last = (self.blocks[f"block{index}"] for index in range(len(self.blocks)))
         for block in early:
             stream = block(stream, visible, slice(None))
@@ -111,10 +111,12 @@ def predict(
     ys: Float[Array, "batch points"],
     shape: Architecture,
     arithmetic: Arithmetic,
+    starts: Int[Array, " batch"] | None = None,
 ) -> Float[Array, "batch points"]:
-    """Returns the network's output at every x token."""
+    """Returns the network's output at every x token. `starts` is the position of each prompt's first point."""
     tokens = _tokens(xs, ys)
-    return _network(params, shape, arithmetic)(tokens, jnp.arange(tokens.shape[1]), None, slice(0, None, 2))
+    slots = jnp.arange(tokens.shape[1])[None] + (0 if starts is None else 2 * starts[:, None])
+    return _network(params, shape, arithmetic)(tokens, slots, None, slice(0, None, 2))
 
 
 def predict_probes(

@@ -1,4 +1,4 @@
-"""The attention layers of Li et al. (2026), as the paper writes them: a matrix with a column for each token in and out."""
+"""The attention layers of Li et al. (2026), as written there: matrices with a column for each token."""
 
 from typing import NamedTuple
 

@@ -36,7 +36,7 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
 STUDY = Study(
     name="model_quality",
     title="How well the shipped models learn a single task",
-    caption="Each tiny model at d = 20, on one task of its own family, beside classical estimators on the same prompts. "
+    caption="Each tiny model at d = 20, on a task of its family, beside classical estimators on the same prompts. "
     "Lasso has the penalty 0.01. The arc-cosine kernel is the ReLU family's own covariance.",
     run=_run,
     draw=_draw,

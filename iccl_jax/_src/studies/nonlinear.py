@@ -167,7 +167,7 @@ STUDY = Study(
     title="Sparse and ReLU tasks (Table 3), with a control",
     caption="The shipped models of each family, at d = 20 and N = 40, on five unrelated tasks. The paper scales each "
     "family's table to run from 0 to 1, so raw errors come first and scaled ones below them. Garg et al. (2022), whose "
-    "procedure the paper follows, train their sparse model on 41 points; iccl:sparse-41 was trained to that length too, "
+    "procedure the paper follows, train their sparse model on 41 points; iccl:sparse-41 was trained to that length, "
     "and gets the same prompts as iccl:sparse.",
     run=_run,
     draw=_draw,

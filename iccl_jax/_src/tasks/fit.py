@@ -70,8 +70,9 @@ def _check_shared_moment(names: Sequence[str], inputs: Sequence[np.ndarray], poo
     # "Plainly" means far beyond chance, and too large to come from mildly heavy tails.
     if excess > 5 * spread and excess > 0.1 * counts.sum():
         distances = gaps + [np.trace(np.linalg.solve(pooled, moment)) for moment in moments]
+        farthest = names[int(np.argmax(distances))]
         message = (
-            f"The tasks' inputs plainly differ in their second moments, most of all for {names[int(np.argmax(distances))]}. "
+            f"The tasks' inputs plainly differ in their second moments, most of all for {farthest}. "
             "The theory assumes that they share one, and uses the pooled one; treat its numbers as rough."
         )
         warnings.warn(message, DataWarning, stacklevel=3)

@@ -55,13 +55,13 @@ class Layout:
         return len(self.query_position)
 
     def sum_by_task(self, values: Float[Array, "... points"]) -> Float[Array, "... T"]:
-        """Sums over each task's labelled points: token weights give the `sums` of `risk`, their squares its `squares`."""
+        """Sums over each task's labelled points: token weights give `risk` its `sums`, and squared its `squares`."""
         member = (self.task[:, None] == jnp.arange(self.num_tasks)[None]) & (self.role != Role.ZERO_QUERY)[:, None]
         values = checks.checked("values", values)
         return matmul(values, member.astype(values.dtype))
 
     def padded(self, points: int) -> Self:
-        """Adds points after the final query. No causal learner notices, and layouts of one length share a compilation."""
+        """Adds points after the final query. No causal learner notices, and equal lengths share a compilation."""
         extra = checks.whole_number("points", points, self.points, MAX_POINTS) - self.points
         return dataclasses.replace(
             self,

@@ -136,7 +136,7 @@ def risk(
 
     Examples:
         >>> from iccl_jax import linear_tasks
-        >>> risk(linear_tasks([[1.0]]), [1.0], [1 / 4], train_length=float("inf")).total.item()  # the mean of 4 examples
+        >>> risk(linear_tasks([[1.0]]), [1.0], [1 / 4], train_length=float("inf")).total.item()  # 4 examples
         0.5
     """
     whitened = whiten(tasks, train_length, train_covariance)

@@ -94,7 +94,7 @@ def _save(folder: Path, state: State, step: int, trained_points: int, *, keep: b
 def _run_steps(settings: Any, recording: Recording, monitor: Monitor, first_step: int, signals: list[int]) -> None:
     folder, shape, recipe = monitor.folder, settings.architecture, make_recipe(settings)
     arithmetic = choose_arithmetic(settings.precision, settings.recipe, shape, jax.local_devices()[0])
-    stepper = Stepper(shape, arithmetic, recipe.optimizer, settings.batch_size)
+    stepper = Stepper(shape, arithmetic, recipe.optimizer, settings.batch_size, recipe.spread_over)
     state, trained_points = _starting_point(folder, first_step, settings, recipe)
     key = seeded_key(settings.seed, Stream.TRAINING)
     unread = []

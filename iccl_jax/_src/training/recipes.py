@@ -23,6 +23,8 @@ class Recipe:
     initializer: Callable[[np.random.Generator, Architecture, str, str, tuple[int, ...]], np.ndarray]
     optimizer: optax.GradientTransformation
     curriculum: Curriculum
+    # Short prompts are spread over this many positions. Left at the start, they teach a model to ignore later points.
+    spread_over: int = 0
 
     def initial_params(self, seed: int, shape: Architecture) -> Params:
         # NumPy draws them: JAX would compile a kernel for each shape, which costs more than a short run can spare.
@@ -87,6 +89,6 @@ def make_recipe(settings: Any) -> Recipe:
             muon_weight_dimension_numbers=_block_matrices,
         )
         recipe = Recipe(
-            _fast_weight, optax.chain(optax.clip_by_global_norm(1.0), muon), FastCurriculum(dims, points, steps)
+            _fast_weight, optax.chain(optax.clip_by_global_norm(1.0), muon), FastCurriculum(dims, points, steps), points
         )
     return recipe if settings.init_from is None else dataclasses.replace(recipe, curriculum=Curriculum(dims, points))

@@ -53,6 +53,15 @@ class Stepper:
     arithmetic: Arithmetic
     optimizer: optax.GradientTransformation
     batch_size: int
+    spread_over: int = 0
+
+    def _starts(self, key: PRNGKeyArray, step: int, points: int) -> Array | None:
+        """Moves half of the prompts to random positions within `spread_over` points, where they are shorter."""
+        if points >= self.spread_over:
+            return None
+        # Steps count from 1, so no batch uses the branch 0 of the key.
+        key, room = jax.random.fold_in(jax.random.fold_in(key, 0), step), self.spread_over - points
+        return jnp.maximum(jax.random.randint(key, (self.batch_size,), -room, room + 1, jnp.int32), 0)
 
     def _microbatches(self, points: int) -> int:
         if jax.default_backend() != "cpu":
@@ -61,20 +70,22 @@ class Stepper:
         counts = (count for count in range(1, rows + 1) if rows % count == 0 and self.batch_size % count == 0)
         return min(counts, key=lambda count: abs(rows // count * points - _CPU_MICROBATCH_POINTS))
 
-    def loss_and_gradient(self, params: Params, xs: Array, ys: Array, points: Array | int) -> tuple[Array, Params]:
+    def loss_and_gradient(
+        self, params: Params, xs: Array, ys: Array, points: Array | int, starts: Array | None = None
+    ) -> tuple[Array, Params]:
         """The mean squared error over the first `points` of each prompt; the rest are padding."""
         counted = jnp.arange(ys.shape[1]) < points
 
-        def share_of_loss(params: Params, xs: Array, ys: Array) -> Array:
-            predictions = architecture.predict(params, xs, ys, self.shape, self.arithmetic)
+        def share_of_loss(params: Params, xs: Array, ys: Array, starts: Array | None) -> Array:
+            predictions = architecture.predict(params, xs, ys, self.shape, self.arithmetic, starts)
             chex.assert_equal_shape([predictions, ys])
             return jnp.sum(jnp.where(counted[None], predictions - ys, 0) ** 2) / points / self.batch_size
 
-        def accumulate(total: Any, microbatch: tuple[Array, Array]) -> tuple[Any, None]:
+        def accumulate(total: Any, microbatch: tuple[Array, ...]) -> tuple[Any, None]:
             return optax.tree.add(total, jax.value_and_grad(share_of_loss)(params, *microbatch)), None
 
         count = self._microbatches(ys.shape[1])
-        parts = jax.tree.map(lambda array: array.reshape(count, -1, *array.shape[1:]), (xs, ys))
+        parts = jax.tree.map(lambda array: array.reshape(count, -1, *array.shape[1:]), (xs, ys, starts))
         parts = jax.lax.with_sharding_constraint(parts, devices.sharding(False, True))
         return jax.lax.scan(accumulate, (jnp.zeros((), ys.dtype), optax.tree.zeros_like(params)), parts)[0]
 
@@ -84,7 +95,7 @@ class Stepper:
     ) -> tuple[State, Array]:
         """Returns the next state, and the loss of the one given."""
         xs, ys = sample_batch(key, tasks, step, self.batch_size, padded_points, live_dims)
-        loss, gradient = self.loss_and_gradient(state.params, xs, ys, points)
+        loss, gradient = self.loss_and_gradient(state.params, xs, ys, points, self._starts(key, step, padded_points))
         updates, optimizer = self.optimizer.update(gradient, state.optimizer, state.params)
         result = State(optax.apply_updates(state.params, updates), optimizer), loss
         return jax.lax.with_sharding_constraint(result, devices.sharding())

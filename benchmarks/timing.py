@@ -1,0 +1,45 @@
+"""Clocks that the benchmarks share."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+
+class Process(NamedTuple):
+    seconds: float
+    peak_gigabytes: float
+    output: str
+
+
+def median_seconds(work: Callable[[], Any], repeats: int = 5) -> float:
+    """Times `work` after one call that compiles it."""
+    times = []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        jax.block_until_ready(work())
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def whole_process(*arguments: object) -> Process:
+    """Times a Python process from start to exit, with an empty compilation cache."""
+    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile("w+") as output:
+        start, environment = time.perf_counter(), os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
+        child = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=output, env=environment)
+        _, status, usage = os.wait4(child.pid, 0)
+        seconds, child.returncode = time.perf_counter() - start, os.waitstatus_to_exitcode(status)
+        if child.returncode:
+            raise subprocess.CalledProcessError(child.returncode, child.args)
+        output.seek(0)
+        return Process(seconds, usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6), output.read())
+
+
+def machine() -> str:
+    return f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, jax {jax.__version__}"

@@ -1,0 +1,8 @@
+"""Figure 1 of Li et al. (2026): the error against M."""
+
+import sys
+
+from iccl_jax._src.cli.main import study_main
+
+if __name__ == "__main__":
+    sys.exit(study_main("context_length"))

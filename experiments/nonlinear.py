@@ -1,0 +1,8 @@
+"""Table 3 of Li et al. (2026): sparse and ReLU tasks, with a control."""
+
+import sys
+
+from iccl_jax._src.cli.main import study_main
+
+if __name__ == "__main__":
+    sys.exit(study_main("nonlinear"))

@@ -1,0 +1,8 @@
+"""Figure 4 of Li et al. (2026), from the shipped models' logs."""
+
+import sys
+
+from iccl_jax._src.cli.main import study_main
+
+if __name__ == "__main__":
+    sys.exit(study_main("training_loss"))

@@ -1,0 +1,81 @@
+"""Independent routes and checks that several test files share."""
+
+import itertools
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from iccl_jax._src.cli.main import main
+
+ROOT = Path(__file__).parents[1]
+COMMAND = [sys.executable, "-m", "iccl_jax"]
+
+
+def random_covariance(rng, dims):
+    factor = rng.normal(size=(dims, dims))
+    return factor @ factor.T / dims + 0.5 * np.eye(dims)
+
+
+def normal_quadrature(count, order=3):
+    """Nodes and weights that integrate polynomials of degree 2 order - 1 in each of `count` normals exactly."""
+    nodes, weights = np.polynomial.hermite_e.hermegauss(order)
+    index = np.array(list(itertools.product(range(order), repeat=count)))
+    return nodes[index], np.prod(weights[index] / weights.sum(), axis=1)
+
+
+def assert_within_errors(measured, standard_error, expected, sigmas=5, slack=1e-5):
+    gap, allowed = np.abs(np.asarray(measured) - np.asarray(expected)), sigmas * np.asarray(standard_error) + slack
+    assert np.all(gap <= allowed), (
+        f"measured {np.asarray(measured)} ± {np.asarray(standard_error)}, expected {expected}"
+    )
+
+
+def assert_mean(samples, expected, sigmas=5):
+    samples = np.asarray(samples, float)
+    assert_within_errors(samples.mean(axis=0), samples.std(axis=0) / np.sqrt(len(samples)), expected, sigmas)
+
+
+def iccl_command(*arguments):
+    """Runs a command in this process, and returns its exit status."""
+    return main([str(argument) for argument in arguments])
+
+
+def refusal(capsys, *arguments):
+    """Returns the message of a command that must exit 2."""
+    capsys.readouterr()
+    assert iccl_command(*arguments) == 2
+    return capsys.readouterr().err
+
+
+def start(*arguments, devices=1, **options):
+    environment = os.environ | {
+        "XLA_FLAGS": f"--xla_force_host_platform_device_count={devices}",
+        "JAX_PLATFORMS": "cpu",
+    }
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([*COMMAND, *map(str, arguments)], env=environment, **pipes, **options)
+
+
+def finish(process, status=0):
+    try:
+        out, err = process.communicate(timeout=600)
+    finally:
+        process.kill()
+    assert process.returncode == status, err
+    return out, err
+
+
+def run_on_two_hosts(*arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    hosts = [start(*arguments, f"--coordinator={address}", "--num_processes=2", f"--process_id={n}") for n in range(2)]
+    try:
+        return [finish(host) for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()

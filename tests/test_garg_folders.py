@@ -1,0 +1,46 @@
+import runpy
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from support import ROOT, iccl_command
+
+import iccl_jax as iccl
+
+CONFIG = {
+    "model": {"family": "gpt2", "n_dims": 4, "n_positions": 15, "n_embd": 32, "n_layer": 2, "n_head": 4},
+    "training": {"task": "linear_regression", "task_kwargs": {}, "curriculum": {"points": {"end": 11}}},
+}
+
+
+@pytest.fixture
+def network(tmp_path):
+    torch.manual_seed(0)
+    model = runpy.run_path(ROOT / "benchmarks" / "torch_gpt2.py")["Regressor"](4, 15, 2, 4, 32)
+    for weight in model.parameters():
+        weight.data += 0.2 * torch.randn_like(weight)
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(CONFIG))
+    return model
+
+
+@pytest.mark.parametrize("name", ["state.pt", "model_1000.pt"])
+def test_predictions_equal_pytorch(tmp_path, network, name):
+    weights = network.state_dict() | {"_backbone.h.0.attn.masked_bias": torch.tensor(-1e4)}
+    torch.save({"model_state_dict": weights, "train_step": 7} if name == "state.pt" else weights, tmp_path / name)
+    model, xs, ys = iccl.load_model(tmp_path), torch.randn(3, 11, 4), torch.randn(3, 11)
+    assert (model.dims, model.trained_points, model.max_points) == (4, 11, 15)
+    np.testing.assert_allclose(model(xs.numpy(), ys.numpy()), network(xs, ys).detach(), atol=1e-4)
+
+
+def test_the_report_runs_on_such_a_folder(tmp_path, network):
+    torch.save({"model_state_dict": network.state_dict()}, tmp_path / "state.pt")
+    flags = [f"--model={tmp_path}", f"--out={tmp_path / 'report'}", "--only=order", "--num_prompts=32"]
+    assert iccl_command("reproduce", *flags) == 0
+    assert "The fixed M is 1" in (tmp_path / "report" / "index.html").read_text()
+
+
+def test_a_file_with_more_than_weights_is_refused(tmp_path, network):
+    torch.save({"model_state_dict": network.state_dict(), "extra": np.random.default_rng()}, tmp_path / "state.pt")
+    with pytest.raises(ValueError, match="unsafe"):
+        iccl.load_model(tmp_path)

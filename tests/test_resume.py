@@ -1,0 +1,130 @@
+"""Nothing is lost: kills, signals, damage, full disks, and other numbers of devices and hosts."""
+
+import errno
+import os
+import shutil
+import signal
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import finish, iccl_command, refusal, run_on_two_hosts, start
+
+import iccl_jax as iccl
+from iccl_jax._src.storage import checkpoints, files, logs
+from iccl_jax._src.storage.models import fingerprint
+
+STEPS = 120
+FLAGS = ["--dims=3", "--layers=1", "--width=16", "--batch_size=8", f"--steps={STEPS}", "--checkpoint_every=10"]
+
+
+def training(folder, *more):
+    return ["train", f"--out={folder}", *FLAGS, *more]
+
+
+def stopped(folder, number, is_due, status):
+    process = start(*training(folder))
+    while process.poll() is None and not is_due():
+        time.sleep(0.002)
+    process.send_signal(number)
+    return finish(process, status)[1]
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    finish(start(*training(folder)))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def interrupted(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("interrupted")
+    message = stopped(folder, signal.SIGTERM, lambda: len(checkpoints.saved_steps(folder)) > 1, 128 + signal.SIGTERM)
+    assert f"Saved step {checkpoints.saved_steps(folder)[-1]} " in message
+    return folder
+
+
+@pytest.fixture
+def halfway(interrupted, tmp_path):
+    return shutil.copytree(interrupted, tmp_path / "run")
+
+
+def assert_same_run(folder, unbroken):
+    assert fingerprint(iccl.load_model(folder)) == fingerprint(iccl.load_model(unbroken))
+    assert (folder / "loss.csv").read_text() == (unbroken / "loss.csv").read_text()
+
+
+def assert_same_losses(folder, unbroken):
+    np.testing.assert_allclose(logs.LOSS.read(folder).loss, logs.LOSS.read(unbroken).loss, rtol=5e-3)
+
+
+def test_a_kill_during_a_save_and_a_ctrl_c_change_no_bit(tmp_path, unbroken):
+    saving = tmp_path / "checkpoints" / ".saving"
+    stopped(tmp_path, signal.SIGKILL, lambda: checkpoints.saved_steps(tmp_path) and saving.exists(), -signal.SIGKILL)
+    last = checkpoints.saved_steps(tmp_path)[-1]
+    is_further = lambda: checkpoints.saved_steps(tmp_path)[-1] > last  # noqa: E731
+    assert "Saved step" in stopped(tmp_path, signal.SIGINT, is_further, 128 + signal.SIGINT)
+    finish(start(*training(tmp_path)))
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_a_damaged_checkpoint_is_named_and_passed_over(halfway, unbroken):
+    latest = checkpoints.Checkpoint(halfway, checkpoints.saved_steps(halfway)[-1]).path
+    victim = max((path for path in latest.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
+    content = bytearray(victim.read_bytes())
+    content[len(content) // 2] ^= 1
+    victim.write_bytes(content)
+    with pytest.raises(ValueError, match="damaged"):
+        iccl.load_model(halfway)
+    assert "damaged" in finish(start(*training(halfway)))[1]
+    assert_same_run(halfway, unbroken)
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(halfway, monkeypatch, capsys):
+    before, flush = fingerprint(iccl.load_model(halfway)), files.flush
+
+    def full(path):
+        if "checkpoints" in path.parts:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        flush(path)
+
+    monkeypatch.setattr(files, "flush", full)
+    assert "No space left" in refusal(capsys, *training(halfway))
+    assert fingerprint(iccl.load_model(halfway)) == before
+
+
+def test_other_settings_and_a_second_writer_are_refused(halfway, capsys):
+    assert "seed was 0 and is now 1" in refusal(capsys, *training(halfway, "--seed=1"))
+    with files.owned_folder(halfway, "train"):
+        assert "Another process" in finish(start(*training(halfway)), 2)[1]
+
+
+def test_a_finished_run_is_left_as_it_is(unbroken, capsys):
+    assert iccl_command(*training(unbroken)) == 0
+    assert "already trained" in capsys.readouterr().err
+    assert checkpoints.saved_steps(unbroken) == [STEPS]
+
+
+def test_a_non_finite_loss_keeps_the_last_checkpoint(tmp_path):
+    def rarely_nan(key, xs):
+        return xs[:, 0] * jnp.where(jax.random.uniform(key) < 0.02, jnp.nan, 1)
+
+    settings = iccl.TrainSettings(family=rarely_nan, dims=2, layers=1, width=8, batch_size=2, steps=1000)
+    with pytest.raises(ValueError, match=r"stopped being finite.*is kept"):
+        iccl.train(tmp_path, settings, iccl.Recording(checkpoint_every=1))
+    assert np.isfinite(iccl.load_model(tmp_path)(np.ones((1, 2, 2)), np.ones((1, 2)))).all()
+
+
+@pytest.mark.parametrize("devices", [3, 4])
+def test_a_run_resumes_on_another_number_of_devices(halfway, unbroken, devices):
+    finish(start(*training(halfway), devices=devices))
+    assert_same_losses(halfway, unbroken)
+
+
+def test_two_hosts(halfway, unbroken):
+    run_on_two_hosts(*training(halfway))
+    assert_same_losses(halfway, unbroken)
+    assert iccl.load_model(halfway).dims == 3

@@ -92,7 +92,7 @@ def add_flags(parser: argparse.ArgumentParser, settings_class: type, only: Colle
             continue
         required = field.default is dataclasses.MISSING
         text = field.metadata["help"].replace("%", "%%")
-        if not required and field.default is not None and field.type is not bool:
+        if not required and field.default not in (None, ()) and field.type is not bool:
             text += (
                 f" Default: {','.join(map(str, field.default)) if isinstance(field.default, tuple) else field.default}."
             )
@@ -111,6 +111,10 @@ def add_flags(parser: argparse.ArgumentParser, settings_class: type, only: Colle
 def add_out(parser: argparse.ArgumentParser, default: str) -> None:
     text = f"The folder to write. Default: {default}."
     parser.add_argument("--out", type=functools.partial(_scalar, str), default=default, metavar="", help=text)
+
+
+def add_switch(parser: argparse.ArgumentParser, name: str, text: str) -> None:
+    parser.add_argument(f"--{name}", type=_boolean, nargs="?", const=True, default=False, metavar="", help=text)
 
 
 def from_flags(settings_class: type[Settings], flags: argparse.Namespace) -> Settings:

@@ -15,6 +15,7 @@ _COMMANDS = {
     "reproduce": "Run the papers' experiments, and write a page that says which claims hold.",
     "train": "Train a GPT-2 on in-context regression, or resume a run.",
     "evaluate": "Measure trained models on task sequences, and write a page.",
+    "llm": "Measure a language model's transfer and forgetting on text tasks.",
 }
 
 

@@ -46,9 +46,13 @@ def _long_table(dataset: xr.Dataset) -> pd.DataFrame:
     return table[["quantity", *(name for name in table if name not in ("quantity", *numbers)), *numbers]]
 
 
+def write_netcdf(path: Path, dataset: xr.Dataset) -> None:
+    with files.atomic(path) as scratch:
+        dataset.to_netcdf(scratch, engine="scipy")
+
+
 def save_dataset(dataset: xr.Dataset, stem: Path) -> xr.Dataset:
     """Writes `.nc` and `.csv`, and returns the Dataset as a reader of the file gets it."""
-    with files.atomic(stem.with_suffix(".nc")) as scratch:
-        dataset.to_netcdf(scratch, engine="scipy")
+    write_netcdf(stem.with_suffix(".nc"), dataset)
     write_csv(stem.with_suffix(".csv"), _long_table(dataset))
     return xr.load_dataset(stem.with_suffix(".nc"), engine="scipy")

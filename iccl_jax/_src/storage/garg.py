@@ -12,6 +12,7 @@ import yaml
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.extras import optional_module
 from iccl_jax._src.learners.architecture import Architecture, Params, abstract_params
 from iccl_jax._src.learners.gpt2 import GPT2
 
@@ -45,12 +46,7 @@ _TASK_OPTIONS = {
 
 
 def _read_weights(path: Path) -> dict[str, Any]:
-    try:
-        import torch
-    except ImportError as error:
-        raise InputError(
-            f'{path} is a PyTorch file. To open it, run pip install ".[torch]" in the checkout.'
-        ) from error
+    torch = optional_module("torch", "torch")
     try:
         content = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, KeyError, IndexError) as error:

@@ -14,6 +14,7 @@ import numpy as np
 
 from iccl_jax._src.base import devices
 from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.extras import optional_module
 from iccl_jax._src.base.keys import Stream, seeded_key
 from iccl_jax._src.base.progress import note, progress
 from iccl_jax._src.learners.architecture import abstract_params
@@ -23,7 +24,7 @@ from iccl_jax._src.storage import checkpoints, files
 from iccl_jax._src.storage.checkpoints import Checkpoint
 from iccl_jax._src.storage.models import fingerprint, load_model
 from iccl_jax._src.training.curves import training_curves, training_figure
-from iccl_jax._src.training.monitor import Monitor, summary_writer_class
+from iccl_jax._src.training.monitor import Monitor
 from iccl_jax._src.training.recipes import Recipe, make_recipe
 from iccl_jax._src.training.run_folder import Recording, claimed_run, on_lead_host, prune
 from iccl_jax._src.training.settings import TrainSettings
@@ -144,7 +145,7 @@ def train(out: str | os.PathLike, settings: TrainSettings, recording: Recording 
     stored = resolved.to_json()
     if resolved.init_from is not None:
         stored["init_from_weights"] = fingerprint(load_model(resolved.init_from))
-    writer = summary_writer_class() if recording.tensorboard else None
+    writer = optional_module("tensorboardX", "tensorboard").SummaryWriter if recording.tensorboard else None
     with claimed_run(folder, stored), contextlib.ExitStack() as stack:
         step = max(checkpoints.saved_steps(folder), default=0)
         if step:

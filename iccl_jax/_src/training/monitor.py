@@ -10,7 +10,6 @@ import jax
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.keys import Stream, seeded_key
 from iccl_jax._src.learners.gpt2 import GPT2
 from iccl_jax._src.storage import files, logs
@@ -27,14 +26,6 @@ def _held_out_errors(model: GPT2, key: PRNGKeyArray, tasks: Tasks, points: int) 
         return (model(xs, ys) - ys) ** 2
 
     return jax.lax.map(errors, np.arange(_BATCHES)).reshape(-1, points)
-
-
-def summary_writer_class() -> Any:
-    try:
-        from tensorboardX import SummaryWriter
-    except ImportError as error:
-        raise InputError('--tensorboard needs an extra: run pip install ".[tensorboard]" in the checkout.') from error
-    return SummaryWriter
 
 
 @dataclasses.dataclass(frozen=True)

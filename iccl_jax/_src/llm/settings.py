@@ -1,0 +1,96 @@
+"""What a language-model run measures, and how it reaches the model."""
+
+import dataclasses
+import os
+import urllib.parse
+from typing import Any
+
+from iccl_jax._src.base import checks
+from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.settings import setting
+from iccl_jax._src.tasks.orders import ORDERS_HELP
+
+SCORINGS = ("likelihood", "generation")
+CONTROLS = ("same_length", "no_header", "no_demonstrations", "shuffled_labels")
+
+
+def _distinct(values: Any) -> tuple:
+    return (values,) if isinstance(values, str | int) else tuple(dict.fromkeys(values))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LLMSettings:
+    """The settings of `evaluate_llm`. Each is also a flag of `iccl llm`, whose `--help` describes it."""
+
+    model: str = setting("Qwen/Qwen2.5-1.5B-Instruct", help="A hub name, a folder, or the model's name on --server.")
+    tasks: str = setting("iccl:demo", help="A TOML task file; iccl:paper for SST-2 and AG News; or iccl:demo.")
+    examples: tuple[int, ...] = setting((1, 3, 5, 19), help="The grid of M, the demonstrations a task.")
+    queries: int | None = setting(None, help="Queries a task, split over the draws. Default: 200, or all there are.")
+    draws: int = setting(3, help="Independent draws of the demonstrations.")
+    scoring: tuple[str, ...] = setting(("likelihood",), help="likelihood, generation, or both in one pass.")
+    controls: tuple[str, ...] = setting((), help=f"all, or some of {', '.join(CONTROLS)}.")
+    control_examples: tuple[int, ...] = setting((), help="The M at which controls and reminders run. Default: each.")
+    reminders: tuple[int, ...] = setting((), help="Numbers of fresh examples to put before the final query.")
+    orders: str | None = setting(None, help=f"Compare orders of the tasks: {ORDERS_HELP}")
+    chat_template: bool = setting(False, help="Put the prompt into the model's chat template.")
+    max_new_tokens: int = setting(32, help="generation: the longest answer.")
+    stop_at_line_break: bool = setting(False, help="generation: stop at the first line break after some text.")
+    dtype: str = setting("auto", help="float32, bfloat16, float16, or auto: float32 on a CPU, else the model's own.")
+    server: str | None = setting(None, help="An OpenAI-compatible address, such as http://127.0.0.1:8000/v1.")
+    tokenizer: str | None = setting(None, help="--server: a hub name or folder, to count tokens before the run.")
+    context_tokens: int | None = setting(None, help="The model's context. Default: what its configuration says.")
+    seed: int = setting(0, help="Seeds the queries, the demonstrations and a sample of orders.")
+
+    def __post_init__(self) -> None:
+        controls = _distinct(self.controls)
+        changes = {
+            "model": os.fspath(self.model),
+            "tasks": os.fspath(self.tasks),
+            "scoring": tuple(checks.one_of("scoring", name, SCORINGS) for name in _distinct(self.scoring)),
+            "controls": CONTROLS
+            if controls == ("all",)
+            else tuple(checks.one_of("controls", c, CONTROLS) for c in controls),
+        }
+        for name in ("examples", "control_examples", "reminders"):
+            changes[name] = tuple(
+                sorted(checks.whole_number(name, n, 0, 100_000) for n in _distinct(getattr(self, name)))
+            )
+        for name, value in changes.items():
+            object.__setattr__(self, name, value)
+        if not self.examples or not self.scoring:
+            raise InputError("examples and scoring each need at least one value.")
+        if not set(self.control_examples) <= set(self.examples):
+            raise InputError(f"control_examples must be among examples, {self.examples}, to have something to control.")
+        for name in ("queries", "draws", "max_new_tokens", "context_tokens"):
+            if getattr(self, name) is not None:
+                checks.whole_number(name, getattr(self, name))
+        checks.whole_number("seed", self.seed, 0, checks.MAX_SEED)
+        checks.one_of("dtype", self.dtype, ("auto", "float32", "bfloat16", "float16"))
+        if self.server is None and self.tokenizer is not None:
+            raise InputError("tokenizer applies only with a server: a local model brings its own.")
+        if self.server is not None:
+            address = urllib.parse.urlsplit(self.server)
+            if (
+                address.scheme not in ("http", "https")
+                or not address.hostname
+                or "@" in address.netloc
+                or address.query
+            ):
+                raise InputError("server must look like http://127.0.0.1:8000/v1. A key goes into OPENAI_API_KEY.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LLMRuntime:
+    """How the model is run. None of it changes the answers, so it may differ when a run resumes."""
+
+    device: str | None = setting(None, help="A torch device, such as cpu or cuda:1. Default: a GPU if there is one.")
+    batch_size: int = setting(16, help="Queries in one pass of a local model.")
+    concurrency: int = setting(8, help="--server: requests under way at once.")
+    timeout: float = setting(120.0, help="--server: seconds to wait for one answer.")
+    retries: int = setting(5, help="--server: further tries after a failure, honouring Retry-After.")
+
+    def __post_init__(self) -> None:
+        checks.whole_number("batch_size", self.batch_size, most=1024)
+        checks.whole_number("concurrency", self.concurrency, most=1024)
+        checks.positive("timeout", self.timeout)
+        checks.whole_number("retries", self.retries, 0, 100)

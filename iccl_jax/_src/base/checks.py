@@ -76,6 +76,10 @@ def positive(name: str, value: Numeric, *, dtype: Any = None) -> Array:
     return checked(name, value, "finite and above 0", lambda x: (x > 0) & (x < np.inf), ndim=(0,), dtype=dtype)
 
 
+def probability(name: str, value: Numeric) -> Array:
+    return checked(name, value, "from 0 to 1", lambda x: (x >= 0) & (x <= 1), ndim=(0,))
+
+
 def checked_train_length(train_length: Numeric, dtype: Any = None) -> Array:
     return checked("train_length", train_length, "above 0", lambda n: n > 0, ndim=(0,), dtype=dtype)
 

@@ -53,6 +53,7 @@ class FastCurriculum(Curriculum):
     """
 
     steps: int
+    short_points: int
 
     def stage(self, step: int) -> Stage:
         stride = max(FIRST_DIMS, math.ceil((self.dims - FIRST_DIMS) / _MAX_FAST_STAGES))
@@ -62,7 +63,7 @@ class FastCurriculum(Curriculum):
         for level, live_dims in enumerate(early_dims):
             if step < int((500 + 400 * level) * shrink):
                 return self._stage(live_dims, 2 * live_dims + 1)
-        short = 2 * self.dims + 1
+        short = self.short_points
         is_full = self.points < 2 * short or (self.steps - 1 - step) % _FULL_LENGTH_EVERY == 0
         return self._stage(self.dims, self.points if is_full else short)
 

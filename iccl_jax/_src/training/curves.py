@@ -36,12 +36,14 @@ def training_curves(run: Path) -> xr.Dataset:
 def training_figure(curves: xr.Dataset) -> Figure:
     with style.panels(1, 2, height=3.2) as (figure, ((loss_axes, error_axes),)):
         loss_axes.plot(curves.step, curves.loss, marker="." if curves.sizes["step"] < 20 else "")
-        loss_axes.set(xlabel="step", ylabel="mean squared error", title="Training loss, over all points of a prompt")
+        loss_axes.set(xlabel="step", ylabel="loss", title="Training loss, over all points of a prompt")
         for index, count in enumerate(curves.examples.values):
             curve = curves.sel(examples=count)
             look = style.look(f"after {count} examples", index)
             style.draw(error_axes, curve.evaluated_step, curve.error, curve.error_se, look, joined=True)
-        error_axes.set(xlabel="step", ylabel="mean squared error", title="Held-out prompts, all dimensions live")
+        error_axes.set(
+            xlabel="step", ylabel="mean squared error", title="Held-out prompts of one task, all dimensions live"
+        )
         style.log_scale(error_axes)
         style.shared_legend(figure)
     return figure

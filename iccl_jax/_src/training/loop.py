@@ -1,11 +1,12 @@
 """The training loop. A step depends only on the state and its number, so a resumed run equals an unbroken one."""
 
 import contextlib
+import dataclasses
 import math
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +26,10 @@ from iccl_jax._src.storage.checkpoints import Checkpoint
 from iccl_jax._src.storage.models import fingerprint, load_model
 from iccl_jax._src.training.curves import training_curves, training_figure
 from iccl_jax._src.training.monitor import Monitor
-from iccl_jax._src.training.recipes import Recipe, make_recipe
+from iccl_jax._src.training.recipes import Recipe, make_recipe, make_stepper
 from iccl_jax._src.training.run_folder import Recording, claimed_run, on_lead_host, prune
 from iccl_jax._src.training.settings import TrainSettings
-from iccl_jax._src.training.step import State, Stepper, choose_arithmetic
+from iccl_jax._src.training.step import State
 
 # Losses are read, and signals heeded, only this often, so that the devices need not wait for the host.
 _STEPS_PER_READ = 10
@@ -94,15 +95,14 @@ def _save(folder: Path, state: State, step: int, trained_points: int, *, keep: b
 
 def _run_steps(settings: Any, recording: Recording, monitor: Monitor, first_step: int, signals: list[int]) -> None:
     folder, shape, recipe = monitor.folder, settings.architecture, make_recipe(settings)
-    arithmetic = choose_arithmetic(settings.precision, settings.recipe, shape, jax.local_devices()[0])
-    stepper = Stepper(shape, arithmetic, recipe.optimizer, settings.batch_size, recipe.spread_over)
+    stepper, tasks = make_stepper(settings, recipe), settings.training_tasks()
     state, trained_points = _starting_point(folder, first_step, settings, recipe)
     key = seeded_key(settings.seed, Stream.TRAINING)
     unread = []
     bar = progress(range(first_step + 1, settings.steps + 1), "training", initial=first_step, total=settings.steps)
     for step in bar:
         stage = recipe.curriculum.stage(step - 1)
-        state, loss = stepper.step(state, key, monitor.tasks, step, *stage)
+        state, loss = stepper.step(state, key, tasks, step, *stage)
         trained_points = max(trained_points, stage.points)
         unread.append((step, loss, stage))
         finished = step == settings.steps
@@ -127,6 +127,23 @@ def _run_steps(settings: Any, recording: Recording, monitor: Monitor, first_step
         if stop and not finished:
             message = f"Saved step {step} of {settings.steps}. Run the same command again to resume."
             raise Interrupted(message, signals[0] if signals else signal.SIGTERM)
+
+
+def trajectories(
+    settings: TrainSettings, seeds: Sequence[int], steps: Collection[int]
+) -> Iterator[tuple[int, int, GPT2]]:
+    """Trains as `train` does but stores nothing. Yields each seed's model after each of `steps`, which may hold 0."""
+    resolved: Any = settings.resolved()
+    recipe, tasks = make_recipe(resolved), resolved.training_tasks()
+    stepper = make_stepper(resolved, recipe)
+    for seed in seeds:
+        state, _ = _starting_point(Path(), 0, dataclasses.replace(resolved, seed=seed), recipe)
+        key = seeded_key(seed, Stream.TRAINING)
+        for step in progress(range(max(steps) + 1), f"training seed {seed}"):
+            if step:
+                state, _ = stepper.step(state, key, tasks, step, *recipe.curriculum.stage(step - 1))
+            if step in steps:
+                yield seed, step, GPT2(jax.tree.map(np.array, state.params), resolved.architecture, resolved.points)
 
 
 def train(out: str | os.PathLike, settings: TrainSettings, recording: Recording | None = None) -> GPT2:

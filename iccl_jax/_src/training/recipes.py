@@ -12,6 +12,7 @@ import optax
 from iccl_jax._src.base.keys import Stream
 from iccl_jax._src.learners.architecture import Architecture, Params, abstract_params
 from iccl_jax._src.training.curriculum import FIRST_DIMS, Curriculum, FastCurriculum, GargCurriculum
+from iccl_jax._src.training.step import Stepper, choose_arithmetic
 
 _WRITES_TO_STREAM = ("attention_out", "mlp_out")
 _WARMUP_STEPS = 50
@@ -88,7 +89,15 @@ def make_recipe(settings: Any) -> Recipe:
             adam_learning_rate=fast_schedule(_ADAM_SHARE * rate, steps),
             muon_weight_dimension_numbers=_block_matrices,
         )
-        recipe = Recipe(
-            _fast_weight, optax.chain(optax.clip_by_global_norm(1.0), muon), FastCurriculum(dims, points, steps), points
-        )
+        # Where tasks change, even a short prompt must hold about two of them.
+        short = max(2 * dims + 1, round(2 / settings.change_rate) if settings.change_rate else 0)
+        curriculum = FastCurriculum(dims, points, steps, short)
+        recipe = Recipe(_fast_weight, optax.chain(optax.clip_by_global_norm(1.0), muon), curriculum, points)
     return recipe if settings.init_from is None else dataclasses.replace(recipe, curriculum=Curriculum(dims, points))
+
+
+def make_stepper(settings: Any, recipe: Recipe) -> Stepper:
+    arithmetic = choose_arithmetic(settings.precision, settings.recipe, settings.architecture, jax.local_devices()[0])
+    return Stepper(
+        settings.architecture, arithmetic, recipe.optimizer, settings.batch_size, recipe.spread_over, settings.loss
+    )

@@ -12,7 +12,9 @@ from iccl_jax._src.base.settings import as_json, setting
 from iccl_jax._src.learners.architecture import Architecture
 from iccl_jax._src.storage.models import load_model
 from iccl_jax._src.tasks.distribution import TaskDistribution
-from iccl_jax._src.tasks.tasks import sample_examples
+from iccl_jax._src.tasks.switching import SwitchingFamily
+from iccl_jax._src.tasks.tasks import Tasks, sample_examples
+from iccl_jax._src.training.step import LOSSES
 
 SIZES = {"tiny": {"layers": 3, "heads": 2, "width": 64}, "standard": {"layers": 12, "heads": 8, "width": 256}}
 _LIMITS = {"dims": 4096, "points": 16384, "positions": 16384, "layers": 256, "heads": 256, "width": 16384}
@@ -26,6 +28,8 @@ class TrainSettings(TaskDistribution):
     points: int | None = setting(
         None, help="Points in the longest prompt. Default: 2 dims + 1; relu and tree, 5 dims + 1."
     )
+    change_rate: float = setting(0.0, help="The chance that the task changes at a point. 0 gives one task a prompt.")
+    return_rate: float = setting(0.0, help="The chance that a change goes back to an earlier task of the prompt.")
     positions: int | None = setting(None, help="Points that the model has position embeddings for. Default: --points.")
     size: str | None = setting(None, help="tiny (the default; 3 layers, 2 heads, width 64) or standard (12, 8, 256).")
     layers: int | None = setting(None, help="Overrides the layers of --size.")
@@ -35,6 +39,7 @@ class TrainSettings(TaskDistribution):
     steps: int | None = setting(None, help="Default: 500,000 for garg; for fast, 1,500 up to 5 dims and 6,400 above.")
     batch_size: int = setting(64, help="Prompts in a step, over all devices.")
     learning_rate: float | None = setting(None, help="Default: 0.01 for fast (Adam gets 0.3 of it), 1e-4 for garg.")
+    loss: str = setting("squared", help="squared, or huber, which the unpredictable points after a change sway less.")
     precision: str = setting("auto", help="float32, bfloat16, or auto: bfloat16 under fast where the device has it.")
     init_from: str | None = setting(None, help="Start from this model's weights and shape, without a curriculum.")
     seed: int = setting(0, help="Seeds the initial weights and the batches.")
@@ -43,10 +48,21 @@ class TrainSettings(TaskDistribution):
     def architecture(self) -> Architecture:
         return Architecture(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Architecture)})
 
+    def training_tasks(self) -> Tasks:
+        """Returns what a training prompt is drawn from: one task, or a random sequence of them."""
+        tasks: Any = self.tasks()
+        switching = SwitchingFamily(tasks.family, self.change_rate, self.return_rate)
+        return dataclasses.replace(tasks, family=switching) if self.change_rate else tasks
+
     def resolved(self) -> Self:
         """Returns checked settings in which no default is left open."""
         checks.one_of("recipe", self.recipe, _LEARNING_RATES)
         checks.one_of("precision", self.precision, ("auto", "float32", "bfloat16"))
+        checks.one_of("loss", self.loss, LOSSES)
+        for name in ("change_rate", "return_rate"):
+            checks.probability(name, getattr(self, name))
+        if self.return_rate and not self.change_rate:
+            raise InputError("return_rate needs a change_rate above 0: no task can return where none changes.")
         shape = dict(SIZES[checks.one_of("size", self.size or "tiny", SIZES)])
         given = {name: getattr(self, name) for name in _LIMITS if getattr(self, name) is not None}
         given = {name: checks.whole_number(name, value, most=_LIMITS[name]) for name, value in given.items()}

@@ -18,6 +18,9 @@ from iccl_jax._src.tasks.tasks import Tasks, sample_examples
 # A CPU pays for a large scratch buffer's pages at every call, so it takes a batch in parts of this many points.
 _CPU_MICROBATCH_POINTS = 400
 
+# Huber's loss is scaled to equal the square up to an error of 0.3, past which it grows only linearly.
+LOSSES = {"squared": jnp.square, "huber": lambda error: 2 * optax.huber_loss(error, delta=0.3)}
+
 
 class State(NamedTuple):
     params: Params
@@ -54,6 +57,7 @@ class Stepper:
     optimizer: optax.GradientTransformation
     batch_size: int
     spread_over: int = 0
+    loss: str = "squared"
 
     def _starts(self, key: PRNGKeyArray, step: int, points: int) -> Array | None:
         """Moves half of the prompts to random positions within `spread_over` points, where they are shorter."""
@@ -73,13 +77,13 @@ class Stepper:
     def loss_and_gradient(
         self, params: Params, xs: Array, ys: Array, points: Array | int, starts: Array | None = None
     ) -> tuple[Array, Params]:
-        """The mean squared error over the first `points` of each prompt; the rest are padding."""
+        """The mean loss over the first `points` of each prompt; the rest are padding."""
         counted = jnp.arange(ys.shape[1]) < points
 
         def share_of_loss(params: Params, xs: Array, ys: Array, starts: Array | None) -> Array:
             predictions = architecture.predict(params, xs, ys, self.shape, self.arithmetic, starts)
             chex.assert_equal_shape([predictions, ys])
-            return jnp.sum(jnp.where(counted[None], predictions - ys, 0) ** 2) / points / self.batch_size
+            return jnp.sum(LOSSES[self.loss](jnp.where(counted[None], predictions - ys, 0))) / points / self.batch_size
 
         def accumulate(total: Any, microbatch: tuple[Array, ...]) -> tuple[Any, None]:
             return optax.tree.add(total, jax.value_and_grad(share_of_loss)(params, *microbatch)), None

@@ -119,6 +119,16 @@ def covariance_or_identity(name: str, value: Numeric | None, dims: int, dtype: A
     return jnp.eye(dims, dtype=dtype) if value is None else symmetric_matrix(name, value, dims, dtype)
 
 
+def layer_matrices(**matrices: Numeric) -> list[Array]:
+    """Checks that two matrices are both `[d + 1, d + 1]`."""
+    first, second = (checked(name, value, ndim=(2,)) for name, value in matrices.items())
+    if len(first) < 2 or not first.shape == second.shape == (len(first), len(first)):
+        raise InputError(
+            f"{' and '.join(matrices)} must both be [d + 1, d + 1], but are {first.shape} and {second.shape}."
+        )
+    return [first, second]
+
+
 def whole_number(name: str, value: Any, least: int = 1, most: int = 2**31 - 1) -> int:
     """Returns a concrete integer from `least` to `most`."""
     if getattr(value, "shape", None) == () and not is_traced(value):

@@ -1,6 +1,8 @@
 """Devices and hosts."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -61,3 +63,15 @@ def on_any_host(flag: bool) -> bool:
     if jax.process_count() == 1:
         return flag
     return bool(multihost_utils.process_allgather(np.array(flag)).any())
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """All hosts leave this block at once, and all stop if one of them is refused in it."""
+    try:
+        yield
+    except InputError:
+        on_any_host(True)
+        raise
+    if on_any_host(False):
+        raise InputError("Another process stopped the job; its message says why.")

@@ -15,6 +15,7 @@ class Stream(enum.IntEnum):
     EVALUATION = 2
     TASKS = 3
     ORDERS = 4
+    CALIBRATION = 5
 
 
 def seeded_key(seed: int, stream: Stream) -> PRNGKeyArray:

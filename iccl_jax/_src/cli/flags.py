@@ -96,7 +96,7 @@ def add_flags(parser: argparse.ArgumentParser, settings_class: type, only: Colle
             text += (
                 f" Default: {','.join(map(str, field.default)) if isinstance(field.default, tuple) else field.default}."
             )
-        options: dict[str, Any] = {"nargs": "?", "const": True} if field.type is bool else {}
+        options: dict[str, Any] = {"nargs": "?", "const": True} if field.type in (bool, bool | None) else {}
         parser.add_argument(
             f"--{field.name}",
             type=_reader(field.type),

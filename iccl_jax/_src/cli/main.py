@@ -4,6 +4,7 @@ import importlib
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 
 import platformdirs
@@ -15,6 +16,8 @@ _COMMANDS = {
     "reproduce": "Run the papers' experiments, and write a page that says which claims hold.",
     "train": "Train a GPT-2 on in-context regression, or resume a run.",
     "evaluate": "Measure trained models on task sequences, and write a page.",
+    "sweep": "Map the errors over orders, angles, examples and more, or resume a sweep.",
+    "plan": "Find the best order of your tasks, and what else would help.",
     "llm": "Measure a language model's transfer and forgetting on text tasks.",
 }
 
@@ -24,7 +27,9 @@ def run(command: Callable[[], None]) -> int:
     # Read when JAX is imported. Compiled programs are kept for the next run, unless the user has chosen otherwise.
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(platformdirs.user_cache_path("iccl_jax") / "compiled"))
     try:
-        command()
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            command()
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -56,16 +56,38 @@ def _measure(learner: Learner, prompts: Prompts, transfer: bool) -> Array:
     return jnp.stack([getattr(errors, name) for name in METRICS if getattr(errors, name) is not None], axis=1)
 
 
-def prompt_chunks(
+def chunk_size(layout: Layout, num_probes: int) -> int:
+    """Returns how many prompts to measure at once: on a CPU, as many as stay in its caches."""
+    points_at_once = 2**11 if jax.default_backend() == "cpu" else 2**16
+    return 1 << (max(1, points_at_once // (layout.points + num_probes)).bit_length() - 1)
+
+
+def _prompt_chunks(
     key: PRNGKeyArray, tasks: Tasks, layout: Layout, num_prompts: int, num_probes: int
 ) -> Iterator[tuple[np.ndarray, Prompts]]:
     """Yields prompts with their numbers. A prompt depends on its number alone, and the last chunk may hold extras."""
-    points_at_once = 2**11 if jax.default_backend() == "cpu" else 2**16
-    fitting = max(1, points_at_once // (layout.points + num_probes))
-    size = min(num_prompts, 1 << (fitting.bit_length() - 1))
+    size = min(num_prompts, chunk_size(layout, num_probes))
     for first in progress(range(0, num_prompts, size), "measuring"):
         indices = np.arange(first, first + size, dtype=np.uint32)
         yield indices[: num_prompts - first], _sample(key, indices, tasks, layout, num_probes)
+
+
+def replicated_means(
+    measure: Callable[[Prompts], np.ndarray],
+    tasks: Tasks,
+    layout: Layout,
+    *,
+    num_prompts: int,
+    num_probes: int,
+    seed: int,
+) -> np.ndarray:
+    """Returns the means of `measure` over up to 32 disjoint groups of the prompts that `evaluate` uses."""
+    groups, sums = min(REPLICATES, num_prompts), None
+    for indices, prompts in _prompt_chunks(seeded_key(seed, Stream.EVALUATION), tasks, layout, num_prompts, num_probes):
+        values = measure(prompts)[: len(indices)]
+        sums = np.zeros((groups, *values.shape[1:])) if sums is None else sums
+        np.add.at(sums, indices % groups, values)
+    return (np.transpose(sums) / (num_prompts // groups + (np.arange(groups) < num_prompts % groups))).T
 
 
 def _dataset(metrics: Sequence[str], dims: Sequence[str], coords: dict, moments: Moments) -> xr.Dataset:
@@ -116,18 +138,18 @@ def evaluate(
     num_prompts = checks.whole_number("num_prompts", num_prompts, least=2)
     num_probes = checks.whole_number("num_probes", num_probes, most=1024)
     pytrees, metrics = [as_pytree(learner) for learner in learners.values()], METRICS if transfer else METRICS[:4]
-    groups = min(REPLICATES, num_prompts)
     by_task = averaged = differences = Moments()
-    sums = np.zeros((groups, len(metrics), len(pytrees), count))
-    for indices, prompts in prompt_chunks(seeded_key(seed, Stream.EVALUATION), tasks, layout, num_prompts, num_probes):
-        errors = np.stack([_measure(learner, prompts, transfer) for learner in pytrees], axis=2, dtype=float)[
-            : len(indices)
-        ]
+
+    def measure(prompts: Prompts) -> np.ndarray:
+        nonlocal by_task, averaged, differences
+        errors = np.stack([_measure(learner, prompts, transfer) for learner in pytrees], axis=2, dtype=float)
+        errors = errors[: num_prompts - by_task.count]
         by_task, averaged = by_task.add(errors), averaged.add(errors.mean(axis=-1))
         differences = differences.add(errors[:, :, :, None] - errors[:, :, None])
-        np.add.at(sums, indices % groups, errors)
+        return errors
+
+    means = replicated_means(measure, tasks, layout, num_prompts=num_prompts, num_probes=num_probes, seed=seed)
     coords = {"learner": list(learners), "baseline": list(learners), "position": np.arange(count)}
-    means = sums / (num_prompts // groups + (np.arange(groups) < num_prompts % groups))[:, None, None, None]
     replicates = {name: (("replicate", "learner", "position"), means[:, index]) for index, name in enumerate(metrics)}
     return Evaluation(
         by_task=_dataset(metrics, ("learner", "position"), coords, by_task),

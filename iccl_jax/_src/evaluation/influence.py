@@ -9,20 +9,42 @@ import xarray as xr
 from jaxtyping import Array, PRNGKeyArray
 
 from iccl_jax._src.base import checks
+from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.keys import Stream, seeded_key
+from iccl_jax._src.base.progress import progress
 from iccl_jax._src.evaluation.moments import Moments
-from iccl_jax._src.learners.interface import Learner, as_pytree, call
+from iccl_jax._src.learners.interface import Learner, as_pytree, predict_probes
 from iccl_jax._src.tasks.families import Family, LinearFamily
 from iccl_jax._src.tasks.tasks import Tasks, family_tasks, sample_examples
 
-_CHUNK = 16
+_CHUNK, _STEP = 16, 0.05
 
 
-@functools.partial(jax.jit, static_argnames="num_examples")
-def _shares(learner: Learner, key: PRNGKeyArray, tasks: Tasks, num_examples: int) -> Array:
+@functools.partial(jax.jit, static_argnames=("num_examples", "by_differences"))
+def _shares(learner: Learner, key: PRNGKeyArray, tasks: Tasks, num_examples: int, by_differences: bool) -> Array:
     xs, ys = jax.vmap(lambda key: sample_examples(key, tasks, num_examples + 1))(jax.random.split(key, _CHUNK))
-    sensitivity = jax.grad(lambda ys: call(learner, xs, ys)[:, -1].sum())(ys)
-    return (sensitivity * jnp.mean(xs * xs[:, -1:], axis=-1))[:, :-1]
+
+    def answer(ys: Array) -> Array:
+        return predict_probes(learner, xs, ys, jnp.array([num_examples]), xs[:, -1:])[:, 0, 0]
+
+    def slope(point: Array) -> Array:
+        return (answer(ys.at[:, point].add(_STEP)) - answer(ys.at[:, point].add(-_STEP))) / (2 * _STEP)
+
+    if by_differences:
+        sensitivity = jax.lax.map(slope, jnp.arange(num_examples)).T
+    else:
+        sensitivity = jax.grad(lambda ys: answer(ys).sum())(ys)[:, :-1]
+    return sensitivity * jnp.mean(xs * xs[:, -1:], axis=-1)[:, :-1]
+
+
+def _has_gradient(learner: Learner, key: PRNGKeyArray, tasks: Tasks, num_examples: int) -> bool:
+    try:
+        _shares.trace(learner, key, tasks, num_examples, False)
+    except InputError:
+        raise
+    except (ValueError, NotImplementedError):
+        return False
+    return True
 
 
 def influence(
@@ -34,11 +56,12 @@ def influence(
     num_prompts: int = 512,
     seed: int = 0,
 ) -> xr.Dataset:
-    """Returns the share of a task's weights that a differentiable learner takes from each example.
+    """Returns the share of a task's weights that a learner takes from each example.
 
     influence_i = E[(d prediction / d y_i) (x_i . x_query)] / d
 
-    Least squares gives 1 / max(n, d) at every point, and a learner that ignores a stretch gives 0 there.
+    Least squares gives 1 / max(n, d) at every point, and a learner that ignores a stretch gives 0 there. Where JAX
+    cannot differentiate the learner, central differences stand in, at two passes a point.
 
     Args:
         learner: Asked about one query after `num_examples` examples of one task, with standard normal inputs.
@@ -53,7 +76,10 @@ def influence(
     """
     tasks, key = family_tasks(family or LinearFamily(), num_tasks=1, dims=dims), seeded_key(seed, Stream.EVALUATION)
     num_examples, moments = checks.whole_number("num_examples", num_examples), Moments()
-    for first in range(0, checks.whole_number("num_prompts", num_prompts), _CHUNK):
-        moments = moments.add(_shares(as_pytree(learner), jax.random.fold_in(key, first), tasks, num_examples))
+    by_differences = not _has_gradient(as_pytree(learner), key, tasks, num_examples)
+    for first in progress(range(0, checks.whole_number("num_prompts", num_prompts), _CHUNK), "influence"):
+        moments = moments.add(
+            _shares(as_pytree(learner), jax.random.fold_in(key, first), tasks, num_examples, by_differences)
+        )
     variables = {"influence": ("point", moments.mean), "influence_se": ("point", moments.standard_error)}
     return xr.Dataset(variables, {"point": np.arange(num_examples)})

@@ -122,6 +122,24 @@ class _ReluKernel(_Estimator):
         return matmul(kernel(probes), jax.scipy.linalg.solve(gram, ys, assume_a="pos"))
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class _GradientDescent(_Estimator):
+    rate: Array
+    steps: int = dataclasses.field(metadata={"static": True})
+
+    def _fit(self, xs: Array, ys: Array, count: Array) -> Array:
+        gram, moment, rate = matmul(xs.T, xs) / count, matmul(ys, xs) / count, self.rate.astype(xs.dtype)
+        return jax.lax.fori_loop(
+            0, self.steps, lambda _, w: w + rate * (moment - matmul(gram, w)), jnp.zeros_like(moment)
+        )
+
+
+def gradient_descent(steps: int, rate: Numeric) -> Learner:
+    """Returns the learner that takes `steps` gradient steps from 0 on |y - Xw|^2 / (2n)."""
+    return _GradientDescent(checks.positive("rate", rate), checks.whole_number("steps", steps, most=100_000))
+
+
 def least_squares() -> Learner:
     """Returns the learner that fits the minimum-norm least-squares weights to all earlier points, pooled.
 

@@ -1,10 +1,12 @@
 """What a learner is, and how any learner is asked about inputs that are not in its prompt."""
 
+import hashlib
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from iccl_jax._src.base import checks
@@ -68,3 +70,14 @@ def predict_probes(
 
     passes = jax.lax.map(lambda position: jax.lax.map(lambda x: at(position, x), probes.swapaxes(0, 1)), positions)
     return passes.transpose(2, 0, 1)
+
+
+def fingerprint(learner: Learner, dims: int) -> str:
+    """Returns a short digest of a GPT-2's weights, or of any other learner's rounded predictions on a fixed prompt."""
+    if hasattr(learner, "params"):
+        content = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(learner.params))
+    else:
+        points = min(8, getattr(learner, "usable_points", 8))
+        values = jnp.asarray(np.sin(np.arange(points * (dims + 1)) ** 2).reshape(1, points, -1), jnp.float32)
+        content = " ".join(f"{y:.3g}" for y in np.ravel(call(learner, values[..., 1:], values[..., 0]))).encode()
+    return hashlib.sha256(content).hexdigest()[:16]

@@ -8,7 +8,6 @@ from jaxtyping import Array, Float
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
-from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import einsum, matmul
 from iccl_jax._src.learners.interface import Learner, checked_prompts
 from iccl_jax._src.theory.token_weights import checked_decay
@@ -48,16 +47,6 @@ class LinearAttention:
         return output / jnp.where(total == 0, 1, total)[None, :, None]
 
 
-def checked_layer(**matrices: Numeric) -> list[Array]:
-    """Checks that two matrices are both `[d + 1, d + 1]`."""
-    first, second = (checks.checked(name, value, ndim=(2,)) for name, value in matrices.items())
-    if len(first) < 2 or not first.shape == second.shape == (len(first), len(first)):
-        raise InputError(
-            f"{' and '.join(matrices)} must both be [d + 1, d + 1], but are {first.shape} and {second.shape}."
-        )
-    return [first, second]
-
-
 def linear_attention(w: Numeric, v: Numeric, *, decay: Numeric = 1.0) -> Learner:
     """Returns the masked linear self-attention layer with the weights W and V, as a learner.
 
@@ -67,5 +56,5 @@ def linear_attention(w: Numeric, v: Numeric, *, decay: Numeric = 1.0) -> Learner
         >>> learner([[[1.0], [2.0]]], [[3.0, 0.0]]).tolist()
         [[0.0, 3.0]]
     """
-    values, scores = checked_layer(w=w, v=v)
+    values, scores = checks.layer_matrices(w=w, v=v)
     return LinearAttention(values, scores, checked_decay(decay, values.dtype))

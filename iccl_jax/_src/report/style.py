@@ -84,6 +84,7 @@ def log_scale(axes: Axes, which: str = "y") -> None:
 
 def draw(axes: Axes, x: Any, values: Any, standard_errors: Any, style: Look, *, joined: bool = False) -> None:
     """Draws an exact value as a line, and a measurement as points with bars of one standard error."""
+    mark_infinite(axes, x, values)
     if not np.isfinite(values).any():
         return
     if not style.marker:
@@ -104,6 +105,12 @@ def mark_clipped(axes: Axes) -> None:
         axes.plot(
             x[y > top], np.full((y > top).sum(), top), "", marker=6, linestyle="", color=line.get_color(), clip_on=False
         )
+
+
+def mark_infinite(axes: Axes, x: Any, values: Any) -> None:
+    """Marks the places where a value is infinite, which a line would skip as it does a missing one."""
+    for place in np.asarray(x)[np.isinf(values)]:
+        axes.axvline(place, color=GREY, linestyle="-.", linewidth=1, label="Infinite error")
 
 
 def shared_legend(figure: Figure, columns: int = 5) -> None:

@@ -63,6 +63,13 @@ def read_json(path: Path) -> Any:
         raise InputError(f"Cannot read {path}: {error}.") from error
 
 
+def require_known_version(path: Path, found: Any) -> None:
+    if found != FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {found}, but this release reads {FORMAT_VERSION}. Upgrade iccl_jax."
+        )
+
+
 def read_manifest(folder: Path, kind: str) -> dict[str, Any]:
     """Returns the manifest of a folder that `iccl <kind>` wrote."""
     manifest = read_json(folder / MANIFEST)
@@ -72,11 +79,7 @@ def read_manifest(folder: Path, kind: str) -> dict[str, Any]:
         raise InputError(
             f"{folder} holds the output of `iccl {manifest['kind']}`, not `{kind}`. Choose another folder."
         )
-    if manifest["format_version"] != FORMAT_VERSION:
-        found = manifest["format_version"]
-        raise InputError(
-            f"{folder} has format version {found}, but this release reads {FORMAT_VERSION}. Upgrade iccl_jax."
-        )
+    require_known_version(folder, manifest["format_version"])
     return manifest
 
 

@@ -1,22 +1,24 @@
 """Opening models: shipped ones, our own run folders, and those of Garg et al."""
 
 import dataclasses
-import hashlib
 import os
+import runpy
+import sys
 from pathlib import Path
 from typing import Any
 
 import cattrs
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.learners.architecture import Architecture, abstract_params
+from iccl_jax._src.learners.external import ExternalLearner, external_learner
 from iccl_jax._src.learners.gpt2 import GPT2
 from iccl_jax._src.storage import checkpoints, files, garg
 from iccl_jax._src.tasks.distribution import TaskDistribution
+from iccl_jax._src.tasks.prompts import MAX_POINTS
 
 SHIPPED_PREFIX = "iccl:"
 _SHIPPED = Path(__file__).parents[2] / "models"
@@ -28,9 +30,23 @@ class StoredModel:
 
     name: str
     folder: Path
-    model: GPT2
+    model: Any
     step: int
     settings: dict[str, Any]
+
+    @property
+    def description(self) -> str:
+        if not isinstance(self.model, GPT2):
+            return "a user's function, which figures label as GPT-2"
+        shape = self.model.architecture
+        return (
+            f"a GPT-2 of {shape.layers} layers and width {shape.width}, trained on {self.model.trained_points} points"
+        )
+
+    @property
+    def train_length(self) -> int:
+        """N, the examples in its longest training prompt, or 2 d where that is not known."""
+        return max(1, self.model.trained_points - 1) if self.model.trained_points < MAX_POINTS else 2 * self.model.dims
 
     @property
     def distribution(self) -> TaskDistribution:
@@ -73,7 +89,33 @@ def _open_own(folder: Path, step: int | None) -> tuple[GPT2, int, dict[str, Any]
     return GPT2(trees["params"], shape, trained_points), step, settings
 
 
-def open_model(name_or_path: str | os.PathLike, *, allow_longer: bool = False, step: int | None = None) -> StoredModel:
+def _open_function(name: str, path: Path, attribute: str, dims: int | None) -> StoredModel:
+    if not path.is_file():
+        raise InputError(f"There is no file {path}, which --model={name} names.")
+    # As when Python runs a script, its neighbours can be imported. They stay so, for imports made in a later call.
+    sys.path.insert(0, str(path.resolve().parent))
+    function = runpy.run_path(str(path), run_name=path.stem).get(attribute)
+    if not callable(function):
+        raise InputError(f"{path} defines no function {attribute}.")
+    learner = function if isinstance(function, ExternalLearner | GPT2) else external_learner(function)
+    if learner.dims is None:
+        learner = dataclasses.replace(learner, dims=20 if dims is None else checks.whole_number("dims", dims))
+    return StoredModel(name, path.parent, learner, 0, {"dims": learner.dims, "noise_std": 0.0, "function": name})
+
+
+def open_model(name: str | os.PathLike, *, allow_longer: bool = False, dims: int | None = None) -> StoredModel:
+    """Opens what a command's `--model` names, which may also be `file.py:function`. `dims` is the d that is wanted."""
+    file, _, attribute = os.fspath(name).rpartition(":")
+    if file.endswith(".py"):
+        stored = _open_function(os.fspath(name), Path(file).expanduser(), attribute, dims)
+    else:
+        stored = _open_folder(name, allow_longer, None)
+    if dims not in (None, stored.model.dims):
+        raise InputError(f"The model {name} has d={stored.model.dims}, but d={dims} was asked for.")
+    return stored
+
+
+def _open_folder(name_or_path: str | os.PathLike, allow_longer: bool, step: int | None) -> StoredModel:
     folder = model_folder(name_or_path)
     if (folder / files.MANIFEST).exists():
         model, step, settings = _open_own(folder, step)
@@ -101,11 +143,4 @@ def load_model(name_or_path: str | os.PathLike, *, allow_longer: bool = False, s
         >>> model.dims, model.trained_points
         (20, 128)
     """
-    return open_model(name_or_path, allow_longer=allow_longer, step=step).model
-
-
-def fingerprint(model: GPT2) -> str:
-    """Returns a short digest of the weights."""
-    return hashlib.sha256(b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(model.params))).hexdigest()[
-        :16
-    ]
+    return _open_folder(name_or_path, allow_longer, step).model

@@ -27,7 +27,7 @@ from iccl_jax._src.tasks.prompts import Layout
 from iccl_jax._src.tasks.tasks import Tasks, linear_tasks
 from iccl_jax._src.theory.one_layer import OneLayer, one_layer
 
-MEASURING_FLAGS = ("model", "allow_longer", "num_tasks", "train_length", "num_prompts", "num_probes", "seed")
+MEASURING_FLAGS = ("model", "dims", "allow_longer", "num_tasks", "train_length", "num_prompts", "num_probes", "seed")
 # Within this many points of d, the error of least squares has no finite variance, so a standard error would mislead.
 _HEAVY_TAILS = 3
 
@@ -39,8 +39,7 @@ def along(dim: str, values: Sequence[Any], parts: Iterable[xr.Dataset]) -> xr.Da
 def replicates(
     learners: dict[str, Learner], tasks: Tasks, layout: Layout, sampling: Sampling, *, transfer: bool = False
 ) -> xr.Dataset:
-    counts = {"num_prompts": sampling.num_prompts, "num_probes": sampling.num_probes}
-    return evaluate(learners, tasks, layout, **counts, transfer=transfer, seed=sampling.seed).replicates
+    return evaluate(learners, tasks, layout, **sampling.counts, transfer=transfer).replicates
 
 
 @jax.jit
@@ -74,7 +73,7 @@ class Bench:
 
     @functools.cached_property
     def stored(self) -> Any:
-        return open_model(self.settings.model, allow_longer=self.settings.allow_longer)
+        return open_model(self.settings.model, allow_longer=self.settings.allow_longer, dims=self.settings.dims)
 
     @property
     def dims(self) -> int:

@@ -13,11 +13,12 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.progress import note
 from iccl_jax._src.base.settings import as_json, setting
 from iccl_jax._src.learners.baselines import least_squares
+from iccl_jax._src.learners.interface import fingerprint
 from iccl_jax._src.report import style
 from iccl_jax._src.report.page import Table, with_error, write_page
 from iccl_jax._src.report.results import summarized
 from iccl_jax._src.storage import files
-from iccl_jax._src.storage.models import StoredModel, fingerprint, open_model
+from iccl_jax._src.storage.models import StoredModel, open_model
 from iccl_jax._src.studies import plots, single_task
 from iccl_jax._src.studies.bench import along, replicates, theory_like, without_heavy_tails
 from iccl_jax._src.studies.lengths import Lengths
@@ -48,7 +49,7 @@ def _groups(models: Sequence[StoredModel]) -> Groups:
     by_recipe: dict[str, dict[Any, str]] = {}
     for stored in models:
         recipe = json.dumps([stored.step, {k: v for k, v in stored.settings.items() if k != "seed"}], sort_keys=True)
-        by_recipe.setdefault(recipe, {}).setdefault(fingerprint(stored.model), _label(stored.name))
+        by_recipe.setdefault(recipe, {}).setdefault(fingerprint(stored.model, stored.model.dims), _label(stored.name))
     groups = [list(members.values()) for members in by_recipe.values()]
     return {names[0] if len(names) == 1 else f"{', '.join(names)} ({len(names)} seeds)": names for names in groups}
 
@@ -85,7 +86,7 @@ def _sequences(models: dict[str, Any], first: StoredModel, settings: EvaluateSet
     counts, tasks = lengths.fitting(settings.examples), distribution.tasks(settings.num_tasks)
     solvable = _solvable(distribution, settings.num_tasks) if past_queries == "zero" else None
     learners = models | ({"least_squares": least_squares()} if past_queries == "labelled" else {})
-    layer = one_layer(train_length=max(1, first.model.trained_points - 1))
+    layer = one_layer(train_length=first.train_length)
 
     def at(count: int) -> xr.Dataset:
         measured = replicates(learners, tasks, lengths.layout(count, past_queries, largest=counts[-1]), settings)
@@ -156,7 +157,10 @@ SINGLE_TASK_STUDY = Study(
 
 
 def _opened(settings: EvaluateSettings) -> list[StoredModel]:
-    models = [open_model(name, allow_longer=settings.allow_longer) for name in dict.fromkeys(settings.model)]
+    models = [
+        open_model(name, allow_longer=settings.allow_longer, dims=settings.dims)
+        for name in dict.fromkeys(settings.model)
+    ]
     for other in models[1:]:
         if other.model.dims != models[0].model.dims:
             raise InputError(
@@ -192,7 +196,7 @@ def compare_models(folder: Path, settings: EvaluateSettings) -> Path:
         note(remark)
     with files.owned_folder(folder, "evaluate"):
         (folder / "index.html").unlink(missing_ok=True)
-        prints = {name: fingerprint(model) for name, model in models.items()}
+        prints = {name: fingerprint(model, model.dims) for name, model in models.items()}
         files.write_manifest(folder, "evaluate", as_json(settings), fingerprints=prints, groups=groups, notes=remarks)
         errors = single_task.single_task_errors(models, first.distribution, settings)
         sections = [SINGLE_TASK_STUDY.publish(_grouped(errors.to_dataset(), groups), folder)]

@@ -10,9 +10,10 @@ import xarray as xr
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.progress import note
 from iccl_jax._src.base.settings import as_json
+from iccl_jax._src.learners.interface import fingerprint
 from iccl_jax._src.report.page import write_page
 from iccl_jax._src.storage import files
-from iccl_jax._src.storage.models import fingerprint, open_model
+from iccl_jax._src.storage.models import open_model
 from iccl_jax._src.studies.bench import Bench
 from iccl_jax._src.studies.catalog import STUDIES
 from iccl_jax._src.studies.settings import ReportSettings
@@ -31,14 +32,12 @@ def _dataset(study: Study, bench: Bench) -> xr.Dataset:
 
 
 def _introduction(bench: Bench) -> list[str]:
-    model = bench.stored.model
     return [
         "A prompt that holds several tasks makes a transformer learn continually without changing a weight. This page "
         "tests what Li, Ding and Hu (2026) and Lee (2025) claim about that. Sources without an author are Li et al.'s.",
         "Lines are closed forms for one layer of masked linear attention. Points are measurements on shared prompts, "
-        f"with bars of one standard error: of that layer, of the GPT-2 {bench.settings.model} "
-        f"({model.architecture.layers} layers, width {model.architecture.width}, trained on {model.trained_points} "
-        "points), and of least squares on all earlier points. The theory makes no promise for the last two.",
+        f"with bars of one standard error: of that layer, of the model {bench.settings.model} "
+        f"({bench.stored.description}), and of least squares on all earlier points. The theory makes no promise for the last two.",
         "The paper leaves each past query in the prompt with the label 0. The layer ignores such a point, but GPT-2 "
         "reads it as data, so GPT-2 is shown both in that layout and with true labels. Least squares is left out "
         "within three points of d, where its error has tails too heavy for a mean.",
@@ -61,7 +60,7 @@ def reproduce(folder: Path, settings: ReportSettings, only: Sequence[str] | None
         note(remark)
     stored = as_json(settings) | {"only": chosen}
     used = {"dims": bench.dims, "train_length": bench.train_length, "largest_examples": largest}
-    used |= {"fixed_examples": bench.fixed_examples, "model_fingerprint": fingerprint(bench.stored.model)}
+    used |= {"fixed_examples": bench.fixed_examples, "model_fingerprint": fingerprint(bench.stored.model, bench.dims)}
     with files.owned_folder(folder, "reproduce"):
         # An earlier run's verdicts must not outlive its manifest.
         for name in ("index.html", "claims.json"):

@@ -1,6 +1,7 @@
 """The report's settings."""
 
 import dataclasses
+from typing import Any
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
@@ -24,10 +25,16 @@ class Sampling:
 
     num_tasks: int = setting(5, help="T, the tasks in a prompt.")
     examples: tuple[int, ...] = setting(PAPER_EXAMPLES, help="The grid of M, the examples a task.")
+    dims: int | None = setting(None, help="d, for a --model=file.py:function that does not say. Default: 20.")
     allow_longer: bool = setting(False, help="Go past a model's trained length, up to its last position.")
     num_prompts: int = setting(256, help="Prompts for each measurement; a multiple of 32.")
     num_probes: int = setting(8, help="Fresh queries for each prompt.")
     seed: int = setting(0, help="Seeds the tasks and the prompts.")
+
+    @property
+    def counts(self) -> dict[str, Any]:
+        """The arguments of `evaluate` that fix its prompts."""
+        return {"num_prompts": self.num_prompts, "num_probes": self.num_probes, "seed": self.seed}
 
     def __post_init__(self) -> None:
         checks.whole_number("num_tasks", self.num_tasks, most=100)
@@ -41,7 +48,9 @@ class Sampling:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ReportSettings(Sampling):
-    model: str = setting("iccl:linear", help="The GPT-2 to measure: a shipped name, or a run's folder.")
+    model: str = setting(
+        "iccl:linear", help="The GPT-2 to measure: a shipped name, a run's folder, or file.py:function."
+    )
     fixed_examples: int = setting(20, help="M wherever it is not varied.")
     degrees: tuple[float, ...] = setting((0, 15, 30, 45, 60, 90), help="The grid of angles between tasks.")
     train_length: float | None = setting(None, help="N of the theory and the attention layer. Default: 2 d.")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from iccl_jax._src.evaluation.learning_curve import learning_curve
+from iccl_jax._src.evaluation.schedules import forgetting_curve
 from iccl_jax._src.learners import baselines
 from iccl_jax._src.learners.gpt2 import GPT2
 from iccl_jax._src.learners.interface import Learner
@@ -41,14 +41,16 @@ def single_task_errors(models: Mapping[str, GPT2], distribution: TaskDistributio
     """Returns replicates of the error, for the models and their baselines on the same prompts."""
     longest = min(model.usable_points for model in models.values()) - 1
     counts = np.ceil(np.multiply(_MULTIPLES_OF_DIMS, distribution.dims or 0)).astype(int)
-    return learning_curve(
+    counts = np.unique(np.minimum(counts, longest))
+    curve = forgetting_curve(
         {**models, **family_baselines(distribution)},
         distribution.tasks(),
-        np.unique(np.minimum(counts, longest)).tolist(),
-        num_prompts=sampling.num_prompts,
-        num_probes=sampling.num_probes,
-        seed=sampling.seed,
+        np.zeros_like(counts),
+        np.diff(counts, prepend=0),
+        **sampling.counts,
     )
+    errors = curve.error_replicates.isel(task=0, drop=True).rename("error")
+    return errors.rename(block="examples").assign_coords(examples=counts)
 
 
 def draw_curves(axes: Any, dataset: xr.Dataset, title: str) -> None:

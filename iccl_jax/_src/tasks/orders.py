@@ -15,7 +15,7 @@ ORDERS_HELP = "all; sample:N for N seeded random ones; or a list of 0-based orde
 MAX_SAMPLE = 5_000_000
 
 
-def ranked_orders(ranks: np.ndarray, num_tasks: int) -> np.ndarray:
+def _ranked_orders(ranks: np.ndarray, num_tasks: int) -> np.ndarray:
     """Returns the permutations with these ranks in lexicographic order, `[len(ranks), T]`."""
     digits = np.stack([ranks // math.factorial(k) % (k + 1) for k in reversed(range(num_tasks))]).astype(np.int16)
     for position in reversed(range(num_tasks - 1)):
@@ -34,17 +34,18 @@ class Orders:
     def count(self) -> int:
         return math.factorial(self.num_tasks) if self.listed is None else len(self.listed)
 
+    def numbered(self, numbers: np.ndarray) -> np.ndarray:
+        return _ranked_orders(numbers, self.num_tasks) if self.listed is None else self.listed[numbers]
+
     def between(self, start: int, stop: int) -> np.ndarray:
-        if self.listed is None:
-            return ranked_orders(np.arange(start, min(stop, self.count)), self.num_tasks)
-        return self.listed[start:stop]
+        return self.numbered(np.arange(start, min(stop, self.count)))
 
 
 def _sample(count: int, num_tasks: int, seed: int) -> np.ndarray:
     checks.whole_number("The sample of orders", count, most=min(MAX_SAMPLE, math.factorial(num_tasks)))
     generator = np.random.default_rng([seed, int(Stream.ORDERS)])
     if num_tasks <= 20:
-        return ranked_orders(generator.choice(math.factorial(num_tasks), count, replace=False), num_tasks)
+        return _ranked_orders(generator.choice(math.factorial(num_tasks), count, replace=False), num_tasks)
     # There are too many orders for a 64-bit rank, and so many that a sample repeats none.
     return generator.permuted(np.tile(np.arange(num_tasks, dtype=np.int16), (count, 1)), axis=1)
 

@@ -60,6 +60,13 @@ class Layout:
         values = checks.checked("values", values)
         return matmul(values, member.astype(values.dtype))
 
+    def with_tasks(self, num_tasks: int) -> Self:
+        """Adds tasks that the prompt never shows. Their own query is the final one."""
+        extra = checks.whole_number("num_tasks", num_tasks, self.num_tasks) - self.num_tasks
+        return dataclasses.replace(
+            self, query_position=jnp.append(self.query_position, jnp.full(extra, self.final_position))
+        )
+
     def padded(self, points: int) -> Self:
         """Adds points after the final query. No causal learner notices, and equal lengths share a compilation."""
         extra = checks.whole_number("points", points, self.points, MAX_POINTS) - self.points
@@ -104,6 +111,38 @@ def sequence_layout(num_tasks: int, num_examples: Numeric, *, past_queries: str 
         role[ends - 1] = Role.ZERO_QUERY if past_queries == "zero" else Role.LABELLED_QUERY
     arrays = (jnp.asarray(array, jnp.int32) for array in (task, role, ends - stays, ends[-1]))
     return Layout(*arrays, alone_points=int(counts.max()) + 1)  # type: ignore[misc]
+
+
+def schedule_layout(schedule: Numeric, num_examples: Numeric, *, past_queries: str = "dropped") -> Layout:
+    """Returns a layout whose blocks may repeat and interleave tasks. A task's own query follows its last block.
+
+    Args:
+        schedule: Each block's 0-based task. Every task up to the highest needs a block, which may be empty.
+        num_examples: The examples in a block, a whole number or one for each block.
+        past_queries: What becomes of the query after each block; see `sequence_layout`.
+
+    Examples:
+        >>> schedule_layout([0, 1, 0], [2, 2, 1]).task.tolist()  # the last block is a reminder
+        [0, 0, 1, 1, 0, 0]
+    """
+    order = checks.real_array("schedule", schedule)
+    if (
+        checks.is_traced(order)
+        or order.ndim != 1
+        or not np.array_equal(np.unique(order), np.arange(max(1, len(set(order.tolist())))))
+    ):
+        raise InputError(f"schedule must list tasks from 0 upward with none left out, but got {schedule}.")
+    order, blocks = order.astype(int), sequence_layout(len(order), num_examples, past_queries=past_queries)
+    task = order[np.asarray(blocks.task)]
+    last_blocks = np.array([np.flatnonzero(order == own)[-1] for own in range(order.max() + 1)])
+    most = np.bincount(task, np.asarray(blocks.role) == Role.EXAMPLE).max()
+    return Layout(
+        jnp.asarray(task, jnp.int32),
+        blocks.role,
+        blocks.query_position[last_blocks],
+        blocks.final_position,
+        int(most) + 1,
+    )
 
 
 @jax.tree_util.register_dataclass

@@ -1,7 +1,6 @@
 """The errors of one pretrained layer of masked linear attention (Li et al. 2026, section 4)."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,18 +13,14 @@ from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import matmul
 from iccl_jax._src.tasks.prior import PriorTasks
+from iccl_jax._src.tasks.prompts import PAST_QUERIES
 from iccl_jax._src.tasks.tasks import Tasks, require_tasks
 from iccl_jax._src.theory import token_weights
+from iccl_jax._src.theory.over_examples import errors_over_examples
+from iccl_jax._src.theory.predictor import PlacementCost
 from iccl_jax._src.theory.results import Forgetting, ForgettingSources, MeanFinalError, Risk, RiskDifference, difference
 from iccl_jax._src.theory.risk import Whitened, whiten
-from iccl_jax._src.theory.token_weights import TokenWeights
-
-
-def _weights(
-    rule: Callable[[Array, Array], TokenWeights], tasks: Tasks, num_examples: Numeric, decay: Numeric
-) -> TokenWeights:
-    dtype = require_tasks(tasks).covariance.dtype
-    return rule(token_weights.checked_counts(num_examples, len(tasks), dtype), token_weights.log_decay(decay, dtype))
+from iccl_jax._src.theory.token_weights import Blocks, TokenWeights
 
 
 @jax.tree_util.register_dataclass
@@ -34,32 +29,33 @@ class OneLayer:
     """Predicts the errors of masked linear attention at its pretrained optimum. Make it with `one_layer`.
 
     Every method takes T `tasks` and `num_examples`: M, a scalar or one value a task, which may be 0, fractional,
-    or infinite for the limit. Past queries stay in the prompt with label 0, as in the paper.
+    or infinite for the limit.
     """
 
     train_length: Any
     decay: Any
     train_covariance: Any
     train_noise_std: Any
+    past_queries: str = dataclasses.field(default="zero", metadata={"static": True})
 
     def generalization(self, tasks: Tasks, num_examples: Numeric) -> Risk:
         """Returns G_t, the error at each task's own query (Theorem 4.3)."""
-        return self._whiten(tasks).risk(_weights(token_weights.at_own_query, tasks, num_examples, self.decay))
+        return self._whiten(tasks).risk(token_weights.at_own_query(self._blocks(tasks, num_examples)))
 
     def final_error(self, tasks: Tasks, num_examples: Numeric) -> Risk:
         """Returns H_t, the error on each task at a query after all tasks (Theorem B.4)."""
-        return self._whiten(tasks).risk(_weights(token_weights.at_final_query, tasks, num_examples, self.decay))
+        return self._whiten(tasks).risk(token_weights.at_final_query(self._blocks(tasks, num_examples)))
 
     def forgetting(self, tasks: Tasks, num_examples: Numeric) -> Forgetting:
         """Returns F_t, the mean squared change of the prediction between those two queries (Theorem 4.4).
 
         It is not the change of the error: see `error_increase`. Its `.mean()` is Corollary 4.6.
         """
-        return self._whiten(tasks).forgetting(_weights(token_weights.change, tasks, num_examples, self.decay))
+        return self._whiten(tasks).forgetting(token_weights.change(self._blocks(tasks, num_examples)))
 
     def error_alone(self, tasks: Tasks, num_examples: Numeric) -> Risk:
         """Returns each task's error in a prompt that holds only its own examples."""
-        return self._whiten(tasks).risk(_weights(token_weights.alone, tasks, num_examples, self.decay))
+        return self._whiten(tasks).risk(token_weights.alone(self._blocks(tasks, num_examples)))
 
     def transfer(self, tasks: Tasks, num_examples: Numeric) -> RiskDifference:
         """Returns each task's error alone minus G_t. It is positive where the earlier tasks help."""
@@ -71,20 +67,43 @@ class OneLayer:
 
     def forgetting_sources(self, tasks: Tasks, num_examples: Numeric) -> ForgettingSources:
         """Returns F_t split between the tasks up to t and those after it (Corollary B.3, with i <= t < j)."""
-        whitened, change = self._whiten(tasks), _weights(token_weights.change, tasks, num_examples, self.decay)
+        whitened, change = self._whiten(tasks), token_weights.change(self._blocks(tasks, num_examples))
         past, later = (whitened.forgetting(jax.tree.map(part, change)) for part in (jnp.tril, lambda m: jnp.triu(m, 1)))
         total = whitened.forgetting(change).total
         return ForgettingSources(past, later, total - past.total - later.total, total)
 
     def mean_final_error(self, tasks: Tasks, num_examples: Numeric) -> MeanFinalError:
         """Returns the mean of H_t, with its bias split about the tasks' centre (Corollary B.5)."""
-        whitened, weights = self._whiten(tasks), _weights(token_weights.at_final_query, tasks, num_examples, self.decay)
+        whitened, weights = self._whiten(tasks), token_weights.at_final_query(self._blocks(tasks, num_examples))
         mean, centre = whitened.risk(weights).mean(), jnp.full_like(weights.sums, 1 / len(tasks))
         deviations = jnp.eye(len(tasks), dtype=centre.dtype) - centre
         spread = whitened.squared_distance(jnp.zeros_like(deviations), deviations).mean()
         return MeanFinalError(
             mean.irreducible, mean.variance, whitened.squared_distance(weights.sums, centre)[0], spread, mean.total
         )
+
+    def _blocks(self, tasks: Tasks, num_examples: Numeric) -> Blocks:
+        dtype = require_tasks(tasks).covariance.dtype
+        counts = token_weights.checked_counts(num_examples, len(tasks), dtype)
+        return Blocks(counts, token_weights.log_decay(self.decay, dtype), self.past_queries)
+
+    def _placement_cost(self, tasks: Tasks, num_examples: Numeric, objective: str) -> PlacementCost | None:
+        if self.decay != 1:
+            return None
+        whitened, blocks = self._whiten(tasks).compressed(), self._blocks(tasks, num_examples)
+
+        def cost(earlier: Array, own: Array) -> Array:
+            at_own, change = token_weights.after_any_of(earlier, own, blocks)
+            if objective == "forgetting":
+                return whitened.forgetting(change).total
+            variance = matmul(at_own.squares, whitened.variance)
+            return matmul(own, whitened.irreducible) + variance + whitened.squared_distance(at_own.sums, own)
+
+        return cost
+
+    def _over_examples(self, tasks: Tasks, examples: Array, orders: Array) -> dict[str, Array]:
+        """The sweep's fast path, which holds only without decay and in the paper's layout."""
+        return errors_over_examples(self._whiten(tasks), examples, orders)
 
     def _whiten(self, tasks: Tasks) -> Whitened:
         return whiten(tasks, self.train_length, self.train_covariance, self.train_noise_std)
@@ -96,6 +115,7 @@ def one_layer(
     decay: Numeric = 1.0,
     train_covariance: Numeric | None = None,
     train_noise_std: Numeric = 0.0,
+    past_queries: str = "zero",
 ) -> OneLayer:
     """Returns the predictor of one masked linear attention layer's errors.
 
@@ -104,6 +124,7 @@ def one_layer(
         decay: g in (0, 1]. A key k points before the query gets g^k of its weight; 1 is the paper's mask.
         train_covariance: The inputs' covariance in pretraining. That of the tasks by default.
         train_noise_std: The label noise in pretraining.
+        past_queries: They stay with the label `zero`, as in the paper; stay `labelled`; or are `dropped`.
 
     Examples:
         >>> from iccl_jax import linear_tasks
@@ -123,8 +144,12 @@ def one_layer(
         array = None if value is None else checks.real_array(name, value)
         return array if array is None or checks.is_traced(array) else np.asarray(array, float)
 
-    fields = zip(dataclasses.fields(OneLayer), (train_length, decay, train_covariance, train_noise_std), strict=True)
-    return OneLayer(*(leaf(field.name, value) for field, value in fields))
+    fields = zip(
+        dataclasses.fields(OneLayer)[:4], (train_length, decay, train_covariance, train_noise_std), strict=True
+    )
+    return OneLayer(
+        *(leaf(field.name, value) for field, value in fields), checks.one_of("past_queries", past_queries, PAST_QUERIES)
+    )
 
 
 def generalization(
@@ -229,7 +254,7 @@ def stationary_train_lengths(tasks: Tasks, num_examples: Numeric, *, decay: Nume
     Eigenvalues ascend. Only a positive value is a length that exists, and even that does not minimise the risk.
     Where eigenvalues repeat, the directions are `jnp.linalg.eigh`'s, and the gradient by the covariance is NaN.
     """
-    sums = _weights(token_weights.at_own_query, tasks, num_examples, decay).sums
+    sums = token_weights.at_own_query(one_layer(train_length=1, decay=decay)._blocks(tasks, num_examples)).sums
     if isinstance(tasks, PriorTasks):
         raise InputError("tasks must have fixed weights: no length removes the bias of random ones.")
     values, vectors = jnp.linalg.eigh(_with_distinct_eigenvalues(tasks.covariance))

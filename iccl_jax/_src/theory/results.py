@@ -91,6 +91,16 @@ class RiskDifference(_ByTask):
     total: Float[Array, " T"]
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class SequenceErrors(_ByTask):
+    """The three errors of a task sequence, without their parts."""
+
+    generalization: Float[Array, "... T"]
+    forgetting: Float[Array, "... T"]
+    final_error: Float[Array, "... T"]
+
+
 def difference(first: Risk, second: Risk) -> RiskDifference:
     variance, bias = first.variance - second.variance, first.bias - second.bias
     return RiskDifference(variance, bias, variance + bias)

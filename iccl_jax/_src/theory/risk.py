@@ -6,6 +6,7 @@ For the prediction x' Gamma^-1 sum_i omega_i x_i y_i, with p_s and q_s the sums 
 """
 
 import dataclasses
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -65,6 +66,11 @@ class Whitened:
     task_covariance: Float[Array, "T T"] | None = None
     random_gram: Float[Array, "2 2"] | None = None
 
+    def compressed(self) -> Self:
+        """Returns the same inner products in at most 2T dimensions. It has no gradient where tasks are dependent."""
+        vectors = jnp.linalg.qr(jnp.concatenate([self.learned, self.best]).T, mode="r").T
+        return dataclasses.replace(self, learned=vectors[: len(self.best)], best=vectors[len(self.best) :])
+
     def squared_distance(
         self, sums: Float[Array, "queries T"], targets: Float[Array, "queries T"]
     ) -> Float[Array, " queries"]:
@@ -91,10 +97,11 @@ class Whitened:
         return Forgetting(variance, intra_task, mean_part - intra_task, variance + mean_part)
 
 
-def whiten(
+def preconditioned(
     tasks: Tasks, train_length: Numeric, train_covariance: Numeric | None, train_noise_std: Numeric = 0.0
-) -> Whitened:
-    weights, covariance = require_tasks(tasks)._linear_part(), tasks.covariance
+) -> tuple[Float[Array, "d d"], Float[Array, "d d"]]:
+    """Returns the covariance's Cholesky factor C, and Gamma^-1 C."""
+    covariance = tasks.covariance
     if train_covariance is not None:
         train_covariance = checks.symmetric_matrix("train_covariance", train_covariance, tasks.dims, covariance.dtype)
     gamma = regularized_covariance(
@@ -104,7 +111,14 @@ def whiten(
     )
     # Cholesky and solves, because gradients through an eigendecomposition fail at repeated eigenvalues.
     factor = jnp.linalg.cholesky(covariance)
-    filtered = jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(gamma), True), factor)
+    return factor, jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(gamma), True), factor)
+
+
+def whiten(
+    tasks: Tasks, train_length: Numeric, train_covariance: Numeric | None, train_noise_std: Numeric = 0.0
+) -> Whitened:
+    weights, covariance = require_tasks(tasks)._linear_part(), tasks.covariance
+    factor, filtered = preconditioned(tasks, train_length, train_covariance, train_noise_std)
     metric, to_learned = matmul(filtered, filtered.T), matmul(covariance, filtered)
     noise = tasks.noise_std**2
     variance = tasks._spread(metric) + noise * jnp.sum(metric * covariance)

@@ -42,7 +42,7 @@ def log_decay(decay: Numeric, dtype: Any) -> Array:
     return jnp.log(value) if checks.is_traced(decay) else jnp.asarray(np.log(np.asarray(decay, float)), dtype)
 
 
-def _scaled_expm1(count: Array, rate: Array) -> Array:
+def scaled_expm1(count: Array, rate: Array) -> Array:
     """Returns expm1(count * rate) / rate, with all derivatives right at and near rate 0."""
     exponent = count * rate
     near = exponent > -1
@@ -52,7 +52,7 @@ def _scaled_expm1(count: Array, rate: Array) -> Array:
 
 def geometric_sum(count: Array, rate: Array) -> Array:
     """Returns Z = (1 - g^count) / (1 - g), where rate = log g. The count may be fractional."""
-    return _scaled_expm1(count, rate) / _scaled_expm1(jnp.ones_like(rate), rate)
+    return scaled_expm1(count, rate) / scaled_expm1(jnp.ones_like(rate), rate)
 
 
 def _weights(counts: Array, distance: Array, position: Array, rate: Array) -> TokenWeights:
@@ -67,29 +67,70 @@ def _later(blocks: Array) -> Array:
     return jax.lax.cumsum(shifted, axis=blocks.ndim - 1, reverse=True)
 
 
-def at_own_query(counts: Float[Array, " T"], rate: Array) -> TokenWeights:
-    seen = jnp.tri(len(counts), dtype=counts.dtype)
-    blocks = seen * (counts[None] + 1)
-    weights = _weights(counts[None], _later(blocks) + 1, blocks.sum(axis=1, keepdims=True), rate)
-    return TokenWeights(weights.sums * seen, weights.squares * seen)
+class Blocks(NamedTuple):
+    """A prompt: each task's examples, the logarithm of the decay, and what becomes of past queries."""
+
+    counts: Float[Array, " T"]
+    rate: Array
+    past_queries: str = "zero"
+
+    @property
+    def stays(self) -> int:
+        return int(self.past_queries != "dropped")
+
+    @property
+    def labelled(self) -> Float[Array, " T"]:
+        """Each block's labelled points, once its query is past."""
+        return self.counts + int(self.past_queries == "labelled")
+
+    @property
+    def lengths(self) -> Float[Array, " T"]:
+        return self.counts + self.stays
 
 
-def at_final_query(counts: Float[Array, " T"], rate: Array) -> TokenWeights:
-    return _weights(counts[None], _later(counts[None] + 1) + 2, jnp.sum(counts + 1) + 1, rate)
+def at_own_query(blocks: Blocks) -> TokenWeights:
+    own = jnp.eye(len(blocks.counts), dtype=blocks.counts.dtype)
+    past = jnp.tril(jnp.ones_like(own), -1)
+    lengths = past * blocks.lengths[None] + own * blocks.counts[None]
+    distance = _later(lengths) + past * int(blocks.past_queries == "zero") + 1
+    labelled = past * blocks.labelled[None] + own * blocks.counts[None]
+    return _weights(labelled, distance, lengths.sum(axis=1, keepdims=True) + 1, blocks.rate)
 
 
-def alone(counts: Float[Array, " T"], rate: Array) -> TokenWeights:
+def at_final_query(blocks: Blocks) -> TokenWeights:
+    distance = _later(blocks.lengths[None]) + int(blocks.past_queries == "zero") + 1
+    return _weights(blocks.labelled[None], distance, blocks.lengths.sum() + 1, blocks.rate)
+
+
+def alone(blocks: Blocks) -> TokenWeights:
     """The weights when each task is the only one in its prompt."""
-    weights = _weights(counts, jnp.ones_like(counts), counts + 1, rate)
+    weights = _weights(blocks.counts, jnp.ones_like(blocks.counts), blocks.counts + 1, blocks.rate)
     return TokenWeights(jnp.diag(weights.sums), jnp.diag(weights.squares))
 
 
-def change(counts: Float[Array, " T"], rate: Array) -> TokenWeights:
+def change(blocks: Blocks) -> TokenWeights:
     """The final query's weights minus those of each task's own query, token by token."""
-    own, final = at_own_query(counts, rate), at_final_query(counts, rate)
+    own, final = at_own_query(blocks), at_final_query(blocks)
+    steps, total = _later(blocks.lengths) + blocks.stays, geometric_sum(blocks.lengths.sum() + 1, blocks.rate)
     # What task t's query saw shrinks by the share of attention that the points after it take.
-    lost = (geometric_sum(_later(counts + 1) + 1, rate) / geometric_sum(jnp.sum(counts + 1) + 1, rate))[:, None]
-    seen = jnp.tri(len(counts), dtype=bool)
+    lost = (geometric_sum(steps, blocks.rate) / total)[:, None]
+    # With its true label, that query is itself a point that only the final query sees.
+    new = jnp.diag(jnp.exp(steps * blocks.rate) / total * int(blocks.past_queries == "labelled"))
+    seen = jnp.tri(len(blocks.counts), dtype=bool)
     return TokenWeights(
-        jnp.where(seen, -lost * own.sums, final.sums), jnp.where(seen, lost**2 * own.squares, final.squares)
+        jnp.where(seen, new - lost * own.sums, final.sums),
+        jnp.where(seen, new**2 + lost**2 * own.squares, final.squares),
+    )
+
+
+def after_any_of(
+    earlier: Float[Array, "sets T"], own: Float[Array, "sets T"], blocks: Blocks
+) -> tuple[TokenWeights, TokenWeights]:
+    """`at_own_query` and `change` without decay, where only the set of earlier tasks matters. Both are 0-1 masks."""
+    seen = earlier * blocks.labelled[None] + own * blocks.counts[None]
+    weight = 1 / (jnp.sum(earlier * blocks.lengths[None] + own * blocks.counts[None], axis=1, keepdims=True) + 1)
+    final, unseen = 1 / (blocks.lengths.sum() + 1), blocks.labelled[None] - seen
+    shift = final - weight
+    return TokenWeights(seen * weight, seen * weight**2), TokenWeights(
+        seen * shift + unseen * final, seen * shift**2 + unseen * final**2
     )

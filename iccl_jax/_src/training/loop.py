@@ -20,14 +20,15 @@ from iccl_jax._src.base.keys import Stream, seeded_key
 from iccl_jax._src.base.progress import note, progress
 from iccl_jax._src.learners.architecture import abstract_params
 from iccl_jax._src.learners.gpt2 import GPT2
+from iccl_jax._src.learners.interface import fingerprint
 from iccl_jax._src.report.style import save_figure
 from iccl_jax._src.storage import checkpoints, files
 from iccl_jax._src.storage.checkpoints import Checkpoint
-from iccl_jax._src.storage.models import fingerprint, load_model
+from iccl_jax._src.storage.models import load_model
 from iccl_jax._src.training.curves import training_curves, training_figure
 from iccl_jax._src.training.monitor import Monitor
 from iccl_jax._src.training.recipes import Recipe, make_recipe, make_stepper
-from iccl_jax._src.training.run_folder import Recording, claimed_run, on_lead_host, prune
+from iccl_jax._src.training.run_folder import Recording, claimed_run, prune
 from iccl_jax._src.training.settings import TrainSettings
 from iccl_jax._src.training.step import State
 
@@ -116,7 +117,7 @@ def _run_steps(settings: Any, recording: Recording, monitor: Monitor, first_step
                 raise _diverged(folder, number)
         bar.set_postfix(loss=f"{rows[-1][1]:.3g}", refresh=False)
         stop = devices.on_any_host(bool(signals))
-        with on_lead_host():
+        with devices.together():
             if devices.is_lead_host():
                 # The logs come first: a checkpoint vouches for them up to its step.
                 monitor.log_losses(rows)
@@ -161,7 +162,7 @@ def train(out: str | os.PathLike, settings: TrainSettings, recording: Recording 
     resolved: Any = settings.resolved()
     stored = resolved.to_json()
     if resolved.init_from is not None:
-        stored["init_from_weights"] = fingerprint(load_model(resolved.init_from))
+        stored["init_from_weights"] = fingerprint(load_model(resolved.init_from), resolved.dims)
     writer = optional_module("tensorboardX", "tensorboard").SummaryWriter if recording.tensorboard else None
     with claimed_run(folder, stored), contextlib.ExitStack() as stack:
         step = max(checkpoints.saved_steps(folder), default=0)
@@ -174,7 +175,7 @@ def train(out: str | os.PathLike, settings: TrainSettings, recording: Recording 
                     events = stack.enter_context(writer(str(folder / "tensorboard"), purge_step=step + 1))
             with _deferred_signals() as signals:
                 _run_steps(resolved, recording, Monitor(folder, resolved.tasks(), resolved.seed, events), step, signals)
-        with on_lead_host():
+        with devices.together():
             if devices.is_lead_host():
                 save_figure(training_figure(training_curves(folder)), folder / "training", formats=("png",))
         return load_model(folder)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from iccl_jax._src.base import checks, devices
-from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.progress import note
 from iccl_jax._src.base.settings import setting
 from iccl_jax._src.storage import checkpoints, files, logs
@@ -33,22 +32,10 @@ class Recording:
 
 
 @contextlib.contextmanager
-def on_lead_host() -> Iterator[None]:
-    """Surrounds work that only the lead host does. The others wait for it, and stop too if it is refused."""
-    try:
-        yield
-    except InputError:
-        devices.on_any_host(True)
-        raise
-    if devices.on_any_host(False):
-        raise InputError("Process 0 stopped the run; its message says why.")
-
-
-@contextlib.contextmanager
 def claimed_run(folder: Path, settings: dict[str, Any]) -> Iterator[None]:
     """Locks a new run's folder or the same run's, and leaves it at its last good checkpoint."""
     with contextlib.ExitStack() as stack:
-        with on_lead_host():
+        with devices.together():
             if devices.is_lead_host():
                 manifest = stack.enter_context(files.owned_folder(folder, "train"))
                 if manifest is None:

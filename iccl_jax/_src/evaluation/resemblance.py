@@ -1,0 +1,133 @@
+"""Which classical learner a model's predictions resemble (Akyürek et al. 2023)."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+import xarray as xr
+from jaxtyping import Array
+
+from iccl_jax._src.base import checks
+from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.evaluation.evaluate import replicated_means
+from iccl_jax._src.learners import baselines, recurrent
+from iccl_jax._src.learners.interface import Learner, as_pytree, predict_probes
+from iccl_jax._src.learners.layers import optimal_weights
+from iccl_jax._src.learners.linear_attention import linear_attention
+from iccl_jax._src.report.results import summarized
+from iccl_jax._src.tasks.prompts import Prompts, sequence_layout
+from iccl_jax._src.tasks.tasks import Tasks, require_tasks
+
+# A learner fits if it accounts for all but this share of the model's mean squared prediction.
+FIT_THRESHOLD = 0.1
+NONE_FITS = "none"
+_PROBES = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Tunable:
+    """A learner at each value of its parameter."""
+
+    parameter: str
+    learners: Mapping[float, Learner]
+
+
+def classical_learners(tasks: Tasks) -> dict[str, Tunable]:
+    """Returns each classical learner over a grid of its parameter, scaled to the tasks' inputs."""
+    scale, noise = float(np.trace(tasks.covariance)) / tasks.dims, max(float(tasks.noise_std.max()), 0.1)
+
+    def layer(length: float, decay: float = 1) -> Learner:
+        return linear_attention(*optimal_weights(tasks.covariance, train_length=length), decay=decay)
+
+    decays, rates = 1 - np.geomspace(0.5, 0.005, 9), np.array([0.1, 0.2, 0.3, 0.45, 0.6, 0.8, 1.0, 1.3]) / scale
+    grids = {
+        "attention": ("N", tasks.dims * 2.0 ** np.arange(-4, 5), layer),
+        "decayed_attention": ("decay", decays, lambda decay: layer(2 * tasks.dims, decay)),
+        "gradient_descent_2": ("rate", rates, lambda rate: baselines.gradient_descent(2, rate)),
+        "gradient_descent_4": ("rate", rates, lambda rate: baselines.gradient_descent(4, rate)),
+        "ridge": ("penalty", scale * 2.0 ** np.arange(-4, 7), baselines.ridge),
+        "least_squares": ("none", [0.0], lambda _: baselines.least_squares()),
+        "delta_rule": ("rate", [0.1, 0.2, 0.35, 0.5, 0.7, 0.85, 1.0, 1.2], recurrent.delta_rule),
+        "recursive_least_squares": ("factor", decays, recurrent.recursive_least_squares),
+        "change_point": (
+            "change rate",
+            np.geomspace(0.005, 0.32, 7),
+            lambda rate: recurrent.change_point(rate, noise_std=noise),
+        ),
+    }
+    # The exact filter costs points^2 d^2 a prompt, which only a small d can afford over a grid.
+    return {
+        name: Tunable(parameter, {float(value): make(value) for value in grid})
+        for name, (parameter, grid, make) in grids.items()
+        if name != "change_point" or tasks.dims <= 10
+    }
+
+
+@jax.jit
+def _predictions(learner: Learner, prompts: Prompts) -> Array:
+    return predict_probes(learner, prompts.xs, prompts.ys, prompts.layout.query_position, prompts.probes)
+
+
+def distances(
+    models: Mapping[str, Learner],
+    tasks: Tasks,
+    num_examples: Numeric,
+    *,
+    past_queries: str,
+    num_prompts: int,
+    seed: int,
+) -> xr.Dataset:
+    """Does the work of `resemblance` for several models, which share the classical learners' predictions."""
+    layout = sequence_layout(len(require_tasks(tasks)), num_examples, past_queries=past_queries)
+    families, num_prompts = classical_learners(tasks), checks.whole_number("num_prompts", num_prompts, 32)
+    candidates = [(name, *pair) for name, family in families.items() for pair in family.learners.items()]
+
+    def squared_differences(prompts: Prompts) -> np.ndarray:
+        own = np.stack([_predictions(as_pytree(model), prompts) for model in models.values()], axis=1)
+        others = np.stack([_predictions(learner, prompts) for *_, learner in candidates] + [0 * own[:, 0]], axis=1)
+        return np.mean((own[:, :, None] - others[:, None]) ** 2, axis=(3, 4))
+
+    tuning, measured = (
+        replicated_means(squared_differences, tasks, layout, num_prompts=num_prompts, num_probes=_PROBES, seed=one)
+        for one in (seed ^ 1, seed)
+    )
+    members = np.array([[name == candidate[0] for candidate in candidates] for name in families])
+    chosen = np.where(members & np.isfinite(means := tuning.mean(axis=0)[:, None, :-1]), means, np.inf).argmin(axis=-1)
+    difference, dims = np.take_along_axis(measured, chosen[None], axis=2), ("replicate", "model", "learner")
+    # The ratio of two means, linearised so that its replicates' spread is its standard error.
+    power = measured[..., -1:] + np.finfo(np.float32).tiny
+    share = difference.mean(axis=0) / power.mean(axis=0)
+    variables = {
+        "difference": (dims, difference),
+        "share": (dims, share + (difference - share * power) / power.mean(axis=0)),
+    }
+    dataset = summarized(xr.Dataset(variables, {"model": list(models), "learner": list(families)}))
+    dataset["tuned_value"] = dims[1:], np.array([value for _, value, _ in candidates])[chosen]
+    return dataset.assign_coords(parameter=("learner", [family.parameter for family in families.values()]))
+
+
+def nearest(dataset: xr.Dataset) -> str:
+    best = str(dataset.share.idxmin("learner").item())
+    return best if dataset.share.sel(learner=best) <= FIT_THRESHOLD else NONE_FITS
+
+
+def resemblance(
+    learner: Learner,
+    tasks: Tasks,
+    num_examples: Numeric,
+    *,
+    past_queries: str = "labelled",
+    num_prompts: int = 256,
+    seed: int = 0,
+) -> xr.Dataset:
+    """Returns how far a learner's predictions lie from each classical learner's, at every task's own query.
+
+    Each classical learner's parameter is tuned for nearness on other prompts. The arguments are those of `evaluate`.
+
+    Returns:
+        Over `learner`: `difference`, the mean squared difference; `share`, that over the mean squared prediction; their
+        standard errors; and `tuned_value`. `.attrs["verdict"]` names the nearest, or is `none` if its share is over 0.1.
+    """
+    found = distances({"": learner}, tasks, num_examples, past_queries=past_queries, num_prompts=num_prompts, seed=seed)
+    return found.isel(model=0, drop=True).assign_attrs(verdict=nearest(found.isel(model=0)))

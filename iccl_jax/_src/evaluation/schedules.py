@@ -1,0 +1,85 @@
+"""Every task's error along a schedule of blocks, and the oracle that is told which points belong to the asked task."""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xarray as xr
+from jaxtyping import Array, Float
+
+from iccl_jax._src.base import checks
+from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.evaluation.evaluate import replicated_means
+from iccl_jax._src.learners.baselines import ridge
+from iccl_jax._src.learners.interface import Learner, as_pytree, predict_probes
+from iccl_jax._src.report.results import summarized
+from iccl_jax._src.tasks.prompts import Prompts, Role, schedule_layout, sequence_layout
+from iccl_jax._src.tasks.tasks import Tasks, require_tasks
+
+
+@jax.jit
+def errors_at(learner: Learner, prompts: Prompts, positions: Array) -> Float[Array, "batch positions T"]:
+    """Returns the error on every task of a fresh query at each of `positions`."""
+    predictions = predict_probes(learner, prompts.xs, prompts.ys, positions, prompts.probes)
+    return jnp.mean((predictions[:, :, None] - prompts.targets[:, None]) ** 2, axis=-1)
+
+
+def forgetting_curve(
+    learners: Mapping[str, Learner],
+    tasks: Tasks,
+    schedule: Numeric,
+    num_examples: Numeric,
+    *,
+    past_queries: str = "dropped",
+    num_prompts: int = 1024,
+    num_probes: int = 1,
+    seed: int = 0,
+) -> xr.Dataset:
+    """Measures every task's error after every block, for all learners on the same prompts.
+
+    `schedule` and `num_examples` are those of `schedule_layout`, though tasks that it never shows may follow those that
+    it does. The other arguments are those of `evaluate`.
+
+    Returns:
+        `error` and `error_se` over (`learner`, `block`, `task`), and `error_replicates` for paired contrasts.
+    """
+    layout, count = schedule_layout(schedule, num_examples, past_queries=past_queries), len(require_tasks(tasks))
+    if layout.num_tasks > count:
+        raise InputError(f"schedule names task {layout.num_tasks - 1}, but tasks has only {count}.")
+    ends = sequence_layout(len(np.asarray(schedule)), num_examples, past_queries=past_queries).query_position
+    pytrees = [as_pytree(learner) for learner in learners.values()]
+    means = replicated_means(
+        lambda prompts: np.stack([errors_at(learner, prompts, ends) for learner in pytrees], axis=1),
+        tasks,
+        layout.with_tasks(count),
+        num_prompts=checks.whole_number("num_prompts", num_prompts, 2),
+        num_probes=checks.whole_number("num_probes", num_probes, most=1024),
+        seed=seed,
+    )
+    coords = {"learner": list(learners), "block": np.arange(len(ends)), "task": np.arange(count)}
+    return summarized(xr.Dataset({"error": (("replicate", *coords), means)}, coords))
+
+
+@jax.jit
+def _oracle_errors(learner: Learner, prompts: Prompts) -> Array:
+    layout = prompts.layout
+
+    def on_task(task: Array) -> Array:
+        # Ridge regression ignores a row of zeros, so blanking a point takes it out.
+        own = ((layout.task == task) & (layout.role != Role.ZERO_QUERY))[None]
+        positions = jnp.stack([layout.query_position[task], layout.final_position])
+        predictions = predict_probes(learner, prompts.xs * own[..., None], prompts.ys * own, positions, prompts.probes)
+        return jnp.mean((predictions - prompts.targets[:, task, None]) ** 2, axis=-1)
+
+    return jax.lax.map(on_task, jnp.arange(layout.num_tasks)).transpose(2, 1, 0)
+
+
+def oracle_errors(prompts: Prompts, *, penalty: Numeric) -> tuple[Float[Array, "batch T"], Float[Array, "batch T"]]:
+    """Returns the generalization and the final error of ridge regression on the asked task's points alone.
+
+    For independent tasks from N(0, I), with `penalty` the noise's variance, no learner does better.
+    """
+    generalization, final_error = _oracle_errors(ridge(penalty), prompts)
+    return generalization, final_error

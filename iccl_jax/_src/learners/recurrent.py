@@ -1,0 +1,136 @@
+"""Learners that carry a state along the prompt, and so can let go of an old task."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from iccl_jax._src.base import checks
+from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.linalg import einsum, matmul
+from iccl_jax._src.learners.interface import Learner, checked_prompts
+
+# The exact filter keeps a d by d covariance for every point at which the current task may have begun.
+_MAX_FILTER_ENTRIES = 2**26
+
+
+class _Recurrent:
+    def __call__(self, xs: Numeric, ys: Numeric) -> Float[Array, "batch points"]:
+        inputs, labels = checked_prompts(xs, ys)
+        return jnp.sum(_weights_before_each_point(self, inputs, labels) * inputs, axis=-1)
+
+    def _predict_probes(self, xs: Array, ys: Array, positions: Array, probes: Array) -> Array:
+        return einsum("bqd,bkd->bqk", _weights_before_each_point(self, xs, ys)[:, positions], probes)
+
+    def _start(self, xs: Float[Array, "points d"]) -> Any:
+        raise NotImplementedError
+
+    def _step(self, state: Any, x: Float[Array, " d"], y: Array) -> tuple[Any, Float[Array, " d"]]:
+        """Returns the state after a point, and the linear weights from before it."""
+        raise NotImplementedError
+
+
+@jax.jit
+def _weights_before_each_point(learner: _Recurrent, xs: Array, ys: Array) -> Float[Array, "batch points d"]:
+    learner = jax.tree.map(lambda leaf: leaf.astype(xs.dtype), learner)
+
+    def run(xs: Array, ys: Array) -> Array:
+        return jax.lax.scan(lambda state, point: learner._step(state, *point), learner._start(xs), (xs, ys))[1]
+
+    return jax.vmap(run)(xs, ys)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class _DeltaRule(_Recurrent):
+    rate: Array
+
+    def _start(self, xs: Array) -> Array:
+        return jnp.zeros_like(xs[0])
+
+    def _step(self, state: Array, x: Array, y: Array) -> tuple[Array, Array]:
+        norm = jnp.sum(x**2)
+        return state + self.rate * (y - matmul(state, x)) * x / jnp.where(norm == 0, 1, norm), state
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class _RecursiveLeastSquares(_Recurrent):
+    factor: Array
+    penalty: Array
+
+    def _start(self, xs: Array) -> Array:
+        return jnp.zeros((xs.shape[1], xs.shape[1] + 1), xs.dtype)
+
+    def _step(self, state: Array, x: Array, y: Array) -> tuple[Array, Array]:
+        gram = state[:, :-1] + self.penalty * jnp.eye(len(x), dtype=x.dtype)
+        return self.factor * state + jnp.outer(x, jnp.append(x, y)), jnp.linalg.solve(gram, state[:, -1])
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class _ChangePoint(_Recurrent):
+    """The state has a row for each age that the current task may have, youngest first."""
+
+    change_rate: Array
+    noise_std: Array
+    task_std: Array
+
+    def _start(self, xs: Array) -> tuple[Array, Array, Array]:
+        points, dims = xs.shape
+        if points * dims**2 > _MAX_FILTER_ENTRIES:
+            raise InputError(
+                f"change_point takes up to {_MAX_FILTER_ENTRIES // dims**2:,} points at d={dims}, not {points:,}."
+            )
+        roots = jnp.broadcast_to(self.task_std * jnp.eye(dims, dtype=xs.dtype), (points, dims, dims))
+        return jnp.zeros(points, xs.dtype).at[0].set(1), jnp.zeros_like(xs), roots
+
+    def _step(self, state: tuple[Array, Array, Array], x: Array, y: Array) -> tuple[Any, Array]:
+        beliefs, means, roots = state
+        # Potter's square-root form of the Kalman update, which stays positive in float32 at small noise.
+        projected = einsum("rij,i->rj", roots, x)
+        variances, residuals = jnp.sum(projected**2, axis=1) + self.noise_std**2, y - matmul(means, x)
+        gains = einsum("rij,rj->ri", roots, projected) / variances[:, None]
+        damping = 1 / (1 + self.noise_std / jnp.sqrt(variances))
+        is_possible = beliefs > jnp.finfo(x.dtype).tiny ** 0.5
+        log_odds = jnp.log(jnp.where(is_possible, beliefs, 1)) - (jnp.log(variances) + residuals**2 / variances) / 2
+        aged = (
+            (1 - self.change_rate) * jax.nn.softmax(log_odds, where=is_possible),
+            means + gains * residuals[:, None],
+            roots - damping[:, None, None] * gains[:, :, None] * projected[:, None, :],
+        )
+        fresh = (self.change_rate, means[0], roots[0])
+        following = tuple(jnp.concatenate([new[None], old[:-1]]) for new, old in zip(fresh, aged, strict=True))
+        return following, matmul(beliefs, means)
+
+
+def delta_rule(rate: Numeric) -> Learner:
+    """Returns the learner that steps w += rate (y - w . x) x / |x|^2, as DeltaNet's attention does; 0 < rate < 2."""
+    return _DeltaRule(checks.checked("rate", rate, "above 0 and below 2", lambda x: (x > 0) & (x < 2), ndim=(0,)))
+
+
+def recursive_least_squares(factor: Numeric, *, penalty: Numeric = 0.01) -> Learner:
+    """Returns ridge regression in which each newer point shrinks the older ones' weight by `factor`, in (0, 1].
+
+    The penalty does not shrink with them, so the weights stay bounded where the inputs stop varying.
+    """
+    checked = checks.checked("factor", factor, "above 0 and at most 1", lambda x: (x > 0) & (x <= 1), ndim=(0,))
+    return _RecursiveLeastSquares(checked, checks.positive("penalty", penalty))
+
+
+def change_point(change_rate: Numeric, *, noise_std: Numeric, task_std: Numeric = 1.0) -> Learner:
+    """Returns the posterior mean under exact online change-point inference (Adams and MacKay 2007).
+
+    It is the best possible learner only if tasks are independent draws from N(0, task_std^2 I), and change at each
+    point with the chance `change_rate`. A prompt costs points^2 d^2.
+
+    Args:
+        change_rate: From 0 to 1.
+        noise_std: The label noise that it assumes, above 0.
+        task_std: Each weight's prior spread.
+    """
+    scales = checks.positive("noise_std", noise_std), checks.positive("task_std", task_std)
+    return _ChangePoint(checks.probability("change_rate", change_rate), *scales)

@@ -1,0 +1,170 @@
+"""How to split a budget of examples, which decay to use, and which tasks help which."""
+
+import dataclasses
+import itertools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+from scipy import optimize
+
+from iccl_jax._src.base import checks
+from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.planning.costs import Problem, checked_problem
+from iccl_jax._src.tasks.tasks import Tasks
+from iccl_jax._src.theory.kernel import Kernel
+from iccl_jax._src.theory.one_layer import OneLayer
+from iccl_jax._src.theory.predictor import Predictor
+
+_MAX_ENUMERATED, _MAX_EXCHANGES, _LEAST_DECAY = 200_000, 200, 1e-3
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Split:
+    """`num_examples` for each task, their summed `cost`, and whether every split was tried (`exact`)."""
+
+    num_examples: np.ndarray
+    cost: float
+    exact: bool
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Decay:
+    """The best `decay`, and the summed `cost` under it."""
+
+    decay: float
+    cost: float
+
+
+def _error_problem(tasks: Tasks, num_examples: Numeric, predictor: Predictor, objective: str) -> Problem:
+    if objective == "forgetting":
+        raise InputError("objective must be generalization or final_error: a layer that predicts 0 never forgets.")
+    return checked_problem(tasks, num_examples, predictor, objective)
+
+
+def _refuse_kernel(predictor: Predictor) -> None:
+    if isinstance(predictor, Kernel):
+        raise InputError(
+            "A kernel holds only for its own numbers of tasks and examples. Use another predictor for this."
+        )
+
+
+def _rounded(shares: np.ndarray, total: int) -> np.ndarray:
+    return np.diff(np.round(np.cumsum(np.append(0, shares)) / shares.sum() * total)).astype(int)
+
+
+def _relaxed_shares(problem: Problem, spare: int, least: int) -> np.ndarray:
+    """The best split into fractions of examples, by the predictor's gradient."""
+
+    @jax.jit
+    @jax.value_and_grad
+    def cost(logits: Array) -> Array:
+        return getattr(problem.predictor, problem.objective)(
+            problem.tasks, least + spare * jax.nn.softmax(logits)
+        ).total.sum()
+
+    def on_host(logits: np.ndarray) -> tuple[Any, ...]:
+        return tuple(np.nan_to_num(np.asarray(part, float), nan=0, posinf=1e30) for part in cost(logits))
+
+    logits = optimize.minimize(on_host, np.zeros(len(problem.tasks)), jac=True, method="L-BFGS-B").x
+    return np.exp(logits - logits.max())
+
+
+def _costs(problem: Problem, counts: np.ndarray) -> np.ndarray:
+    # A split that the predictor has no formula for is never recommended.
+    return np.nan_to_num(problem.totals(counts=counts), nan=np.inf, posinf=np.inf)
+
+
+def _exchanged(problem: Problem, counts: np.ndarray, least: int) -> np.ndarray:
+    """Moves examples from one task to another while that helps."""
+    one, generator = np.eye(len(counts), dtype=int), np.random.default_rng(0)
+    pairs = np.array(list(itertools.permutations(range(len(counts)), 2)))
+    sizes = 1 << np.arange(int(counts.sum()).bit_length())
+    for _ in range(_MAX_EXCHANGES):
+        givers, takers = generator.permutation(pairs)[: problem.chunk].T
+        amounts = np.minimum(sizes[:, None], counts[givers] - least)
+        options = np.vstack([counts, *(counts + amounts[..., None] * (one[takers] - one[givers]))])
+        if not (choice := _costs(problem, options).argmin()):
+            break
+        counts = options[choice]
+    return counts
+
+
+def best_split(
+    tasks: Tasks, budget: int, *, predictor: Predictor, objective: str = "generalization", at_least: int = 0
+) -> Split:
+    """Returns the split of `budget` examples among tasks, in their given order, with the least summed error.
+
+    Up to 200,000 splits are all tried. Past that, the best fractional split is rounded and improved by exchanges.
+
+    Args:
+        tasks: T tasks.
+        budget: The examples in all, every one of which is used.
+        predictor: From `one_layer` or `pooled_least_squares`.
+        objective: `generalization` or `final_error`.
+        at_least: The fewest examples that a task may get.
+    """
+    _refuse_kernel(predictor)
+    problem, count = _error_problem(tasks, 0, predictor, objective), len(tasks)
+    least = checks.whole_number("at_least", at_least, 0)
+    spare = checks.whole_number("budget", budget, least * count, 10**7) - least * count
+    exact = math.comb(spare + count - 1, count - 1) <= _MAX_ENUMERATED
+    if exact:
+        bars = np.array(
+            [(-1, *cuts, spare + count - 1) for cuts in itertools.combinations(range(spare + count - 1), count - 1)]
+        )
+        options = least + np.diff(bars) - 1
+    else:
+        starts = (np.ones(count), _relaxed_shares(problem, spare, least), np.eye(count)[0])
+        options = np.stack([_exchanged(problem, least + _rounded(shares, spare), least) for shares in starts])
+    costs = _costs(problem, options)
+    if np.isinf(costs.min()):
+        raise InputError(
+            f"No split of {budget} examples has a finite, known error at d = {tasks.dims}. Raise the budget."
+        )
+    return Split(options[costs.argmin()], float(costs.min()), exact)
+
+
+def best_decay(tasks: Tasks, num_examples: Numeric, *, predictor: OneLayer, objective: str = "generalization") -> Decay:
+    """Returns the decay, from 0.001 to 1, with which `predictor` has the least summed error on tasks in their order.
+
+    A fine grid finds the lowest basin, and the gradient its bottom. `objective` is `generalization` or `final_error`.
+    """
+    if not isinstance(predictor, OneLayer):
+        raise InputError("Only one_layer has a decay.")
+    problem = _error_problem(tasks, num_examples, predictor, objective)
+
+    def cost(decay: Array) -> Array:
+        return getattr(dataclasses.replace(predictor, decay=decay), objective)(tasks, problem.counts).total.sum()
+
+    dtype = tasks.covariance.dtype
+    on_grid = jax.jit(lambda grid: jax.lax.map(jax.value_and_grad(cost), jnp.asarray(grid, dtype)))
+    grid = np.append(np.exp(-np.geomspace(-np.log(_LEAST_DECAY), 1e-7, 255)), 1)
+    lowest = int(np.argmin(on_grid(grid)[0]))
+    grid = np.linspace(grid[max(lowest - 1, 0)], grid[min(lowest + 1, len(grid) - 1)], len(grid))
+    costs, slopes = on_grid(grid)
+    # Near the bottom the slope's sign is still sure where the costs differ only by rounding.
+    chosen = int(np.argmax(slopes > 0)) if (slopes > 0).any() else -1
+    return Decay(float(grid[chosen]), float(costs[chosen]))
+
+
+def leave_one_out(
+    tasks: Tasks, num_examples: Numeric, *, predictor: Predictor, objective: str = "generalization"
+) -> np.ndarray:
+    """Returns `[T, T]`: at `[t, s]`, how much task t's error rises once task s is taken out of the prompt.
+
+    It is positive where s helps t, and 0 on the diagonal. Two infinite errors give NaN.
+    """
+    _refuse_kernel(predictor)
+    problem = checked_problem(tasks, num_examples, predictor, objective)
+    whole, effects = problem.by_position(problem.given), np.zeros((len(tasks), len(tasks)))
+    for absent in problem.given if len(tasks) > 1 else ():
+        rest = np.delete(problem.given, absent)
+        with np.errstate(invalid="ignore"):
+            effects[rest, absent] = problem.by_position(rest) - whole[rest]
+    # No task can touch a query that comes before it.
+    return np.tril(effects) if objective == "generalization" else effects

@@ -1,0 +1,84 @@
+"""Trying layouts of equal length on the model itself, and confirming the winner on fresh prompts."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from iccl_jax._src.evaluation.evaluate import evaluate
+from iccl_jax._src.learners.interface import Learner
+from iccl_jax._src.tasks.prompts import schedule_layout
+from iccl_jax._src.tasks.tasks import Tasks
+
+GIVEN = "given layout"
+_PROBES = 8
+
+
+class Schedule(NamedTuple):
+    """The task and the examples of each block."""
+
+    tasks: tuple[int, ...]
+    examples: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """`costs` holds each layout's measured cost and standard error. `gain` is the winner's, with its 95% interval."""
+
+    layouts: Mapping[str, Schedule]
+    costs: Mapping[str, tuple[float, float]]
+    winner: str
+    gain: tuple[float, float, float] | None
+
+    @property
+    def is_confirmed(self) -> bool:
+        return self.gain is not None and self.gain[1] > 0
+
+
+def candidate_layouts(
+    counts: np.ndarray, order: np.ndarray, split: np.ndarray | None, past_queries: str
+) -> dict[str, Schedule]:
+    """Returns different layouts with the same number of points. `split` holds other counts, along `order`."""
+    own = counts[order].astype(int)
+    layouts = {GIVEN: (np.arange(len(order)), counts), "best order": (order, own)}
+    if split is not None:
+        layouts["best order, other split"] = (order, split)
+    # A second block brings a second query, which takes the place of an example.
+    spare = own - (past_queries != "dropped")
+    if len(order) > 1 and spare.min() >= 2:
+        for name, later in (("interleaved", spare // 2), ("with reminders", np.maximum(spare // 4, 1))):
+            layouts[name] = (np.tile(order, 2), np.concatenate([spare - later, later]))
+    names: dict[Schedule, str] = {}
+    for name, parts in layouts.items():
+        names.setdefault(Schedule(*(tuple(map(int, part)) for part in parts)), name)
+    return {name: schedule for schedule, name in names.items()}
+
+
+def try_layouts(
+    learner: Learner,
+    tasks: Tasks,
+    layouts: Mapping[str, Schedule],
+    *,
+    objective: str,
+    past_queries: str,
+    num_prompts: int,
+    seed: int,
+) -> Trial:
+    def replicates(name: str, seed: int, prompts: int) -> np.ndarray:
+        layout = schedule_layout(*layouts[name], past_queries=past_queries)
+        found = evaluate(
+            {name: learner}, tasks, layout, num_prompts=prompts, num_probes=_PROBES, transfer=False, seed=seed
+        )
+        return found.replicates[objective].sum(["learner", "position"], skipna=False).values
+
+    samples = {name: replicates(name, seed, num_prompts) for name in layouts}
+    costs = {name: (float(values.mean()), float(stats.sem(values))) for name, values in samples.items()}
+    winner = min(costs, key=lambda name: costs[name][0])
+    if winner == GIVEN:
+        return Trial(layouts, costs, winner, None)
+    # The winner's own measurement flatters it, so the gain comes from prompts that had no part in the choice.
+    gains = replicates(GIVEN, seed ^ 1, 2 * num_prompts) - replicates(winner, seed ^ 1, 2 * num_prompts)
+    half = stats.t.ppf(0.975, len(gains) - 1) * stats.sem(gains)
+    return Trial(layouts, costs, winner, (float(gains.mean()), float(gains.mean() - half), float(gains.mean() + half)))

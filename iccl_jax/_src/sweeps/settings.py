@@ -1,0 +1,32 @@
+"""What a sweep covers."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from iccl_jax._src.base.settings import setting
+from iccl_jax._src.planning.choice import PAST_QUERIES_HELP, PREDICTOR_HELP
+from iccl_jax._src.storage.task_tables import TaskSource
+from iccl_jax._src.tasks.geometry import GEOMETRIES
+from iccl_jax._src.tasks.orders import ORDERS_HELP
+from iccl_jax._src.theory.predictor import Predictor
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SweepSettings(TaskSource):
+    """The settings of `sweep`. Each is also a flag of `iccl sweep`, whose `--help` describes it."""
+
+    num_tasks: int | None = setting(None, help="T. Default: 5, or a kernel's or a table's own.")
+    dims: int | None = setting(None, help="d. Default: 20, or a model's, a kernel's or a table's own.")
+    geometry: str = setting("drift", help=f"{', '.join(GEOMETRIES)}.")
+    orders: str | Sequence[Sequence[int]] = setting("all", help=ORDERS_HELP)
+    degrees: tuple[float, ...] | None = setting(None, help="The grid of angles. Default: 0:90:15.")
+    examples: tuple[int, ...] | None = setting(None, help="The grid of M. Default: 1:20, or a kernel's own.")
+    train_length: tuple[float, ...] | None = setting(None, help="one_layer: the grid of N. Default: 2 d.")
+    decay: tuple[float, ...] | None = setting(None, help="one_layer: the grid of decays. Default: 1.")
+    noise_std: tuple[float, ...] | None = setting(None, help="The grid of label noise. Default: 0, or a kernel's own.")
+    predictor: str | Predictor = setting("one_layer", help=PREDICTOR_HELP)
+    past_queries: str | None = setting(None, help=PAST_QUERIES_HELP)
+    model: tuple[str, ...] = setting((), help="Also measure these: shipped names, runs' folders, or file.py:function.")
+    prompts: int = setting(256, help="--model: the prompts for each cell.")
+    summary: bool = setting(False, help="Keep only the mean, spread, best and worst over the orders.")
+    seed: int = setting(0, help="Seeds the tasks, a sample of orders and the prompts.")

@@ -1,0 +1,145 @@
+"""A measured kernel: a learner's error as a linear function of the tasks' inner products.
+
+    error at query t = c_t + sum_sr K_t[s, r] (w_s . w_r)
+
+That is exact for a learner that is linear in the labels and blind to rotations. For any other it approximates the
+error averaged over rotations, within the norms that the calibration saw.
+"""
+
+import dataclasses
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from iccl_jax._src.base import checks
+from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.linalg import einsum, matmul
+from iccl_jax._src.tasks.prior import PriorTasks
+from iccl_jax._src.tasks.tasks import LinearTasks, Tasks, require_tasks
+
+KERNEL_METRICS = ("generalization", "final_error")
+_STATIC = {"static": True}
+_NORM_SLACK = 1.25
+
+
+class CalibrationWarning(UserWarning):
+    """A kernel's predictions should not be trusted here."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Estimate:
+    """Predicted errors. `standard_error` is the calibration's sampling error, and does not include its misfit."""
+
+    total: Float[Array, " T"]
+    standard_error: Float[Array, " T"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Miss:
+    """On geometries that a kernel was not fitted to: sum |predicted - measured| / sum measured.
+
+    Attributes:
+        noise: The value that sampling alone would give a perfect predictor.
+    """
+
+    geometries: str
+    value: float
+    noise: float
+
+
+def gram_features(gram: Any, xp: Any = jnp) -> Any:
+    """Returns 1 and the Gram matrix's upper triangle, scaled so that inner products of matrices are kept."""
+    rows, columns = np.triu_indices(gram.shape[-1])
+    entries = gram[..., rows, columns] * xp.broadcast_to(
+        xp.where(rows == columns, 1, 2**0.5), (*gram.shape[:-2], len(rows))
+    )
+    return xp.concatenate([xp.ones_like(entries[..., :1]), entries], axis=-1).astype(gram.dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Kernel:
+    """Predicts one learner's errors in one layout. Make it with `calibrate`, or `load_kernel`.
+
+    Attributes:
+        constants: c, for generalization and for the final error.
+        factors: F with K = F F', so that no prediction is negative.
+        error_factors: The root of the covariance of the fitted coefficients.
+        norms: The least and the greatest typical norm of a task in the calibration.
+        misses: Its own check, on rotated and on fixed weights.
+        fingerprint: A digest of the learner.
+    """
+
+    constants: Float[Array, "2 T"]
+    factors: Float[Array, "2 T T T"]
+    error_factors: Float[Array, "2 T features features"]
+    dims: int = dataclasses.field(metadata=_STATIC)
+    num_examples: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
+    noise_std: float = dataclasses.field(metadata=_STATIC)
+    past_queries: str = dataclasses.field(metadata=_STATIC)
+    norms: tuple[float, float] = dataclasses.field(metadata=_STATIC)
+    misses: tuple[Miss, ...] = dataclasses.field(metadata=_STATIC)
+    fingerprint: str = dataclasses.field(metadata=_STATIC)
+
+    def generalization(self, tasks: Tasks, num_examples: Numeric) -> Estimate:
+        """Returns the error at each task's own query."""
+        return self._predict(0, tasks, num_examples)
+
+    def final_error(self, tasks: Tasks, num_examples: Numeric) -> Estimate:
+        """Returns the error on each task at a query after all tasks."""
+        return self._predict(1, tasks, num_examples)
+
+    def _applies(self, tasks: Tasks, num_examples: Numeric) -> Array:
+        """Refuses what the calibration did not measure, or under a trace returns False for it."""
+        if not isinstance(require_tasks(tasks), LinearTasks):
+            raise InputError("A kernel predicts only linear tasks. Measure others with evaluate.")
+        if (len(tasks), tasks.dims) != (len(self.num_examples), self.dims):
+            raise InputError(
+                f"The kernel was calibrated for {len(self.num_examples)} tasks at d={self.dims}, but these are "
+                f"{len(tasks)} at d={tasks.dims}. Calibrate again."
+            )
+        counts = checks.real_array("num_examples", num_examples)
+        checks.per_task("num_examples", counts, len(tasks))
+        valid: Any = True
+        for name, given, own, shown in (
+            ("num_examples", counts, np.array(self.num_examples), ",".join(map(str, self.num_examples))),
+            ("noise_std", tasks.noise_std, self.noise_std, f"{self.noise_std:g}"),
+            ("covariance", tasks.covariance, np.eye(self.dims), "the identity"),
+        ):
+            agrees = (jnp if checks.is_traced(given) else np).allclose(given, own, atol=1e-6, rtol=1e-6)
+            if not checks.is_traced(agrees) and not agrees:
+                raise InputError(
+                    f"The kernel was calibrated with {name} {shown}, and holds for no other. Calibrate again."
+                )
+            valid &= agrees
+        return valid
+
+    def _predict(self, metric: int, tasks: Tasks, num_examples: Numeric) -> Estimate:
+        valid, weights = self._applies(tasks, num_examples), tasks._linear_part()
+        constants, factors, error_factors = (
+            jnp.asarray(array[metric], weights.dtype) for array in (self.constants, self.factors, self.error_factors)
+        )
+        gram = matmul(weights, weights.T)
+        total = constants + jnp.sum(einsum("tsk,sd->tkd", factors, weights) ** 2, axis=(1, 2))
+        if isinstance(tasks, PriorTasks):
+            random = tasks.task_covariance * jnp.trace(tasks.weight_covariance)
+            gram, total = gram + random, total + einsum("tsk,sr,trk->t", factors, random, factors)
+        if not checks.is_traced(gram):
+            self._warn_of_norms(np.sqrt(np.diag(gram)))
+        variance = jnp.sum(matmul(error_factors, gram_features(gram)) ** 2, axis=-1)
+        error = jnp.sqrt(variance + jnp.finfo(variance.dtype).tiny)
+        return Estimate(checks.nan_unless(valid, total), checks.nan_unless(valid, error))
+
+    def _warn_of_norms(self, norms: np.ndarray) -> None:
+        if norms.min() < self.norms[0] / _NORM_SLACK or norms.max() > self.norms[1] * _NORM_SLACK:
+            message = (
+                f"These tasks have norms from {norms.min():.3g} to {norms.max():.3g}, but the kernel saw "
+                f"{self.norms[0]:.3g} to {self.norms[1]:.3g}. A trained model is not linear, so it may be far off here."
+            )
+            warnings.warn(message, CalibrationWarning, stacklevel=4)

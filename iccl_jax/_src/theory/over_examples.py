@@ -1,0 +1,50 @@
+"""The undecayed layer's errors for many orders and many M at once, doing the work that depends on the order once.
+
+With u = M / (M + 1), D = T (M + 1) + 1 and the mean zbar_t of the first t tasks' z, the mean prediction at task t's
+query is u zbar_t, and it changes by u (zbar_T - zbar_t - zbar_T / D) until the final query.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from iccl_jax._src.base.linalg import einsum, matmul
+from iccl_jax._src.theory import token_weights
+from iccl_jax._src.theory.risk import Whitened
+
+
+def errors_over_examples(
+    whitened: Whitened, examples: Float[Array, " M"], orders: Int[Array, "orders T"]
+) -> dict[str, Float[Array, "orders M T"]]:
+    """Returns the three errors of tasks with fixed weights, all of which have the same number of examples."""
+    count, dtype = orders.shape[1], whitened.best.dtype
+    places = jnp.arange(1, count + 1, dtype=dtype)
+    running_mean = jnp.tri(count, dtype=dtype) / places[:, None]
+    centre, best = whitened.learned.mean(axis=0), whitened.best[orders]
+    # Measured from the centre, so that nearly equal tasks lose no digits.
+    offset = einsum("ts,osd->otd", running_mean, (whitened.learned - centre[None])[orders])
+    miss = offset + (centre[None] - whitened.best)[orders]
+    seen_variance = matmul(whitened.variance[orders], running_mean.T)[:, None]
+
+    def inner(first: Array, second: Array) -> Float[Array, "orders 1 T"]:
+        return jnp.sum(first * second, axis=-1)[:, None]
+
+    m = examples.astype(dtype)[None, :, None]
+    u, rest, final, t = m / (m + 1), 1 / (m + 1), 1 / (count * (m + 1) + 1), places[None, None]
+    bias = u**2 * inner(miss, miss) - 2 * u * rest * inner(miss, best) + rest**2 * inner(best, best)
+    generalization = whitened.irreducible[orders][:, None] + u * rest / t * seen_variance + jnp.maximum(bias, 0)
+    drift = inner(offset, offset) + 2 * final * inner(offset, centre[None, None]) + final**2 * jnp.sum(centre**2)
+    unseen_variance = matmul(whitened.variance[orders], jnp.tri(count, k=-1, dtype=dtype))[:, None]
+    lost = ((count - t) * (m + 1) + 1) * final
+    forgetting = u**2 * jnp.maximum(drift, 0) + u * rest * lost**2 / t * seen_variance + m * final**2 * unseen_variance
+
+    def final_error(m: Array) -> Array:
+        blocks = token_weights.Blocks(jnp.full(count, m, dtype), jnp.zeros((), dtype))
+        return whitened.risk(token_weights.at_final_query(blocks)).total
+
+    by_task = jax.vmap(final_error)(examples)
+    return {
+        "generalization": generalization,
+        "forgetting": forgetting,
+        "final_error": by_task[:, orders].swapaxes(0, 1),
+    }

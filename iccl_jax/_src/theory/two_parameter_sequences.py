@@ -1,6 +1,5 @@
 """The two-parameter model of Lee (2025) on the task sequences of Li et al. (2026)."""
 
-
 import jax.numpy as jnp
 from jaxtyping import Array
 

@@ -37,6 +37,8 @@ from ._src.planning.order import best_order as best_order
 from ._src.storage.kernels import load_kernel as load_kernel
 from ._src.storage.kernels import save_kernel as save_kernel
 from ._src.storage.models import load_model as load_model
+from ._src.studies.drawing import draw as draw
+from ._src.studies.remedies import rank_learners as rank_learners
 from ._src.sweeps.run import sweep as sweep
 from ._src.sweeps.settings import SweepSettings as SweepSettings
 from ._src.tasks.families import LinearFamily as LinearFamily

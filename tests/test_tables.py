@@ -25,7 +25,6 @@ def read(tmp_path, content, kind="weights", **options):
         CLEAN.replace(",", "    "),
         CLEAN.replace(",", ";").replace(".", ","),
         CLEAN.replace(",", "\t").replace(".", ","),
-        CLEAN.replace(",", " ").replace(".", ","),
         CLEAN.replace("\n", ",\n\n"),
         "# saved by NumPy, with a comma\n" + CLEAN.replace(",", " "),
         "Weights of run 3\n\n" + CLEAN,
@@ -59,6 +58,7 @@ def test_names_and_what_was_skipped(tmp_path):
     [
         (CLEAN + "1.25,3.0,-1.375\n", "totals_row", True, WEIGHTS),
         (NAMED + "Total,1.25,3.0,-1.375\n", "totals_row", True, WEIGHTS),
+        (CLEAN.replace(",", " ").replace(".", ","), "decimal", "comma", WEIGHTS),
         ("0,5\n1,25\n", "decimal", "comma", [[0.5], [1.25]]),
         ("0,5\n1,25\n", "delimiter", "comma", [[0, 5], [1, 25]]),
         ('"1,234.5",2\n3,4\n', "decimal", "point", [[1234.5, 2], [3, 4]]),

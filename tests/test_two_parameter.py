@@ -49,9 +49,9 @@ def test_the_learner_is_the_literal_layer_for_any_p_and_q(rng):
 def test_the_flow_and_its_times_against_an_ode_solver(x64, mean, spread, noise):
     options = {"mean": mean, "task_std": spread, **N, "noise_std": noise}
     gradient = jax.jit(jax.grad(lambda theta: losses(*theta, **options).train))
-    times = np.append(0, np.geomspace(1e-4, 30, 4000))
+    times = np.append(0, np.geomspace(1e-4, 200, 4000))
     solved = integrate.solve_ivp(
-        lambda _, theta: -gradient(theta), (0, 30), [0.0, 0.0], "LSODA", times, rtol=1e-11, atol=1e-13
+        lambda _, theta: -gradient(theta), (0, 200), [0.0, 0.0], "LSODA", times, rtol=1e-11, atol=1e-13
     ).y
     np.testing.assert_allclose(jax.tree.leaves(flow(times, **options)), solved, atol=1e-8)
     least = minimizers(**options)

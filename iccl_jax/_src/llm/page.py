@@ -101,6 +101,10 @@ def diagnosis_tables(dataset: xr.Dataset, summary: pd.DataFrame) -> list[Table]:
     return tables
 
 
+def panels(dataset: xr.Dataset) -> tuple[int, int]:
+    return dataset.sizes["scoring"], min(dataset.sizes["task"], _MAX_TASKS_DRAWN)
+
+
 def draw_accuracies(dataset: xr.Dataset, summary: pd.DataFrame, axes: Any) -> None:
     """Draws on `[scorings, tasks]` axes."""
     grid = dataset.examples.values.tolist()
@@ -187,7 +191,7 @@ def publish(dataset: xr.Dataset, folder: Path, settings: Mapping[str, Any]) -> p
     summary = statistics.summary(dataset)
     write_csv(folder / "summary.csv", summary)
     write_netcdf(folder / "outcomes.nc", dataset)
-    with style.panels(dataset.sizes["scoring"], min(dataset.sizes["task"], _MAX_TASKS_DRAWN)) as (figure, axes):
+    with style.panels(*panels(dataset)) as (figure, axes):
         draw_accuracies(dataset, summary, axes)
         style.shared_legend(figure)
     style.save_figure(figure, folder / "accuracy")

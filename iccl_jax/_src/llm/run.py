@@ -52,7 +52,7 @@ def _outcomes(experiment: Experiment, folder: Path) -> xr.Dataset:
             "task",
             np.array([experiment.grader.shares_labels(task) for task in range(len(tasks))], np.int8),
         ),
-    ).assign_attrs(model=settings.model, note=experiment.task_file.note)
+    ).assign_attrs(study="language_model", model=settings.model, note=experiment.task_file.note)
 
 
 def _write_prompts(experiment: Experiment, folder: Path, order: Order) -> None:

@@ -14,6 +14,8 @@ from scipy import stats
 # One side of three standard errors. Few replicates need a wider margin for the same level, which Student's t gives.
 _LEVEL = stats.norm.cdf(3)
 _ROUNDING = 1e-4
+OUR_SOURCE = "This project"
+_VERDICTS = {1: "holds", 0: "inconclusive", -1: "fails"}
 Contrasts = Mapping[str, xr.DataArray | float]
 
 
@@ -38,7 +40,7 @@ class Statement:
     def undecided(self, learner: str, reason: str) -> Claim:
         return Claim(self.id, self.text, self.source, learner, "inconclusive", {"reason": reason})
 
-    def judge(self, learner: str, contrasts: Contrasts, *, level: float = _LEVEL, **context: float | str) -> Claim:
+    def judge(self, learner: str, contrasts: Contrasts, **context: float | str) -> Claim:
         """It holds if every contrast is clearly positive, and fails if one is clearly negative or exactly 0."""
         samples = {name: np.ravel(values).astype(float) for name, values in contrasts.items()}
         if not samples or not all(np.isfinite(values).all() for values in samples.values()):
@@ -47,11 +49,18 @@ class Statement:
         for name, values in samples.items():
             mean, count = values.mean(), len(values)
             error = values.std(ddof=1) / np.sqrt(count) if np.ptp(values) else 0.0
-            margin = max(stats.t.ppf(level, count - 1) * error, _ROUNDING) if error else _ROUNDING
+            margin = max(stats.t.ppf(_LEVEL, count - 1) * error, _ROUNDING) if error else _ROUNDING
             signs.append(1 if mean > margin else -1 if mean < -margin or margin == _ROUNDING else 0)
             evidence |= {name: float(f"{mean:.5g}"), f"{name} (standard error)": float(f"{error:.3g}")}
-        verdict = {1: "holds", 0: "inconclusive", -1: "fails"}[min(signs)]
-        return Claim(self.id, self.text, self.source, learner, verdict, evidence)
+        return Claim(self.id, self.text, self.source, learner, _VERDICTS[min(signs)], evidence)
+
+    def judge_intervals(self, learner: str, contrasts: Mapping[str, tuple[float, float, float]]) -> Claim:
+        """As `judge`, for contrasts that come as a mean with the two ends of its 95% interval."""
+        signs = [1 if low > 0 else -1 if high < 0 else 0 for _, low, high in contrasts.values()]
+        evidence = {
+            name: "{:+.3f}, 95% interval {:+.3f} to {:+.3f}".format(*found) for name, found in contrasts.items()
+        }
+        return Claim(self.id, self.text, self.source, learner, _VERDICTS[min(signs)], evidence)
 
     def judge_each(self, replicates: xr.DataArray, contrasts: Callable[[xr.DataArray], Contrasts]) -> list[Claim]:
         """Judges every learner of `replicates` by the same contrasts."""
@@ -86,6 +95,11 @@ def peaks(values: xr.DataArray, dim: str, symbol: str) -> Contrasts:
         f"at {symbol} {top:g} minus at {end:g}": test.sel({dim: top}) - test.sel({dim: end})
         for end in values[dim].values[[0, -1]]
     }
+
+
+def chosen_by_others(values: xr.DataArray, dim: str) -> xr.DataArray:
+    """Returns for each replicate the index along `dim` at which the other replicates' mean is highest."""
+    return (values.sum("replicate") - values).fillna(-np.inf).argmax(dim)  # type: ignore[return-value]
 
 
 def magnitude(difference: xr.DataArray) -> xr.DataArray:

@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 
 from iccl_jax._src.report import style
-from iccl_jax._src.report.claims import Claim
+from iccl_jax._src.report.claims import OUR_SOURCE, Claim
 from iccl_jax._src.storage import files
 
 
@@ -33,6 +33,7 @@ class Section:
     tables: Sequence[Table] = ()
     claims: Sequence[Claim] = ()
     has_figure: bool = True
+    finding: str = ""
 
 
 def with_error(value: Any, standard_error: Any, digits: int = 3) -> str:
@@ -49,6 +50,15 @@ def _by_id(claims: Sequence[Claim]) -> list[list[Claim]]:
     return list(groups.values())
 
 
+def _tally(sections: Sequence[Section]) -> list[tuple[str, collections.Counter]]:
+    """Counts the verdicts on the papers' own claims, for each learner that has several."""
+    counts: dict[str, collections.Counter] = collections.defaultdict(collections.Counter)
+    for claim in (claim for section in sections for claim in section.claims):
+        counts[claim.learner][claim.verdict] += not claim.source.startswith(OUR_SOURCE)
+    fewest = min(3, max((found.total() for found in counts.values()), default=0))
+    return [(learner, found) for learner, found in counts.items() if found.total() >= fewest]
+
+
 def write_page(
     folder: Path, title: str, introduction: Sequence[str], sections: Sequence[Section], settings: Mapping[str, Any]
 ) -> Path:
@@ -61,6 +71,7 @@ def write_page(
         sections=sections,
         settings=settings,
         by_id=_by_id,
+        tally=_tally(sections),
         label=lambda learner: style.look(learner).label,
         image=lambda name: base64.b64encode((folder / f"{name}.png").read_bytes()).decode(),
     )

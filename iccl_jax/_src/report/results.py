@@ -3,6 +3,7 @@
 A measured quantity `q` comes with `q_se`, its standard error, and `q_replicates`, from which claims are judged.
 """
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,7 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
     files.write_text(path, table.map(_as_text).to_csv(index=False, float_format="%.7g"))
 
 
-def _long_table(dataset: xr.Dataset) -> pd.DataFrame:
+def long_table(dataset: xr.Dataset) -> pd.DataFrame:
     """One row a number: the quantity, its coordinates, the value and its standard error."""
     parts = []
     for name in map(str, dataset.data_vars):
@@ -51,8 +52,8 @@ def write_netcdf(path: Path, dataset: xr.Dataset) -> None:
         dataset.to_netcdf(scratch, engine="scipy")
 
 
-def save_dataset(dataset: xr.Dataset, stem: Path) -> xr.Dataset:
+def save_dataset(dataset: xr.Dataset, stem: Path, as_table: Callable[[xr.Dataset], pd.DataFrame]) -> xr.Dataset:
     """Writes `.nc` and `.csv`, and returns the Dataset as a reader of the file gets it."""
     write_netcdf(stem.with_suffix(".nc"), dataset)
-    write_csv(stem.with_suffix(".csv"), _long_table(dataset))
+    write_csv(stem.with_suffix(".csv"), as_table(dataset))
     return xr.load_dataset(stem.with_suffix(".nc"), engine="scipy")

@@ -132,7 +132,7 @@ def _parse(path: Path, text: str, layout: TableFormat) -> tables.Parsed:
             f"{path} holds rows such as {found!r}: one column with decimal commas, or two of whole numbers? "
             "Give --decimal=comma or --delimiter=comma."
         )
-    if layout.decimal == "comma" and not may_be_one_column and not layout.delimiter:
+    if layout.decimal == "comma" and '"' in text and not layout.delimiter:
         delimiters += ","
     return tables.parse(path, text, delimiters)
 
@@ -230,7 +230,9 @@ def _may_be_totals(sheet: Sheet) -> bool:
     # Small tables of zeros and ones add up by chance, so some column must have two other values in it.
     is_telling = ((values[:-1] != 0) & (abs(values[:-1]) != 1)).sum(axis=0).max(initial=0) > 1 and values[-1].any()
     return bool(
-        is_telling and np.allclose(values[:-1].sum(axis=0), values[-1], rtol=1e-3, atol=1e-3 * abs(values).mean())
+        is_telling
+        and np.isfinite(values).all()
+        and np.allclose(values[:-1].sum(axis=0), values[-1], rtol=1e-3, atol=1e-3 * abs(values).mean())
     )
 
 

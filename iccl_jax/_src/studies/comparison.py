@@ -12,6 +12,7 @@ import xarray as xr
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.progress import note
 from iccl_jax._src.base.settings import as_json, setting
+from iccl_jax._src.evaluation.calibration import MAX_TASKS
 from iccl_jax._src.learners.baselines import least_squares
 from iccl_jax._src.learners.interface import fingerprint
 from iccl_jax._src.report import style
@@ -19,7 +20,7 @@ from iccl_jax._src.report.page import Table, with_error, write_page
 from iccl_jax._src.report.results import summarized
 from iccl_jax._src.storage import files
 from iccl_jax._src.storage.models import StoredModel, open_model
-from iccl_jax._src.studies import plots, single_task
+from iccl_jax._src.studies import context_use, plots, single_task
 from iccl_jax._src.studies.bench import along, replicates, theory_like, without_heavy_tails
 from iccl_jax._src.studies.lengths import Lengths
 from iccl_jax._src.studies.settings import Sampling
@@ -37,7 +38,8 @@ Groups = dict[str, list[str]]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EvaluateSettings(Sampling):
-    model: tuple[str, ...] = setting(help="One or more models: shipped names, or runs' folders.")
+    model: tuple[str, ...] = setting(help="One or more models: shipped names, runs' folders, or file.py:function.")
+    calibrate: bool = setting(False, help="Also save the model's kernel, at the largest M and with true labels.")
 
 
 def _label(name: str) -> str:
@@ -179,6 +181,8 @@ def compare_models(folder: Path, settings: EvaluateSettings) -> Path:
     lengths = Lengths(settings.num_tasks, list(models.values()))
     lengths.fitting(settings.examples)
     first.distribution.tasks()
+    if settings.calibrate and (len(stored) > 1 or settings.num_tasks > MAX_TASKS):
+        raise InputError(f"--calibrate takes one --model at a time, and at most {MAX_TASKS} tasks.")
     remarks = [
         *lengths.notes(settings.examples),
         *(
@@ -204,6 +208,10 @@ def compare_models(folder: Path, settings: EvaluateSettings) -> Path:
             dataset = _grouped(_sequences(models, first, settings, past_queries), groups)
             dataset = dataset.assign_attrs(most_trained_examples=lengths.most_trained_examples)
             sections.append(study.publish(noted(dataset, *lengths.notes(settings.examples)), folder))
+        largest = lengths.fitting(settings.examples)[-1]
+        sections += context_use.sections([one for one in stored if _label(one.name) in runs], settings, largest, folder)
+        if settings.calibrate:
+            sections.append(context_use.calibration_section(first, settings, largest, folder))
         introduction = [
             f"All models get the same prompts, drawn from the tasks that {first.name} was trained on: the family "
             f"{first.distribution.family}, at d = {first.model.dims}. Errors are not divided by d.",

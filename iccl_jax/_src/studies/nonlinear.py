@@ -143,6 +143,17 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
     return [*found, _CONTROL.judge("gpt2_short", contrasts, **matches)]
 
 
+def _finding(dataset: xr.Dataset) -> str:
+    last = dataset.generalization.sel(family="sparse").isel(position=-1)
+    short, full = (
+        float(last.sel(learner=n)[-1] / last.sel(learner=n, examples=_BEFORE_JUMP)) for n in ("gpt2_short", "gpt2")
+    )
+    return (
+        f"A control for Table 3's jump: from M = 7 to 19 the fifth sparse task's error changes by a factor of {short:.2f} "
+        f"for a model trained on 41 points, as in the paper's procedure, and of {full:.2f} for one trained to full length."
+    )
+
+
 def _tables(dataset: xr.Dataset) -> list[Table]:
     def row(cell: xr.Dataset, learners: list[str]) -> list[str]:
         own = [cell.sel(learner=learner) for learner in learners]
@@ -174,5 +185,6 @@ STUDY = Study(
     panels=lambda _: (4, _TASKS),
     claims=_claims,
     tables=_tables,
+    finding=_finding,
     flags=("num_prompts", "num_probes", "seed"),
 )

@@ -17,13 +17,13 @@ from iccl_jax._src.storage.models import open_model
 from iccl_jax._src.studies.bench import Bench
 from iccl_jax._src.studies.catalog import STUDIES
 from iccl_jax._src.studies.settings import ReportSettings
-from iccl_jax._src.studies.study import RECORDED, Study, noted
+from iccl_jax._src.studies.study import Study, noted, recorded
 
 
 def _dataset(study: Study, bench: Bench) -> xr.Dataset:
     if study.run is None or (study.is_recorded and not bench.settings.anew):
         return noted(
-            xr.load_dataset(RECORDED / f"{study.name}.nc", engine="scipy"),
+            recorded(study.name),
             f"Recorded: these results ship with the package, and this run's settings play no part in them. "
             f"experiments/{study.name}.py makes them anew.",
         )

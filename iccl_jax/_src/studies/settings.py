@@ -55,7 +55,9 @@ class ReportSettings(Sampling):
     degrees: tuple[float, ...] = setting((0, 15, 30, 45, 60, 90), help="The grid of angles between tasks.")
     train_length: float | None = setting(None, help="N of the theory and the attention layer. Default: 2 d.")
     standard_model: str | None = setting(None, help="A larger GPT-2, which model_size compares with --model.")
-    anew: bool = setting(False, help="Run the recorded studies too, which train models, instead of reading them.")
+    language_model: str = setting("HuggingFaceTB/SmolLM2-360M-Instruct", help="--anew: the language model to run.")
+    text_tasks: str = setting("iccl:paper", help="--anew: its task file, which must hold SST-2 and then AG News.")
+    anew: bool = setting(False, help="Run the recorded studies, which takes over an hour, instead of reading them.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

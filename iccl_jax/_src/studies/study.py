@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
 
 from iccl_jax._src.report import style
 from iccl_jax._src.report.claims import Claim
 from iccl_jax._src.report.page import Section, Table
-from iccl_jax._src.report.results import save_dataset
+from iccl_jax._src.report.results import long_table, save_dataset
 
 RECORDED = Path(__file__).parents[2] / "recorded"
 
@@ -25,6 +26,8 @@ class Study:
         run: Takes a `Bench`, and returns the Dataset. Only the report's studies have it.
         draw: Draws the Dataset on a `[rows, columns]` array of axes.
         panels: That array's shape.
+        finding: What it shows that the papers lack, in a sentence or two made from its numbers.
+        as_table: Gives the rows of its CSV file.
         flags: The settings that it reads, which its own binary offers.
         is_recorded: Whether it is so slow that the report shows its shipped results.
     """
@@ -37,6 +40,8 @@ class Study:
     panels: Callable[[xr.Dataset], tuple[int, int]]
     claims: Callable[[xr.Dataset], Sequence[Claim]] = lambda _: ()
     tables: Callable[[xr.Dataset], Sequence[Table]] = lambda _: ()
+    finding: Callable[[xr.Dataset], str] = lambda _: ""
+    as_table: Callable[[xr.Dataset], pd.DataFrame] = long_table
     flags: tuple[str, ...] = ()
     is_recorded: bool = False
 
@@ -44,14 +49,26 @@ class Study:
         rows, columns = self.panels(dataset)
         with style.panels(rows, columns, height=3.2 if rows == 1 else 2.7) as (figure, axes):
             self.draw(dataset, axes)
-            style.shared_legend(figure)
+            style.shared_legend(figure, 4)
         return figure
 
     def publish(self, dataset: xr.Dataset, folder: Path) -> Section:
         """Writes the study's files, and returns its part of the page."""
-        saved = save_dataset(dataset.assign_attrs(study=self.name), folder / self.name)
+        saved = save_dataset(dataset.assign_attrs(study=self.name), folder / self.name, self.as_table)
         style.save_figure(self.figure(saved), folder / self.name)
-        return Section(self.name, self.title, self.caption, notes_of(saved), self.tables(saved), self.claims(saved))
+        return Section(
+            self.name,
+            self.title,
+            self.caption,
+            notes_of(saved),
+            self.tables(saved),
+            self.claims(saved),
+            finding=self.finding(saved),
+        )
+
+
+def recorded(name: str) -> xr.Dataset:
+    return xr.load_dataset(RECORDED / f"{name}.nc", engine="scipy")
 
 
 def notes_of(dataset: xr.Dataset) -> list[str]:

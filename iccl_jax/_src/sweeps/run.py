@@ -87,8 +87,8 @@ def _compute(store: Store) -> None:
 
 def _finish(store: Store) -> None:
     dataset = store.summary()
-    write_netcdf(store.folder / "summary.nc", dataset)
-    with style.panels(len(store.grid.learner_names), len(store.grid.metrics), height=3.2) as (figure, axes):
+    write_netcdf(store.folder / "summary.nc", dataset.assign_attrs(study="sweep"))
+    with style.panels(*summary.panels(dataset), height=3.2) as (figure, axes):
         summary.draw(dataset, axes)
         style.shared_legend(figure, 7)
     style.save_figure(figure, store.folder / "sweep")

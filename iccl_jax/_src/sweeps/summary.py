@@ -64,6 +64,10 @@ def metrics_in(summary: xr.Dataset) -> list[str]:
     return [metric for metric in _LABELS if f"{metric}_total_mean" in summary]
 
 
+def panels(summary: xr.Dataset) -> tuple[int, int]:
+    return summary.sizes.get("learner", 1), len(metrics_in(summary))
+
+
 def draw(summary: xr.Dataset, axes: Any) -> None:
     """Draws on `[learners, metrics]` axes, at the first value of any axis for N, noise or decay."""
     outer = [name for name in ("noise_std", "train_length", "decay") if name in summary.dims]

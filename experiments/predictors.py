@@ -1,0 +1,8 @@
+"""Three predictors against the shipped models."""
+
+import sys
+
+from iccl_jax._src.cli.main import study_main
+
+if __name__ == "__main__":
+    sys.exit(study_main("predictors"))

@@ -1,0 +1,8 @@
+"""Every learner, ranked by generalization and final error beside the limits."""
+
+import sys
+
+from iccl_jax._src.cli.main import study_main
+
+if __name__ == "__main__":
+    sys.exit(study_main("remedies"))

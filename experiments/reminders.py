@@ -1,0 +1,8 @@
+"""Reminders, the forgetting curve and spacing."""
+
+import sys
+
+from iccl_jax._src.cli.main import study_main
+
+if __name__ == "__main__":
+    sys.exit(study_main("reminders"))

@@ -1,0 +1,8 @@
+"""In-context forgetting against pretraining time."""
+
+import sys
+
+from iccl_jax._src.cli.main import study_main
+
+if __name__ == "__main__":
+    sys.exit(study_main("stopping_time"))

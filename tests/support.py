@@ -69,10 +69,14 @@ def finish(process, status=0):
     return out, err
 
 
-def run_on_two_hosts(*arguments):
+def free_address():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def run_on_two_hosts(*arguments):
+    address = free_address()
     hosts = [start(*arguments, f"--coordinator={address}", "--num_processes=2", f"--process_id={n}") for n in range(2)]
     try:
         return [finish(host) for host in hosts]

@@ -4,7 +4,7 @@ OUT ?= results/report
 # Tests need no GPU build of torch, which is several gigabytes; BUILD.md says how to get a CPU one.
 TORCH ?= torch==2.13.0
 
-.PHONY: reproduce test lint benchmark
+.PHONY: reproduce test lint docs wheel benchmark
 
 reproduce: .venv/.core
 	$(BIN)/iccl reproduce --out=$(OUT)
@@ -18,8 +18,21 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: .venv/.dev
+	$(BIN)/mkdocs build
+
+# Run from inside the clean environment, so that nothing of the checkout can stand in for a file that the wheel lacks.
+wheel: | $(BIN)/pip
+	rm -rf build/wheel dist
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir=dist .
+	$(PYTHON) -m venv build/wheel
+	build/wheel/bin/pip install --quiet --no-compile dist/*.whl
+	cd build/wheel && bin/iccl reproduce --out=report --only=model_quality,training_loss,language_model --num_prompts=32
+
 benchmark: .venv/.dev
+	$(BIN)/python benchmarks/theory.py
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/llm.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

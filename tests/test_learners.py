@@ -21,6 +21,11 @@ LEARNERS = {
     "averaging": iccl.averaging,
     "nearest_neighbors": iccl.nearest_neighbors,
     "lasso": lambda: iccl.lasso(0.1),
+    "gradient_descent": lambda: iccl.gradient_descent(3, 0.1),
+    "delta_rule": lambda: iccl.delta_rule(0.5),
+    "recursive_least_squares": lambda: iccl.recursive_least_squares(0.9, penalty=1),
+    "change_point": lambda: iccl.change_point(0.1, noise_std=0.5),
+    "two_parameter": lambda: iccl.two_parameter.layer(*MATRICES),
     "relu_kernel": lambda: baselines.relu_kernel_regression(0.1),
 }
 

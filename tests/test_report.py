@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from playwright.sync_api import sync_playwright
 from support import ROOT, assert_within_errors, iccl_command, refusal
 
 from iccl_jax._src.cli import reproduce
@@ -129,3 +130,25 @@ def test_each_study_has_a_binary_whose_flagfile_parses(name, monkeypatch):
     reproduce.run_study(name, [f"--flagfile={ROOT / 'experiments' / 'flags' / name}.flags"])
     assert calls[0][1].anew
     assert calls[0][2] == [name]
+
+
+def test_pdfs_embed_truetype_fonts(report):
+    content = (report / "order.pdf").read_bytes()
+    assert b"/FontFile2" in content
+    assert b"/Type3" not in content
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
+def test_the_page_in_a_browser_without_a_network(report):
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=shutil.which("chromium")) as browser,
+    ):
+        for width in (1280, 375):
+            page, requested = browser.new_page(viewport={"width": width, "height": 800}, offline=True), []
+            page.on("request", lambda request, seen=requested: seen.append(request.url))
+            page.goto((report / "index.html").as_uri())
+            assert requested == [(report / "index.html").as_uri()]
+            assert page.evaluate("[...document.images].filter(image => image.naturalWidth).length") == len(STUDIES)
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+            assert page.evaluate("[...document.links].every(link => document.querySelector(link.hash))")

@@ -12,7 +12,7 @@ import platformdirs
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.cli.flags import Parser
 
-_COMMANDS = {
+COMMANDS = {
     "reproduce": "Run the papers' experiments, and write a page that says which claims hold.",
     "train": "Train a GPT-2 on in-context regression, or resume a run.",
     "evaluate": "Measure trained models on task sequences, and write a page.",
@@ -39,20 +39,26 @@ def run(command: Callable[[], None]) -> int:
     return 0
 
 
-def _dispatch(arguments: Sequence[str]) -> None:
-    listing = "\n".join(f"  {name:<10} {summary}" for name, summary in _COMMANDS.items())
-    parser = Parser(prog="iccl", description="In-context continual learning, in JAX.", epilog=f"commands:\n{listing}")
-    parser.add_argument("command", choices=list(_COMMANDS), help="`iccl COMMAND --help` lists its flags.")
-    name = parser.parse_args(arguments[:1]).command
+def command_parser(name: str) -> Parser:
     module = importlib.import_module(f"iccl_jax._src.cli.{name}")
     parser = Parser(
         prog=f"iccl {name}",
         usage="%(prog)s [flags]",
-        description=_COMMANDS[name],
+        description=COMMANDS[name],
         epilog=f"example:\n  {module.EXAMPLE}",
     )
     module.add_arguments(parser)
-    module.run(parser.parse_args(arguments[1:]))
+    parser.set_defaults(run=module.run)
+    return parser
+
+
+def _dispatch(arguments: Sequence[str]) -> None:
+    listing = "\n".join(f"  {name:<10} {summary}" for name, summary in COMMANDS.items())
+    parser = Parser(prog="iccl", description="In-context continual learning, in JAX.", epilog=f"commands:\n{listing}")
+    parser.add_argument("command", choices=list(COMMANDS), help="`iccl COMMAND --help` lists its flags.")
+    name = parser.parse_args(arguments[:1]).command
+    flags = command_parser(name).parse_args(arguments[1:])
+    flags.run(flags)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -49,7 +49,7 @@ def long_table(dataset: xr.Dataset) -> pd.DataFrame:
 
 def write_netcdf(path: Path, dataset: xr.Dataset) -> None:
     with files.atomic(path) as scratch:
-        dataset.to_netcdf(scratch, engine="scipy")
+        dataset.assign_attrs(format_version=files.FORMAT_VERSION).to_netcdf(scratch, engine="scipy")
 
 
 def save_dataset(dataset: xr.Dataset, stem: Path, as_table: Callable[[xr.Dataset], pd.DataFrame]) -> xr.Dataset:

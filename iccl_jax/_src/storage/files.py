@@ -63,7 +63,7 @@ def read_json(path: Path) -> Any:
         raise InputError(f"Cannot read {path}: {error}.") from error
 
 
-def require_known_version(path: Path, found: Any) -> None:
+def require_known_version(path: Path | str, found: Any) -> None:
     if found != FORMAT_VERSION:
         raise InputError(
             f"{path} has format version {found}, but this release reads {FORMAT_VERSION}. Upgrade iccl_jax."

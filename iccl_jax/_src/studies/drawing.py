@@ -7,6 +7,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.storage import files
 from iccl_jax._src.studies import comparison, context_use
 from iccl_jax._src.studies.catalog import STUDIES
 from iccl_jax._src.studies.study import Study
@@ -26,6 +27,7 @@ def draw(dataset: xr.Dataset, axes: Any = None) -> Figure:
     studies = STUDIES | {study.name: study for study in _OTHERS}
     if not isinstance(dataset, xr.Dataset) or dataset.attrs.get("study") not in studies:
         raise InputError("dataset must be loaded from a .nc file of iccl reproduce, evaluate, sweep or llm.")
+    files.require_known_version("The dataset", dataset.attrs.get("format_version"))
     study = studies[dataset.attrs["study"]]
     if axes is None:
         return study.figure(dataset)

@@ -39,7 +39,7 @@ def inner_computation() -> None:
         iccl.one_layer(train_length=LENGTH),
         Orders(TASKS).between(0, 8192),
     )
-    ours = functools.partial(compute.predict, layer, tasks, EXAMPLES, orders, block=128, padded=len(orders))
+    ours = functools.partial(compute.predict, layer, tasks, EXAMPLES, orders, (16, 128))
     obvious, rows = jax.jit(compute.by_public_methods), np.asarray(weights, float)
     cells, names = len(orders) * len(EXAMPLES), ("generalization", "forgetting", "final_error")
     source = np.ones((3, cells, TASKS), np.float32)
@@ -47,7 +47,7 @@ def inner_computation() -> None:
     def loop() -> np.ndarray:
         return np.array([[numpy_cell(rows[order], float(m)) for m in EXAMPLES] for order in orders[::256]])
 
-    found = np.stack([ours()[name] for name in names], axis=2)
+    found = np.concatenate([np.stack([shard[name] for name in names], axis=2) for shard in ours()])
     print(f"Largest relative gap to float64: {np.abs(found[::256] / loop() - 1).max():.1e}")
     seconds = median_seconds(ours, 15)
     print(f"Inner computation: {cells / seconds / 1e6:.1f} million cells a second")

@@ -101,7 +101,7 @@ def test_the_sampler_has_the_literal_layers_distribution(rng):
         )
     )(jax.random.key(1))
     for name, samples in vars(drawn).items():
-        assert stats.ks_2samp(samples, getattr(literal, name)).pvalue.min() > 1e-4
+        assert stats.ks_2samp(np.asarray(samples), np.asarray(getattr(literal, name))).pvalue.min() > 1e-4
         assert_mean(samples, getattr(iccl, name)(tasks, counts, train_length=8).total)
 
 

@@ -20,7 +20,7 @@ from iccl_jax._src.theory.kernel import Kernel
 from iccl_jax._src.theory.one_layer import OneLayer
 from iccl_jax._src.theory.predictor import Predictor
 
-_MAX_ENUMERATED, _MAX_EXCHANGES, _LEAST_DECAY = 200_000, 200, 1e-3
+_MAX_ENUMERATED, _MAX_EXCHANGES, _DRAWN_SPLITS, _LEAST_DECAY = 200_000, 200, 1024, 1e-3
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -99,7 +99,7 @@ def best_split(
 ) -> Split:
     """Returns the split of `budget` examples among tasks, in their given order, with the least summed error.
 
-    Up to 200,000 splits are all tried. Past that, the best fractional split is rounded and improved by exchanges.
+    Up to 200,000 splits are all tried. Past that, exchanges improve the best fractional split and a few others.
 
     Args:
         tasks: T tasks.
@@ -119,7 +119,10 @@ def best_split(
         )
         options = least + np.diff(bars) - 1
     else:
-        starts = (np.ones(count), _relaxed_shares(problem, spare, least), np.eye(count)[0])
+        # Least squares has a basin on each side of d points for every query, which random splits reach into.
+        drawn = np.random.default_rng(0).dirichlet(np.ones(count), _DRAWN_SPLITS)
+        luckiest = _costs(problem, least + np.stack([_rounded(shares, spare) for shares in drawn])).argsort()[:3]
+        starts = (np.ones(count), _relaxed_shares(problem, spare, least), *drawn[luckiest])
         options = np.stack([_exchanged(problem, least + _rounded(shares, spare), least) for shares in starts])
     costs = _costs(problem, options)
     if np.isinf(costs.min()):

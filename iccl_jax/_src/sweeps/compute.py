@@ -1,13 +1,13 @@
 """One chunk of a sweep: predicted on every local device, and measured."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array
 
 from iccl_jax._src.evaluation.evaluate import evaluate
@@ -38,34 +38,30 @@ def by_public_methods(predictor: Predictor, tasks: Tasks, examples: Array, order
 def _predict_blocks(predictor: Predictor, tasks: Tasks, examples: Array, blocks: Array, fast: bool) -> dict[str, Array]:
     function = type(predictor)._over_examples if fast else by_public_methods  # type: ignore[attr-defined]
 
-    def on_device(predictor: Predictor, tasks: Tasks, examples: Array, blocks: Array) -> dict[str, Array]:
-        return jax.lax.map(lambda orders: function(predictor, tasks, examples, orders), blocks)
-
-    mesh, whole, split = Mesh(np.array(jax.local_devices()), ("orders",)), PartitionSpec(), PartitionSpec("orders")
-    sharded = jax.shard_map(
-        on_device, mesh=mesh, in_specs=(whole, whole, whole, split), out_specs=split, check_vma=False
-    )
-    return sharded(predictor, tasks, examples, blocks)
+    return jax.lax.map(lambda orders: function(predictor, tasks, examples, orders), blocks)
 
 
 def predict(
-    predictor: Predictor, tasks: Tasks, examples: np.ndarray, orders: np.ndarray, *, block: int, padded: int
-) -> dict[str, np.ndarray]:
-    """Returns each error as `[orders, M, T]`.
+    predictor: Predictor, tasks: Tasks, examples: np.ndarray, orders: np.ndarray, shape: tuple[int, int]
+) -> list[dict[str, np.ndarray]]:
+    """Returns each error as `[orders, M, T]`, in consecutive shards that the local devices compute in turn.
 
-    Every device works through blocks of one fixed shape, so no value depends on the chunk size or the devices.
+    All run one program, on blocks of one `shape`. A program partitioned by the compiler would round differently for
+    each number of devices and each chunk size.
     """
-    size = block * jax.local_device_count()
-    blocks = np.resize(orders.astype(np.int32), (math.ceil(padded / size) * size, orders.shape[1])).reshape(
-        -1, block, orders.shape[1]
-    )
-    found = _predict_blocks(predictor, tasks, examples, blocks, has_fast_path(predictor))
-    return {name: np.asarray(values).reshape(-1, *values.shape[2:])[: len(orders)] for name, values in found.items()}
+    size, shards = math.prod(shape), []
+    for start, device in zip(range(0, len(orders), size), itertools.cycle(jax.local_devices()), strict=False):
+        own = orders[start : start + size].astype(np.int32)
+        blocks = jax.device_put(np.resize(own, (*shape, own.shape[1])), device)
+        shards.append((len(own), _predict_blocks(predictor, tasks, examples, blocks, has_fast_path(predictor))))
+    return [{name: np.asarray(v).reshape(size, *v.shape[2:])[:count] for name, v in found.items()} for count, found in shards]
 
 
-def block_size(grid: Grid) -> int:
+def shard_shape(grid: Grid) -> tuple[int, int]:
+    """Returns the blocks of a shard and the orders of a block, whose scratch should stay in a CPU's cache."""
     scratch = len(grid.axes["examples"]) * grid.num_tasks * (grid.num_tasks + grid.dims)
-    return min(grid.orders.count, 1 << (min(max(2**20 // scratch, 1), 128).bit_length() - 1))
+    block = min(grid.orders.count, 1 << (min(max(2**20 // scratch, 1), 128).bit_length() - 1))
+    return min(-(-grid.orders.count // block), 1 if grid.learners else 16), block
 
 
 def fits(grid: Grid, name: str, examples: int) -> bool:
@@ -75,8 +71,7 @@ def fits(grid: Grid, name: str, examples: int) -> bool:
 
 def _measure(grid: Grid, tasks: Tasks, examples: int) -> dict[str, np.ndarray]:
     """Returns each error and its standard error as `[learners, T]`, missing where a learner takes no such prompt."""
-    names = [f"{metric}{end}" for metric in grid.metrics for end in ("", "_se")]
-    found = {name: np.full((len(grid.learners), grid.num_tasks), np.nan, np.float32) for name in names}
+    found = {name: np.full((len(grid.learners), grid.num_tasks), np.nan, np.float32) for name in grid.variables}
     for index, (name, learner) in enumerate(grid.learners.items()):
         if fits(grid, name, examples):
             layout = sequence_layout(grid.num_tasks, examples, past_queries=grid.predictor.past_queries)
@@ -89,7 +84,7 @@ def _measure(grid: Grid, tasks: Tasks, examples: int) -> dict[str, np.ndarray]:
     return found
 
 
-def chunk_maker(grid: Grid, chunk_orders: int) -> Callable[[Unit, np.ndarray], dict[str, np.ndarray]]:
+def chunk_maker(grid: Grid) -> Callable[[Unit, np.ndarray], dict[str, np.ndarray]]:
     """Returns the function that gives a chunk's variables as `[learners, orders, degrees, M, T]`."""
     examples, tasks_at = np.array(grid.axes["examples"], np.float32), jax.jit(grid.tasks_at, static_argnums=0)
 
@@ -98,21 +93,20 @@ def chunk_maker(grid: Grid, chunk_orders: int) -> Callable[[Unit, np.ndarray], d
         rows = [_measure(grid, tasks_at(noise, angle)[list(order)], count) for count in grid.axes["examples"]]
         return {name: np.stack([row[name] for row in rows], axis=1) for name in rows[0]}
 
-    def at_angle(unit: Unit, angle: float, orders: np.ndarray) -> dict[str, np.ndarray]:
-        predictor, tasks = grid.predictor_at(unit.outer), tasks_at(unit.outer[0], angle)
-        exact = predict(predictor, tasks, examples, orders, block=block_size(grid), padded=chunk_orders)
-        if not grid.learners:
-            return {name: values[None] for name, values in exact.items()}
-        errors = {f"{name}_se": _standard_errors(predictor, name, tasks, examples, orders) for name in exact}
-        rows = [measured(unit.outer[0], angle, tuple(order)) for order in orders.tolist()]
-        return {
-            name: np.concatenate([values[None], np.stack([row[name] for row in rows], axis=1)])
-            for name, values in (exact | errors).items()
-        }
-
     def make(unit: Unit, orders: np.ndarray) -> dict[str, np.ndarray]:
-        parts = [at_angle(unit, grid.axes["degrees"][index], orders) for index in unit.degrees]
-        return {name: np.stack([part[name] for part in parts], axis=2) for name in parts[0]}
+        shape = (len(grid.learner_names), len(orders), len(unit.degrees), len(examples), grid.num_tasks)
+        chunk, predictor = {name: np.empty(shape, np.float32) for name in grid.variables}, grid.predictor_at(unit.outer)
+        for column, angle in enumerate(grid.axes["degrees"][index] for index in unit.degrees):
+            tasks = tasks_at(unit.outer[0], angle)
+            shards = predict(predictor, tasks, examples, orders, shard_shape(grid))
+            for name in grid.metrics:
+                np.concatenate([shard[name] for shard in shards], out=chunk[name][0, :, column])
+                if grid.learners:
+                    chunk[f"{name}_se"][0, :, column] = _standard_errors(predictor, name, tasks, examples, orders)
+            for row, order in enumerate(orders.tolist() if grid.learners else ()):
+                for name, values in measured(unit.outer[0], angle, tuple(order)).items():
+                    chunk[name][1:, row, column] = values
+        return chunk
 
     return make
 

@@ -61,6 +61,10 @@ class Grid:
         return metrics_of(self.predictor)
 
     @property
+    def variables(self) -> list[str]:
+        return [metric + end for metric in self.metrics for end in (("", "_se") if self.learners else ("",))]
+
+    @property
     def cells(self) -> int:
         return self.orders.count * math.prod(map(len, self.axes.values()))
 
@@ -75,7 +79,8 @@ class Grid:
     @property
     def default_chunk_size(self) -> int:
         """Orders at a time. Measuring is slow, so it is saved often."""
-        return 1 if self.learners else 1 << (max(1, _NUMBERS_A_CHUNK // self._row).bit_length() - 1)
+        numbers = _NUMBERS_A_CHUNK * jax.local_device_count()
+        return 1 if self.learners else 1 << (max(1, numbers // self._row).bit_length() - 1)
 
     def chunk_shape(self, chunk_size: int) -> tuple[int, int]:
         """Returns the orders and the angles of one chunk."""

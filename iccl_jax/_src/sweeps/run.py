@@ -54,7 +54,7 @@ def _refuse_if_slow(grid: Grid) -> None:
 
 
 def _refuse_if_large(grid: Grid, folder: Path) -> None:
-    arrays = len(grid.metrics) * len(grid.learner_names) * (2 if grid.learners else 1)
+    arrays = len(grid.variables) * len(grid.learner_names)
     needed = 0 if grid.settings.summary else 4 * arrays * grid.cells * grid.num_tasks
     written = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     free = shutil.disk_usage(next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())).free
@@ -68,7 +68,7 @@ def _refuse_if_large(grid: Grid, folder: Path) -> None:
 def _compute(store: Store) -> None:
     """Does this host's share of the units that are still open."""
     grid = store.grid
-    make = compute.chunk_maker(grid, grid.chunk_shape(store.chunk_size)[0])
+    make = compute.chunk_maker(grid)
     own = list(grid.units(store.chunk_size))[jax.process_index() :: jax.process_count()]
     waiting = [unit for unit in own if not store.is_done(unit)]
     if len(waiting) < len(own):

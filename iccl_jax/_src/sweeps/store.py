@@ -98,9 +98,8 @@ class Store:
             "examples": (len(grid.axes["examples"]),) * 2,
             "position": positions,
         }
-        for metric in grid.metrics:
-            for end in ("", "_se") if grid.learners else ("",):
-                array(metric + end, dims, "float32")
+        for name in grid.variables:
+            array(name, dims, "float32")
 
     @functools.cached_property
     def _arrays(self) -> dict[str, Any]:

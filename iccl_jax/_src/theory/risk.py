@@ -92,7 +92,8 @@ class Whitened:
         """Returns the mean square of the prediction that a difference of token weights gives."""
         none = jnp.zeros_like(change.sums)
         variance, mean_part = matmul(change.squares, self.variance), self.squared_distance(change.sums, none)
-        norms = self.squared_distance(jnp.eye(len(self.best), dtype=self.best.dtype), none)
+        each = jnp.eye(len(self.best), dtype=self.best.dtype)
+        norms = self.squared_distance(each, jnp.zeros_like(each))
         intra_task = matmul(change.sums**2, norms)
         return Forgetting(variance, intra_task, mean_part - intra_task, variance + mean_part)
 

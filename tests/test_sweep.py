@@ -49,7 +49,10 @@ def test_cells_equal_the_public_functions_in_float64(tmp_path, more):
 
 
 def test_values_depend_on_neither_chunks_nor_devices_nor_hosts(tmp_path):
-    flags, reference = [*FLAGS, "--num_tasks=7"], iccl.sweep(tmp_path / "one", dataclasses.replace(SETTINGS, num_tasks=7))
+    flags, reference = (
+        [*FLAGS, "--num_tasks=7"],
+        iccl.sweep(tmp_path / "one", dataclasses.replace(SETTINGS, num_tasks=7)),
+    )
     finish(start(*flags, f"--out={tmp_path / 'devices'}", devices=3))
     run_on_two_hosts(*flags, f"--out={tmp_path / 'hosts'}", "--chunk_size=777")
     for name in ("devices", "hosts"):

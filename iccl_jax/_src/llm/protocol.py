@@ -84,9 +84,17 @@ class Protocol:
         return tuple(result)
 
     def _with_shuffled_labels(self, block: Block, draw: int) -> Block:
-        shuffled = sorted(block.examples, key=lambda row: lot(self.settings.seed, "labels", draw, row.text))
-        pairs = zip(block.examples, shuffled, strict=True)
-        return block._replace(examples=tuple(Example(row.text, other.label) for row, other in pairs))
+        """A shuffle that left every label in place would control nothing, so it is drawn again."""
+        true, seed = [row.label for row in block.examples], self.settings.seed
+        labels, salt = true, "labels"
+        while labels == true and len(set(true)) > 1:
+            labels = [
+                label for _, label in sorted((lot(seed, salt, draw, text), label) for text, label in block.examples)
+            ]
+            salt += "+"
+        return block._replace(
+            examples=tuple(Example(row.text, label) for row, label in zip(block.examples, labels, strict=True))
+        )
 
     def _conditions(self, task: int, examples: int, draw: int) -> Iterator[tuple[str, Sequence[Block], Block]]:
         blocks = self._sequence(tuple(range(len(self.splits))), examples, draw)

@@ -89,10 +89,10 @@ def peaks(values: xr.DataArray, dim: str, symbol: str) -> Contrasts:
     values = values.dropna(dim)
     if values.sizes[dim] < 3:
         return {}
-    choice, test = halves(values)
-    top = choice.isel({dim: slice(1, -1)}).idxmax(dim).item()
+    inner = values.isel({dim: slice(1, -1)})
+    top = inner.isel({dim: chosen_by_others(inner, dim)})
     return {
-        f"at {symbol} {top:g} minus at {end:g}": test.sel({dim: top}) - test.sel({dim: end})
+        f"the peak minus at {symbol} {end:g}": top - values.sel({dim: end}, drop=True)
         for end in values[dim].values[[0, -1]]
     }
 

@@ -17,6 +17,7 @@ BLACK, ORANGE, SKY, GREEN, BLUE, RED, PINK = "#000000", "#E69F00", "#56B4E9", "#
 PALETTE = (RED, BLUE, ORANGE, PINK, SKY, GREEN, BLACK)
 MARKERS = "os^DvPX"
 GREY = "#767676"
+_LEGEND_CHARACTERS = 180
 
 
 class Look(NamedTuple):
@@ -120,9 +121,10 @@ def mark_clipped(axes: Axes) -> None:
     for container in axes.containers:
         line = container[0]
         x, y = np.transpose(line.get_xydata())
-        axes.plot(
-            x[y > top], np.full((y > top).sum(), top), "", marker=6, linestyle="", color=line.get_color(), clip_on=False
-        )
+        if (y > top).any():
+            axes.plot(
+                x[y > top], np.full((y > top).sum(), top), marker=6, linestyle="", color=line.get_color(), clip_on=False
+            )
 
 
 def mark_infinite(axes: Axes, x: Any, values: Any) -> None:
@@ -131,12 +133,14 @@ def mark_infinite(axes: Axes, x: Any, values: Any) -> None:
         axes.axvline(place, color=GREY, linestyle="-.", linewidth=1, label="Infinite error")
 
 
-def shared_legend(figure: Figure, columns: int = 5) -> None:
+def shared_legend(figure: Figure) -> None:
     """Puts one legend under all panels, with each label once."""
     entries = {
         label: handle for axes in figure.axes for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
     }
     if entries:
+        widths = [len(label) + 8 for label in entries]
+        columns = len(entries) if sum(widths) <= _LEGEND_CHARACTERS else max(1, _LEGEND_CHARACTERS // max(widths))
         figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=columns)
 
 

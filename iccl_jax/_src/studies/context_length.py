@@ -15,7 +15,9 @@ from iccl_jax._src.studies.study import Study
 _GEOMETRIES = ("independent", "clusters")
 _FIRST_TASK = Statement("first_task_improves", "More examples lower the first task's error.", "Table 1; section 5.1")
 _PEAK = Statement(
-    "error_peak", "Among unrelated tasks, the last one's error peaks at an intermediate M.", "Section 5.1"
+    "error_peak",
+    "Among unrelated tasks, the mean error of the later ones, from the third on, peaks at an intermediate M.",
+    "Section 5.1",
 )
 _PLATEAU = Statement(
     "interference_persists",
@@ -60,15 +62,16 @@ def _misses(dataset: xr.Dataset) -> dict[str, Any]:
 def _claims(dataset: xr.Dataset) -> list[Claim]:
     errors = dataset.generalization_replicates
     unrelated = errors.sel(geometry="independent")
-    later = errors.isel(examples=-1, position=slice(2, None)).mean("position", skipna=False)
+    later = errors.isel(position=slice(2, None)).mean("position", skipna=False)
     return [
         *_FIRST_TASK.judge_each(unrelated.isel(position=0), lambda e: claims.falls(e, "examples", "M =")),
-        *_PEAK.judge_each(unrelated.isel(position=-1), lambda e: claims.peaks(e, "examples", "M =")),
+        *_PEAK.judge_each(later.sel(geometry="independent"), lambda e: claims.peaks(e, "examples", "M =")),
         *_PLATEAU.judge_each(
             unrelated.isel(examples=-1), lambda e: {"last minus first": e.isel(position=-1) - e.isel(position=0)}
         ),
         *_REPLAY.judge_each(
-            later, lambda e: {"unrelated minus clustered": e.sel(geometry="independent") - e.sel(geometry="clusters")}
+            later.isel(examples=-1),
+            lambda e: {"unrelated minus clustered": e.sel(geometry="independent") - e.sel(geometry="clusters")},
         ),
         *(_THEORY.judge(name, contrasts, **miss) for name, (contrasts, miss) in _misses(dataset).items()),
     ]

@@ -67,6 +67,7 @@ def _draw_map(axes: Any, dataset: xr.Dataset, learner: str) -> Any:
         for x, y, value, error in zip(cells.examples, cells.degrees, cells.transfer, cells.transfer_se, strict=True):
             sign = "?" if abs(value) <= 3 * error else "+" if value > 0 else "-"
             axes.text(x, y, sign, ha="center", va="center", color="white" if abs(value) > dims / 4 else "black")
+        axes.use_sticky_edges = False
         axes.margins(0.07)
         plots.mark_training_end(axes, dataset)
     if exact.min() < 0 < exact.max():

@@ -111,6 +111,16 @@ def _jump(errors: xr.DataArray) -> xr.DataArray:
     return last.isel(examples=-1) - 1.25 * last.sel(examples=_BEFORE_JUMP)
 
 
+def _is_past(cells: xr.DataArray) -> xr.DataArray:
+    return (cells.position + 1) * (cells.examples + 1) > _SHORT_POINTS
+
+
+def _across_limit(errors: xr.DataArray) -> xr.DataArray:
+    """The mean error past point 41 minus that at the last M before it, over the tasks whose query gets there."""
+    before = errors.isel(examples=(~_is_past(errors)).sum("examples") - 1, drop=True)
+    return (errors.where(_is_past(errors)).mean("examples") - before).mean("position")
+
+
 def _claims(dataset: xr.Dataset) -> list[Claim]:
     found = []
     for family, name in _NAMES.items():
@@ -126,11 +136,11 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
         found += first.judge_each(errors.isel(position=0), lambda e: claims.falls(e, "examples", "M ="))
         found += rise.judge_each(errors, lambda e: {"at M = 19 minus 1.25 of that at 7": _jump(e)})
     short, full = (dataset.generalization_replicates.sel(family="sparse", learner=n) for n in ("gpt2_short", "gpt2"))
-    is_past = (dataset.position + 1) * (dataset.examples + 1) > _SHORT_POINTS
+    is_past = _is_past(short)
     past, inside = ((short - full).where(cells).mean(("examples", "position")) for cells in (is_past, ~is_past))
     contrasts = {
-        "the short model's jump": _jump(short),
-        "the full model's lack of one": -_jump(full),
+        "the short model's rise across point 41": _across_limit(short),
+        "the full model's fall across it": -_across_limit(full),
         "the short model's excess past 41 points, minus that within": past - inside,
     }
     sparse = dataset.sel(family="sparse")
@@ -144,13 +154,11 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
 
 
 def _finding(dataset: xr.Dataset) -> str:
-    last = dataset.generalization.sel(family="sparse").isel(position=-1)
-    short, full = (
-        float(last.sel(learner=n)[-1] / last.sel(learner=n, examples=_BEFORE_JUMP)) for n in ("gpt2_short", "gpt2")
-    )
+    errors = dataset.generalization.sel(family="sparse")
+    short, full = (float(_across_limit(errors.sel(learner=name))) for name in ("gpt2_short", "gpt2"))
     return (
-        f"A control for Table 3's jump: from M = 7 to 19 the fifth sparse task's error changes by a factor of {short:.2f} "
-        f"for a model trained on 41 points, as in the paper's procedure, and of {full:.2f} for one trained to full length."
+        "The jump in the sparse half of Table 3 sits where a query passes point 41. Across that point, the error of a model "
+        f"trained on 41 points changes by {short:+.2f}, and that of one trained to full length by {full:+.2f}."
     )
 
 

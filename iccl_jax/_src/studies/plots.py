@@ -10,7 +10,7 @@ from iccl_jax._src.report import style
 
 LABELS = {
     "examples": "M, examples a task",
-    "degrees": "angle between tasks (degrees)",
+    "degrees": "angle (degrees)",
     "position": "task's place in the prompt",
     "train_length": "N, examples in pretraining",
     "generalization": "generalization (MSE)",

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Sequence
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 import xarray as xr
@@ -11,7 +12,7 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.progress import note
 from iccl_jax._src.base.settings import as_json
 from iccl_jax._src.learners.interface import fingerprint
-from iccl_jax._src.report.page import write_page
+from iccl_jax._src.report.page import Section, write_page
 from iccl_jax._src.storage import files
 from iccl_jax._src.storage.models import open_model
 from iccl_jax._src.studies.bench import Bench
@@ -29,6 +30,20 @@ def _dataset(study: Study, bench: Bench) -> xr.Dataset:
         )
     settings = {name: value for name, value in as_json(bench.settings).items() if name in study.flags}
     return study.run(bench).assign_attrs(settings=json.dumps(settings))
+
+
+def _sections(studies: Sequence[Study], bench: Bench) -> list[Section]:
+    """Small measurements keep only one core busy, so the studies that share none with the model's run beside those."""
+    sections = []
+    with ThreadPool(1) as pool:
+        # Training must stay on the main thread, to save on Ctrl-C.
+        apart = [study for study in studies if "model" not in study.flags and not bench.settings.anew]
+        started = {study.name: pool.apply_async(_dataset, (study, bench)) for study in apart}
+        for study in studies:
+            note(f"{study.name}: {study.title}")
+            dataset = started[study.name].get() if study.name in started else _dataset(study, bench)
+            sections.append(study.publish(dataset, bench.folder))
+    return sections
 
 
 def _introduction(bench: Bench) -> list[str]:
@@ -66,11 +81,7 @@ def reproduce(folder: Path, settings: ReportSettings, only: Sequence[str] | None
         for name in ("index.html", "claims.json"):
             (folder / name).unlink(missing_ok=True)
         files.write_manifest(folder, "reproduce", stored, used=used, notes=bench.notes())
-        sections = []
-        for name, study in STUDIES.items():
-            if name in chosen:
-                note(f"{name}: {study.title}")
-                sections.append(study.publish(_dataset(study, bench), folder))
+        sections = _sections([study for name, study in STUDIES.items() if name in chosen], bench)
         claims = [dataclasses.asdict(claim) for section in sections for claim in section.claims]
         files.write_json(folder / "claims.json", claims)
         shown = stored | used | files.read_manifest(folder, "reproduce")["versions"]

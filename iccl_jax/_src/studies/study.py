@@ -49,7 +49,7 @@ class Study:
         rows, columns = self.panels(dataset)
         with style.panels(rows, columns, height=3.2 if rows == 1 else 2.7) as (figure, axes):
             self.draw(dataset, axes)
-            style.shared_legend(figure, 4)
+            style.shared_legend(figure)
         return figure
 
     def publish(self, dataset: xr.Dataset, folder: Path) -> Section:

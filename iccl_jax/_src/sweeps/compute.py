@@ -54,7 +54,10 @@ def predict(
         own = orders[start : start + size].astype(np.int32)
         blocks = jax.device_put(np.resize(own, (*shape, own.shape[1])), device)
         shards.append((len(own), _predict_blocks(predictor, tasks, examples, blocks, has_fast_path(predictor))))
-    return [{name: np.asarray(v).reshape(size, *v.shape[2:])[:count] for name, v in found.items()} for count, found in shards]
+    return [
+        {name: np.asarray(v).reshape(size, *v.shape[2:])[:count] for name, v in found.items()}
+        for count, found in shards
+    ]
 
 
 def shard_shape(grid: Grid) -> tuple[int, int]:

@@ -90,7 +90,7 @@ def _finish(store: Store) -> None:
     write_netcdf(store.folder / "summary.nc", dataset.assign_attrs(study="sweep"))
     with style.panels(*summary.panels(dataset), height=3.2) as (figure, axes):
         summary.draw(dataset, axes)
-        style.shared_legend(figure, 7)
+        style.shared_legend(figure)
     style.save_figure(figure, store.folder / "sweep")
     store.finish(dataset)
 

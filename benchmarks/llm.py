@@ -28,7 +28,8 @@ def main() -> None:
         experiment.encoder.tokenizer,
     )
     print(
-        f"{machine()}, torch {torch.__version__}; {len(prompts)} prompts of about {experiment.encoder.length(prompts[0])} tokens"
+        f"{machine()}, torch {torch.__version__}; {len(prompts)} prompts of about "
+        f"{experiment.encoder.length(prompts[0])} tokens"
     )
     start = time.perf_counter()
     for prompt in prompts[:PEER_QUERIES]:

@@ -52,7 +52,8 @@ def inner_computation() -> None:
     seconds = median_seconds(ours, 15)
     print(f"Inner computation: {cells / seconds / 1e6:.1f} million cells a second")
     print(
-        f"  {median_seconds(lambda: obvious(layer, tasks, EXAMPLES, orders)) / seconds:.1f} times faster than jit(vmap(...))"
+        f"  {median_seconds(lambda: obvious(layer, tasks, EXAMPLES, orders)) / seconds:.1f} times faster than "
+        "jit(vmap(...))"
     )
     print(f"  {256 * median_seconds(loop, 3) / seconds:,.0f} times faster than a NumPy loop")
     print(f"  {seconds / median_seconds(source.copy, 15):.1f} times slower than copying its output to fresh memory")
@@ -94,7 +95,8 @@ def planner() -> None:
         )
         years = median_seconds(functools.partial(brute, orders)) / len(orders) * math.factorial(count) / 3.156e7
         print(
-            f"best_order of {count} tasks: {seconds:.1f} s with compilation; trying every order would take {years:.2g} years"
+            f"best_order of {count} tasks: {seconds:.1f} s with compilation; trying every order would take {years:.2g} "
+            "years"
         )
 
 

@@ -65,7 +65,8 @@ def main() -> None:
         for recipe, (dims, points) in itertools.product(["garg", "fast"], [(5, 11), (20, 41)]):
             ours, theirs = step_seconds(recipe, dims, points)
             print(
-                f"A {recipe} step, d={dims}, {points} points: {ours * 1e3:.1f} ms; PyTorch {theirs * 1e3:.1f} ms; {theirs / ours:.2f} times faster"
+                f"A {recipe} step, d={dims}, {points} points: {ours * 1e3:.1f} ms; PyTorch {theirs * 1e3:.1f} ms; "
+                f"{theirs / ours:.2f} times faster"
             )
     if only != "step":
         runs = [our_run(seed) for seed in range(3)]
@@ -75,7 +76,8 @@ def main() -> None:
         same_recipe = torch_run("--recipe=fast", "--steps=1500")
         their_recipe = torch_run("--recipe=garg", "--steps=100000", f"--target={TARGET}")
         print(
-            f"To MSE/d {TARGET}: {their_recipe / slowest:.1f} times sooner; the recipe alone, {their_recipe / same_recipe:.1f}"
+            f"To MSE/d {TARGET}: {their_recipe / slowest:.1f} times sooner; the recipe alone, "
+            f"{their_recipe / same_recipe:.1f}"
         )
 
 

@@ -86,7 +86,7 @@ def _fit(grams: np.ndarray, errors: np.ndarray) -> tuple[float, np.ndarray, np.n
     for step in range(0 if np.allclose(fit, free, atol=1e-12) else _FIT_STEPS):
         previous, fit = fit, projected(ahead - rate * normal @ (ahead - free))
         ahead = fit + step / (step + 3) * (fit - previous)
-    return fit[0], _factor(fit, size), np.linalg.qr(influence, mode="r")
+    return fit[0], _factor(fit, size), np.linalg.qr(influence).R
 
 
 def _fitted_arrays(weights: np.ndarray, errors: np.ndarray, scale: float) -> dict[str, np.ndarray]:

@@ -82,12 +82,12 @@ def replicated_means(
     seed: int,
 ) -> np.ndarray:
     """Returns the means of `measure` over up to 32 disjoint groups of the prompts that `evaluate` uses."""
-    groups, sums = min(REPLICATES, num_prompts), None
+    groups, sums = min(REPLICATES, num_prompts), np.zeros(0)
     for indices, prompts in _prompt_chunks(seeded_key(seed, Stream.EVALUATION), tasks, layout, num_prompts, num_probes):
         values = measure(prompts)[: len(indices)]
-        sums = np.zeros((groups, *values.shape[1:])) if sums is None else sums
+        sums = sums if len(sums) else np.zeros((groups, *values.shape[1:]))
         np.add.at(sums, indices % groups, values)
-    return (np.transpose(sums) / (num_prompts // groups + (np.arange(groups) < num_prompts % groups))).T
+    return (sums.T / (num_prompts // groups + (np.arange(groups) < num_prompts % groups))).T
 
 
 def _dataset(metrics: Sequence[str], dims: Sequence[str], coords: dict, moments: Moments) -> xr.Dataset:

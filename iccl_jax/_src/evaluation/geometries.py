@@ -9,7 +9,7 @@ def _unit(weights: np.ndarray) -> np.ndarray:
 
 def rotated(generator: np.random.Generator, weights: np.ndarray) -> np.ndarray:
     """Turns each `[T, d]` sequence at random, keeping its inner products."""
-    coordinates = np.linalg.qr(weights.swapaxes(-1, -2), mode="r").swapaxes(-1, -2)
+    coordinates = np.linalg.qr(weights.swapaxes(-1, -2)).R.swapaxes(-1, -2)
     basis, triangle = np.linalg.qr(
         generator.normal(size=(*weights.shape[:-2], weights.shape[-1], coordinates.shape[-1]))
     )

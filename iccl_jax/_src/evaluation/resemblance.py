@@ -1,7 +1,7 @@
 """Which classical learner a model's predictions resemble (Akyürek et al. 2023)."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import jax
 import numpy as np
@@ -41,7 +41,7 @@ def classical_learners(tasks: Tasks) -> dict[str, Tunable]:
         return linear_attention(*optimal_weights(tasks.covariance, train_length=length), decay=decay)
 
     decays, rates = 1 - np.geomspace(0.5, 0.005, 9), np.array([0.1, 0.2, 0.3, 0.45, 0.6, 0.8, 1.0, 1.3]) / scale
-    grids = {
+    grids: dict[str, tuple[str, Iterable[float], Callable[..., Learner]]] = {
         "attention": ("N", tasks.dims * 2.0 ** np.arange(-4, 5), layer),
         "decayed_attention": ("decay", decays, lambda decay: layer(2 * tasks.dims, decay)),
         "gradient_descent_2": ("rate", rates, lambda rate: baselines.gradient_descent(2, rate)),

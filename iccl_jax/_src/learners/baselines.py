@@ -98,7 +98,7 @@ class _Lasso(_Estimator):
             return shrunk, shrunk + run / (run + 3) * (shrunk - weights), run, steps + 1, unsettled
 
         zeros = jnp.zeros_like(moment)
-        start = (zeros, zeros, jnp.zeros((), xs.dtype), jnp.array(0), jnp.array(True))
+        start: tuple[Array, ...] = (zeros, zeros, jnp.zeros((), xs.dtype), jnp.array(0), jnp.array(True))
         weights, *_, unsettled = jax.lax.while_loop(
             lambda state: state[4] & (state[3] < _MAX_LASSO_STEPS), improve, start
         )

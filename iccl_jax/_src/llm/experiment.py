@@ -58,9 +58,9 @@ class Experiment:
             lengths = self.encoder.prompt_lengths(prompts)
             if self.context_tokens and max(lengths) + self._answer_tokens > self.context_tokens:
                 raise InputError(
-                    f"A prompt of {self.task_file.tasks[group.task].name} ({group.condition}, M = {group.examples}) has "
-                    f"{max(lengths):,} tokens and its answer up to {self._answer_tokens}, but the model's context holds "
-                    f"{self.context_tokens:,}. Lower --examples, or shorten the texts."
+                    f"A prompt of {self.task_file.tasks[group.task].name} ({group.condition}, M = {group.examples}) "
+                    f"has {max(lengths):,} tokens and its answer up to {self._answer_tokens}, but the model's context "
+                    f"holds {self.context_tokens:,}. Lower --examples, or shorten the texts."
                 )
             yield group, prompts, lengths
 

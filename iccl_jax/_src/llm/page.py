@@ -129,8 +129,9 @@ def _confirmation(dataset: xr.Dataset) -> str:
     gain = statistics.interval(best - rival, dataset.draw)
     verdict = "confirmed" if gain.low > 0 else "reversed" if gain.high < 0 else "not confirmed"
     return (
-        f"The best order was {_named(dataset, names[0])}. On fresh queries and demonstrations it gains {gain.value:+.3f} "
-        f"[{gain.low:+.2f}, {gain.high:+.2f}] over {_named(dataset, names[1])}: its lead is {verdict}. Its prompts are "
+        f"The best order was {_named(dataset, names[0])}. On fresh queries and demonstrations it gains "
+        f"{gain.value:+.3f} [{gain.low:+.2f}, {gain.high:+.2f}] over {_named(dataset, names[1])}: its lead is "
+        f"{verdict}. Its prompts are "
         "best_prompt_<task>.txt, with {text} in the query's place."
     )
 

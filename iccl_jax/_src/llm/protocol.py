@@ -55,8 +55,8 @@ class Protocol:
         rows, own = self._drawn(task, draw), self.splits[task].task
         if skip + count > len(rows):
             raise InputError(
-                f"{own.name} has {len(rows)} different texts that are no queries, but {skip + count} or more are needed "
-                "as demonstrations. Lower --examples or --queries, drop same_length or reminders, or add rows."
+                f"{own.name} has {len(rows)} different texts that are no queries, but {skip + count} or more are "
+                "needed as demonstrations. Lower --examples or --queries, drop same_length or reminders, or add rows."
             )
         chosen = sorted(rows[skip : skip + count], key=lambda row: lot(self.settings.seed, draw, count, row.text))
         safe = [Example(self.template.as_text(row.text, self.control_tokens), row.label) for row in chosen]

@@ -21,7 +21,9 @@ from iccl_jax._src.storage import files
 
 def dry_run(settings: LLMSettings) -> Iterator[str]:
     """Yields the run's totals, and then the first prompt of each task, condition and M. No model is loaded."""
-    experiment, lengths, shown = prepare(settings), {}, {}
+    experiment = prepare(settings)
+    lengths: dict[bytes, int] = {}
+    shown: dict[str, tuple[int, str]] = {}
     confirmation = experiment.protocol.order_groups(experiment.orders[:2], confirm=True)
     for group, prompts, sizes in experiment.measured([*experiment.groups(), *confirmation]):
         lengths |= dict(zip(map(digest, prompts), sizes, strict=True))
@@ -33,9 +35,9 @@ def dry_run(settings: LLMSettings) -> Iterator[str]:
     unit = experiment.encoder.unit
     each = len(experiment.candidates) + ("generation" in settings.scoring) if settings.server else 1
     yield (
-        f"{len(lengths):,} different prompts make {each * len(lengths):,} requests, of {each * sum(lengths.values()):,} "
-        f"{unit} in all before any prefix is shared. The longest has {max(lengths.values()):,} {unit}."
-        + (" Give --tokenizer to count tokens." if unit != "tokens" else "")
+        f"{len(lengths):,} different prompts make {each * len(lengths):,} requests, of "
+        f"{each * sum(lengths.values()):,} {unit} in all before any prefix is shared. The longest has "
+        f"{max(lengths.values()):,} {unit}." + (" Give --tokenizer to count tokens." if unit != "tokens" else "")
     )
     for title, (size, prompt) in shown.items():
         yield f"\n===== {title}: {size:,} {unit} =====\n{prompt}"

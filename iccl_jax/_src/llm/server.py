@@ -74,7 +74,8 @@ class ServerModel:
     def answer(self, request: Request) -> Iterator[tuple[str, Answer]]:
         """After a failure nothing new is sent, but the answers that are under way are still delivered."""
         pool, failure = concurrent.futures.ThreadPoolExecutor(self._concurrency), None
-        waiting, running = list(reversed(request.prompts)), {}
+        waiting = list(reversed(request.prompts))
+        running: dict[concurrent.futures.Future, str] = {}
         try:
             while running or (waiting and not failure):
                 while waiting and not failure and len(running) < self._concurrency:

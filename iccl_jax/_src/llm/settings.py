@@ -43,7 +43,7 @@ class LLMSettings:
 
     def __post_init__(self) -> None:
         controls = _distinct(self.controls)
-        changes = {
+        changes: dict[str, Any] = {
             "model": os.fspath(self.model),
             "tasks": os.fspath(self.tasks),
             "scoring": tuple(checks.one_of("scoring", name, SCORINGS) for name in _distinct(self.scoring)),

@@ -83,7 +83,8 @@ class SeparatePasses:
 
     def grow(self, tokens: Sequence[Token]) -> torch.Tensor:
         self._tokens += tokens
-        read, rows = [token for token in tokens if token.is_read], {}
+        read = [token for token in tokens if token.is_read]
+        rows: dict[Token, torch.Tensor] = {}
         for limb, twig in {(token.limb, token.twig) for token in read}:
             path = [t.id for t in self._tokens if t.limb == _TRUNK or (t.limb == limb and t.twig in (0, twig))]
             logits = self._model(input_ids=torch.tensor([path], device=self._model.device)).logits[0]

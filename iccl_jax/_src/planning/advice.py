@@ -92,8 +92,9 @@ def _model_problem(settings: PlanSettings) -> tuple[NamedTasks, Problem, Any]:
         or settings.leave_one_out
     ):
         raise InputError(
-            "A model's kernel holds for one layout: it takes one value of --examples and of --noise_std, and no --budget, "
-            "--best_decay or --leave_one_out. Add --predictor=least_squares to plan by that, and try it on the model."
+            "A model's kernel holds for one layout: it takes one value of --examples and of --noise_std, and no "
+            "--budget, --best_decay or --leave_one_out. Add --predictor=least_squares to plan by that, and try it on "
+            "the model."
         )
     note(f"Calibrating {settings.model}.")
     kernel = calibrate(

@@ -77,8 +77,8 @@ def _programme(cost: PlacementCost, problem: Problem) -> list[np.ndarray]:
 def _known(costs: np.ndarray) -> np.ndarray:
     if np.isnan(costs).any():
         raise InputError(
-            "The predictor has no value for some orders. A kernel needs the same number of examples for every task, and "
-            "least squares needs at least d of them unless the covariance is a multiple of the identity."
+            "The predictor has no value for some orders. A kernel needs the same number of examples for every task, "
+            "and least squares needs at least d of them unless the covariance is a multiple of the identity."
         )
     return costs
 
@@ -138,8 +138,8 @@ def _all_infinite(problem: Problem, order: np.ndarray) -> InputError:
     nearest = options[np.isfinite(problem.totals(counts=options)).argmax()]
     examples = ",".join(f"{count:g}" for count in (nearest if np.ptp(nearest) else nearest[:1]))
     return InputError(
-        f"Every order has an infinite error: {query} follows about d = {problem.tasks.dims} points, where least squares "
-        f"has no finite mean. The nearest number of examples that works is {examples}."
+        f"Every order has an infinite error: {query} follows about d = {problem.tasks.dims} points, where least "
+        f"squares has no finite mean. The nearest number of examples that works is {examples}."
     )
 
 

@@ -43,6 +43,10 @@ def with_error(value: Any, standard_error: Any, digits: int = 3) -> str:
     return f"{value:.{digits}f}" + (f" ± {standard_error:.{digits}f}" if standard_error > 0 else "")
 
 
+def variable_with_error(dataset: Any, name: str, digits: int = 3, **at: Any) -> str:
+    return with_error(dataset[name].sel(at), dataset[f"{name}_se"].sel(at), digits)
+
+
 def _by_id(claims: Sequence[Claim]) -> list[list[Claim]]:
     groups = collections.defaultdict(list)
     for claim in claims:

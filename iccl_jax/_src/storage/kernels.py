@@ -30,7 +30,8 @@ def load_kernel(path: str | os.PathLike) -> Kernel:
     try:
         arrays = {name: np.array(content[name], float) for name in _ARRAYS}
         tuples = {"num_examples": tuple(content["num_examples"]), "norms": tuple(content["norms"])}
-        kernel = Kernel(**content | arrays | tuples | {"misses": tuple(Miss(**miss) for miss in content["misses"])})
+        content |= arrays | tuples | {"misses": tuple(Miss(**miss) for miss in content["misses"])}
+        kernel = Kernel(**content)
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"The kernel {path} is damaged: {error!r}. Calibrate again.") from error
     count = len(kernel.num_examples)

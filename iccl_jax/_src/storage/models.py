@@ -52,7 +52,8 @@ class StoredModel:
     def distribution(self) -> TaskDistribution:
         names = (field.name for field in dataclasses.fields(TaskDistribution))
         values = {name: self.settings[name] for name in names if name in self.settings}
-        return TaskDistribution(**{name: tuple(v) if isinstance(v, list) else v for name, v in values.items()})
+        values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
+        return TaskDistribution(**values)
 
 
 def model_folder(name_or_path: str | os.PathLike) -> Path:

@@ -154,7 +154,8 @@ def _is_header(path: Path, first: Row, rest: Sequence[Row]) -> bool:
     if len(numbers) < 3 and not has_index:
         return False
     raise InputError(
-        f"{path}, row {first.number}, counts up as column numbers do, but may be data. Give --header=true or --header=false."
+        f"{path}, row {first.number}, counts up as column numbers do, but may be data. Give --header=true or "
+        "--header=false."
     )
 
 
@@ -210,8 +211,8 @@ def _rectangular(path: Path, header: list[str] | None, rows: list[Row]) -> tuple
     for row in rows:
         if extent(row.cells) > width:
             raise InputError(
-                f"{path}, row {row.number}, has {extent(row.cells)} cells, but the header has {width}. Look for an unquoted "
-                "decimal comma or thousands separator, or give --delimiter."
+                f"{path}, row {row.number}, has {extent(row.cells)} cells, but the header has {width}. Look for an "
+                "unquoted decimal comma or thousands separator, or give --delimiter."
             )
     return header and header[:width], [Row(row.number, (row.cells + [""] * width)[:width]) for row in rows]
 
@@ -267,7 +268,7 @@ def read_sheet(path: Path, layout: TableFormat) -> Sheet:
     sheet = Sheet(path, layout, parsed.delimiter, header, body, skipped)
     if layout.totals_row is None and _may_be_totals(sheet):
         raise InputError(
-            f"{path}, row {body[-1].number}, looks like totals of the rows above it. Give --totals_row=true to skip it, "
-            "or --totals_row=false to read it as data."
+            f"{path}, row {body[-1].number}, looks like totals of the rows above it. Give --totals_row=true to skip "
+            "it, or --totals_row=false to read it as data."
         )
     return sheet

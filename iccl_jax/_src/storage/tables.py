@@ -70,18 +70,16 @@ def parse(path: Path, text: str, delimiters: Sequence[str]) -> Parsed:
     if dialect is None:
         raise InputError(f"Cannot tell what separates the cells of {path}. Save it as CSV, or name its delimiter.")
     # Tables quote with " or not at all, and double it to escape it. Apostrophes and backslashes are text.
-    quoting = {"quotechar": dialect.quotechar if dialect.quotechar == '"' else "", "escapechar": ""}
+    dialect.quotechar, dialect.escapechar = '"' if dialect.quotechar == '"' else "", ""
     try:
-        records = list(
-            clevercsv.reader(io.StringIO(text), clevercsv.dialect.SimpleDialect(dialect.delimiter, **quoting))
-        )
+        records = list(clevercsv.reader(io.StringIO(text), dialect))
     except clevercsv.Error as error:
         raise InputError(f"Cannot parse {path}: {error}. Look for a quote that is never closed.") from error
     rows = [Row(number, [cell.strip() for cell in cells]) for number, cells in enumerate(records, 1)]
     rows = [row for row in rows if any(row.cells)]
     if not rows:
         raise InputError(f"{path} holds no rows.")
-    return Parsed(rows, dialect.delimiter)
+    return Parsed(rows, dialect.delimiter or "")
 
 
 def find_column(path: Path, header: Sequence[str] | None, width: int, column: str | int, option: str) -> int:

@@ -134,8 +134,8 @@ def _read_data(path: Path, source: TaskSource) -> NamedTasks:
         feature_names=[sheet.column_name(index) for index in features],
     )
     summary = (
-        f"Read {len(values):,} examples of {len(members)} tasks from {path}: the task is {sheet.column_name(task)}, the target "
-        f"is {sheet.column_name(target)}, and there are {len(features)} features."
+        f"Read {len(values):,} examples of {len(members)} tasks from {path}: the task is {sheet.column_name(task)}, "
+        f"the target is {sheet.column_name(target)}, and there are {len(features)} features."
     )
     return NamedTasks(tasks, tuple(members), summary + _skipped([*sheet.skipped, *["row numbers (column 1)"] * first]))
 

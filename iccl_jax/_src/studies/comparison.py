@@ -76,7 +76,7 @@ def _solvable(distribution: TaskDistribution, num_tasks: int) -> Tasks | None:
     dims = distribution.dims or 0
     variance = distribution.sparsity / dims if distribution.family == "sparse" else distribution.task_std**2
     return prior_tasks(
-        np.broadcast_to(np.float32(distribution.task_mean), (num_tasks, dims)),
+        np.broadcast_to(np.array(distribution.task_mean, np.float32), (num_tasks, dims)),
         weight_covariance=variance * np.eye(dims),
         covariance=distribution.input_covariance(),
         noise_std=distribution.noise_std or 0.0,

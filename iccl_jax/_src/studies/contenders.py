@@ -66,7 +66,7 @@ def contenders(counts: Mapping[str, Any]) -> Contenders:
     """Tunes each parameter for generalization, on other prompts than `counts` gives."""
     errors = over_grids({**counts, "seed": counts["seed"] ^ 1}).generalization.mean("replicate")
     tuned = {name: grid[int(errors.sel(family=name).argmin("setting"))] for name, grid in GRIDS.items()}
-    learners = {
+    learners: dict[str, Learner] = {
         "attention": with_parameter("decayed_attention", 1.0),
         "least_squares": baselines.least_squares(),
         **{name: with_parameter(name, value) for name, value in tuned.items()},

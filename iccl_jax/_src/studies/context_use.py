@@ -1,4 +1,4 @@
-"""What a model does with its context, for `iccl evaluate`: each point's influence, whom it resembles, and its kernel."""
+"""For `iccl evaluate`, what a model does with its context: influence, whom it resembles, and its kernel."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -32,7 +32,7 @@ def ignored_stretches(found: xr.Dataset) -> Iterator[tuple[int, int]]:
 
 
 def _influences(models: Sequence[StoredModel], sampling: Sampling) -> xr.Dataset:
-    options = {
+    options: dict[str, Any] = {
         "family": models[0].distribution.function_family(),
         "num_prompts": sampling.num_prompts,
         "seed": sampling.seed,
@@ -137,8 +137,8 @@ def calibration_section(stored: StoredModel, sampling: Sampling, examples: int, 
     )
     kernels.save_kernel(kernel, folder / kernels.NAME)
     caption = (
-        f"{kernels.NAME} predicts this model's errors on any {sampling.num_tasks} linear tasks of {examples} examples each, "
-        f"with true labels and the noise {noise:g}. Give it to `iccl plan` or `iccl sweep` as --predictor."
+        f"{kernels.NAME} predicts this model's errors on any {sampling.num_tasks} linear tasks of {examples} examples "
+        f"each, with true labels and the noise {noise:g}. Give it to `iccl plan` or `iccl sweep` as --predictor."
     )
     note(caption)
     rows = [[miss.geometries, f"{miss.value:.1%}", f"{miss.noise:.1%}"] for miss in kernel.misses]

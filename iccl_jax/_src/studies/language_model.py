@@ -99,15 +99,16 @@ def _finding(dataset: xr.Dataset) -> str:
         float(statistics.is_correct(first.sel(condition=c)).mean()) for c in ("alone", "final", "no_header")
     )
     return (
-        f"On {dataset.attrs['model']} at M = {_CONTROLLED}, sentiment accuracy is {alone:.2f} alone and {final:.2f} after "
-        f"news examples. Without the task's heading before the query it is {bare:.2f}."
+        f"On {dataset.attrs['model']} at M = {_CONTROLLED}, sentiment accuracy is {alone:.2f} alone and {final:.2f} "
+        f"after news examples. Without the task's heading before the query it is {bare:.2f}."
     )
 
 
 STUDY = Study(
     name="language_model",
     title="A language model on SST-2 and AG News (Table 2)",
-    caption=f"The paper's template, with 201 queries a task split over 3 draws. Generation stops at the first line break. {page.INTERVALS}",
+    caption="The paper's template, with 201 queries a task split over 3 draws. Generation stops at the first line "
+    f"break. {page.INTERVALS}",
     run=_run,
     draw=_draw,
     panels=page.panels,

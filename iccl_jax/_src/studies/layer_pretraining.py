@@ -96,8 +96,9 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
 STUDY = Study(
     name="layer_pretraining",
     title="From pretraining to forgetting (Theorem A.2)",
-    caption=f"One linear attention layer at d = {_DIMS} and N = {_LENGTH}, with correlated inputs, started as the corrected "
-    f"Assumption A.1 says. It is trained without a mask, and then measured with one, on {_TASKS} tasks of {_EXAMPLES} examples.",
+    caption=f"One linear attention layer at d = {_DIMS} and N = {_LENGTH}, with correlated inputs, started as the "
+    f"corrected Assumption A.1 says. It is trained without a mask, and then measured with one, on {_TASKS} tasks of "
+    f"{_EXAMPLES} examples.",
     run=_run,
     draw=_draw,
     panels=lambda _: (1, 3),

@@ -95,8 +95,9 @@ def _draw(dataset: xr.Dataset, axes: Any) -> None:
 STUDY = Study(
     name="loss_landscape",
     title="The two-parameter model's path, and the depth of the U",
-    caption=f"All in closed form. Above, at {SETTING}: the flow first moves both parameters, and then trades the prior for "
-    f"the context, away from the test loss's minimum. Below, at d = {DIMS}, what that costs; a star marks the setting above.",
+    caption=f"All in closed form. Above, at {SETTING}: the flow first moves both parameters, and then trades the prior "
+    f"for the context, away from the test loss's minimum. Below, at d = {DIMS}, what that costs; a star marks the "
+    "setting above.",
     run=_run,
     draw=_draw,
     panels=lambda _: (2, 3),

@@ -157,8 +157,8 @@ def _finding(dataset: xr.Dataset) -> str:
     errors = dataset.generalization.sel(family="sparse")
     short, full = (float(_across_limit(errors.sel(learner=name))) for name in ("gpt2_short", "gpt2"))
     return (
-        "The jump in the sparse half of Table 3 sits where a query passes point 41. Across that point, the error of a model "
-        f"trained on 41 points changes by {short:+.2f}, and that of one trained to full length by {full:+.2f}."
+        "The jump in the sparse half of Table 3 sits where a query passes point 41. Across that point, the error of a "
+        f"model trained on 41 points changes by {short:+.2f}, and that of one trained to full length by {full:+.2f}."
     )
 
 

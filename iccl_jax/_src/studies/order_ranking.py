@@ -122,9 +122,9 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
 STUDY = Study(
     name="order_ranking",
     title="Does a predictor pick the right order?",
-    caption=f"All orders of four tasks of equal norm at d = 5, each measured on the same {_PROMPTS} prompts with true labels. "
-    "The rank correlation is Spearman's. Its ceiling is sqrt(2r / (1 + r)), for the correlation r between two halves of the "
-    "measurement.",
+    caption=f"All orders of four tasks of equal norm at d = 5, each measured on the same {_PROMPTS} prompts with true "
+    "labels. The rank correlation is Spearman's. Its ceiling is sqrt(2r / (1 + r)), for the correlation r between two "
+    "halves of the measurement.",
     run=_run,
     draw=_draw,
     panels=lambda dataset: (1, dataset.sizes["case"]),

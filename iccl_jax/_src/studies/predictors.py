@@ -193,9 +193,10 @@ def _finding(dataset: xr.Dataset) -> str:
 STUDY = Study(
     name="predictors",
     title="Which theory describes a trained model",
-    caption="Ten geometries of equal norm that no kernel was fitted to, each turned at random for 512 prompts, with true labels "
-    "and each model's training noise: five tasks of 19 examples at d = 20, and four of 9 at d = 5. The one-layer theory gets "
-    "the same layout and the model's training length; its best-fitting N is fitted to these very measurements.",
+    caption="Ten geometries of equal norm that no kernel was fitted to, each turned at random for 512 prompts, with "
+    "true labels and each model's training noise: five tasks of 19 examples at d = 20, and four of 9 at d = 5. The "
+    "one-layer theory gets the same layout and the model's training length; its best-fitting N is fitted to these very "
+    "measurements.",
     run=_run,
     draw=_draw,
     panels=lambda dataset: (len(KERNEL_METRICS), dataset.sizes["learner"]),

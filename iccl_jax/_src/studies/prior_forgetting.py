@@ -41,7 +41,8 @@ _STATEMENTS = {
     "loss_gap_grows": "The gap between the test loss and the training loss grows.",
     "prior_forgetting": "The prior's strength rises, and then falls to under half of its peak.",
     "context_keeps_growing": "The context's strength rises, and goes on rising after the prior's peak.",
-    "bad_demonstrations_serve_early": "At the least test loss, no demonstrations < bad ones, which bring over half the gain of good ones.",
+    "bad_demonstrations_serve_early": "At the least test loss, no demonstrations < bad ones, which bring over half the "
+    "gain of good ones.",
     "bad_demonstrations_serve_late": "The same holds at the end of training.",
 }
 
@@ -87,7 +88,7 @@ def _run(bench: Bench) -> xr.Dataset:
     seeds = [bench.settings.seed ^ index for index in range(_SEEDS)]
     models = {
         "two_parameter": _linear_model(
-            lambda theta: two_parameter.learner(*theta, MEAN), lambda _: jnp.zeros(2), _FLOW_RATE, seeds
+            lambda theta: two_parameter.learner(theta[0], theta[1], MEAN), lambda _: jnp.zeros(2), _FLOW_RATE, seeds
         ),
         "full_layer": _linear_model(
             lambda pair: two_parameter.layer(*pair),
@@ -172,9 +173,10 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
 STUDY = Study(
     name="prior_forgetting",
     title="Prior forgetting and in-context overfitting",
-    caption=f"Three models trained on tasks that share a mean, at {SETTING}. The linear ones use plain SGD, and the tiny GPT-2 "
-    f"the fast recipe. Strengths are the coefficients of the prediction on mu . x and w . x. Bars are one standard error "
-    f"over {_SEEDS} seeds, each measured on its own prompts. A seed's peak is read at the step that the other seeds choose.",
+    caption=f"Three models trained on tasks that share a mean, at {SETTING}. The linear ones use plain SGD, and the "
+    "tiny GPT-2 the fast recipe. Strengths are the coefficients of the prediction on mu . x and w . x. Bars are one "
+    f"standard error over {_SEEDS} seeds, each measured on its own prompts. A seed's peak is read at the step that the "
+    "other seeds choose.",
     run=_run,
     draw=_draw,
     panels=lambda dataset: (2, dataset.sizes["learner"]),

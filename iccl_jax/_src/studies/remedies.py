@@ -1,5 +1,6 @@
 """Every learner on the same task sequences, ranked, with the limits beside them."""
 
+import functools
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -15,7 +16,7 @@ from iccl_jax._src.evaluation.schedules import oracle_errors
 from iccl_jax._src.learners.interface import Learner
 from iccl_jax._src.report import style
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
-from iccl_jax._src.report.page import Table, with_error
+from iccl_jax._src.report.page import Table, variable_with_error
 from iccl_jax._src.report.results import summarized
 from iccl_jax._src.studies import contenders as setting
 from iccl_jax._src.studies import plots
@@ -43,10 +44,10 @@ _TRADE = Statement(
 
 @jax.jit
 def _exact_limits() -> dict[str, Any]:
-    tasks, options = setting.independent_tasks(), {"train_length": TRAIN_LENGTH}
+    tasks, best = setting.independent_tasks(), functools.partial(best_token_weights, train_length=TRAIN_LENGTH)
     # At task t's query the earlier tasks also have their own queries' labels.
-    own = [best_token_weights(tasks, EXAMPLES + (np.arange(TASKS) < t), **options).risk.total[t] for t in range(TASKS)]
-    final = best_token_weights(tasks, EXAMPLES + 1, query="final", **options).risk.total
+    own = [best(tasks, EXAMPLES + (np.arange(TASKS) < t)).risk.total[t] for t in range(TASKS)]
+    final = best(tasks, EXAMPLES + 1, query="final").risk.total
     return {"best_weights": [own, final], "floor": [[np.nan] * TASKS, [final_error_floor(tasks)] * TASKS]}
 
 
@@ -165,7 +166,7 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
         [
             style.look(str(name)).label + (f" ({tuned[name]:g})" if name in tuned else ""),
             *(
-                with_error(*(dataset[column + end].sel(learner=name) for end in ("", "_se")))
+                variable_with_error(dataset, column, learner=name)
                 + (f" (#{ranks.loc[name, column]:.0f})" if column in METRICS and name not in _LIMITS else "")
                 for column in (*METRICS, "first_task", "last_task")
             ),
@@ -188,19 +189,19 @@ def _finding(dataset: xr.Dataset) -> str:
     )
     before, after, floor = (float(dataset.final_error.sel(learner=name)) for name in (*setting.MODELS, "floor"))
     return (
-        f"Pretraining on task sequences takes a GPT-2's error on the last of three tasks from {single:.2f} to {sequences:.2f}; "
-        f"the Bayes learner has {bayes:.2f}. Its final error goes from {before:.1f} to {after:.1f}, and without a cue to the "
-        f"asked task no learner gets below {floor:.1f}."
+        f"Pretraining on task sequences takes a GPT-2's error on the last of three tasks from {single:.2f} to "
+        f"{sequences:.2f}; the Bayes learner has {bayes:.2f}. Its final error goes from {before:.1f} to {after:.1f}, "
+        f"and without a cue to the asked task no learner gets below {floor:.1f}."
     )
 
 
 STUDY = Study(
     name="remedies",
     title="What reduces interference, and how near the limit it gets",
-    caption=f"Three independent tasks of 13 points at d = {DIMS}, with the noise {NOISE} and true labels. Thin lines follow a "
-    "learner as its decay, rate or factor moves; the large marker is the value tuned for generalization on other prompts. "
-    "The Bayes learner is optimal only for changes at random points, at the rate 1/13 that it assumes. The oracle and the best "
-    "token weights are told which task is asked, so the floor does not bind them.",
+    caption=f"Three independent tasks of 13 points at d = {DIMS}, with the noise {NOISE} and true labels. Thin lines "
+    "follow a learner as its decay, rate or factor moves; the large marker is the value tuned for generalization on "
+    "other prompts. The Bayes learner is optimal only for changes at random points, at the rate 1/13 that it assumes. "
+    "The oracle and the best token weights are told which task is asked, so the floor does not bind them.",
     run=_run,
     draw=_draw,
     panels=lambda _: (1, 2),

@@ -10,7 +10,7 @@ from jaxtyping import Array
 from iccl_jax._src.evaluation.schedules import forgetting_curve
 from iccl_jax._src.report import style
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
-from iccl_jax._src.report.page import Table, with_error
+from iccl_jax._src.report.page import Table, variable_with_error
 from iccl_jax._src.report.results import summarized
 from iccl_jax._src.studies import contenders as setting
 from iccl_jax._src.studies import plots
@@ -54,7 +54,7 @@ def _theory(schedule: Array, counts: Array) -> Array:
 def _run(bench: Bench) -> xr.Dataset:
     counts = bench.settings.counts | {"num_prompts": 4 * bench.settings.num_prompts}
     learners = setting.contenders(counts).learners
-    options = bench.settings.counts | {"num_prompts": 2 * bench.settings.num_prompts, "num_probes": 4}
+    options: dict[str, Any] = bench.settings.counts | {"num_prompts": 2 * bench.settings.num_prompts, "num_probes": 4}
 
     def errors(schedule: list[int], sizes: list[int]) -> xr.DataArray:
         found = forgetting_curve(
@@ -130,10 +130,7 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
         rows = [
             [
                 style.look(str(name)).label,
-                *(
-                    with_error(*(dataset[v + end].sel(learner=name, **at) for end in ("", "_se")), 2)
-                    for v, at in columns.values()
-                ),
+                *(variable_with_error(dataset, v, 2, learner=name, **at) for v, at in columns.values()),
             ]
             for name in dataset.learner.values
         ]
@@ -158,8 +155,9 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
 STUDY = Study(
     name="reminders",
     title="Reminders, the forgetting curve and spacing",
-    caption="The learners and tasks of the last study. Above, three tasks of 13 points are followed by fresh examples of the "
-    "first, or of a task never seen; only the gap between the two is memory. Below, three tasks return in blocks of 8.",
+    caption="The learners and tasks of the last study. Above, three tasks of 13 points are followed by fresh examples "
+    "of the first, or of a task never seen; only the gap between the two is memory. Below, three tasks return in "
+    "blocks of 8.",
     run=_run,
     draw=_draw,
     panels=lambda _: (2, 3),

@@ -52,7 +52,8 @@ def _introduction(bench: Bench) -> list[str]:
         "tests what Li, Ding and Hu (2026) and Lee (2025) claim about that. Sources without an author are Li et al.'s.",
         "Lines are closed forms for one layer of masked linear attention. Points are measurements on shared prompts, "
         f"with bars of one standard error: of that layer, of the model {bench.settings.model} "
-        f"({bench.stored.description}), and of least squares on all earlier points. The theory makes no promise for the last two.",
+        f"({bench.stored.description}), and of least squares on all earlier points. The theory makes no promise for "
+        "the last two.",
         "The paper leaves each past query in the prompt with the label 0. The layer ignores such a point, but GPT-2 "
         "reads it as data, so GPT-2 is shown both in that layout and with true labels. Least squares is left out "
         "within three points of d, where its error has tails too heavy for a mean.",
@@ -74,7 +75,7 @@ def reproduce(folder: Path, settings: ReportSettings, only: Sequence[str] | None
     for remark in bench.notes():
         note(remark)
     stored = as_json(settings) | {"only": chosen}
-    used = {"dims": bench.dims, "train_length": bench.train_length, "largest_examples": largest}
+    used: dict[str, object] = {"dims": bench.dims, "train_length": bench.train_length, "largest_examples": largest}
     used |= {"fixed_examples": bench.fixed_examples, "model_fingerprint": fingerprint(bench.stored.model, bench.dims)}
     with files.owned_folder(folder, "reproduce"):
         # An earlier run's verdicts must not outlive its manifest.

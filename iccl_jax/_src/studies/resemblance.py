@@ -21,7 +21,8 @@ _TRAINING = TrainSettings(dims=5, points=31, steps=_STEPS[-1])
 _SHOWN = ("attention", "gradient_descent_2", "gradient_descent_4", "ridge", "least_squares")
 _PASSES = Statement(
     "passes_through_one_layer",
-    "In every seed, a GPT-2 is at some step nearer to the one-layer theory than to least squares, and within the threshold of a fit.",
+    "In every seed, a GPT-2 is at some step nearer to the one-layer theory than to least squares, and within the "
+    "threshold of a fit.",
     OUR_SOURCE,
 )
 _ENDS = Statement(
@@ -60,7 +61,8 @@ def _draw(dataset: xr.Dataset, axes: Any) -> None:
 
 
 def _claims(dataset: xr.Dataset) -> list[Claim]:
-    passes, ends = {}, {}
+    passes: dict[str, xr.DataArray] = {}
+    ends = {}
     for run in dataset.run.values:
         layer, fitted = (dataset.share_replicates.sel(run=run, learner=name) for name in ("attention", "least_squares"))
         at = {"step": claims.chosen_by_others(np.minimum(fitted, FIT_THRESHOLD) - layer, "step")}  # type: ignore[arg-type]
@@ -93,9 +95,9 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
 STUDY = Study(
     name="resemblance",
     title="Which learner a GPT-2 resembles, over its training",
-    caption="A tiny GPT-2 is trained on single tasks at d = 5 and 31 points. At each checkpoint its predictions on three tasks "
-    "of 9 examples are compared with each classical learner's, as Akyürek et al. (2023) do, with every parameter tuned on "
-    "other prompts.",
+    caption="A tiny GPT-2 is trained on single tasks at d = 5 and 31 points. At each checkpoint its predictions on "
+    "three tasks of 9 examples are compared with each classical learner's, as Akyürek et al. (2023) do, with every "
+    "parameter tuned on other prompts.",
     run=_run,
     draw=_draw,
     panels=lambda dataset: (1, dataset.sizes["run"]),

@@ -107,8 +107,8 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
 STUDY = Study(
     name="stopping_time",
     title="In-context forgetting against pretraining time",
-    caption=f"The two-parameter model, at {SETTING}, is stopped at each time of its flow and given {_TASKS} tasks from the same "
-    "prior, under Li et al.'s mask. Each curve is a closed form, averaged over the tasks.",
+    caption=f"The two-parameter model, at {SETTING}, is stopped at each time of its flow and given {_TASKS} tasks from "
+    "the same prior, under Li et al.'s mask. Each curve is a closed form, averaged over the tasks.",
     run=_run,
     draw=_draw,
     panels=lambda _: (1, len(METRICS)),

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -80,7 +81,11 @@ def _measure(grid: Grid, tasks: Tasks, examples: int) -> dict[str, np.ndarray]:
             layout = sequence_layout(grid.num_tasks, examples, past_queries=grid.predictor.past_queries)
             # Each length costs a compilation, so lengths are rounded up.
             layout = layout.padded(min(-(-layout.points // 32) * 32, getattr(learner, "usable_points", 2**19)))
-            options = {"num_prompts": grid.settings.prompts, "num_probes": _PROBES, "seed": grid.settings.seed}
+            options: dict[str, Any] = {
+                "num_prompts": grid.settings.prompts,
+                "num_probes": _PROBES,
+                "seed": grid.settings.seed,
+            }
             measured = evaluate({name: learner}, tasks, layout, **options, transfer=False).by_task
             for variable, values in found.items():
                 values[index] = measured[variable].values[0]

@@ -198,7 +198,7 @@ def make_grid(settings: SweepSettings, learners: Mapping[str, Learner]) -> Grid:
     }
     chosen = choose_predictor(settings.predictor, **layer, past_queries=settings.past_queries, dims=1)
     kernel = chosen if isinstance(chosen, Kernel) else None
-    sizes = [settings.dims, None if own is None else own.dims, kernel and kernel.dims]
+    sizes = [settings.dims, None if own is None else own.dims, kernel.dims if kernel else None]
     learners = {**_opened_models(settings, next(filter(None, sizes), None)), **learners}
     if THEORY in learners:
         raise InputError(f"The name {THEORY!r} is taken by the predictor. Call the learner something else.")
@@ -209,7 +209,7 @@ def make_grid(settings: SweepSettings, learners: Mapping[str, Learner]) -> Grid:
         _MAX_TASKS,
         settings.num_tasks,
         None if own is None else len(own),
-        kernel and len(kernel.num_examples),
+        len(kernel.num_examples) if kernel else None,
     )
     has_angle = own is None and settings.geometry != "independent"
     defaults = {

@@ -60,8 +60,9 @@ def _refuse_if_large(grid: Grid, folder: Path) -> None:
     free = shutil.disk_usage(next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())).free
     if needed - written > free:
         raise InputError(
-            f"The grid has {_size(grid.cells)} cells, which take {needed / 1e9:,.1f} GB, but the disk has {free / 1e9:,.1f} "
-            f"GB free. --summary keeps only the mean, spread, best and worst over orders. {_ALTERNATIVES}"
+            f"The grid has {_size(grid.cells)} cells, which take {needed / 1e9:,.1f} GB, but the disk has "
+            f"{free / 1e9:,.1f} GB free. --summary keeps only the mean, spread, best and worst over orders. "
+            f"{_ALTERNATIVES}"
         )
 
 
@@ -100,7 +101,8 @@ def _note_missing(grid: Grid) -> None:
         if dropped := [count for count in grid.axes["examples"] if not compute.fits(grid, name, count)]:
             cells = grid.cells // len(grid.axes["examples"]) * len(dropped)
             note(
-                f"{cells:,} of {name}'s {grid.cells:,} cells are missing: from M = {min(dropped)} on, a prompt is past its trained length."
+                f"{cells:,} of {name}'s {grid.cells:,} cells are missing: from M = {min(dropped)} on, a prompt is past "
+                "its trained length."
             )
 
 

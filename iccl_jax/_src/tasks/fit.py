@@ -39,7 +39,9 @@ def _check_conditioning(name: str, inputs: np.ndarray, features: Sequence[str]) 
     _, values, vectors = np.linalg.svd(inputs / np.where(norms > 0, norms, 1), full_matrices=False)
     if values[0] ** 2 < _ILL_CONDITIONED * values[-1] ** 2:
         return
-    involved = ", ".join(features[index] for index in np.flatnonzero(abs(vectors[-1]) > 0.1 * abs(vectors[-1]).max()))
+    involved = ", ".join(
+        features[int(index)] for index in np.flatnonzero(abs(vectors[-1]) > 0.1 * abs(vectors[-1]).max())
+    )
     if values[0] ** 2 >= _SINGULAR * values[-1] ** 2:
         raise InputError(
             f"The inputs of {name} are singular: a combination of {involved} is 0 in every row, so its weights "
@@ -114,6 +116,6 @@ def fit_tasks(
         norms = np.linalg.norm(rows, axis=0)
         weights.append(np.linalg.lstsq(rows / norms, targets)[0] / norms)
         noise.append(np.linalg.norm(targets - rows @ weights[-1]) / np.sqrt(len(rows) - dims))
-    pooled = sum(rows.T @ rows for rows in inputs) / sum(map(len, inputs))
+    pooled = np.sum([rows.T @ rows for rows in inputs], axis=0) / sum(map(len, inputs))
     _check_shared_moment(names, inputs, pooled)
     return linear_tasks(np.stack(weights), covariance=pooled, noise_std=np.array(noise))

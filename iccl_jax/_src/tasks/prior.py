@@ -76,5 +76,5 @@ def prior_tasks(
         weights=matrix,
         task_covariance=semidefinite("task_covariance", task_covariance, matrix.shape[0]),
         weight_covariance=semidefinite("weight_covariance", weight_covariance, matrix.shape[1]),
-        **shared_fields(covariance, noise_std, *matrix.shape, matrix.dtype),
+        **shared_fields(covariance, noise_std, matrix.shape, matrix.dtype),
     )

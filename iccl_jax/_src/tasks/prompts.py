@@ -105,12 +105,12 @@ def sequence_layout(num_tasks: int, num_examples: Numeric, *, past_queries: str 
     ends = np.cumsum(counts + stays)
     if ends[-1] >= MAX_POINTS:
         raise InputError(f"num_examples makes a prompt of {ends[-1] + 1:,} points; the limit is {MAX_POINTS:,}.")
-    task = np.append(np.repeat(np.arange(num_tasks), counts + stays), num_tasks - 1)
-    role = np.append(np.full(ends[-1], Role.EXAMPLE), Role.ZERO_QUERY)
+    tasks = np.append(np.repeat(np.arange(num_tasks), counts + stays), num_tasks - 1)
+    roles = np.append(np.full(ends[-1], Role.EXAMPLE), Role.ZERO_QUERY)
     if stays:
-        role[ends - 1] = Role.ZERO_QUERY if past_queries == "zero" else Role.LABELLED_QUERY
-    arrays = (jnp.asarray(array, jnp.int32) for array in (task, role, ends - stays, ends[-1]))
-    return Layout(*arrays, alone_points=int(counts.max()) + 1)  # type: ignore[misc]
+        roles[ends - 1] = Role.ZERO_QUERY if past_queries == "zero" else Role.LABELLED_QUERY
+    task, role, queries, final = (jnp.asarray(array, jnp.int32) for array in (tasks, roles, ends - stays, ends[-1]))
+    return Layout(task, role, queries, final, int(counts.max()) + 1)
 
 
 def schedule_layout(schedule: Numeric, num_examples: Numeric, *, past_queries: str = "dropped") -> Layout:

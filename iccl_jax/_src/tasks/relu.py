@@ -73,6 +73,4 @@ def relu_tasks(
         raise InputError(
             f"hidden must be [T, units, d] and output [T, units], but they are {first.shape} and {second.shape}."
         )
-    return ReluTasks(
-        hidden=first, output=second, **shared_fields(covariance, noise_std, len(first), first.shape[2], first.dtype)
-    )
+    return ReluTasks(hidden=first, output=second, **shared_fields(covariance, noise_std, first.shape[::2], first.dtype))

@@ -86,8 +86,9 @@ def _task_indices(order: slice | Numeric, num_tasks: int) -> Any:
     return indices.reshape(-1)
 
 
-def shared_fields(covariance: Numeric | None, noise_std: Numeric, num_tasks: int, dims: int, dtype: Any) -> dict:
+def shared_fields(covariance: Numeric | None, noise_std: Numeric, shape: tuple[int, ...], dtype: Any) -> dict:
     """Checks the two arguments that every kind of tasks takes."""
+    num_tasks, dims = shape
     noise = checks.non_negative("noise_std", noise_std, ndim=(0, 1), dtype=dtype)
     return {
         "covariance": checks.covariance_or_identity("covariance", covariance, dims, dtype),
@@ -133,7 +134,7 @@ def linear_tasks(weights: Numeric, *, covariance: Numeric | None = None, noise_s
         (3, 2)
     """
     matrix = task_matrix("weights", weights)
-    return LinearTasks(weights=matrix, **shared_fields(covariance, noise_std, *matrix.shape, matrix.dtype))
+    return LinearTasks(weights=matrix, **shared_fields(covariance, noise_std, matrix.shape, matrix.dtype))
 
 
 @jax.tree_util.register_dataclass
@@ -174,7 +175,7 @@ def moment_tasks(
     spreads = jnp.stack([checks.symmetric_matrix("product_covariance", m, dims, dtype, definite=False) for m in raw])
     power = checks.non_negative("label_power", label_power, ndim=(0, 1), dtype=dtype)
     power = checks.per_task("label_power", power, num_tasks)
-    shared = shared_fields(covariance, 0.0, num_tasks, dims, dtype)
+    shared = shared_fields(covariance, 0.0, means.shape, dtype)
     weights = jnp.linalg.solve(shared["covariance"], means.T).T
     residual = power - jnp.sum(weights * means, axis=-1)
     slack = 1e-4 * power
@@ -211,7 +212,7 @@ def family_tasks(
         noise_std: The standard deviation of the label noise, a scalar or one value a task.
     """
     num_tasks, dims = checks.whole_number("num_tasks", num_tasks), checks.whole_number("dims", dims)
-    shared = shared_fields(covariance, noise_std, num_tasks, dims, jnp.float32)
+    shared = shared_fields(covariance, noise_std, (num_tasks, dims), jnp.float32)
     return FamilyTasks(identity=jnp.arange(num_tasks), family=family, **shared)
 
 

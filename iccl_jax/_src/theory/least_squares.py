@@ -90,8 +90,9 @@ def _risk(
     is_known = geometry.is_isotropic | (n == 0) | (n >= d)
     if not checks.is_traced(is_known) and not is_known.all():
         raise InputError(
-            f"A query has {float(n[~is_known][0]):g} points before it, fewer than the {d} dimensions. There least squares "
-            f"has a formula only if the covariance is a multiple of the identity. Give every task at least {d} examples."
+            f"A query has {float(n[~is_known][0]):g} points before it, fewer than the {d} dimensions. There least "
+            f"squares has a formula only if the covariance is a multiple of the identity. Give every task at least {d} "
+            "examples."
         )
     irreducible, variance, bias = (
         matmul(targets, geometry.noise),

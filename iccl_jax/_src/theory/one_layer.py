@@ -144,11 +144,12 @@ def one_layer(
         array = None if value is None else checks.real_array(name, value)
         return array if array is None or checks.is_traced(array) else np.asarray(array, float)
 
-    fields = zip(
-        dataclasses.fields(OneLayer)[:4], (train_length, decay, train_covariance, train_noise_std), strict=True
-    )
     return OneLayer(
-        *(leaf(field.name, value) for field, value in fields), checks.one_of("past_queries", past_queries, PAST_QUERIES)
+        leaf("train_length", train_length),
+        leaf("decay", decay),
+        leaf("train_covariance", train_covariance),
+        leaf("train_noise_std", train_noise_std),
+        checks.one_of("past_queries", past_queries, PAST_QUERIES),
     )
 
 

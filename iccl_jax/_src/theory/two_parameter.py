@@ -198,9 +198,10 @@ def _best_test_time(m: Array, s: Array, modes: _Modes) -> Array:
 
     def above_limit(time: Array) -> Array:
         left = [jnp.exp(-2 * rate * time) for rate in modes[:2]]
-        return sum(
+        fast, slow = (
             _ratio(x * (x * n - 2 * p), rate) for x, n, p, rate in zip(left, sizes, pulls, modes[:2], strict=True)
         )
+        return fast + slow
 
     def bisect(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
         middle = (ends[0] + ends[1]) / 2

@@ -63,7 +63,7 @@ class TrainSettings(TaskDistribution):
             checks.probability(name, getattr(self, name))
         if self.return_rate and not self.change_rate:
             raise InputError("return_rate needs a change_rate above 0: no task can return where none changes.")
-        shape = dict(SIZES[checks.one_of("size", self.size or "tiny", SIZES)])
+        shape: dict[str, Any] = dict(SIZES[checks.one_of("size", self.size or "tiny", SIZES)])
         given = {name: getattr(self, name) for name in _LIMITS if getattr(self, name) is not None}
         given = {name: checks.whole_number(name, value, most=_LIMITS[name]) for name, value in given.items()}
         if self.init_from is not None:

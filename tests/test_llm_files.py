@@ -89,7 +89,7 @@ def test_a_hub_data_set_is_read_by_its_id(tmp_path, monkeypatch):
 def test_the_real_ag_news_file_equals_the_csv_modules_reading(tmp_path):
     path = Path(os.environ["ICCL_TEST_DATA"]) / "ag_news" / "test.csv"
     (tmp_path / "t.toml").write_text(
-        f'[[task]]\nname = "N"\ntrain = "{path}"\ntext = [1, 2]\nlabel = 0\nlabels = {{ 1 = "a", 2 = "b", 3 = "c", 4 = "d" }}'
+        f'[[task]]\nname = "N"\ntrain = "{path}"\ntext = [1, 2]\nlabel = 0\nlabels = ["1", "2", "3", "4"]'
     )
     expected = [" ".join(f"{title} {body}".split()) for _, title, body in csv.reader(io.StringIO(path.read_text()))]
     assert [row.text for row in read_task_file(tmp_path / "t.toml").tasks[0].train] == expected

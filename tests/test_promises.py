@@ -67,7 +67,8 @@ try:
     main(["--help"])
 except SystemExit:
     assert "jax" not in sys.modules
-iccl.generalization, iccl.linear_tasks, iccl.pooled_least_squares, iccl.two_parameter.flow, iccl.best_order, iccl.sample_errors
+iccl.generalization, iccl.linear_tasks, iccl.pooled_least_squares, iccl.two_parameter.flow
+iccl.best_order, iccl.sample_errors
 assert not {"flax", "orbax", "matplotlib", "torch"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)

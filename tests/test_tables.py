@@ -31,6 +31,8 @@ def read(tmp_path, content, kind="weights", **options):
         "Weights of run 3,,,\n,,,\n" + NAMED + "\nSource: our own\n",
         "sep=;\n" + NAMED.replace(",", ";"),
         NAMED.encode("cp1252"),
+        NAMED.replace("-", "\u2212"),
+        pd.DataFrame(WEIGHTS, columns=list("abc")).assign(name=list("xyz")).to_csv(),
         NAMED.replace(",", "\t").encode("utf-16"),
         *(
             pd.DataFrame(WEIGHTS).to_csv(index=index, header=header)
@@ -94,6 +96,8 @@ def test_examples_are_fitted_whatever_the_columns_order(tmp_path, rng):
     table = pd.DataFrame(xs, columns=list("abc")).assign(y=(xs * WEIGHTS[task]).sum(axis=1), task=task)
     for content in (table.to_csv(), table[["task", *"abcy"]].to_csv(index=False, header=False, sep=";", decimal=",")):
         np.testing.assert_allclose(read(tmp_path, content, "data").tasks.weights, WEIGHTS, atol=1e-6)
+    with pytest.raises(ValueError, match=r"row 2, column 5 \(y\): the value is missing"):
+        read(tmp_path, table[["task", *"abcy"]].assign(y=None).to_csv(index=False), "data")
     with pytest.raises(ValueError, match="singular"):
         read(tmp_path, table.assign(c=table.a + table.b).to_csv(), "data")
     with pytest.warns(iccl.DataWarning, match="second moments"):

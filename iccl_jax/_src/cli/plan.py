@@ -37,7 +37,9 @@ def _scope(result: dict[str, Any]) -> Iterator[str]:
         )
     if misses := result.get("kernel_misses"):
         worst = max(misses, key=lambda miss: miss["value"])
-        yield f"On unseen geometries the kernel missed by at most {worst['value']:.0%} (sampling noise {worst['noise']:.0%})."
+        yield "On unseen geometries the kernel missed by up to {value:.0%} (sampling noise {noise:.0%}).".format(
+            **worst
+        )
 
 
 def _cost(value: float | None) -> str:

@@ -127,7 +127,7 @@ def resemblance(
 
     Returns:
         Over `learner`: `difference`, the mean squared difference; `share`, that over the mean squared prediction; their
-        standard errors; and `tuned_value`. `.attrs["verdict"]` names the nearest, or is `none` if its share is over 0.1.
+        standard errors; and `tuned_value`. `.attrs["verdict"]` names the nearest, or is `none` past a share of 0.1.
     """
     found = distances({"": learner}, tasks, num_examples, past_queries=past_queries, num_prompts=num_prompts, seed=seed)
     return found.isel(model=0, drop=True).assign_attrs(verdict=nearest(found.isel(model=0)))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.extras import optional_module
-from iccl_jax._src.storage import tables
+from iccl_jax._src.storage import cells, tables
 from iccl_jax._src.storage.tables import Row
 
 _MAX_PARQUET_BYTES = 2**30
@@ -33,6 +33,7 @@ class Source:
     label: str | int
     labels: Mapping[str, str]
     header: bool | None
+    quotes: bool | None
     encoding: str | None
     delimiter: str | None
 
@@ -40,8 +41,8 @@ class Source:
 def label_key(value: Any) -> str:
     """Returns one spelling for `0`, `0.0` and `"0"`, and for `TRUE` and `true`."""
     text = str(value).strip().casefold()
-    whole = re.fullmatch(r"\+?(-?\d{1,18})(?:[.,]0*)?", text)
-    return str(int(whole[1])) if whole else text
+    number = cells.number(text, "," if "," in text else ".")
+    return str(int(number)) if number.is_integer() and abs(number) < 2**53 else text
 
 
 def _hub_files(dataset: str, split: str) -> list[Path]:
@@ -106,7 +107,7 @@ def _has_header(path: Path, source: Source, first: Row) -> bool:
 
 def _delimited(path: Path, text: str, source: Source) -> tuple[list[str] | None, list[Row]]:
     delimiters = tables.DELIMITERS[source.delimiter] if source.delimiter else ",;\t"
-    rows = tables.parse(path, text, delimiters).rows
+    rows = tables.parse(path, text, delimiters, source.quotes).rows
     # A title fills one cell, where a text and its label need two.
     start = next((i for i, row in enumerate(rows[:_MAX_TITLE_ROWS]) if sum(map(bool, row.cells)) > 1), None)
     if start is None:
@@ -120,7 +121,7 @@ def _delimited(path: Path, text: str, source: Source) -> tuple[list[str] | None,
         if any(row.cells[width:]):
             raise InputError(
                 f"{path}, row {row.number}, has {len(row.cells)} cells, but row {rows[start].number} has {width}. "
-                "Put quotes round a text that holds the delimiter."
+                "Put quotes round a text that holds the delimiter, and set quotes = true."
             )
     return header, [Row(row.number, row.cells + [""] * (width - len(row.cells))) for row in body]
 
@@ -141,12 +142,13 @@ def _read_file(path: Path, source: Source) -> list[Example]:
     if label_column in text_columns:
         raise InputError(f"text and label are both column {label_column} of {path}, which gives the answer away.")
     examples = []
-    for number, cells in rows:
-        text, label = " ".join(" ".join(cells[column] for column in text_columns).split()), cells[label_column]
+    for number, row in rows:
+        text, label = " ".join(" ".join(row[column] for column in text_columns).split()), row[label_column]
         if label_key(label) not in source.labels:
             raise InputError(
                 f"{path}, row {number}: the label {label!r:.60} is not among {', '.join(source.labels):.200}. "
                 "Add it to `labels`, or remove the row."
+                + (" If its quotes were misread, set quotes = true or false." if '"' in "".join(row) else "")
             )
         if not text:
             raise InputError(f"{path}, row {number}, has no text. Remove the row.")

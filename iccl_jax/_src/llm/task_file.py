@@ -21,6 +21,7 @@ _SOURCE_KEYS = {
     "label": _COLUMN,
     "labels": (dict, list),
     "header": (bool,),
+    "quotes": (bool,),
     "encoding": (str,),
     "delimiter": (str,),
 }
@@ -111,7 +112,7 @@ def _source(where: str, folder: Path, task: dict[str, Any], role: str) -> Source
         text=text,
         label=entry["label"],
         labels=_labels(where, entry["labels"]),
-        **{key: entry.get(key) for key in ("dataset", "header", "encoding", "delimiter")},
+        **{key: entry.get(key) for key in ("dataset", "header", "quotes", "encoding", "delimiter")},
     )
 
 

@@ -163,12 +163,8 @@ def _is_title(row: Row, width: int, delimiter: str) -> bool:
     words = sum(map(cells.is_word, row.cells))
     if delimiter == " " and words > 1 and len(row.cells) not in (width, width - 1):
         return True
-    return words == _filled(row) and (
-        words == 1 < width - 1
-        or words < width - 1
-        or len(row.cells) > width
-        or (words == 1 < width and bool(row.cells[0]))
-    )
+    # A header may leave one cell empty, above a column of names.
+    return words == _filled(row) and (words < width - 1 or (words == 1 < width and bool(row.cells[0])))
 
 
 def _table_rows(parsed: tables.Parsed) -> tuple[list[Row], list[int]]:
@@ -189,7 +185,7 @@ def _table_rows(parsed: tables.Parsed) -> tuple[list[Row], list[int]]:
     ):
         start += 1
     stop = len(rows)
-    # A note under the table counts as one only past an empty row; right under it, it may be a row that lacks its values.
+    # A note must follow an empty row: right under the table it may be a row that lacks its values.
     for index in reversed(range(start + 1, len(rows))):
         if not _is_title(rows[index], width, parsed.delimiter):
             break

@@ -48,21 +48,22 @@ def require_file(path: Path, limit: int = MAX_BYTES) -> None:
 def decode(path: Path, encoding: str | None = None, *, option: str = "--encoding") -> str:
     """Returns a file's text, with `\\n` for every line ending. `option` is how the user can name an encoding."""
     require_file(path)
+    encodings = [encoding] if encoding else ["utf_8", "utf_16", "cp1252"]
     try:
-        match = charset_normalizer.from_path(
-            path, cp_isolation=[encoding] if encoding else ["utf_8", "utf_16", "cp1252"]
-        )
+        # A table of numbers looks like noise to the default threshold.
+        matches = charset_normalizer.from_path(path, cp_isolation=encodings, threshold=10)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    if (best := match.best()) is None:
+    # Valid UTF-8 is no accident, though a short file may score better as Windows-1252.
+    if (best := min(matches, key=lambda match: "utf_8" not in match.could_be_from_charset, default=None)) is None:
         raise InputError(
             f"{path} is not text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}. Save it as UTF-8, or give {option}."
         )
-    return re.sub(r"\r\n?", "\n", str(best).removeprefix("\ufeff"))
+    return re.sub(r"\r\n?", "\n", str(best).removeprefix("\ufeff").replace("\0", ""))
 
 
-def parse(path: Path, text: str, delimiters: Sequence[str]) -> Parsed:
-    """Splits the text of `path` at one of `delimiters`."""
+def parse(path: Path, text: str, delimiters: Sequence[str], quotes: bool | None = None) -> Parsed:
+    """Splits the text of `path` at one of `delimiters`. `quotes` says whether cells are quoted, if that is known."""
     text = _SEPARATOR_HINT.sub("", text)
     if not text.strip():
         raise InputError(f"{path} holds no rows.")
@@ -70,7 +71,7 @@ def parse(path: Path, text: str, delimiters: Sequence[str]) -> Parsed:
     if dialect is None:
         raise InputError(f"Cannot tell what separates the cells of {path}. Save it as CSV, or name its delimiter.")
     # Tables quote with " or not at all, and double it to escape it. Apostrophes and backslashes are text.
-    dialect.quotechar, dialect.escapechar = '"' if dialect.quotechar == '"' else "", ""
+    dialect.quotechar, dialect.escapechar = '"' if (dialect.quotechar == '"' if quotes is None else quotes) else "", ""
     try:
         records = list(clevercsv.reader(io.StringIO(text), dialect))
     except clevercsv.Error as error:

@@ -65,11 +65,21 @@ def _npy_weights(path: Path) -> np.ndarray:
 
 
 def _holds_names(sheet: Sheet, index: int) -> bool:
-    if index + 1 >= sheet.width:
+    if sheet.width == 1:
         return False
     is_called_so = sheet.header is not None and re.fullmatch(_TASK_NAMES, sheet.header[index], re.I)
     column = sheet.column(index)
     return bool(is_called_so) or (not any(map(cells.is_number, column)) and any(map(cells.is_word, column)))
+
+
+def _label_columns(sheet: Sheet) -> list[int]:
+    """Returns the columns of row numbers and of names, the names last. They come first, or names end the table."""
+    if _holds_names(sheet, 0) and any(map(cells.is_word, sheet.column(0))):
+        return [0]
+    leading = [0] if _holds_names(sheet, 0) or sheet.starts_with_row_numbers() else []
+    # In a single row, a word at the end is more likely a slip than a name.
+    places = (len(leading), sheet.width - 1)[: len(sheet.rows)]
+    return leading + [index for index in places if _holds_names(sheet, index)][:1]
 
 
 def _read_weights(path: Path, source: TaskSource, noise_std: Sequence[float] | float) -> NamedTasks:
@@ -78,12 +88,11 @@ def _read_weights(path: Path, source: TaskSource, noise_std: Sequence[float] | f
         weights = _npy_weights(path)
     else:
         sheet = read_sheet(path, source)
-        labels = 0 if source.row_names is False else int(_holds_names(sheet, 0) or sheet.starts_with_row_numbers())
-        labels += labels and _holds_names(sheet, 1) and not any(map(cells.is_word, sheet.column(0)))
-        _check_size(path, len(sheet.rows), sheet.width - labels)
-        weights, skipped = sheet.numbers(range(labels, sheet.width)), list(sheet.skipped)
-        names = sheet.column(labels - 1) if labels else None
-        skipped += [f"names or row numbers (column {index + 1})" for index in range(labels)]
+        labels = [] if source.row_names is False else _label_columns(sheet)
+        _check_size(path, len(sheet.rows), sheet.width - len(labels))
+        weights = sheet.numbers([index for index in range(sheet.width) if index not in labels])
+        names = sheet.column(labels[-1]) if labels else None
+        skipped = [*sheet.skipped, *(f"names or row numbers (column {index + 1})" for index in labels)]
     _check_size(path, *weights.shape)
     summary = f"Read {len(weights)} tasks of {weights.shape[1]} weights from {path}.{_skipped(skipped)}"
     shown = tuple(" ".join(name.split()) or f"task {index}" for index, name in enumerate(names or [""] * len(weights)))

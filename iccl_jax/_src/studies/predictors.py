@@ -187,7 +187,10 @@ def _finding(dataset: xr.Dataset) -> str:
         misses = [_within(dataset, name, predictor)[1]["miss"] for name in _LAYOUTS]
         return f"{min(misses):.0%} to {max(misses):.0%}"
 
-    return f"The one-layer theory misses three trained GPT-2s' errors by {span('one_layer')}. A kernel, measured once for each, misses by {span('kernel')}."
+    return (
+        f"The one-layer theory misses three trained GPT-2s' errors by {span('one_layer')}. A kernel, measured once "
+        f"for each, misses by {span('kernel')}."
+    )
 
 
 STUDY = Study(

@@ -13,7 +13,7 @@ _MAX_CURVES = 7
 
 
 class Tally(NamedTuple):
-    """Each field but `count` is `[metrics, learners, degrees, M, columns]`; the last column is the sum over positions."""
+    """Each field but `count` is `[metrics, learners, degrees, M, columns]`; the last column sums the positions."""
 
     count: Any
     mean: np.ndarray

@@ -101,7 +101,7 @@ def train_layer(
 ) -> LayerWeights:
     """Trains every entry of the literal layer from W and V on sampled prompts, by SGD with momentum.
 
-    The rate falls linearly to 0. Its default suits a covariance with eigenvalues near 1; one that is too high gives NaN.
+    The rate falls linearly to 0. Its default suits a covariance with eigenvalues near 1.
     """
     start = LayerWeights(*checks.layer_matrices(w=w, v=v))
     matrix = checks.symmetric_matrix("covariance", covariance, len(start.w) - 1, start.w.dtype)

@@ -43,10 +43,11 @@ def without_model(**settings):
         ("a.csv", "My data\n\n" + ROWS.astype({"label": float}).to_csv(index=False), BY_NAME),
         ("a.csv", ROWS.to_csv(index=False, header=False, quoting=csv.QUOTE_ALL), BY_NUMBER),
         ("a.tsv", ROWS.to_csv(index=False, sep="\t", quoting=csv.QUOTE_NONE).encode("utf-16"), BY_NAME),
+        ("a.csv", ROWS.to_csv(lineterminator=",\n").replace(",\n", "\n", 1), BY_NAME),
         ("a.jsonl", ROWS.to_json(orient="records", lines=True), BY_NAME),
         ("a.parquet", ROWS.to_parquet(), BY_NAME),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_every_format_gives_the_same_rows(tmp_path, name, content, columns):
     rows = read_task_file(task_file(tmp_path, name, content, columns)).tasks[0].train
@@ -139,6 +140,7 @@ def test_more_rows_than_there_are_is_refused(settings):
     ("output", "predicted", "outcome"),
     [
         (" not spam.", "Not spam", "wrong_label"),
+        (" **Not**-spam", "Not spam", "wrong_label"),
         (" Spam\nLabel: Not spam", "Spam", "correct"),
         (" Sports, or spam", "Sport", "other_task"),
         (" Technology", "Science", "other_task"),

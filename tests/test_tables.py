@@ -31,6 +31,9 @@ def read(tmp_path, content, kind="weights", **options):
         "Weights of run 3,,,\n,,,\n" + NAMED + "\nSource: our own\n",
         "sep=;\n" + NAMED.replace(",", ";"),
         NAMED.encode("cp1252"),
+        NAMED.replace("a,b,c", "2019,2020,2021"),
+        pd.DataFrame(WEIGHTS, list("xyz"), [10, 20, 30]).to_csv(),
+        pd.DataFrame(WEIGHTS, columns=list("abc")).rename_axis("Unnamed: 0").reset_index().to_csv(),
         NAMED.replace("-", "\u2212"),
         pd.DataFrame(WEIGHTS, columns=list("abc")).assign(name=list("xyz")).to_csv(),
         NAMED.replace(",", "\t").encode("utf-16"),
@@ -61,6 +64,7 @@ def test_names_and_what_was_skipped(tmp_path):
         (CLEAN + "1.25,3.0,-1.375\n", "totals_row", True, WEIGHTS),
         (NAMED + "Total,1.25,3.0,-1.375\n", "totals_row", True, WEIGHTS),
         (CLEAN.replace(",", " ").replace(".", ","), "decimal", "comma", WEIGHTS),
+        ("0.12,0.33\n0.25,0.14\n0.38,0.46\n", "totals_row", True, np.float32([[0.12, 0.33], [0.25, 0.14]])),
         ("0,5\n1,25\n", "decimal", "comma", [[0.5], [1.25]]),
         ("0,5\n1,25\n", "delimiter", "comma", [[0, 5], [1, 25]]),
         ('"1,234.5",2\n3,4\n', "decimal", "point", [[1234.5, 2], [3, 4]]),
@@ -83,6 +87,14 @@ def test_a_bad_cell_names_its_row_and_column(tmp_path, cell, good, row, column):
         read(tmp_path, CLEAN.replace(good, cell, 1))
 
 
+@pytest.mark.parametrize(
+    "content", ["NA,0,1\n2.5,1.5,0.25\n", "A,x,NA\nB,0.5,1.5\n", "New York 0.5 1.5\nRome 2.5 3.5\nOslo 1.5 0.5\n"]
+)
+def test_a_flawed_first_row_is_never_skipped(tmp_path, content):
+    with pytest.raises(ValueError, match="row"):
+        read(tmp_path, content)
+
+
 def test_size_and_encoding(tmp_path):
     with (tmp_path / "big.csv").open("wb") as file:
         file.truncate(2**30)
@@ -98,6 +110,13 @@ def test_examples_are_fitted_whatever_the_columns_order(tmp_path, rng):
         np.testing.assert_allclose(read(tmp_path, content, "data").tasks.weights, WEIGHTS, atol=1e-6)
     with pytest.raises(ValueError, match=r"row 2, column 5 \(y\): the value is missing"):
         read(tmp_path, table[["task", *"abcy"]].assign(y=None).to_csv(index=False), "data")
+    assert read(tmp_path, table.rename(columns={"task": "id"})[["id", *"abcy"]].to_csv(index=False), "data").names == (
+        "0",
+        "1",
+        "2",
+    )
+    whole = table.assign(a=rng.permutation(90) + 5, id=range(90))
+    assert read(tmp_path, whole.to_csv(index=False), "data").tasks.dims == 3
     with pytest.raises(ValueError, match="singular"):
         read(tmp_path, table.assign(c=table.a + table.b).to_csv(), "data")
     with pytest.warns(iccl.DataWarning, match="second moments"):

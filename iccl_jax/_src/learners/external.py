@@ -17,7 +17,7 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.learners.interface import checked_prompts
 from iccl_jax._src.tasks.prompts import MAX_POINTS
 
-_TOLERANCE = 1e-3
+_TOLERANCE, _CHECKED_POINTS = 1e-3, 8
 
 
 def _with_tensors(function: Any, xs: np.ndarray, ys: np.ndarray) -> Any:
@@ -59,21 +59,27 @@ class _Host:
         xs, ys = (generator.normal(size=shape).astype(dtype) for shape in ((batch, points, dims), (batch, points)))
         try:
             shape = self._first_call(xs, ys).shape
-        except (ValueError, RuntimeError, IndexError) as error:
+            self._only_last = shape != ys.shape if points > 1 else self._only_last or len(shape) == 1
+            if self._only_last:
+                self._call(xs[:, :2], ys[:, :2])
+        except (TypeError, ValueError, RuntimeError, IndexError) as error:
             raise InputError(
-                f"The function failed on xs of shape {xs.shape}: {error}. Check its dims and length."
+                f"The function failed on xs of shape {xs.shape}, or on its first points: {error}. It must take (xs, "
+                "ys) of any length, and return one array."
             ) from error
         if shape not in (ys.shape, (batch,), (batch, 1)):
             raise InputError(
                 f"The function must return {ys.shape}, or ({batch},) for the last query only, not {shape}."
             )
-        self._only_last = shape != ys.shape
-        for position in sorted({0, points // 2, points - 1}) if not self._only_last else [points - 1]:
+        ends = [position for position in range(points) if position < _CHECKED_POINTS or position >= points - 2]
+        for position in ends[-1:] if self._only_last else {*ends, points // 2}:
             self._check_causal(xs, ys, position)
 
     def _check_causal(self, xs: np.ndarray, ys: np.ndarray, position: int) -> None:
         def first_row(xs: np.ndarray, ys: np.ndarray) -> float:
-            return float(self._call(xs, ys).reshape(len(xs), -1)[0, -1 if self._only_last else position])
+            return float(
+                self._at(xs, ys, position, xs[:, position])[0] if self._only_last else self._call(xs, ys)[0, position]
+            )
 
         expected, index = first_row(xs, ys), np.arange(xs.shape[1])
         if not np.isfinite(expected):

@@ -1,6 +1,7 @@
 """What every way of running a language model offers, and how prompts become strings and tokens."""
 
 import dataclasses
+import datetime
 import json
 import re
 import typing
@@ -14,6 +15,8 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.extras import optional_module
 from iccl_jax._src.llm.template import Message, plain_text
 
+# Some chat templates print the date, which must not change a run's prompts from one day to the next.
+_TODAY = datetime.date(2026, 1, 1)
 _LINE_AFTER_TEXT = re.compile(r"\s*\S[^\n]*(?=\n)")
 
 
@@ -88,7 +91,9 @@ class Encoder:
         if not self.tokenizer.chat_template:
             raise InputError("This model has no chat template. Drop --chat_template and chat_turns.")
         try:
-            return self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+            return self.tokenizer.apply_chat_template(
+                chat, tokenize=False, add_generation_prompt=True, strftime_now=_TODAY.strftime
+            )
         except jinja2.TemplateError as error:
             raise InputError(f"The model's chat template refuses the prompt: {error}. Change [prompt].") from error
 

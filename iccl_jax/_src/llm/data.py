@@ -28,6 +28,7 @@ class Source:
 
     path: Path | None
     dataset: str | None
+    subset: str | None
     split: str
     text: tuple[str | int, ...]
     label: str | int
@@ -45,10 +46,15 @@ def label_key(value: Any) -> str:
     return str(int(number)) if number.is_integer() and abs(number) < 2**53 else text
 
 
-def _hub_files(dataset: str, split: str) -> list[Path]:
+def _hub_files(dataset: str, subset: str | None, split: str) -> list[Path]:
     hub = optional_module("huggingface_hub", "llm")
     try:
-        patterns = [f"data/{split}-*.parquet", f"plain_text/{split}-*.parquet"]
+        patterns = (
+            [f"{subset}/{split}-*.parquet"]
+            if subset
+            else [f"{top}/{split}-*.parquet" for top in ("data", "plain_text")]
+        )
+        patterns += [] if subset else [f"{split}.{extension}" for extension in ("csv", "tsv", "jsonl", "parquet")]
         folder = Path(hub.snapshot_download(dataset, repo_type="dataset", allow_patterns=patterns))
     except (OSError, ValueError) as error:
         raise InputError(
@@ -57,7 +63,9 @@ def _hub_files(dataset: str, split: str) -> list[Path]:
         ) from error
     paths = sorted(path for pattern in patterns for path in folder.glob(pattern))
     if not paths:
-        raise InputError(f"The data set {dataset} has no file {patterns[0]}. Check the split, or give a file's path.")
+        raise InputError(
+            f"The data set {dataset} has no file {patterns[0]}. Check split and subset, or give a file's path."
+        )
     return paths
 
 
@@ -98,6 +106,8 @@ def _has_header(path: Path, source: Source, first: Row) -> bool:
     settle = "Set header = true or header = false."
     if first.cells == [str(number) for number in range(len(first.cells))]:
         return True
+    if any(cell.casefold() in ("text", "sentence") for cell in first.cells):
+        return True
     if label in source.labels or not re.search("[^\\W\\d]", label):
         return False
     if re.fullmatch(r"(labels?|class|category|target|y)\b.*", label) or first.cells[0] == "":
@@ -107,7 +117,8 @@ def _has_header(path: Path, source: Source, first: Row) -> bool:
 
 def _delimited(path: Path, text: str, source: Source) -> tuple[list[str] | None, list[Row]]:
     delimiters = tables.DELIMITERS[source.delimiter] if source.delimiter else ",;\t"
-    rows = tables.parse(path, text, delimiters, source.quotes).rows
+    parsed = tables.parse(path, text, delimiters, source.quotes)
+    rows, delimiter = parsed.rows, parsed.delimiter
     # A title fills one cell, where a text and its label need two.
     start = next((i for i, row in enumerate(rows[:_MAX_TITLE_ROWS]) if sum(map(bool, row.cells)) > 1), None)
     if start is None:
@@ -115,9 +126,19 @@ def _delimited(path: Path, text: str, source: Source) -> tuple[list[str] | None,
     has_header = _has_header(path, source, rows[start])
     header, body = (rows[start].cells, rows[start + 1 :]) if has_header else (None, rows)
     width = len(rows[start].cells)
-    if header and body and all(len(row.cells) == width + 1 and row.cells[0].isdigit() for row in body):
+    if (
+        header
+        and body
+        and all(len(row.cells) == width + 1 and row.cells[-1] and row.cells[0].isdigit() for row in body)
+    ):
         return ["", *header], body  # R leaves its column of row names unnamed.
     for row in body:
+        # A swallowed row leaves a delimiter and a label at the end of a line within one cell.
+        ends = (line.rpartition(delimiter) for cell in row.cells for line in cell.split("\n")[:-1])
+        if source.quotes is None and any(found and label_key(last) in source.labels for _, found, last in ends):
+            raise InputError(
+                f"{path}, row {row.number}: a stray quote may have joined rows. Set quotes = true or false."
+            )
         if any(row.cells[width:]):
             raise InputError(
                 f"{path}, row {row.number}, has {len(row.cells)} cells, but row {rows[start].number} has {width}. "
@@ -158,5 +179,5 @@ def _read_file(path: Path, source: Source) -> list[Example]:
 
 def read_examples(source: Source) -> tuple[Example, ...]:
     """Returns the rows in their order, each text on one line."""
-    paths = [source.path] if source.path else _hub_files(str(source.dataset), source.split)
+    paths = [source.path] if source.path else _hub_files(str(source.dataset), source.subset, source.split)
     return tuple(example for path in paths for example in _read_file(path, source))

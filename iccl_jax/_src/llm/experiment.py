@@ -70,10 +70,12 @@ class Experiment:
             return server.ServerModel(self.settings, runtime, is_chat=self.encoder.is_chat)
         return optional_module("iccl_jax._src.llm.local", "llm").LocalModel(self.settings, runtime, self.encoder)
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self, runtime: LLMRuntime) -> dict[str, Any]:
         """Returns all that must be the same when a run resumes. The data count by content, not by where they lie."""
         content = json.dumps([as_json(self.task_file.template), *map(vars, self.task_file.tasks)])
         stored = {name: value for name, value in as_json(self.settings).items() if name != "tasks"}
+        if not self.settings.server:
+            stored["dtype"] = optional_module("iccl_jax._src.llm.local", "llm").chosen_dtype(self.settings, runtime)
         return stored | {
             "data_fingerprint": hashlib.sha256(content.encode()).hexdigest()[:16],
             "model_fingerprint": None if self.settings.server else _model_fingerprint(self.settings.model),

@@ -26,7 +26,9 @@ def _word_pattern(word: str) -> str:
     """Matches a whole word, or the start of one if it is long enough: Sports counts as Sport, but Note not as No."""
     start = r"(?<![A-Za-z0-9])" if word[0].isascii() and word[0].isalnum() else ""
     end = r"(?![A-Za-z0-9])" if word[-1].isascii() and (len(word) < 4 or word[-1].isdigit()) else ""
-    return start + r"\s+".join(map(re.escape, word.split())) + end
+    pattern = start + r"[\s_*-]*".join(map(re.escape, re.split(r"(?<=\w)[\s_-]+(?=\w)", word))) + end
+    # The label A is not the article a.
+    return pattern if len(word) == 1 else f"(?i:{pattern})"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,7 +39,7 @@ class Grader:
     @functools.cached_property
     def _patterns(self) -> list[tuple[int, str, re.Pattern[str]]]:
         return [
-            (index, label, re.compile(_word_pattern(word), re.IGNORECASE))
+            (index, label, re.compile(_word_pattern(word)))
             for index, task in enumerate(self.tasks)
             for label, words in task.words.items()
             for word in words

@@ -24,14 +24,20 @@ def _device(name: str | None) -> torch.device:
     return device
 
 
+def chosen_dtype(settings: LLMSettings, runtime: LLMRuntime) -> str:
+    """`auto` is left only where it means the model's own."""
+    return "float32" if settings.dtype == "auto" and _device(runtime.device).type == "cpu" else settings.dtype
+
+
 class LocalModel:
     """Decodes greedily from the raw logits, so a model's own sampling and repetition penalty play no part."""
 
     def __init__(self, settings: LLMSettings, runtime: LLMRuntime, encoder: Encoder) -> None:
         device = _device(runtime.device)
-        dtype = "float32" if settings.dtype == "auto" and device.type == "cpu" else settings.dtype
         transformers.utils.logging.disable_progress_bar()
-        model = pretrained("AutoModelForCausalLM", settings.model, dtype=dtype).to(device).eval()
+        model = (
+            pretrained("AutoModelForCausalLM", settings.model, dtype=chosen_dtype(settings, runtime)).to(device).eval()
+        )
         self._settings, self._encoder, self._batch_size = settings, encoder, runtime.batch_size
         ends = model.generation_config.eos_token_id
         self._ends = {encoder.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}

@@ -26,9 +26,9 @@ _CONDITIONS = (
 )
 _CONTROLS = (
     "same_length fills the other tasks' blocks with more of the asked task, so `interference` is free of the prompt's "
-    "length. no_header drops the heading before the final query. no_demonstrations and shuffled_labels change the task "
-    "alone. reminded_k puts k fresh examples before the final query, and unseen_k does so without the task's first "
-    "block: only their gap is memory."
+    "length. no_header drops the heading before the final query. no_demonstrations and shuffled_labels (from M = 2) "
+    "change the task alone. reminded_k puts k fresh examples before the final query, and unseen_k does so without the "
+    "task's first block: only their gap is memory."
 )
 _DIAGNOSIS = (
     "Counts of queries. Likelihood scoring picks among the task's own labels, so it also counts where another task's "
@@ -72,7 +72,8 @@ def control_tables(summary: pd.DataFrame) -> list[Table]:
         ["scoring", "examples"], sort=False
     ):
         groups = part.groupby(["quantity", "condition"], sort=False)
-        rows = [[*names, *map(_shown, cells.itertuples())] for names, cells in groups]
+        shown = {names: {row.task: _shown(row) for row in cells.itertuples()} for names, cells in groups}
+        rows = [[*names, *(own.get(task, "n/a") for task in part.task.unique())] for names, own in shown.items()]
         tables.append(Table(f"M = {examples}, by {scoring}", ["Quantity", "Condition", *part.task.unique()], rows))
     return tables
 

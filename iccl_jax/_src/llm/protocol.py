@@ -113,7 +113,9 @@ class Protocol:
             "shuffled_labels": lambda: ([self._with_shuffled_labels(first, draw)], asked_first),
         }
         for name in self.settings.controls:
-            yield name, *controls[name]()
+            # With a single label among the demonstrations there is nothing to shuffle.
+            if name != "shuffled_labels" or self._count(task, examples) > 1:
+                yield name, *controls[name]()
         for count in self.settings.reminders:
             reminder = self._block(task, task + 1, draw, count, len(own.examples))
             yield f"reminded_{count}", blocks, reminder

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +18,8 @@ from iccl_jax._src.llm.settings import LLMRuntime, LLMSettings
 from iccl_jax._src.storage import files
 
 
-def dry_run(settings: LLMSettings) -> Iterator[str]:
-    """Yields the run's totals, and then the first prompt of each task, condition and M. No model is loaded."""
+def preview_llm(settings: LLMSettings) -> str:
+    """Returns a run's totals, and then the first prompt of each task, condition and M. No model is loaded."""
     experiment = prepare(settings)
     lengths: dict[bytes, int] = {}
     shown: dict[str, tuple[int, str]] = {}
@@ -34,13 +33,14 @@ def dry_run(settings: LLMSettings) -> Iterator[str]:
             shown.setdefault(f"{title.strip()}, M = {group.examples}", (sizes[0], prompts[0]))
     unit = experiment.encoder.unit
     each = len(experiment.candidates) + ("generation" in settings.scoring) if settings.server else 1
-    yield (
+    totals = (
         f"{len(lengths):,} different prompts make {each * len(lengths):,} requests, of "
         f"{each * sum(lengths.values()):,} {unit} in all before any prefix is shared. The longest has "
         f"{max(lengths.values()):,} {unit}." + (" Give --tokenizer to count tokens." if unit != "tokens" else "")
     )
-    for title, (size, prompt) in shown.items():
-        yield f"\n===== {title}: {size:,} {unit} =====\n{prompt}"
+    return "\n\n".join(
+        [totals, *(f"===== {title}: {size:,} {unit} =====\n{text}" for title, (size, text) in shown.items())]
+    )
 
 
 def _outcomes(experiment: Experiment, folder: Path) -> xr.Dataset:
@@ -104,18 +104,22 @@ def evaluate_llm(out: str | os.PathLike, settings: LLMSettings, runtime: LLMRunt
         settings: The model, the tasks and the conditions.
         runtime: The device and the batch size, or how a server is asked.
     """
-    folder, experiment = Path(out).expanduser(), prepare(settings)
+    folder, experiment, runtime = Path(out).expanduser(), prepare(settings), runtime or LLMRuntime()
     groups = [*experiment.groups(), *experiment.protocol.order_groups(experiment.orders[:1], confirm=True)]
     sized = (pair for _, prompts, sizes in experiment.measured(groups) for pair in zip(sizes, prompts, strict=True))
-    longest, identity = max(sized)[1], experiment.identity()
+    longest, identity = max(sized)[1], experiment.identity(runtime)
     if experiment.protocol.draws < settings.draws:
         note(f"Each draw needs a query of its own, so there are only {experiment.protocol.draws} draws.")
+    if experiment.context_tokens is None:
+        note(
+            "The model's context is unknown, so no prompt is checked against it. Give --tokenizer or --context_tokens."
+        )
     with files.owned_folder(folder, "llm") as manifest:
         if manifest is not None and any(journal.read(folder)):
             files.require_same_settings(folder, manifest["settings"], identity)
         else:
             files.write_manifest(folder, "llm", identity, tasks=settings.tasks)
-        answering = Answering(experiment, runtime or LLMRuntime(), folder)
+        answering = Answering(experiment, runtime, folder)
         if settings.server:
             answering.try_first(longest)
         answering.complete(experiment.groups())

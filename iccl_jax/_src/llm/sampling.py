@@ -18,7 +18,11 @@ def lot(*parts: object) -> bytes:
 
 
 def _distinct(examples: Iterable[Example]) -> list[Example]:
-    return list({example.text.casefold(): example for example in sorted(examples)}.values())
+    """Keeps each text once. One that comes with two labels has no right answer, and is left out."""
+    by_text: dict[str, list[Example]] = {}
+    for example in sorted(examples):
+        by_text.setdefault(example.text.casefold(), []).append(example)
+    return [same[-1] for same in by_text.values() if len({example.label for example in same}) == 1]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,6 +22,8 @@ class ServerModel:
         if is_chat and "likelihood" in settings.scoring:
             raise InputError(_CANNOT_SCORE.format("the chat endpoint gives no probabilities for a given answer"))
         self._settings, self._concurrency, self._is_chat = settings, runtime.concurrency, is_chat
+        if not os.environ.get("OPENAI_API_KEY", "").isascii():
+            raise InputError("OPENAI_API_KEY holds characters that no key has, such as curly quotes. Set it again.")
         self._client = openai.OpenAI(
             base_url=settings.server,
             api_key=os.environ.get("OPENAI_API_KEY", "").strip() or _NO_KEY,
@@ -44,6 +46,8 @@ class ServerModel:
         try:
             found = self._ask(prompt + candidate, max_tokens=1, echo=True, logprobs=1).logprobs
         except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
+            # If the prompt itself is what the server refuses, this raises its own error.
+            self._ask(prompt + candidate, max_tokens=1)
             raise InputError(_CANNOT_SCORE.format(self._without_key(error))) from None
         tokens, values = getattr(found, "tokens", None) or [], getattr(found, "token_logprobs", None) or []
         # Counted from the end, since servers differ on whether offsets count a start token. One new token may follow.

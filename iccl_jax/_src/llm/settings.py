@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-import urllib.parse
+import re
 from typing import Any
 
 from iccl_jax._src.base import checks
@@ -10,6 +10,8 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.settings import setting
 from iccl_jax._src.tasks.orders import ORDERS_HELP
 
+# No user name and no query, either of which could hold a key that would then be stored.
+_ADDRESS = re.compile(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/[^\s?#]*)?")
 SCORINGS = ("likelihood", "generation")
 CONTROLS = ("same_length", "no_header", "no_demonstrations", "shuffled_labels")
 
@@ -68,15 +70,8 @@ class LLMSettings:
         checks.one_of("dtype", self.dtype, ("auto", "float32", "bfloat16", "float16"))
         if self.server is None and self.tokenizer is not None:
             raise InputError("tokenizer applies only with a server: a local model brings its own.")
-        if self.server is not None:
-            address = urllib.parse.urlsplit(self.server)
-            if (
-                address.scheme not in ("http", "https")
-                or not address.hostname
-                or "@" in address.netloc
-                or address.query
-            ):
-                raise InputError("server must look like http://127.0.0.1:8000/v1. A key goes into OPENAI_API_KEY.")
+        if self.server is not None and not _ADDRESS.fullmatch(self.server):
+            raise InputError("server must look like http://127.0.0.1:8000/v1. A key goes into OPENAI_API_KEY.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -25,7 +25,7 @@ _SOURCE_KEYS = {
     "encoding": (str,),
     "delimiter": (str,),
 }
-_SPLIT_KEYS = _SOURCE_KEYS | {"path": (str,), "dataset": (str,), "split": (str,)}
+_SPLIT_KEYS = _SOURCE_KEYS | {"path": (str,), "dataset": (str,), "subset": (str,), "split": (str,)}
 _TASK_KEYS = _SOURCE_KEYS | {
     "name": (str,),
     "train": (str, dict),
@@ -112,7 +112,7 @@ def _source(where: str, folder: Path, task: dict[str, Any], role: str) -> Source
         text=text,
         label=entry["label"],
         labels=_labels(where, entry["labels"]),
-        **{key: entry.get(key) for key in ("dataset", "header", "quotes", "encoding", "delimiter")},
+        **{key: entry.get(key) for key in ("dataset", "subset", "header", "quotes", "encoding", "delimiter")},
     )
 
 
@@ -158,7 +158,7 @@ def read_task_file(name_or_path: str | os.PathLike) -> TaskFile:
         presets = {f"iccl:{preset.stem}": preset for preset in sorted(_PRESETS.glob("*.toml"))}
         path = presets[checks.one_of("A built-in task file", os.fspath(name_or_path), presets)]
     try:
-        content = tomllib.loads(tables.decode(path, option="it again"))
+        content = tomllib.loads(tables.decode(path, option="plain letters"))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}. Use straight quotes, and / in paths.") from error
     if isinstance(content.get("task"), dict) or not content.get("task"):

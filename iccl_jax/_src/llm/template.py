@@ -62,9 +62,7 @@ class Template:
 
     def as_text(self, text: str, control_tokens: tuple[str, ...] = ()) -> str:
         """Breaks up whatever in a one-line text would read as a part of the prompt or as a control token."""
-        return _markers(self.example, control_tokens).sub(
-            lambda found: f"{found[0][:-1]} -" if found[0].endswith(":") else f"{found[0][0]} {found[0][1:]}", text
-        )
+        return _markers(self.example + self.separator, control_tokens).sub(_broken_up, text)
 
     def _opening(self, block: Block) -> str:
         if block.number is None:
@@ -89,11 +87,20 @@ class Template:
 
 
 @functools.lru_cache(maxsize=8)
-def _markers(example: str, control_tokens: tuple[str, ...]) -> re.Pattern[str]:
-    literals = [line.strip() for piece in _FIELD.split(example)[::2] for line in piece.splitlines()]
-    words = sorted({word for word in (*literals, *control_tokens) if len(word.strip()) > 1}, key=len, reverse=True)
-    escaped = [(r"\b" if word[0].isalnum() else "") + re.escape(word) for word in words]
-    return re.compile("|".join([*escaped, _CONTROL_TOKENS]), re.IGNORECASE)
+def _markers(pattern: str, control_tokens: tuple[str, ...]) -> re.Pattern[str]:
+    """Matches the signs that structure a prompt. Plain words are left alone: on one line they forge nothing."""
+    literals = [line.strip() for piece in _FIELD.split(pattern)[::2] for line in piece.splitlines()]
+    is_one_line = "\n" not in pattern
+    signs = {word for word in literals if re.search(r"[^\w\s]", word) and (len(word) > 1 or is_one_line)}
+    longest_first = sorted({*signs, *filter(str.strip, control_tokens)}, key=len, reverse=True)
+    # Inside a word, as in "context:", a marker is only text.
+    escaped = [rf"{re.escape(word)}|(?<![a-zA-Z])(?i:{re.escape(word)})" for word in longest_first]
+    return re.compile("|".join([*escaped, _CONTROL_TOKENS]))
+
+
+def _broken_up(found: re.Match[str]) -> str:
+    sign = found[0]
+    return " " if len(sign) == 1 else f"{sign[:-1]} -" if sign.endswith(":") else f"{sign[0]} {sign[1:]}"
 
 
 def plain_text(messages: Sequence[Message]) -> str:

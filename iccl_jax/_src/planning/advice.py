@@ -16,6 +16,7 @@ from iccl_jax._src.planning.costs import Problem, checked_problem
 from iccl_jax._src.planning.order import extreme_orders, order_matters
 from iccl_jax._src.storage.task_tables import NamedTasks, TaskSource, read_tasks
 from iccl_jax._src.theory.kernel import Kernel
+from iccl_jax._src.theory.one_layer import one_layer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -115,9 +116,11 @@ def _trial(settings: PlanSettings, problem: Problem, model: Any, order: np.ndarr
     from iccl_jax._src.planning.confirmation import candidate_layouts, try_layouts
 
     past_queries = problem.predictor.past_queries
-    layer = choose_predictor(None, train_length=None, decay=None, past_queries=past_queries, dims=problem.tasks.dims)
+    # A kernel knows only its own split, so there the layer proposes another.
+    layer = one_layer(train_length=2 * problem.tasks.dims, past_queries=past_queries)
+    proposer = layer if isinstance(problem.predictor, Kernel) else problem.predictor
     objective = "final_error" if problem.objective == "final_error" else "generalization"
-    split = best_split(problem.tasks[order], int(problem.counts.sum()), predictor=layer, objective=objective)
+    split = best_split(problem.tasks[order], int(problem.counts.sum()), predictor=proposer, objective=objective)
     layouts = candidate_layouts(problem.counts, order, split.num_examples, past_queries)
     options = {"objective": problem.objective, "past_queries": past_queries}
     trial = try_layouts(model, problem.tasks, layouts, **options, num_prompts=settings.prompts, seed=settings.seed)

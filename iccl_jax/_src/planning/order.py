@@ -16,6 +16,7 @@ from iccl_jax._src.base.progress import progress
 from iccl_jax._src.planning.costs import Problem, checked_problem
 from iccl_jax._src.tasks.orders import Orders
 from iccl_jax._src.tasks.tasks import Tasks
+from iccl_jax._src.theory.least_squares import PooledLeastSquares
 from iccl_jax._src.theory.predictor import PlacementCost, Predictor
 
 MAX_PROGRAMMED, MAX_ENUMERATED = 22, 8
@@ -127,6 +128,8 @@ def order_matters(problem: Problem) -> bool:
 
 
 def _all_infinite(problem: Problem, order: np.ndarray) -> InputError:
+    if not isinstance(problem.predictor, PooledLeastSquares):
+        return InputError("The errors are too large for floating point. Rescale the weights or the features.")
     position = int(np.isinf(problem.by_position(order)).argmax())
     query = (
         "the final query"
@@ -135,7 +138,9 @@ def _all_infinite(problem: Problem, order: np.ndarray) -> InputError:
     )
     shifts = np.array([sign * step for step in range(1, problem.tasks.dims + 4) for sign in (1, -1)])
     options = problem.counts + shifts[shifts >= 1 - problem.counts.min(), None]
-    nearest = options[np.isfinite(problem.totals(counts=options)).argmax()]
+    rising = np.argsort(problem.counts)
+    works = [np.isfinite(problem.totals(one[None], options)) for one in (problem.given, rising, rising[::-1])]
+    nearest = options[np.any(works, axis=0).argmax()]
     examples = ",".join(f"{count:g}" for count in (nearest if np.ptp(nearest) else nearest[:1]))
     return InputError(
         f"Every order has an infinite error: {query} follows about d = {problem.tasks.dims} points, where least "

@@ -54,7 +54,7 @@ def decimal_mark(path: Path, cells: Iterable[tuple[int, str]], delimiter: str) -
     row, cell = next((pair for pair in marked if not _PLAIN.fullmatch(pair[1])), marked[0])
     raise InputError(
         f"{path}, row {row}: {cell!r} may hold a thousands separator or a decimal mark. Give --decimal=point or "
-        "--decimal=comma; the other mark then separates thousands."
+        "--decimal=comma; the other mark then separates thousands. If the cell is really two, give --delimiter."
     )
 
 

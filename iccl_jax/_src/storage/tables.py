@@ -11,6 +11,7 @@ import charset_normalizer
 import clevercsv
 
 from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.progress import note
 
 MAX_BYTES = 64 * 2**20
 DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "space": " "}
@@ -59,6 +60,8 @@ def decode(path: Path, encoding: str | None = None, *, option: str = "--encoding
         raise InputError(
             f"{path} is not text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}. Save it as UTF-8, or give {option}."
         )
+    if encoding is None and best.could_be_from_charset == ["cp1252"]:
+        note(f"Reading {path} as Windows-1252. If its letters come out wrong, save it as UTF-8, or give {option}.")
     return re.sub(r"\r\n?", "\n", str(best).removeprefix("\ufeff").replace("\0", ""))
 
 

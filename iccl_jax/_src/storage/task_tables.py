@@ -10,12 +10,13 @@ import numpy as np
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.settings import setting
 from iccl_jax._src.storage import cells, tables
+from iccl_jax._src.storage.margins import TASK_NAMES
 from iccl_jax._src.storage.sheets import MAX_BYTES, Sheet, TableFormat, read_sheet
 from iccl_jax._src.tasks.fit import fit_tasks
 from iccl_jax._src.tasks.tasks import Tasks, linear_tasks
 
 _MAX_DIMS, _MAX_TASKS = 4096, 4096
-_TASK_NAMES, _TARGET_NAMES = "task([ _]?(name|id))?|name|group", "y|target|label|response|outcome"
+_TARGET_NAMES = re.compile("y|target|label|response|outcome", re.I)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,21 +66,19 @@ def _npy_weights(path: Path) -> np.ndarray:
 
 
 def _holds_names(sheet: Sheet, index: int) -> bool:
-    if sheet.width == 1:
-        return False
-    is_called_so = sheet.header is not None and re.fullmatch(_TASK_NAMES, sheet.header[index], re.I)
     column = sheet.column(index)
-    return bool(is_called_so) or (not any(map(cells.is_number, column)) and any(map(cells.is_word, column)))
+    if sheet.header and TASK_NAMES.fullmatch(sheet.header[index]):
+        return not any(map(cells.has_fraction, column)) or any(map(cells.is_word, column))
+    return not any(map(cells.is_number, column)) and any(map(cells.is_word, column))
 
 
 def _label_columns(sheet: Sheet) -> list[int]:
-    """Returns the columns of row numbers and of names, the names last. They come first, or names end the table."""
-    if _holds_names(sheet, 0) and any(map(cells.is_word, sheet.column(0))):
-        return [0]
-    leading = [0] if _holds_names(sheet, 0) or sheet.starts_with_row_numbers() else []
+    """Returns the columns of row numbers, and last that of names, which stands first after those or ends the table."""
+    counters = [i for i in range(sheet.width) if not _holds_names(sheet, i) and sheet.counts_rows(i)]
+    others = [index for index in range(sheet.width) if index not in counters]
     # In a single row, a word at the end is more likely a slip than a name.
-    places = (len(leading), sheet.width - 1)[: len(sheet.rows)]
-    return leading + [index for index in places if _holds_names(sheet, index)][:1]
+    places = [others[0], others[-1]][: len(sheet.rows)] if len(others) > 1 else []
+    return counters + [index for index in places if _holds_names(sheet, index)][:1]
 
 
 def _read_weights(path: Path, source: TaskSource, noise_std: Sequence[float] | float) -> NamedTasks:
@@ -99,11 +98,11 @@ def _read_weights(path: Path, source: TaskSource, noise_std: Sequence[float] | f
     return NamedTasks(linear_tasks(weights, noise_std=noise_std), shown, summary)
 
 
-def _data_column(sheet: Sheet, given: str | None, flag: str, usual: str, default: int) -> int:
+def _data_column(sheet: Sheet, given: str | None, flag: str, usual: re.Pattern, default: int) -> int:
     if given is not None:
         by_number = given.isdigit() and given not in (sheet.header or ())
         return tables.find_column(sheet.path, sheet.header, sheet.width, int(given) if by_number else given, flag)
-    found = [index for index, name in enumerate(sheet.header or ()) if re.fullmatch(usual, name, re.I)]
+    found = [index for index, name in enumerate(sheet.header or ()) if usual.fullmatch(name)]
     if len(found) > 1:
         raise InputError(
             f"{sheet.path} has both {sheet.column_name(found[0])} and {sheet.column_name(found[1])}. Give {flag}."
@@ -113,20 +112,17 @@ def _data_column(sheet: Sheet, given: str | None, flag: str, usual: str, default
 
 def _read_data(path: Path, source: TaskSource) -> NamedTasks:
     sheet = read_sheet(path, source)
-    # A column in which no value repeats cannot name the tasks.
-    is_unique = len(set(sheet.column(0))) == len(sheet.rows)
-    is_counting = all(cell.isdigit() for cell in sheet.column(0)) and is_unique
-    first = int(source.row_names if source.row_names is not None else is_counting or sheet.starts_with_row_numbers())
-    columns = list(range(first, sheet.width))
+    counters = [index for index in range(sheet.width) if sheet.counts_rows(index)]
+    columns = [index for index in range(sheet.width) if index not in counters]
+    if len(columns) < 3:
+        raise InputError(f"{path} needs a task column, a feature and a target, but has {len(columns)} columns of data.")
     worded = [index for index in columns if not any(map(cells.is_number, sheet.column(index)))]
-    task = _data_column(sheet, source.task_column, "--task_column", _TASK_NAMES, (worded or columns)[0])
-    others = [index for index in columns if index != task] or [task]
+    task = _data_column(sheet, source.task_column, "--task_column", TASK_NAMES, (worded or columns)[0])
+    others = [index for index in columns if index != task]
     target = _data_column(sheet, source.target_column, "--target_column", _TARGET_NAMES, others[-1])
     features = [index for index in others if index != target]
-    if not features or task == target:
-        raise InputError(
-            f"{path} needs a task column, at least one feature and a target, but has {len(columns)} columns."
-        )
+    if task == target:
+        raise InputError("--task_column and --target_column name the same column.")
     members: dict[str, list[int]] = {}
     for index, row in enumerate(sheet.rows):
         if not row.cells[task]:
@@ -146,7 +142,11 @@ def _read_data(path: Path, source: TaskSource) -> NamedTasks:
         f"Read {len(values):,} examples of {len(members)} tasks from {path}: the task is {sheet.column_name(task)}, "
         f"the target is {sheet.column_name(target)}, and there are {len(features)} features."
     )
-    return NamedTasks(tasks, tuple(members), summary + _skipped([*sheet.skipped, *["row numbers (column 1)"] * first]))
+    return NamedTasks(
+        tasks,
+        tuple(members),
+        summary + _skipped([*sheet.skipped, *(f"row numbers (column {index + 1})" for index in counters)]),
+    )
 
 
 def read_tasks(source: TaskSource, noise_std: Sequence[float] | float | None = None) -> NamedTasks:

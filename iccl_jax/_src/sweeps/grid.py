@@ -101,7 +101,7 @@ class Grid:
                 yield Unit(outer, degrees[first : first + angles], range(start, min(start + span, count), orders))
 
     def predictor_at(self, outer: tuple[int, ...]) -> Predictor:
-        if "forgetting" not in self.metrics or not isinstance(self.settings.predictor, str):
+        if "forgetting" not in self.metrics:
             return self.predictor
         values = {
             name: np.float64(self.axes[name][index]) for name, index in zip(OUTER_AXES[1:], outer[1:], strict=True)
@@ -214,8 +214,8 @@ def make_grid(settings: SweepSettings, learners: Mapping[str, Learner]) -> Grid:
     has_angle = own is None and settings.geometry != "independent"
     defaults = {
         "noise_std": kernel.noise_std if kernel else 0,
-        "train_length": 2 * dims,
-        "decay": 1,
+        "train_length": getattr(settings.predictor, "train_length", 2 * dims),
+        "decay": getattr(settings.predictor, "decay", 1),
         "degrees": np.arange(0, 91, 15) if has_angle else 0,
         "examples": kernel.num_examples[0] if kernel else np.arange(1, 21),
     }

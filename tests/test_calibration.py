@@ -49,11 +49,19 @@ def assert_recovers(kernel, predictor, rng):
 
 def test_it_recovers_the_layers_closed_form(kernel, rng):
     assert_recovers(kernel, iccl.one_layer(train_length=9, decay=0.9, past_queries="labelled"), rng)
+    assert not kernel.corrections.any()
     assert all(miss.value < 2 * miss.noise for miss in kernel.misses)
 
 
 def test_it_recovers_least_squares(rng):
     assert_recovers(iccl.calibrate(iccl.least_squares(), **LAYOUT, num_prompts=4096), iccl.pooled_least_squares(), rng)
+
+
+def test_corrections_follow_a_learner_that_detects_changes():
+    kernel = iccl.calibrate(iccl.change_point(0.05, noise_std=0.3), **LAYOUT, num_prompts=4096)
+    assert kernel.corrections[0, -1].any()
+    assert (kernel.corrections >= 0).all()
+    assert kernel.misses[0].value < 0.1 + kernel.misses[0].noise
 
 
 def test_a_learner_with_a_prior_mean_gets_a_warning():

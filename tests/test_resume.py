@@ -14,7 +14,6 @@ from support import finish, iccl_command, refusal, run_on_two_hosts, start
 
 import iccl_jax as iccl
 from iccl_jax._src.storage import checkpoints, files, logs
-from iccl_jax._src.storage.models import fingerprint
 
 STEPS = 120
 FLAGS = ["--dims=3", "--layers=1", "--width=16", "--batch_size=8", f"--steps={STEPS}", "--checkpoint_every=10"]
@@ -30,6 +29,11 @@ def stopped(folder, number, is_due, status):
         time.sleep(0.002)
     process.send_signal(number)
     return finish(process, status)[1]
+
+
+def weights(folder):
+    model = iccl.load_model(folder)
+    return fingerprint(model, model.dims)
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +57,7 @@ def halfway(interrupted, tmp_path):
 
 
 def assert_same_run(folder, unbroken):
-    assert fingerprint(iccl.load_model(folder)) == fingerprint(iccl.load_model(unbroken))
+    assert weights(folder) == weights(unbroken)
     assert (folder / "loss.csv").read_text() == (unbroken / "loss.csv").read_text()
 
 
@@ -84,7 +88,7 @@ def test_a_damaged_checkpoint_is_named_and_passed_over(halfway, unbroken):
 
 
 def test_a_full_disk_keeps_the_last_checkpoint(halfway, monkeypatch, capsys):
-    before, flush = fingerprint(iccl.load_model(halfway)), files.flush
+    before, flush = weights(halfway), files.flush
 
     def full(path):
         if "checkpoints" in path.parts:
@@ -93,7 +97,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(halfway, monkeypatch, capsys):
 
     monkeypatch.setattr(files, "flush", full)
     assert "No space left" in refusal(capsys, *training(halfway))
-    assert fingerprint(iccl.load_model(halfway)) == before
+    assert weights(halfway) == before
 
 
 def test_other_settings_and_a_second_writer_are_refused(halfway, capsys):

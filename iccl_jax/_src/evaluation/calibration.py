@@ -19,13 +19,15 @@ from iccl_jax._src.base.progress import progress
 from iccl_jax._src.evaluation.errors import prompt_errors
 from iccl_jax._src.evaluation.evaluate import chunk_size
 from iccl_jax._src.evaluation.geometries import held_out_geometries, rotated, varied_weights
+from iccl_jax._src.evaluation.kernel_fit import fitted_arrays
 from iccl_jax._src.learners.interface import Learner, as_pytree, fingerprint
 from iccl_jax._src.tasks.prompts import Layout, prompts_from_keys, sequence_layout
 from iccl_jax._src.tasks.tasks import linear_tasks
-from iccl_jax._src.theory.kernel import CalibrationWarning, Kernel, Miss, gram_features
+from iccl_jax._src.theory.kernel import KERNEL_METRICS, CalibrationWarning, Kernel, Miss
+from iccl_jax._src.theory.predictor import Predictor
 
 MAX_TASKS = 12
-_PROBES, _LARGE_MISS, _FIT_STEPS = 8, 0.15, 4000
+_PROBES, _LARGE_MISS = 8, 0.15
 
 
 @jax.jit
@@ -50,61 +52,18 @@ def errors_on(
     return errors.reshape(*weights.shape[:-2], *errors.shape[1:])
 
 
-def _matrix(coefficients: np.ndarray, size: int) -> np.ndarray:
-    """The inverse of `gram_features`, without the constant."""
-    upper = np.zeros((size, size))
-    upper[np.triu_indices(size)] = coefficients
-    return (upper + upper.T) / np.where(np.eye(size), 2, 2**0.5)
+@jax.jit
+def predicted_errors(predictor: Predictor, weights: Array, noise_std: float, num_examples: Array) -> Array:
+    """The counterpart of `errors_on`, for `[sequences, T, d]` weights."""
+
+    def errors(own: Array) -> Array:
+        tasks = linear_tasks(own, noise_std=noise_std)
+        return jnp.stack([getattr(predictor, name)(tasks, num_examples).total for name in KERNEL_METRICS])
+
+    return jax.vmap(errors)(weights)
 
 
-def _factor(coefficients: np.ndarray, size: int) -> np.ndarray:
-    """Returns F such that F F' is the nearest positive semidefinite matrix."""
-    values, vectors = np.linalg.eigh(_matrix(coefficients[1:], size))
-    return vectors * np.sqrt(np.maximum(values, 0))
-
-
-def _fit(grams: np.ndarray, errors: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-    """Returns c >= 0, the factor of K, and the root of the coefficients' covariance."""
-    size, features = grams.shape[-1], gram_features(grams, np)
-    weights = np.ones(len(errors))
-    for _ in range(2):
-        # A squared error's spread grows with its mean, so prompts with small errors count for more.
-        guess = features @ np.linalg.lstsq(features * weights[:, None], errors * weights)[0]
-        weights = 1 / (np.maximum(guess, 0) + 0.5 * errors.mean() + np.finfo(np.float32).tiny)
-    design, targets = features * weights[:, None], errors * weights
-    normal, inverse = design.T @ design, np.linalg.pinv(design.T @ design, hermitian=True)
-    free = inverse @ design.T @ targets
-    influence = design @ inverse * (targets - design @ free)[:, None]
-
-    def projected(coefficients: np.ndarray) -> np.ndarray:
-        factor = _factor(coefficients, size)
-        return np.append(max(coefficients[0], 0), gram_features(factor @ factor.T, np)[1:])
-
-    # Accelerated projected gradient (Beck and Teboulle 2009), from the unconstrained fit.
-    fit = ahead = projected(free)
-    rate = 1 / np.linalg.norm(normal, 2)
-    for step in range(0 if np.allclose(fit, free, atol=1e-12) else _FIT_STEPS):
-        previous, fit = fit, projected(ahead - rate * normal @ (ahead - free))
-        ahead = fit + step / (step + 3) * (fit - previous)
-    return fit[0], _factor(fit, size), np.linalg.qr(influence).R
-
-
-def _fitted_arrays(weights: np.ndarray, errors: np.ndarray, scale: float) -> dict[str, np.ndarray]:
-    count = weights.shape[1]
-    # In units of the tasks' squared norm the constant and the inner products are of one size.
-    grams, rows, columns = weights @ weights.swapaxes(1, 2) / scale**2, *np.triu_indices(count)
-    constants, factors = np.zeros((2, count)), np.zeros((2, count, count, count))
-    error_factors = np.zeros((2, count, len(rows) + 1, len(rows) + 1))
-    for metric, task in np.ndindex(2, count):
-        seen = count if metric else task + 1
-        constants[metric, task], factor, root = _fit(grams[:, :seen, :seen], errors[:, metric, task])
-        used = np.append(True, columns < seen)
-        factors[metric, task, :seen, :seen] = factor / scale
-        error_factors[metric, task][np.ix_(used, used)] = root / np.append(1, np.full(len(root) - 1, scale**2))
-    return {"constants": constants, "factors": factors, "error_factors": error_factors}
-
-
-def miss(name: str, predicted: np.ndarray, samples: np.ndarray) -> Miss:
+def _miss(name: str, predicted: np.ndarray, samples: np.ndarray) -> Miss:
     """`samples` has the independent measurements along its first axis."""
     measured = max(samples.mean(axis=0).sum(), np.finfo(np.float32).tiny)
     noise = (2 / np.pi) ** 0.5 * stats.sem(samples).sum()
@@ -112,19 +71,18 @@ def miss(name: str, predicted: np.ndarray, samples: np.ndarray) -> Miss:
 
 
 def _checked_misses(
-    kernel: Kernel, measure: Callable, generator: np.random.Generator, norm: float, repeats: int
+    kernel: Kernel, measure: Callable, generator: np.random.Generator, repeats: int
 ) -> tuple[Miss, ...]:
-    equal = norm * held_out_geometries(generator, len(kernel.num_examples), kernel.dims)
+    equal = kernel.norm * held_out_geometries(generator, len(kernel.num_examples), kernel.dims)
     gaussian = equal * np.sqrt(generator.chisquare(kernel.dims, equal.shape[:2]) / kernel.dims)[..., None]
     misses = []
     cases = {"equal norms, rotated": equal, "equal norms, fixed weights": equal, "Gaussian norms, rotated": gaussian}
     for index, (name, geometries) in enumerate(cases.items(), 1):
         weights = np.broadcast_to(geometries, (repeats, *geometries.shape))
         samples = measure(index, rotated(generator, weights) if "rotated" in name else weights)
-        spans = np.einsum("mtsk,gsd->gmtkd", kernel.factors, geometries)
-        predicted = kernel.constants + np.sum(spans**2, axis=(3, 4))
+        predicted = np.asarray(predicted_errors(kernel, geometries, kernel.noise_std, np.array(kernel.num_examples)))
         for metric, label in enumerate(("generalization", "final error")):
-            misses.append(miss(f"{label}, {name}", predicted[:, metric], samples[:, :, metric]))
+            misses.append(_miss(f"{label}, {name}", predicted[:, metric], samples[:, :, metric]))
     return tuple(misses)
 
 
@@ -170,16 +128,17 @@ def calibrate(
     weights = scale * varied_weights(generator, num_prompts, count, dims)
     low, high = np.quantile(np.linalg.norm(weights, axis=-1), [0.005, 0.995])
     kernel = Kernel(
-        **_fitted_arrays(weights, measure(0, weights), scale),  # type: ignore[arg-type]
+        **fitted_arrays(weights / scale, measure(0, weights)),  # type: ignore[arg-type]
         dims=dims,
         num_examples=tuple(np.broadcast_to(np.asarray(num_examples), count).astype(int).tolist()),
         noise_std=float(noise_std),
         past_queries=past_queries,
+        norm=scale,
         norms=(float(low), float(high)),
         misses=(),
         fingerprint=fingerprint(learner, dims),
     )
-    misses = _checked_misses(kernel, measure, generator, scale, num_prompts // 32)
+    misses = _checked_misses(kernel, measure, generator, num_prompts // 32)
     if (worst := max(misses, key=lambda one: one.value - one.noise)).value - worst.noise > _LARGE_MISS:
         message = (
             f"The kernel misses this learner by {worst.value:.0%} ({worst.geometries}), where sampling explains "

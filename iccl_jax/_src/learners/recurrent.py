@@ -78,6 +78,7 @@ class _ChangePoint(_Recurrent):
     change_rate: Array
     noise_std: Array
     task_std: Array
+    hedges: bool = dataclasses.field(default=True, metadata={"static": True})
 
     def _start(self, xs: Array) -> tuple[Array, Array, Array]:
         points, dims = xs.shape
@@ -104,7 +105,7 @@ class _ChangePoint(_Recurrent):
         )
         fresh = (self.change_rate, means[0], roots[0])
         following = tuple(jnp.concatenate([new[None], old[:-1]]) for new, old in zip(fresh, aged, strict=True))
-        return following, matmul(beliefs, means)
+        return following, matmul(beliefs, means) / (1 if self.hedges else 1 - self.change_rate)
 
 
 def delta_rule(rate: Numeric) -> Learner:
@@ -134,3 +135,8 @@ def change_point(change_rate: Numeric, *, noise_std: Numeric, task_std: Numeric 
     """
     scales = checks.positive("noise_std", noise_std), checks.positive("task_std", task_std)
     return _ChangePoint(checks.probability("change_rate", change_rate), *scales)
+
+
+def unhedged(learner: Any) -> Learner:
+    """Returns a `change_point` learner that is told that the task does not change at the query itself."""
+    return dataclasses.replace(learner, hedges=False)

@@ -51,6 +51,7 @@ LEARNERS = {
     "change_point": Look("Bayes, change points", BLACK, "X"),
     "gradient_descent_2": Look("2 gradient steps", ORANGE, "1"),
     "gradient_descent_4": Look("4 gradient steps", RED, "2"),
+    "unhedged": Look("Bayes, told of no change at the query", BLACK, "+"),
     "oracle": Look("Limit: ridge on the asked task alone", GREEN, "*"),
     "best_weights": Look("Limit: one layer's best token weights", BLUE, "*"),
     "floor": Look("Limit: final error without a cue", BLACK, ""),

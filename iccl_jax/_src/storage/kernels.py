@@ -8,15 +8,14 @@ import numpy as np
 
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.storage import files
-from iccl_jax._src.theory.kernel import Kernel, Miss
+from iccl_jax._src.theory.kernel import ARRAYS, Kernel, Miss
 
 NAME = "kernel.json"
-_ARRAYS = ("constants", "factors", "error_factors")
 
 
 def save_kernel(kernel: Kernel, path: str | os.PathLike) -> None:
     """Writes a kernel, with a format version and its learner's fingerprint."""
-    content = dataclasses.asdict(kernel) | {name: np.asarray(getattr(kernel, name)).tolist() for name in _ARRAYS}
+    content = dataclasses.asdict(kernel) | {name: np.asarray(getattr(kernel, name)).tolist() for name in ARRAYS}
     files.write_json(Path(path).expanduser(), {"kind": "kernel", "format_version": files.FORMAT_VERSION, **content})
 
 
@@ -28,15 +27,15 @@ def load_kernel(path: str | os.PathLike) -> Kernel:
         raise InputError(f"{path} is not a kernel. `iccl evaluate --calibrate` writes one.")
     files.require_known_version(path, content.pop("format_version", None))
     try:
-        arrays = {name: np.array(content[name], float) for name in _ARRAYS}
+        arrays = {name: np.array(content[name], float) for name in ARRAYS}
         tuples = {"num_examples": tuple(content["num_examples"]), "norms": tuple(content["norms"])}
         content |= arrays | tuples | {"misses": tuple(Miss(**miss) for miss in content["misses"])}
         kernel = Kernel(**content)
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"The kernel {path} is damaged: {error!r}. Calibrate again.") from error
     count = len(kernel.num_examples)
-    features = 1 + count * (count + 1) // 2
-    shapes = [(2, count), (2, count, count, count), (2, count, features, features)]
+    pairs = count * (count + 1) // 2
+    shapes = [(2, count), (2, count, count, count), (2, count, pairs), (2, count, 1 + 2 * pairs, 1 + 2 * pairs)]
     if [array.shape for array in arrays.values()] != shapes or not all(np.isfinite(a).all() for a in arrays.values()):
         raise InputError(f"The kernel {path} is damaged: its arrays do not fit its {count} tasks. Calibrate again.")
     return kernel

@@ -3,13 +3,11 @@
 import functools
 from typing import Any
 
-import jax
 import numpy as np
 import xarray as xr
-from jaxtyping import Array
 
 from iccl_jax._src.base.keys import Stream, seeded_key
-from iccl_jax._src.evaluation.calibration import calibrate, errors_on
+from iccl_jax._src.evaluation.calibration import calibrate, errors_on, predicted_errors
 from iccl_jax._src.evaluation.evaluate import REPLICATES
 from iccl_jax._src.evaluation.geometries import held_out_geometries, rotated
 from iccl_jax._src.report import claims, style
@@ -20,11 +18,9 @@ from iccl_jax._src.storage.models import open_model
 from iccl_jax._src.studies.bench import Bench, along
 from iccl_jax._src.studies.study import Study
 from iccl_jax._src.tasks.prompts import sequence_layout
-from iccl_jax._src.tasks.tasks import linear_tasks
 from iccl_jax._src.theory.kernel import KERNEL_METRICS
 from iccl_jax._src.theory.least_squares import pooled_least_squares
 from iccl_jax._src.theory.one_layer import one_layer
-from iccl_jax._src.theory.predictor import Predictor
 
 _LAYOUTS = {"iccl:linear": (5, 19), "iccl:single-task-d5": (4, 9), "iccl:task-sequences-d5": (4, 9)}
 _NAMES = {
@@ -33,20 +29,7 @@ _NAMES = {
     "pooled_least_squares": "The least-squares theory",
     "kernel": "The calibrated kernel",
 }
-_REPEATS = 512
-
-
-@jax.jit
-def _predicted(predictor: Predictor, weights: Array, noise_std: float, examples: int) -> Array:
-    def errors(own: Array) -> Array:
-        return jax.numpy.stack(
-            [
-                getattr(predictor, name)(linear_tasks(own, noise_std=noise_std), examples).total
-                for name in KERNEL_METRICS
-            ]
-        )
-
-    return jax.vmap(errors)(weights)
+_REPEATS = {5: 2048, 20: 512}
 
 
 def _compare(name: str, seed: int) -> xr.Dataset:
@@ -60,13 +43,13 @@ def _compare(name: str, seed: int) -> xr.Dataset:
     weights = model.dims**0.5 * held_out_geometries(generator, count, model.dims)
     layout, turned = (
         sequence_layout(count, examples, past_queries="labelled"),
-        rotated(generator, np.broadcast_to(weights, (_REPEATS, *weights.shape))),
+        rotated(generator, np.broadcast_to(weights, (_REPEATS[model.dims], *weights.shape))),
     )
     samples = errors_on(model, turned, key=seeded_key(seed, Stream.EVALUATION), noise_std=noise, layout=layout)
     layer = functools.partial(one_layer, train_noise_std=noise, past_queries="labelled")
     lengths = np.append(np.geomspace(1, 1000, 61), np.inf)
     gaps = [
-        np.abs(_predicted(layer(train_length=n), weights, noise, examples) - samples.mean(axis=0))[:, 0].sum()
+        np.abs(predicted_errors(layer(train_length=n), weights, noise, examples) - samples.mean(axis=0))[:, 0].sum()
         for n in lengths
     ]
     fitted = lengths[np.argmin(gaps)]
@@ -87,7 +70,7 @@ def _compare(name: str, seed: int) -> xr.Dataset:
         .assign(
             predicted=(
                 ("predictor", *dims),
-                np.stack([_predicted(one, weights, noise, examples) for one in predictors]),
+                np.stack([predicted_errors(one, weights, noise, examples) for one in predictors]),
             ),
             train_length=stored.train_length,
             fitted_length=fitted,
@@ -196,10 +179,10 @@ def _finding(dataset: xr.Dataset) -> str:
 STUDY = Study(
     name="predictors",
     title="Which theory describes a trained model",
-    caption="Ten geometries of equal norm that no kernel was fitted to, each turned at random for 512 prompts, with "
-    "true labels and each model's training noise: five tasks of 19 examples at d = 20, and four of 9 at d = 5. The "
-    "one-layer theory gets the same layout and the model's training length; its best-fitting N is fitted to these very "
-    "measurements.",
+    caption="Ten geometries of equal norm that no kernel was fitted to, each turned at random for hundreds of prompts, "
+    "with true labels and each model's training noise: five tasks of 19 examples at d = 20, and four of 9 at d = 5. "
+    "The one-layer theory gets the same layout and the model's training length; its best-fitting N is fitted to these "
+    "very measurements.",
     run=_run,
     draw=_draw,
     panels=lambda dataset: (len(KERNEL_METRICS), dataset.sizes["learner"]),

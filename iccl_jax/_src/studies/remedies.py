@@ -14,6 +14,7 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.evaluation.evaluate import replicated_means
 from iccl_jax._src.evaluation.schedules import oracle_errors
 from iccl_jax._src.learners.interface import Learner
+from iccl_jax._src.learners.recurrent import unhedged
 from iccl_jax._src.report import style
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
 from iccl_jax._src.report.page import Table, variable_with_error
@@ -33,7 +34,9 @@ _PRETRAINING = Statement(
     OUR_SOURCE,
 )
 _NEAR_BAYES = Statement(
-    "sequence_pretraining_nears_bayes", "That error is within four times the Bayes learner's.", OUR_SOURCE
+    "sequence_pretraining_nears_bayes",
+    "That error is within four times that of the Bayes learner without its hedge.",
+    OUR_SOURCE,
 )
 _TRADE = Statement(
     "adapting_costs_remembering",
@@ -53,9 +56,9 @@ def _exact_limits() -> dict[str, Any]:
 
 def _ranked(own: Mapping[str, Learner], counts: dict[str, Any]) -> xr.Dataset:
     field, layout = setting.contenders(counts), sequence_layout(TASKS, EXAMPLES, past_queries="labelled")
-    if taken := set(own) & {*field.learners, *_LIMITS}:
+    if taken := set(own) & {*field.learners, "unhedged", *_LIMITS}:
         raise InputError(f"learners uses the name {taken.pop()!r}, which the table has already. Choose another.")
-    measured = setting.measure({**field.learners, **own}, counts)
+    measured = setting.measure({**field.learners, "unhedged": unhedged(field.learners["change_point"]), **own}, counts)
     oracle = replicated_means(
         lambda prompts: np.stack(oracle_errors(prompts, penalty=NOISE**2), axis=1),
         setting.independent_tasks(),
@@ -136,7 +139,7 @@ def _draw(dataset: xr.Dataset, axes: Any) -> None:
 
 def _claims(dataset: xr.Dataset) -> list[Claim]:
     single, sequences, bayes = (
-        dataset.last_task_replicates.sel(learner=name) for name in (*setting.MODELS, "change_point")
+        dataset.last_task_replicates.sel(learner=name) for name in (*setting.MODELS, "unhedged")
     )
     gaps = dataset[[f"{name}_replicates" for name in METRICS]].to_array("metric")
     gaps = gaps.sel(learner=[*setting.GRIDS, "change_point", "task_sequences"]) - gaps.sel(
@@ -184,13 +187,11 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
 
 
 def _finding(dataset: xr.Dataset) -> str:
-    single, sequences, bayes = (
-        float(dataset.last_task.sel(learner=name)) for name in (*setting.MODELS, "change_point")
-    )
+    single, sequences, bayes = (float(dataset.last_task.sel(learner=name)) for name in (*setting.MODELS, "unhedged"))
     before, after, floor = (float(dataset.final_error.sel(learner=name)) for name in (*setting.MODELS, "floor"))
     return (
         f"Pretraining on task sequences takes a GPT-2's error on the last of three tasks from {single:.2f} to "
-        f"{sequences:.2f}; the Bayes learner has {bayes:.2f}. Its final error goes from {before:.1f} to {after:.1f}, "
+        f"{sequences:.2f}; a Bayes learner has {bayes:.2f}. Its final error goes from {before:.1f} to {after:.1f}, "
         f"and without a cue to the asked task no learner gets below {floor:.1f}."
     )
 
@@ -201,7 +202,9 @@ STUDY = Study(
     caption=f"Three independent tasks of 13 points at d = {DIMS}, with the noise {NOISE} and true labels. Thin lines "
     "follow a learner as its decay, rate or factor moves; the large marker is the value tuned for generalization on "
     "other prompts. The Bayes learner is optimal only for changes at random points, at the rate 1/13 that it assumes. "
-    "The oracle and the best token weights are told which task is asked, so the floor does not bind them.",
+    "It hedges against a change at the query, which these prompts never have and which the GPT-2s' Huber loss ignores, "
+    "so it is also shown without that hedge. The oracle and the best token weights are told which task is asked, so "
+    "the floor does not bind them.",
     run=_run,
     draw=_draw,
     panels=lambda _: (1, 2),

@@ -3,7 +3,9 @@
     error at query t = c_t + sum_sr K_t[s, r] (w_s . w_r)
 
 That is exact for a learner that is linear in the labels and blind to rotations. For any other it approximates the
-error averaged over rotations, within the norms that the calibration saw.
+error averaged over rotations, within the norms that the calibration saw. Where the measurements clearly depart from
+it, two kinds of corrections are added: a step for each pair of tasks, as a learner that detects changes has, and
+each task's norm to the fourth power.
 """
 
 import dataclasses
@@ -19,12 +21,14 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import einsum, matmul
-from iccl_jax._src.tasks.prior import PriorTasks
 from iccl_jax._src.tasks.tasks import LinearTasks, Tasks, require_tasks
 
 KERNEL_METRICS = ("generalization", "final_error")
+ARRAYS = ("constants", "factors", "corrections", "error_factors")
 _STATIC = {"static": True}
 _NORM_SLACK = 1.25
+# A step is half way up where two tasks of the typical norm are 18 degrees apart.
+_STEP_WIDTH = 0.1
 
 
 class CalibrationWarning(UserWarning):
@@ -62,6 +66,14 @@ def gram_features(gram: Any, xp: Any = jnp) -> Any:
     return xp.concatenate([xp.ones_like(entries[..., :1]), entries], axis=-1).astype(gram.dtype)
 
 
+def correction_features(gram: Any, xp: Any = jnp) -> Any:
+    """Returns the steps and the fourth powers, none of them negative. `gram` is in units of the typical norm."""
+    rows, columns = np.triu_indices(gram.shape[-1], 1)
+    squares = xp.einsum("...ii->...i", gram)
+    distances = xp.abs(squares[..., rows] + squares[..., columns] - 2 * gram[..., rows, columns])
+    return xp.concatenate([distances / (distances + _STEP_WIDTH), squares**2], axis=-1)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Kernel:
@@ -70,7 +82,9 @@ class Kernel:
     Attributes:
         constants: c, for generalization and for the final error.
         factors: F with K = F F', so that no prediction is negative.
+        corrections: The weights of the corrections, which are 0 where the measurements do not call for them.
         error_factors: The root of the covariance of the fitted coefficients.
+        norm: The typical norm of a task, which is the unit of the weights in all these.
         norms: The least and the greatest typical norm of a task in the calibration.
         misses: Its own check, on rotated and on fixed weights.
         fingerprint: A digest of the learner.
@@ -78,11 +92,13 @@ class Kernel:
 
     constants: Float[Array, "2 T"]
     factors: Float[Array, "2 T T T"]
+    corrections: Float[Array, "2 T corrections"]
     error_factors: Float[Array, "2 T features features"]
     dims: int = dataclasses.field(metadata=_STATIC)
     num_examples: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
     noise_std: float = dataclasses.field(metadata=_STATIC)
     past_queries: str = dataclasses.field(metadata=_STATIC)
+    norm: float = dataclasses.field(metadata=_STATIC)
     norms: tuple[float, float] = dataclasses.field(metadata=_STATIC)
     misses: tuple[Miss, ...] = dataclasses.field(metadata=_STATIC)
     fingerprint: str = dataclasses.field(metadata=_STATIC)
@@ -97,8 +113,8 @@ class Kernel:
 
     def _applies(self, tasks: Tasks, num_examples: Numeric) -> Array:
         """Refuses what the calibration did not measure, or under a trace returns False for it."""
-        if not isinstance(require_tasks(tasks), LinearTasks):
-            raise InputError("A kernel predicts only linear tasks. Measure others with evaluate.")
+        if type(require_tasks(tasks)) is not LinearTasks:
+            raise InputError("A kernel predicts only linear tasks with fixed weights. Measure others with evaluate.")
         if (len(tasks), tasks.dims) != (len(self.num_examples), self.dims):
             raise InputError(
                 f"The kernel was calibrated for {len(self.num_examples)} tasks at d={self.dims}, but these are "
@@ -121,19 +137,19 @@ class Kernel:
         return valid
 
     def _predict(self, metric: int, tasks: Tasks, num_examples: Numeric) -> Estimate:
-        valid, weights = self._applies(tasks, num_examples), tasks._linear_part()
-        constants, factors, error_factors = (
-            jnp.asarray(array[metric], weights.dtype) for array in (self.constants, self.factors, self.error_factors)
+        valid, weights = self._applies(tasks, num_examples), tasks._linear_part() / self.norm
+        constants, factors, corrections, error_factors = (
+            jnp.asarray(getattr(self, name)[metric], weights.dtype) for name in ARRAYS
         )
         gram = matmul(weights, weights.T)
-        total = constants + jnp.sum(einsum("tsk,sd->tkd", factors, weights) ** 2, axis=(1, 2))
-        if isinstance(tasks, PriorTasks):
-            random = tasks.task_covariance * jnp.trace(tasks.weight_covariance)
-            gram, total = gram + random, total + einsum("tsk,sr,trk->t", factors, random, factors)
         if not checks.is_traced(gram):
-            self._warn_of_norms(np.sqrt(np.diag(gram)))
-        variance = jnp.sum(matmul(error_factors, gram_features(gram)) ** 2, axis=-1)
-        error = jnp.sqrt(variance + jnp.finfo(variance.dtype).tiny)
+            self._warn_of_norms(self.norm * np.sqrt(np.diag(gram)))
+        quadratic, extra = jnp.sum(einsum("tsk,sd->tkd", factors, weights) ** 2, axis=(1, 2)), correction_features(gram)
+        variance = jnp.sum(matmul(error_factors, jnp.append(gram_features(gram), extra)) ** 2, axis=-1)
+        total, error = (
+            constants + quadratic + matmul(corrections, extra),
+            jnp.sqrt(variance + jnp.finfo(variance.dtype).tiny),
+        )
         return Estimate(checks.nan_unless(valid, total), checks.nan_unless(valid, error))
 
     def _warn_of_norms(self, norms: np.ndarray) -> None:

@@ -62,7 +62,7 @@ def start(*arguments, devices=1, **options):
 
 def finish(process, status=0):
     try:
-        out, err = process.communicate(timeout=600)
+        out, err = process.communicate(timeout=300)
     finally:
         process.kill()
     assert process.returncode == status, err

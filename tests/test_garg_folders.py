@@ -17,7 +17,7 @@ CONFIG = {
 @pytest.fixture
 def network(tmp_path):
     torch.manual_seed(0)
-    model = runpy.run_path(ROOT / "benchmarks" / "torch_gpt2.py")["Regressor"](4, 15, 2, 4, 32)
+    model = runpy.run_path(str(ROOT / "benchmarks" / "torch_gpt2.py"))["Regressor"](4, 15, 2, 4, 32)
     for weight in model.parameters():
         weight.data += 0.2 * torch.randn_like(weight)
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(CONFIG))

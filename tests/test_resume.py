@@ -13,6 +13,7 @@ import pytest
 from support import finish, iccl_command, refusal, run_on_two_hosts, start
 
 import iccl_jax as iccl
+from iccl_jax._src.learners.interface import fingerprint
 from iccl_jax._src.storage import checkpoints, files, logs
 
 STEPS = 120

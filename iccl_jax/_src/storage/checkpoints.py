@@ -4,6 +4,7 @@ A checkpoint is `<run>/checkpoints/step_<n>/`: Orbax's `arrays/`, and `checkpoin
 its files, as Orbax would load a flipped bit silently. It is built under another name and renamed when complete.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import itertools
@@ -17,6 +18,7 @@ import jax
 import numpy as np
 import orbax.checkpoint.experimental.v1 as ocp
 
+from iccl_jax._src.base import devices
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.storage import files
 
@@ -45,7 +47,7 @@ def saved_steps(run: Path) -> list[int]:
 
 
 def _this_host_only() -> ocp.Context:
-    # Every host holds the whole model, so each can save or load without waiting for the others.
+    # Every host holds the whole model, so each can load without waiting for the others.
     context = ocp.Context()
     if jax.process_count() > 1:
         context.multiprocessing.primary_host = jax.process_index()
@@ -64,29 +66,42 @@ def _checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _write_arrays(path: Path, trees: dict[str, Any]) -> None:
+    try:
+        ocp.save_checkpointables(path, jax.tree.map(np.asarray, trees))
+    except ValueError as error:
+        # TensorStore, which writes Orbax's arrays, reports a full disk as a ValueError with an OS error code.
+        code = re.search(r"os_error_code='(\d+)'", str(error))
+        if code is None:
+            raise
+        raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
+
+
 def save(checkpoint: Checkpoint, trees: dict[str, Any], *, trained_points: int, keep: bool = False) -> None:
-    """Saves named pytrees, whole or not at all. `keep` marks them as not to be pruned."""
+    """Saves named pytrees, whole or not at all. `keep` marks them as not to be pruned.
+
+    Only the lead host writes, but Orbax waits for every host to make the same call.
+    """
     scratch = checkpoint.path.with_name(".saving")
-    with files.writing_to(checkpoint.path):
-        shutil.rmtree(scratch, ignore_errors=True)
-        scratch.mkdir(parents=True)
-        try:
-            with _this_host_only():
-                ocp.save_checkpointables(scratch / "arrays", jax.tree.map(np.asarray, trees))
-            checksums = _checksums(scratch / "arrays")
-            for name in checksums:
-                files.flush(scratch / "arrays" / name)
-            record = {"step": checkpoint.step, "trained_points": trained_points, "keep": keep, "sha256": checksums}
-            files.write_json(scratch / _RECORD, record)
-            scratch.rename(checkpoint.path)
-        except ValueError as error:
-            # TensorStore, which writes Orbax's arrays, reports a full disk as a ValueError with an OS error code.
-            code = re.search(r"os_error_code='(\d+)'", str(error))
-            if code is None:
-                raise
-            raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+    with contextlib.ExitStack() as cleanup:
+        with devices.together(), files.writing_to(checkpoint.path):
+            if devices.is_lead_host():
+                cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+                shutil.rmtree(scratch, ignore_errors=True)
+                scratch.mkdir(parents=True)
+        with files.writing_to(checkpoint.path):
+            _write_arrays(scratch / "arrays", trees)
+        with devices.together(), files.writing_to(checkpoint.path):
+            if devices.is_lead_host():
+                # Orbax needs only this file's existence, and what it wrote there is the path on this machine.
+                for marker in scratch.rglob("commit_success.txt"):
+                    marker.write_text("saved\n")
+                checksums = _checksums(scratch / "arrays")
+                for name in checksums:
+                    files.flush(scratch / "arrays" / name)
+                record = {"step": checkpoint.step, "trained_points": trained_points, "keep": keep, "sha256": checksums}
+                files.write_json(scratch / _RECORD, record)
+                scratch.rename(checkpoint.path)
 
 
 def verified_record(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -91,7 +91,9 @@ def _save(folder: Path, state: State, step: int, trained_points: int, *, keep: b
     # Nothing resumes from the last step, so it needs no optimiser state.
     trees = {"params": state.params} if finished else state._asdict()
     checkpoints.save(Checkpoint(folder, step), trees, trained_points=trained_points, keep=keep)
-    prune(folder, finished=finished)
+    with devices.together():
+        if devices.is_lead_host():
+            prune(folder, finished=finished)
 
 
 def _run_steps(settings: Any, recording: Recording, monitor: Monitor, first_step: int, signals: list[int]) -> None:
@@ -123,8 +125,8 @@ def _run_steps(settings: Any, recording: Recording, monitor: Monitor, first_step
                 monitor.log_losses(rows)
                 if evaluate:
                     monitor.log_evaluation(step, GPT2(jax.tree.map(np.asarray, state.params), shape, settings.points))
-                if save or stop:
-                    _save(folder, state, step, trained_points, keep=recording.keeps(step), finished=finished)
+        if save or stop:
+            _save(folder, state, step, trained_points, keep=recording.keeps(step), finished=finished)
         if stop and not finished:
             message = f"Saved step {step} of {settings.steps}. Run the same command again to resume."
             raise Interrupted(message, signals[0] if signals else signal.SIGTERM)

@@ -45,3 +45,18 @@ def test_a_longer_prompt_is_refused_unless_allowed():
     assert longer(xs[:, :42], ys[:, :42]).shape == (1, 42)
     with pytest.raises(ValueError, match="positions for only 128"):
         longer(xs, ys)
+
+
+def test_pretraining_on_sequences_meets_its_targets():
+    learners = {name: iccl.load_model(f"iccl:{name}-d5") for name in ("single-task", "task-sequences")}
+    learners["bayes"] = iccl.change_point(1 / 13, noise_std=0.1)
+    tasks = iccl.prior_tasks(np.zeros((3, 5)), noise_std=0.1)
+    found = iccl.evaluate(learners, tasks, 12, past_queries="labelled", num_prompts=512, num_probes=4, transfer=False)
+    single, sequences, bayes = found.by_task.generalization.values / 5
+    assert single[0] <= 0.03
+    assert sequences[-1] <= min(single[-1] / 5, 4 * bayes[-1])
+
+
+def test_the_single_task_model_at_5_dimensions_ignores_no_stretch():
+    shares = iccl.influence(iccl.load_model("iccl:single-task-d5"), dims=5, num_examples=50, num_prompts=256).influence
+    assert shares.values.reshape(5, 10).sum(axis=1).min() > 0.1

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,17 +12,22 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.tasks.tasks import Tasks, require_tasks
+from iccl_jax._src.theory.kernel import Kernel
 from iccl_jax._src.theory.predictor import Predictor, checked_objective
 
 MAX_TASKS = 128
 
 
+def _by_position(predictor: Predictor, tasks: Tasks, counts: Any, order: Any, objective: str) -> Array:
+    return getattr(predictor, objective)(tasks[order], counts[order]).total
+
+
+_errors = jax.jit(_by_position, static_argnames="objective")
+
+
 @functools.partial(jax.jit, static_argnames="objective")
 def _totals(predictor: Predictor, tasks: Tasks, counts: Array, orders: Array, objective: str) -> Array:
-    def total(counts: Array, order: Array) -> Array:
-        return getattr(predictor, objective)(tasks[order], counts[order]).total.sum()
-
-    return jax.vmap(total)(counts, orders)
+    return jax.vmap(lambda counts, order: _errors(predictor, tasks, counts, order, objective).sum())(counts, orders)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,7 +48,11 @@ class Problem:
         return int(np.clip(2**20 // (len(self.tasks) * (len(self.tasks) + self.tasks.dims)), 16, 512))
 
     def by_position(self, order: np.ndarray) -> np.ndarray:
-        return np.asarray(getattr(self.predictor, self.objective)(self.tasks[order], self.counts[order]).total, float)
+        errors = np.asarray(_errors(self.predictor, self.tasks, self.counts, order, self.objective), float)
+        if np.isnan(errors).any() or isinstance(self.predictor, Kernel):
+            # Outside a trace, the predictor can refuse or warn in its own words.
+            _by_position(self.predictor, self.tasks, self.counts, order, self.objective)
+        return errors
 
     def totals(self, orders: np.ndarray | None = None, counts: np.ndarray | None = None) -> np.ndarray:
         """Returns the cost of each row of `orders`, or of `counts`, which holds one value a task."""

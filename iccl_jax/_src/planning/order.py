@@ -151,7 +151,7 @@ def _all_infinite(problem: Problem, order: np.ndarray) -> InputError:
 def extreme_orders(problem: Problem, *, with_worst: bool = True) -> list[Plan]:
     """Returns the best order and then the worst."""
     count, exact = len(problem.tasks), True
-    problem.by_position(problem.given)  # Concrete, so that the predictor can refuse with its own message.
+    problem.by_position(problem.given)  # A refusal should come before the search.
     if not order_matters(problem):
         orders = [problem.given] * 2
     elif count <= MAX_PROGRAMMED and (cost := _placement_cost(problem)):

@@ -121,8 +121,8 @@ class Bench:
 
     def measure(self, tasks: Tasks, examples: int, *, transfer: bool = False) -> xr.Dataset:
         """Returns replicates of every error, over (`replicate`, `learner`, `position`)."""
-        key = (examples, transfer, *(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tasks)))
-        if key not in self._measured:
+        key = (examples, *(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tasks)))
+        if key not in self._measured or (transfer and "transfer" not in self._measured[key]):
             by_layout = {
                 "zero": {"attention": self.attention(), "gpt2": self.stored.model},
                 "labelled": {"gpt2_labelled": self.stored.model, "least_squares": least_squares()},
@@ -133,10 +133,10 @@ class Bench:
             ]
             joined = xr.concat([theory_like(parts[0], self.predictor, tasks, examples), *parts], "learner")
             self._measured[key] = without_heavy_tails(joined, examples, self.dims)
-        return self._measured[key]
+        return self._measured[key][list(METRICS if transfer else METRICS[:4])]
 
-    def at_angle(self, degrees: float, examples: int) -> xr.Dataset:
-        return self.measure(self.tasks(self.angle_geometry, degrees), examples, transfer=True)
+    def at_angle(self, degrees: float, examples: int, *, transfer: bool = True) -> xr.Dataset:
+        return self.measure(self.tasks(self.angle_geometry, degrees), examples, transfer=transfer)
 
     def described(self, dataset: xr.Dataset) -> xr.Dataset:
         """Adds what a figure must know of the run."""

@@ -38,10 +38,15 @@ _SIMILAR = Statement(
 def _run(bench: Bench) -> xr.Dataset:
     angles = bench.settings.degrees
     ends = {"aligned": angles[0], "misaligned": angles[-1]}
-    curves = (along("examples", bench.examples, (bench.at_angle(a, m) for m in bench.examples)) for a in ends.values())
+    curves = (
+        along("examples", bench.examples, (bench.at_angle(a, m, transfer=False) for m in bench.examples))
+        for a in ends.values()
+    )
     parts = {
         "by_examples": along("tasks", list(ends), curves).forgetting,
-        "by_degrees": along("degrees", angles, (bench.at_angle(a, bench.fixed_examples) for a in angles)).forgetting,
+        "by_degrees": along(
+            "degrees", angles, (bench.at_angle(a, bench.fixed_examples, transfer=False) for a in angles)
+        ).forgetting,
     }
     measured = xr.Dataset(
         {f"first_{name}": values.isel(position=0, drop=True) for name, values in parts.items()}

@@ -2,10 +2,12 @@
 
 import dataclasses
 import json
+import multiprocessing
 from collections.abc import Sequence
-from multiprocessing.pool import ThreadPool
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import jax
 import xarray as xr
 
 from iccl_jax._src.base import checks
@@ -20,6 +22,8 @@ from iccl_jax._src.studies.catalog import STUDIES
 from iccl_jax._src.studies.settings import ReportSettings
 from iccl_jax._src.studies.study import Study, noted, recorded
 
+_STUDIES_FOR_TWO = 6
+
 
 def _dataset(study: Study, bench: Bench) -> xr.Dataset:
     if study.run is None or (study.is_recorded and not bench.settings.anew):
@@ -32,18 +36,23 @@ def _dataset(study: Study, bench: Bench) -> xr.Dataset:
     return study.run(bench).assign_attrs(settings=json.dumps(settings))
 
 
-def _sections(studies: Sequence[Study], bench: Bench) -> list[Section]:
-    """Small measurements keep only one core busy, so the studies that share none with the model's run beside those."""
-    sections = []
-    with ThreadPool(1) as pool:
-        # Training must stay on the main thread, to save on Ctrl-C.
-        apart = [study for study in studies if "model" not in study.flags and not bench.settings.anew]
-        started = {study.name: pool.apply_async(_dataset, (study, bench)) for study in apart}
-        for study in studies:
-            note(f"{study.name}: {study.title}")
-            dataset = started[study.name].get() if study.name in started else _dataset(study, bench)
-            sections.append(study.publish(dataset, bench.folder))
-    return sections
+def _section(name: str, bench: Bench) -> Section:
+    note(f"{name}: {STUDIES[name].title}")
+    return STUDIES[name].publish(_dataset(STUDIES[name], bench), bench.folder)
+
+
+def _sections(names: Sequence[str], bench: Bench) -> list[Section]:
+    """One process keeps only one CPU core busy, so a second takes the studies that do not measure `--model`."""
+    is_worth_it = jax.default_backend() == "cpu" and len(names) >= _STUDIES_FOR_TWO and not bench.settings.anew
+    apart = [name for name in names if is_worth_it and "model" not in STUDIES[name].flags]
+    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    try:
+        started = {name: pool.submit(_section, name, Bench(bench.settings, bench.folder)) for name in apart}
+        done = {name: _section(name, bench) for name in names if name not in started}
+        done |= {name: _section(name, bench) for name in reversed(apart) if started[name].cancel()}
+        return [done[name] if name in done else started[name].result() for name in names]
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _introduction(bench: Bench) -> list[str]:
@@ -82,7 +91,7 @@ def reproduce(folder: Path, settings: ReportSettings, only: Sequence[str] | None
         for name in ("index.html", "claims.json"):
             (folder / name).unlink(missing_ok=True)
         files.write_manifest(folder, "reproduce", stored, used=used, notes=bench.notes())
-        sections = _sections([study for name, study in STUDIES.items() if name in chosen], bench)
+        sections = _sections([name for name in STUDIES if name in chosen], bench)
         claims = [dataclasses.asdict(claim) for section in sections for claim in section.claims]
         files.write_json(folder / "claims.json", claims)
         shown = stored | used | files.read_manifest(folder, "reproduce")["versions"]

@@ -90,7 +90,10 @@ class OneLayer:
     def _placement_cost(self, tasks: Tasks, num_examples: Numeric, objective: str) -> PlacementCost | None:
         if self.decay != 1:
             return None
-        whitened, blocks = self._whiten(tasks).compressed(), self._blocks(tasks, num_examples)
+        whitened, blocks = (
+            jax.jit(lambda tasks: self._whiten(tasks).compressed())(tasks),
+            self._blocks(tasks, num_examples),
+        )
 
         def cost(earlier: Array, own: Array) -> Array:
             at_own, change = token_weights.after_any_of(earlier, own, blocks)

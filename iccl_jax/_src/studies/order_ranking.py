@@ -77,16 +77,21 @@ def _run(bench: Bench) -> xr.Dataset:
     return along("case", list(_CASES), (_measure(case, bench.settings.seed) for case in _CASES.values()))
 
 
+def _above_mean(costs: xr.DataArray) -> xr.DataArray:
+    """A ranking rests on the differences between orders, which the predictors' very different levels would hide."""
+    return 100 * (costs - costs.mean("order")) / costs.mean()
+
+
 def _draw(dataset: xr.Dataset, axes: Any) -> None:
     for panel, case in zip(axes[0], dataset.case.values, strict=True):
         part = dataset.sel(case=case).sortby("measured")
         ranks = np.arange(1, part.sizes["order"] + 1)
-        style.draw(panel, ranks, part.measured, part.measured_se, style.Look("Measured on the model", style.RED, "_"))
+        paired = _above_mean(part.measured_replicates)
+        error, look = stats.sem(paired, axis=paired.get_axis_num("replicate")), style.Look("Measured", style.RED, "_")
         for name in _PREDICTORS:
-            style.draw(panel, ranks, part.predicted.sel(predictor=name), None, style.look(name))
-        panel.set(
-            xlabel="order, by its measured rank", ylabel="generalization, summed (MSE)", title=str(case), ylim=(0, None)
-        )
+            style.draw(panel, ranks, _above_mean(part.predicted.sel(predictor=name)), None, style.look(name))
+        style.draw(panel, ranks, paired.mean("replicate"), error, look, joined=True)
+        panel.set(xlabel="order, by its measured rank", ylabel="cost above the mean order's (%)", title=str(case))
 
 
 def _rows(part: xr.Dataset) -> list[list[str]]:
@@ -123,8 +128,8 @@ STUDY = Study(
     name="order_ranking",
     title="Does a predictor pick the right order?",
     caption=f"All orders of four tasks of equal norm at d = 5, each measured on the same {_PROMPTS} prompts with true "
-    "labels. The rank correlation is Spearman's. Its ceiling is sqrt(2r / (1 + r)), for the correlation r between two "
-    "halves of the measurement.",
+    "labels. A cost is the summed generalization. The rank correlation is Spearman's. Its ceiling is "
+    "sqrt(2r / (1 + r)), for the correlation r between two halves of the measurement.",
     run=_run,
     draw=_draw,
     panels=lambda dataset: (1, dataset.sizes["case"]),

@@ -88,7 +88,8 @@ def _draw(dataset: xr.Dataset, axes: Any) -> None:
     for row, metric in zip(axes, KERNEL_METRICS, strict=True):
         for panel, name in zip(row, dataset.learner.values, strict=True):
             part = dataset.sel(learner=name, metric=metric)
-            panel.axline((0, 0), slope=1, color=style.GREY, linewidth=0.8)
+            diagonal = np.linspace(float(part.measured.min()), float(part.measured.max()))
+            panel.plot(diagonal, diagonal, color=style.GREY, linewidth=0.8)
             for predictor in ("one_layer", "pooled_least_squares", "kernel"):
                 look, predicted = style.look(predictor), part.predicted.sel(predictor=predictor).values.ravel()
                 panel.errorbar(
@@ -103,6 +104,9 @@ def _draw(dataset: xr.Dataset, axes: Any) -> None:
                     alpha=0.8,
                 )
             panel.set(xlabel="measured MSE", ylabel="predicted MSE", title=f"{name}, {metric.replace('_', ' ')}")
+            # On a linear axis, a predictor that is far off would flatten the others.
+            if part.predicted.max() > 10 * part.measured.max():
+                style.log_scale(panel)
 
 
 def _within(

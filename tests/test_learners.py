@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -112,3 +114,10 @@ def test_exact_errors_of_the_baselines(rng):
     # The mask counts the query's own position too, which the best layer makes up for.
     layer = iccl.linear_attention(*layers.optimal_weights(np.eye(dims), train_length=6))
     assert_mean(((layer(xs, ys) * 7 / 6 - ys) ** 2)[:, 6] / dims, (dims + 1) / (6 + dims + 1))
+
+
+def test_jit_cannot_mistake_one_learner_for_another():
+    structures = [jax.tree.structure(make()) for make in LEARNERS.values()]
+    kinds = [type(make()) for make in LEARNERS.values()]
+    for (one, one_kind), (other, other_kind) in itertools.combinations(zip(structures, kinds, strict=True), 2):
+        assert one_kind is other_kind or one != other

@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.learners.interface import Learner, predict_probes
 from iccl_jax._src.tasks.prompts import Prompts, Role
 
 METRICS = ("generalization", "final_error", "forgetting", "error_increase", "error_alone", "transfer")
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class PromptErrors:
     """Each prompt's predictions for its probes, and its squared errors averaged over them.

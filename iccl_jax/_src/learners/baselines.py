@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.linalg import matmul
+from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.learners.interface import Learner, checked_prompts
 
 _MAX_LASSO_STEPS = 200_000
@@ -39,7 +40,7 @@ def _predict_each_point(estimator: _Estimator, xs: Array, ys: Array) -> Array:
     return jax.lax.map(lambda i: estimator._predict_at(xs, ys, i, xs[:, i, None])[:, 0], jnp.arange(xs.shape[1])).T
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class _LeastSquares(_Estimator):
     def _fit(self, xs: Array, ys: Array, count: Array) -> Array:
@@ -48,7 +49,7 @@ class _LeastSquares(_Estimator):
             return matmul(jnp.linalg.pinv(xs, rtol=30 * jnp.finfo(xs.dtype).eps), ys)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Ridge(_Estimator):
     penalty: Array
@@ -60,14 +61,14 @@ class _Ridge(_Estimator):
         return jax.scipy.linalg.solve_triangular(r, matmul(ys, q[: len(xs)]))
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Averaging(_Estimator):
     def _fit(self, xs: Array, ys: Array, count: Array) -> Array:
         return matmul(ys, xs) / count
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class _NearestNeighbors(_Estimator):
     neighbors: int = dataclasses.field(metadata={"static": True})
@@ -78,7 +79,7 @@ class _NearestNeighbors(_Estimator):
         return ys[nearest].sum(axis=1) / jnp.clip(seen.sum(), 1, self.neighbors).astype(ys.dtype)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Lasso(_Estimator):
     penalty: Array
@@ -105,7 +106,7 @@ class _Lasso(_Estimator):
         return checks.nan_unless(~unsettled, weights)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class _ReluKernel(_Estimator):
     noise_variance: Array
@@ -122,7 +123,7 @@ class _ReluKernel(_Estimator):
         return matmul(kernel(probes), jax.scipy.linalg.solve(gram, ys, assume_a="pos"))
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class _GradientDescent(_Estimator):
     rate: Array

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.learners.interface import checked_prompts
 from iccl_jax._src.tasks.prompts import MAX_POINTS
 
@@ -122,7 +123,7 @@ class _Host:
         return result
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class ExternalLearner:
     """Make it with `external_learner`."""

@@ -8,12 +8,13 @@ from jaxtyping import Array, Float
 
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.learners import architecture
 from iccl_jax._src.learners.architecture import Architecture, Arithmetic, Params
 from iccl_jax._src.learners.interface import checked_prompts
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class GPT2:
     """A learner: `model(xs, ys)` maps `[batch, points, d]` and `[batch, points]` to float32 predictions.

@@ -2,18 +2,18 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.linalg import einsum, matmul
+from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.learners.interface import Learner, checked_prompts
 from iccl_jax._src.theory.token_weights import checked_decay
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class LinearAttention:
     """The layer's last output row. Point i asks as the column (x_i, 0), since its own label would leak."""

@@ -11,6 +11,7 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import einsum, matmul
+from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.learners.interface import Learner, checked_prompts
 
 # The exact filter keeps a d by d covariance for every point at which the current task may have begun.
@@ -43,7 +44,7 @@ def _weights_before_each_point(learner: _Recurrent, xs: Array, ys: Array) -> Flo
     return jax.vmap(run)(xs, ys)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class _DeltaRule(_Recurrent):
     rate: Array
@@ -56,7 +57,7 @@ class _DeltaRule(_Recurrent):
         return state + self.rate * (y - matmul(state, x)) * x / jnp.where(norm == 0, 1, norm), state
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class _RecursiveLeastSquares(_Recurrent):
     factor: Array
@@ -70,7 +71,7 @@ class _RecursiveLeastSquares(_Recurrent):
         return self.factor * state + jnp.outer(x, jnp.append(x, y)), jnp.linalg.solve(gram, state[:, -1])
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class _ChangePoint(_Recurrent):
     """The state has a row for each age that the current task may have, youngest first."""

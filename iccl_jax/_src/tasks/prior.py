@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.linalg import einsum, matmul
+from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.tasks.tasks import LinearTasks, Tasks, shared_fields, task_matrix
 
 
@@ -20,7 +21,7 @@ def _square_root(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
     return matmul(vectors * jnp.sqrt(values * significant)[None], vectors.T)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class PriorTasks(LinearTasks):
     """`weights` is the mean, and `Cov(w_s, w_r) = task_covariance[s, r] * weight_covariance`."""

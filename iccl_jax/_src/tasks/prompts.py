@@ -13,6 +13,7 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import matmul
+from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.tasks.tasks import Tasks, require_tasks, sample_inputs
 
 PAST_QUERIES = ("zero", "labelled", "dropped")
@@ -27,7 +28,7 @@ class Role(enum.IntEnum):
     LABELLED_QUERY = 2
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Layout:
     """Each point's task and role, and the 0-based points at which the tasks are asked about.
@@ -145,7 +146,7 @@ def schedule_layout(schedule: Numeric, num_examples: Numeric, *, past_queries: s
     )
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Prompts:
     """A batch of prompts, with fresh inputs to ask about.

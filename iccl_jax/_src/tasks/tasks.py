@@ -13,6 +13,7 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import einsum, matmul
+from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.tasks.families import Family, family_labels
 
 
@@ -103,7 +104,7 @@ def task_matrix(name: str, value: Numeric) -> Float[Array, "T d"]:
     return matrix
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class LinearTasks(Tasks):
     weights: Float[Array, "T d"]
@@ -137,7 +138,7 @@ def linear_tasks(weights: Numeric, *, covariance: Numeric | None = None, noise_s
     return LinearTasks(weights=matrix, **shared_fields(covariance, noise_std, matrix.shape, matrix.dtype))
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class MomentTasks(Tasks):
     weights: Float[Array, "T d"]
@@ -187,7 +188,7 @@ def moment_tasks(
     return MomentTasks(weights=weights, residual=residual, product_covariance=spreads, **shared)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class FamilyTasks(Tasks):
     identity: Array

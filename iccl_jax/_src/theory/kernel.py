@@ -12,7 +12,6 @@ import dataclasses
 import warnings
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -21,6 +20,7 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import einsum, matmul
+from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.tasks.tasks import LinearTasks, Tasks, require_tasks
 
 KERNEL_METRICS = ("generalization", "final_error")
@@ -35,7 +35,7 @@ class CalibrationWarning(UserWarning):
     """A kernel's predictions should not be trusted here."""
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Estimate:
     """Predicted errors. `standard_error` is the calibration's sampling error, and does not include its misfit."""
@@ -74,7 +74,7 @@ def correction_features(gram: Any, xp: Any = jnp) -> Any:
     return xp.concatenate([distances / (distances + _STEP_WIDTH), squares**2], axis=-1)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Kernel:
     """Predicts one learner's errors in one layout. Make it with `calibrate`, or `load_kernel`.

@@ -12,7 +12,6 @@ In between, the variance is infinite unless P = V = 0. Banayeeanzade et al. (202
 import dataclasses
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -20,6 +19,7 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import matmul
+from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.tasks.prior import PriorTasks
 from iccl_jax._src.tasks.prompts import PAST_QUERIES
 from iccl_jax._src.tasks.tasks import LinearTasks, Tasks, require_tasks
@@ -101,7 +101,7 @@ def _risk(
     return Risk(irreducible, variance, bias, irreducible + variance + bias)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class PooledLeastSquares:
     """Predicts the errors of `least_squares()`. Make it with `pooled_least_squares`."""

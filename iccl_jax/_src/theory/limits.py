@@ -10,6 +10,7 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import matmul
+from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.tasks.tasks import LinearTasks, Tasks, require_tasks
 from iccl_jax._src.theory.one_layer import one_layer
 from iccl_jax._src.theory.results import Risk
@@ -17,7 +18,7 @@ from iccl_jax._src.theory.risk import whiten
 from iccl_jax._src.theory.token_weights import TokenWeights, checked_counts
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class BestWeights:
     """`weights[t, s]` is what the query on task t gives each example of task s, and `risk` its error then."""

@@ -12,6 +12,7 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import matmul
+from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.tasks.prior import PriorTasks
 from iccl_jax._src.tasks.prompts import PAST_QUERIES
 from iccl_jax._src.tasks.tasks import Tasks, require_tasks
@@ -23,7 +24,7 @@ from iccl_jax._src.theory.risk import Whitened, whiten
 from iccl_jax._src.theory.token_weights import Blocks, TokenWeights
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class OneLayer:
     """Predicts the errors of masked linear attention at its pretrained optimum. Make it with `one_layer`.

@@ -6,6 +6,8 @@ from typing import Self
 import jax
 from jaxtyping import Array, Float
 
+from iccl_jax._src.base.pytrees import pytree
+
 
 class _ByTask:
     def mean(self) -> Self:
@@ -13,7 +15,7 @@ class _ByTask:
         return jax.tree.map(lambda part: part.mean(axis=-1), self)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Risk(_ByTask):
     """A mean squared error, and the three parts that it is the sum of.
@@ -30,7 +32,7 @@ class Risk(_ByTask):
     total: Float[Array, " T"]
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Forgetting(_ByTask):
     """The mean squared change of a prediction, and the three parts that it is the sum of.
@@ -47,7 +49,7 @@ class Forgetting(_ByTask):
     total: Float[Array, " T"]
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class ForgettingSources(_ByTask):
     """Forgetting by where it comes from (Corollary B.3): `past.total + later.total + cross`.
@@ -64,7 +66,7 @@ class ForgettingSources(_ByTask):
     total: Float[Array, " T"]
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class MeanFinalError:
     """The final error averaged over the tasks (Corollary B.5), and the four scalars that it is the sum of.
@@ -81,7 +83,7 @@ class MeanFinalError:
     total: Float[Array, ""]
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class RiskDifference(_ByTask):
     """One risk minus another on the same task, part by part. The irreducible part cancels."""
@@ -91,7 +93,7 @@ class RiskDifference(_ByTask):
     total: Float[Array, " T"]
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class SequenceErrors(_ByTask):
     """The three errors of a task sequence, without their parts."""

@@ -16,6 +16,7 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import einsum, matmul
+from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.tasks.prior import PriorTasks
 from iccl_jax._src.tasks.tasks import Tasks, require_tasks
 from iccl_jax._src.theory.results import Forgetting, Risk
@@ -45,7 +46,7 @@ def regularized_covariance(
     return covariance + (covariance + (jnp.trace(covariance) + noise**2) * identity) / length
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Whitened:
     """Tasks in coordinates where errors are squared distances.

@@ -17,13 +17,14 @@ from jaxtyping import Array, Float
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.tasks.noncentral import checked_spreads
 from iccl_jax._src.theory.token_weights import scaled_expm1
 
 _BRACKETS, _BISECTIONS = 256, 60
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Losses:
     """Mean squared errors where the query has the demonstrations' task (`train`), or an independent one (`test`)."""
@@ -32,7 +33,7 @@ class Losses:
     test: Array
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Parameters:
     """`-alpha` is the strength of the prior, and `-kappa` that of the context."""
@@ -41,7 +42,7 @@ class Parameters:
     kappa: Array
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Minimizers:
     """Where each loss is least. Where that is not one point, it is the one that a flow from zero reaches."""

@@ -57,11 +57,16 @@ def test_it_recovers_least_squares(rng):
     assert_recovers(iccl.calibrate(iccl.least_squares(), **LAYOUT, num_prompts=4096), iccl.pooled_least_squares(), rng)
 
 
-def test_corrections_follow_a_learner_that_detects_changes():
-    kernel = iccl.calibrate(iccl.change_point(0.05, noise_std=0.3), **LAYOUT, num_prompts=4096)
-    assert kernel.corrections[0, -1].any()
-    assert (kernel.corrections >= 0).all()
-    assert kernel.misses[0].value < 0.1 + kernel.misses[0].noise
+def test_corrections_follow_an_error_that_is_not_quadratic():
+    def mean_square(_, ys):
+        return (ys**2).cumsum(axis=1) / 10 - ys**2 / 10
+
+    kernel = iccl.calibrate(mean_square, **LAYOUT | {"num_tasks": 1}, num_prompts=4096)
+    for weight in (0.6, 1.0, 1.3):
+        found = kernel.generalization(iccl.linear_tasks(np.full((1, 3), weight), noise_std=0.3), 10)
+        variance = 3 * weight**2 + 0.3**2
+        assert_within_errors(found.total, found.standard_error, variance + (1 + 2 / 10) * variance**2)
+    assert kernel.corrections[0, 0, 0] > 0
 
 
 def test_a_learner_with_a_prior_mean_gets_a_warning():

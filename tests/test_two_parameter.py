@@ -47,7 +47,8 @@ def test_the_learner_is_the_literal_layer_for_any_p_and_q(rng):
 
 @pytest.mark.parametrize(("mean", "spread", "noise"), CASES)
 def test_the_flow_and_its_times_against_an_ode_solver(x64, mean, spread, noise):
-    options = {"mean": mean, "task_std": spread, **N, "noise_std": noise}
+    # A copy, because JAX remembers each NumPy array's dtype across `enable_x64`.
+    options = {"mean": mean.copy(), "task_std": spread, **N, "noise_std": noise}
     gradient = jax.jit(jax.grad(lambda theta: losses(*theta, **options).train))
     times = np.append(0, np.geomspace(1e-4, 200, 4000))
     solved = integrate.solve_ivp(
@@ -82,12 +83,14 @@ def _gradients(*arguments):
 
 
 def test_gradients_match_differences(x64):
+    mean = MEAN.copy()
+
     def total(spread):
-        return sum(jax.tree.leaves(flow(0.3, MEAN, spread, **N, noise_std=0.5))) + sum(
-            f(MEAN, spread, **N, noise_std=0.5) for f in (peak_time, best_test_time)
+        return sum(jax.tree.leaves(flow(0.3, mean, spread, **N, noise_std=0.5))) + sum(
+            f(mean, spread, **N, noise_std=0.5) for f in (peak_time, best_test_time)
         )
 
-    np.testing.assert_allclose(_gradients(MEAN, 0.6, 0.5)[1], (total(0.6 + 1e-6) - total(0.6 - 1e-6)) / 2e-6, rtol=1e-6)
+    np.testing.assert_allclose(_gradients(mean, 0.6, 0.5)[1], (total(0.6 + 1e-6) - total(0.6 - 1e-6)) / 2e-6, rtol=1e-6)
 
 
 def test_optax_on_sampled_prompts_follows_the_flow():

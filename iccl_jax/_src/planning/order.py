@@ -190,7 +190,7 @@ def best_order(tasks: Tasks, num_examples: Numeric, *, predictor: Predictor, obj
 
     Examples:
         >>> from iccl_jax import linear_tasks, one_layer
-        >>> best_order(linear_tasks([[1.0], [-1.0], [1.0]]), 20, predictor=one_layer(train_length=40)).order.tolist()
+        >>> best_order(linear_tasks([[2.0], [1.0], [-1.0]]), 20, predictor=one_layer(train_length=40)).order.tolist()
         [0, 2, 1]
     """
     return extreme_orders(checked_problem(tasks, num_examples, predictor, objective), with_worst=False)[0]

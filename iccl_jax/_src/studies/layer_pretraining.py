@@ -43,10 +43,10 @@ def _run(bench: Bench) -> xr.Dataset:
 
     @jax.jit
     def solve() -> Any:
-        start = initial_weights(theta, scale=_SCALE)
-        return gradient_flow(times, *start, _COVARIANCE, train_length=_LENGTH), optimal_weights(
-            _COVARIANCE, train_length=_LENGTH
-        )
+        # Copies, because JAX remembers each NumPy array's dtype across `enable_x64`.
+        start, covariance = initial_weights(theta.copy(), scale=_SCALE), _COVARIANCE.copy()
+        limit = optimal_weights(covariance, train_length=_LENGTH)
+        return gradient_flow(times, *start, covariance, train_length=_LENGTH), limit
 
     with jax.enable_x64(True):
         path, limit = jax.device_get(solve())

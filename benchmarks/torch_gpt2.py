@@ -50,6 +50,8 @@ def _start_as_the_fast_recipe(model: Regressor, dims: int) -> None:
     for name, weight in model.named_parameters():
         if _is_block_matrix(name, weight):
             weight.normal_(0, (0.4 if "c_proj" in name else 1) * len(weight) ** -0.5)
+            if "c_attn" in name:
+                weight[:, : 2 * width] *= 0.3
         elif name.endswith("bias"):
             weight.zero_()
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import torch
 import torch_gpt2
 from timing import machine, median_seconds, whole_process
 
@@ -43,6 +44,7 @@ def our_run(seed: int) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as folder:
         flags = [f"--out={folder}", "--dims=5", "--points=11", "--steps=1500", f"--seed={seed}"]
         seconds = whole_process("-m", "iccl_jax", "train", *flags).seconds
+        torch.manual_seed(0)
         xs, ys = (array.numpy() for array in torch_gpt2.sample(8192, 11, 5))
         return seconds, float(np.mean((iccl.load_model(folder)(xs, ys) - ys)[:, 10] ** 2) / 5)
 

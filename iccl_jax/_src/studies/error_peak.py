@@ -19,7 +19,7 @@ from iccl_jax._src.tasks.prior import prior_tasks
 from iccl_jax._src.training.loop import train
 from iccl_jax._src.training.settings import TrainSettings
 
-_SMALL = TrainSettings(dims=5, points=64, steps=3000)
+_SMALL = TrainSettings(dims=5, points=64, steps=3000, query_key_gain=1.0)
 _TASKS = 5
 # With M = 0 the earlier tasks still bring their queries, and that is how a fifth task at d = 5 gets below d points.
 _GRIDS = {5: range(11), 20: (*range(11), 13, 16, 20)}

@@ -77,7 +77,12 @@ def _linear_model(
 def _gpt2(bench: Bench, seeds: Sequence[int]) -> xr.Dataset:
     if bench.settings.anew:
         settings = TrainSettings(
-            dims=DIMS, points=EXAMPLES + 1, task_mean=tuple(MEAN.tolist()), task_std=TASK_STD, steps=_STEPS
+            dims=DIMS,
+            points=EXAMPLES + 1,
+            task_mean=tuple(MEAN.tolist()),
+            task_std=TASK_STD,
+            steps=_STEPS,
+            query_key_gain=1.0,
         )
         return _measured(trajectories(settings, seeds, _MEASURED), seeds)
     log = recorded("prior_forgetting").sel(learner="gpt2_noncentral", drop=True)

@@ -17,7 +17,7 @@ from iccl_jax._src.training.settings import TrainSettings
 
 _TASKS, _EXAMPLES, _SEEDS = 3, 9, 3
 _STEPS = (30, 60, 100, 140, 190, 250, 350, 500, 800, 1200)
-_TRAINING = TrainSettings(dims=5, points=31, steps=_STEPS[-1])
+_TRAINING = TrainSettings(dims=5, points=31, steps=_STEPS[-1], query_key_gain=1.0)
 _SHOWN = ("attention", "gradient_descent_2", "gradient_descent_4", "ridge", "least_squares")
 _PASSES = Statement(
     "passes_through_one_layer",

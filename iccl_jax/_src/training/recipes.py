@@ -1,6 +1,7 @@
 """The two recipes: initial weights, an optimiser and a curriculum each."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -50,7 +51,9 @@ def _garg_weight(rng: np.random.Generator, shape: Architecture, layer: str, weig
     return rng.normal(0, 0.02 * ((2 * shape.layers) ** -0.5 if layer in _WRITES_TO_STREAM else 1), size)
 
 
-def _fast_weight(rng: np.random.Generator, shape: Architecture, layer: str, weight: str, size: tuple) -> np.ndarray:
+def _fast_weight(
+    query_key_gain: float, rng: np.random.Generator, shape: Architecture, layer: str, weight: str, size: tuple
+) -> np.ndarray:
     if weight == "bias":
         return np.zeros(size)
     if layer == "position":
@@ -61,6 +64,9 @@ def _fast_weight(rng: np.random.Generator, shape: Architecture, layer: str, weig
     if layer == "read_in":
         # Scaled for the first stage's live dimensions: any weaker beside the positions, and the plateau can last.
         return rng.normal(0, min(shape.dims, FIRST_DIMS) ** -0.5, size)
+    if layer == "attention_in":
+        # Attention starts nearly uniform. From sharp random patterns, some seeds settle at twice the error.
+        return rng.normal(0, size[0] ** -0.5, size) * np.repeat([query_key_gain, query_key_gain, 1], shape.width)
     gain = 0.3 if layer == "read_out" else 0.4 if layer in _WRITES_TO_STREAM else 1.0
     return rng.normal(0, gain * size[0] ** -0.5, size)
 
@@ -92,7 +98,8 @@ def make_recipe(settings: Any) -> Recipe:
         # Where tasks change, even a short prompt must hold about two of them.
         short = max(2 * dims + 1, round(2 / settings.change_rate) if settings.change_rate else 0)
         curriculum = FastCurriculum(dims, points, steps, short)
-        recipe = Recipe(_fast_weight, optax.chain(optax.clip_by_global_norm(1.0), muon), curriculum, points)
+        initializer = functools.partial(_fast_weight, settings.query_key_gain)
+        recipe = Recipe(initializer, optax.chain(optax.clip_by_global_norm(1.0), muon), curriculum, points)
     return recipe if settings.init_from is None else dataclasses.replace(recipe, curriculum=Curriculum(dims, points))
 
 

@@ -39,6 +39,7 @@ class TrainSettings(TaskDistribution):
     steps: int | None = setting(None, help="Default: 500,000 for garg; for fast, 1,500 up to 5 dims and 6,400 above.")
     batch_size: int = setting(64, help="Prompts in a step, over all devices.")
     learning_rate: float | None = setting(None, help="Default: 0.01 for fast (Adam gets 0.3 of it), 1e-4 for garg.")
+    query_key_gain: float = setting(0.3, help="Under fast, scales the initial query and key weights.")
     loss: str = setting("squared", help="squared, or huber, which the unpredictable points after a change sway less.")
     precision: str = setting("auto", help="float32, bfloat16, or auto: bfloat16 under fast where the device has it.")
     init_from: str | None = setting(None, help="Start from this model's weights and shape, without a curriculum.")
@@ -81,12 +82,14 @@ class TrainSettings(TaskDistribution):
         steps = 500_000 if self.recipe == "garg" else 1500 if dims <= 5 else 6400
         rate = _LEARNING_RATES[self.recipe] if self.learning_rate is None else self.learning_rate
         checks.positive("learning_rate", rate)
+        checks.positive("query_key_gain", self.query_key_gain)
         changes: dict[str, Any] = {
             "size": None,
             "steps": checks.whole_number("steps", steps if self.steps is None else self.steps),
             "batch_size": checks.whole_number("batch_size", self.batch_size, most=2**20),
             "seed": checks.whole_number("seed", self.seed, 0, checks.MAX_SEED),
             "learning_rate": float(rate),
+            "query_key_gain": float(self.query_key_gain),
             "init_from": None if self.init_from is None else str(self.init_from),
         }
         return dataclasses.replace(self, **shape, **changes).normalized()

@@ -52,6 +52,7 @@ def refusal(capsys, *arguments):
 
 
 def start(*arguments, devices=1, **options):
+    """Starts a command in its own process, compiled as users get it rather than quickly."""
     environment = os.environ | {
         "XLA_FLAGS": f"--xla_force_host_platform_device_count={devices}",
         "JAX_PLATFORMS": "cpu",

@@ -144,7 +144,7 @@ def last_by_least_squares(xs, ys):
 def test_a_numpy_function_of_the_last_query_equals_our_learner(rng):
     learners = {"ours": iccl.least_squares(), "theirs": iccl.external_learner(last_by_least_squares)}
     found = iccl.evaluate(learners, iccl.linear_tasks(rng.normal(size=(2, 3))), 7, num_prompts=32, num_probes=2).by_task
-    ours, theirs = (found.sel(learner=name).to_array() for name in learners)
+    ours, theirs = (found.sel(learner=name).to_dataarray() for name in learners)
     np.testing.assert_allclose(ours, theirs, atol=1e-4)
     shares = iccl.influence(learners["theirs"], dims=3, num_examples=8, num_prompts=256)
     assert_within_errors(shares.influence, shares.influence_se, 1 / 8)

@@ -44,15 +44,14 @@ def test_cells_equal_the_public_functions_in_float64(tmp_path, more):
         with jax.enable_x64(True):
             expected = np.array(exact(np.asarray(weights, float), **point))
         np.testing.assert_allclose(
-            found[METRICS].sel(degrees=degrees, **point).to_array(), expected, rtol=2e-4, atol=1e-9
+            found[METRICS].sel(degrees=degrees, **point).to_dataarray(), expected, rtol=2e-4, atol=1e-9
         )
 
 
 def test_values_depend_on_neither_chunks_nor_devices_nor_hosts(tmp_path):
-    flags, reference = (
-        [*FLAGS, "--num_tasks=7"],
-        iccl.sweep(tmp_path / "one", dataclasses.replace(SETTINGS, num_tasks=7)),
-    )
+    flags = [*FLAGS, "--num_tasks=7"]
+    finish(start(*flags, f"--out={tmp_path / 'one'}"))
+    reference = xr.load_dataset(tmp_path / "one" / "sweep.zarr")
     finish(start(*flags, f"--out={tmp_path / 'devices'}", devices=3))
     run_on_two_hosts(*flags, f"--out={tmp_path / 'hosts'}", "--chunk_size=777")
     for name in ("devices", "hosts"):

@@ -20,6 +20,8 @@ COMMANDS = {
     "plan": "Find the best order of your tasks, and what else would help.",
     "llm": "Measure a language model's transfer and forgetting on text tasks.",
 }
+# The report runs hundreds of small programs a few times each, so compiling them quickly saves more than it costs.
+QUICK_COMPILATION = "--xla_backend_optimization_level=1"
 
 
 def run(command: Callable[[], None]) -> int:
@@ -57,6 +59,8 @@ def _dispatch(arguments: Sequence[str]) -> None:
     parser = Parser(prog="iccl", description="In-context continual learning, in JAX.", epilog=f"commands:\n{listing}")
     parser.add_argument("command", choices=list(COMMANDS), help="`iccl COMMAND --help` lists its flags.")
     name = parser.parse_args(arguments[:1]).command
+    if name == "reproduce":
+        os.environ.setdefault("XLA_FLAGS", QUICK_COMPILATION)
     flags = command_parser(name).parse_args(arguments[1:])
     flags.run(flags)
 

@@ -84,7 +84,7 @@ def _draw(dataset: xr.Dataset, axes: Any) -> None:
 
 def _claims(dataset: xr.Dataset) -> list[Claim]:
     left = max(float(dataset[f"{name}_distance"][-1]) for name in "wv")
-    errors = dataset[[f"{metric}_replicates" for metric in _METRICS]].to_array("metric")
+    errors = dataset[[f"{metric}_replicates" for metric in _METRICS]].to_dataarray("metric")
     contrasts, miss = claims.within(errors.sel(learner="theory"), errors.sel(learner="full_layer"), 0.1)
     return [
         _FLOW.judge("theory", {"1 minus the distance in millionths": 1 - 1e6 * left}, distance=float(f"{left:.2g}")),

@@ -141,7 +141,7 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
     single, sequences, bayes = (
         dataset.last_task_replicates.sel(learner=name) for name in (*setting.MODELS, "unhedged")
     )
-    gaps = dataset[[f"{name}_replicates" for name in METRICS]].to_array("metric")
+    gaps = dataset[[f"{name}_replicates" for name in METRICS]].to_dataarray("metric")
     gaps = gaps.sel(learner=[*setting.GRIDS, "change_point", "task_sequences"]) - gaps.sel(
         learner="attention", drop=True
     )

@@ -125,6 +125,22 @@ def test_transfer_compares_with_a_prompt_of_one_task(rng):
     np.testing.assert_allclose(iccl.transfer(tasks, counts, **options).total, expected, atol=1e-12)
 
 
+def test_gamma_is_the_best_preconditioner_for_noisy_pretraining(rng):
+    covariance, (nodes, mass) = random_covariance(rng, 2), normal_quadrature(10)
+    inputs, weights = nodes[:, :6].reshape(-1, 3, 2) @ np.linalg.cholesky(covariance).T, nodes[:, 6:8]
+    labels = np.einsum("npd,nd->np", inputs, weights)
+    summary = np.einsum("npd,np->nd", inputs[:, :2], labels[:, :2] + 0.7 * nodes[:, 8:]) / 2
+    features = np.einsum("ni,nj->nij", inputs[:, 2], summary).reshape(-1, 4)
+    best = np.linalg.solve(features.T * mass @ features, features.T * mass @ labels[:, 2]).reshape(2, 2)
+    gamma = iccl.regularized_covariance(covariance, train_length=2, train_noise_std=0.7)
+    np.testing.assert_allclose(gamma, np.linalg.inv(best), rtol=1e-10)
+
+    tasks, sums = iccl.linear_tasks(rng.normal(size=(1, 2)), covariance=covariance), np.array([3 / 4])
+    given = iccl.risk(tasks, sums, sums / 4, train_length=np.inf, train_covariance=np.linalg.inv(best))
+    layer = iccl.one_layer(train_length=2, train_noise_std=0.7)
+    np.testing.assert_allclose(layer.generalization(tasks, 3).total, given.total, rtol=1e-10)
+
+
 def test_stationary_length_removes_the_bias():
     tasks = iccl.linear_tasks([[3.0], [1.0]], covariance=[[2.0]])
     length = iccl.stationary_train_lengths(tasks, 9)[1, 0]

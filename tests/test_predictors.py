@@ -29,6 +29,20 @@ def test_least_squares_against_its_learner(rng, past_queries, dims, counts):
     assert_predicts(iccl.pooled_least_squares(past_queries=past_queries), iccl.least_squares(), tasks, counts)
 
 
+@pytest.mark.parametrize(("dims", "counts"), [(12, [2, 3]), (3, [7, 4])])
+def test_least_squares_against_many_numpy_fits(rng, dims, counts):
+    """Opposed tasks make the spread between them most of the variance, so that its coefficients are pinned."""
+    weights, noise = np.outer([1, -1], np.ones(dims)) + 0.1 * rng.normal(size=(2, dims)), np.array([0.5, 0.2])
+    task, xs = np.repeat([0, 1], counts), rng.normal(size=(100_000, sum(counts), dims))
+    ys = np.einsum("npd,pd->np", xs, weights[task]) + noise[task] * rng.normal(size=xs.shape[:2])
+    fits = np.einsum("ndp,np->nd", np.linalg.pinv(xs), ys)
+    exact = iccl.pooled_least_squares(past_queries="dropped").final_error(
+        iccl.linear_tasks(weights, noise_std=noise), counts
+    )
+    assert_mean(np.sum((fits - fits.mean(axis=0)) ** 2, axis=1), exact.variance[0])
+    assert_mean(np.sum((fits[:, None] - weights) ** 2, axis=2) + noise**2, exact.total)
+
+
 def test_least_squares_over_a_prior(rng):
     tasks = iccl.prior_tasks(
         rng.normal(size=(3, 3)), task_covariance=random_covariance(rng, 3), covariance=random_covariance(rng, 3)

@@ -9,7 +9,7 @@ import transformers
 from timing import machine
 
 import iccl_jax as iccl
-from iccl_jax._src.llm.backend import Request
+from iccl_jax._src.llm.backends.backend import Request
 from iccl_jax._src.llm.experiment import prepare
 
 PEER_QUERIES = 3

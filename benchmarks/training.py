@@ -13,7 +13,7 @@ import torch_gpt2
 from timing import machine, median_seconds, whole_process
 
 import iccl_jax as iccl
-from iccl_jax._src.learners.architecture import Arithmetic
+from iccl_jax._src.networks.gpt2 import Arithmetic
 from iccl_jax._src.training.recipes import make_recipe
 from iccl_jax._src.training.step import State, Stepper
 

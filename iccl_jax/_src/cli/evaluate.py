@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from iccl_jax._src.cli.flags import add_flags, add_out, from_flags
-from iccl_jax._src.studies.comparison import EvaluateSettings, compare_models
+from iccl_jax._src.commands.evaluate import EvaluateSettings, compare_models
 
 EXAMPLE = "iccl evaluate --model=runs/seed0,runs/seed1 --out=results/seeds --num_tasks=3 --examples=1:10"
 

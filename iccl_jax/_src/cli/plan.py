@@ -9,7 +9,7 @@ import jax
 
 from iccl_jax._src.base.progress import note
 from iccl_jax._src.cli.flags import add_flags, add_switch, from_flags
-from iccl_jax._src.planning.advice import PlanSettings, plan
+from iccl_jax._src.commands.plan import PlanSettings, plan
 
 EXAMPLE = "iccl plan --weights=tasks.csv --examples=20 --train_length=40 --budget=100"
 _QUERIES = {

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from iccl_jax._src.cli.flags import Parser, add_flags, add_out, from_flags, parse_list
+from iccl_jax._src.commands.catalog import STUDIES
+from iccl_jax._src.commands.reproduce import reproduce
+from iccl_jax._src.report.settings import ReportSettings
 from iccl_jax._src.storage import files
-from iccl_jax._src.studies.catalog import STUDIES
-from iccl_jax._src.studies.reproduce import reproduce
-from iccl_jax._src.studies.settings import ReportSettings
 
 EXAMPLE = "iccl reproduce --out=results/report --only=context_length,order"
 

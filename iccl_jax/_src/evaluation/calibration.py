@@ -21,10 +21,10 @@ from iccl_jax._src.evaluation.evaluate import chunk_size
 from iccl_jax._src.evaluation.geometries import held_out_geometries, rotated, varied_weights
 from iccl_jax._src.evaluation.kernel_fit import fitted_arrays
 from iccl_jax._src.learners.interface import Learner, as_pytree, fingerprint
+from iccl_jax._src.predictors.kernel import KERNEL_METRICS, CalibrationWarning, Kernel, Miss
+from iccl_jax._src.predictors.predictor import Predictor
 from iccl_jax._src.tasks.prompts import Layout, prompts_from_keys, sequence_layout
 from iccl_jax._src.tasks.tasks import linear_tasks
-from iccl_jax._src.theory.kernel import KERNEL_METRICS, CalibrationWarning, Kernel, Miss
-from iccl_jax._src.theory.predictor import Predictor
 
 MAX_TASKS = 12
 _PROBES, _LARGE_MISS = 8, 0.15

@@ -15,8 +15,8 @@ from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.keys import Stream, seeded_key
 from iccl_jax._src.base.progress import progress
+from iccl_jax._src.base.statistics import Moments
 from iccl_jax._src.evaluation.errors import METRICS, prompt_errors
-from iccl_jax._src.evaluation.moments import Moments
 from iccl_jax._src.learners.interface import Learner, as_pytree
 from iccl_jax._src.tasks.prompts import Layout, Prompts, prompts_from_keys, sequence_layout
 from iccl_jax._src.tasks.tasks import Tasks, require_tasks

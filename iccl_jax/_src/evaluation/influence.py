@@ -12,7 +12,7 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.keys import Stream, seeded_key
 from iccl_jax._src.base.progress import progress
-from iccl_jax._src.evaluation.moments import Moments
+from iccl_jax._src.base.statistics import Moments
 from iccl_jax._src.learners.interface import Learner, as_pytree, predict_probes
 from iccl_jax._src.tasks.families import Family, LinearFamily
 from iccl_jax._src.tasks.tasks import Tasks, family_tasks, sample_examples

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-from iccl_jax._src.theory.kernel import correction_features, gram_features
+from iccl_jax._src.predictors.kernel import correction_features, gram_features
 
 _STEPS, _SIGNIFICANCE = 4000, 1e-6
 

@@ -13,7 +13,7 @@ from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.keys import Stream, seeded_key
 from iccl_jax._src.base.linalg import einsum, matmul
-from iccl_jax._src.evaluation.moments import Moments
+from iccl_jax._src.base.statistics import Moments
 from iccl_jax._src.learners.interface import Learner, as_pytree, predict_probes
 from iccl_jax._src.tasks.noncentral import checked_spreads, draw_two_tasks
 from iccl_jax._src.tasks.prompts import MAX_POINTS

@@ -9,9 +9,9 @@ from jaxtyping import Array, Float
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.pytrees import pytree
-from iccl_jax._src.learners import architecture
-from iccl_jax._src.learners.architecture import Architecture, Arithmetic, Params
 from iccl_jax._src.learners.interface import checked_prompts
+from iccl_jax._src.networks import gpt2 as architecture
+from iccl_jax._src.networks.gpt2 import Architecture, Arithmetic, Params
 
 
 @pytree

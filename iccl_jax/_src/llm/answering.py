@@ -10,7 +10,7 @@ from typing import Any
 
 from iccl_jax._src.base.progress import progress
 from iccl_jax._src.llm import journal
-from iccl_jax._src.llm.backend import Answer, Backend, Request
+from iccl_jax._src.llm.backends.backend import Answer, Backend, Request
 from iccl_jax._src.llm.experiment import Experiment
 from iccl_jax._src.llm.protocol import Group
 from iccl_jax._src.llm.settings import LLMRuntime

@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from iccl_jax._src.llm.backend import Answer
-from iccl_jax._src.llm.task_file import TextTask
+from iccl_jax._src.llm.backends.backend import Answer
+from iccl_jax._src.llm.data.task_file import TextTask
 
 OUTCOMES = ("correct", "wrong_label", "other_task", "unparsed", "cut_off")
 

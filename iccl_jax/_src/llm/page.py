@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
-from iccl_jax._src.llm import journal, statistics
+from iccl_jax._src.llm import accuracy, journal
 from iccl_jax._src.llm.grading import OUTCOMES
 from iccl_jax._src.llm.protocol import MAIN_CONDITIONS
 from iccl_jax._src.report import style
@@ -126,8 +126,8 @@ def _named(dataset: xr.Dataset, order: str) -> str:
 
 def _confirmation(dataset: xr.Dataset) -> str:
     first, names = dataset.isel(scoring=0), (dataset.attrs["best_order"], dataset.attrs["rival_order"])
-    best, rival = (statistics.order_scores(first, "confirmation", name) for name in names)
-    gain = statistics.interval(best - rival, dataset.draw)
+    best, rival = (accuracy.order_scores(first, "confirmation", name) for name in names)
+    gain = accuracy.interval(best - rival, dataset.draw)
     verdict = "confirmed" if gain.low > 0 else "reversed" if gain.high < 0 else "not confirmed"
     return (
         f"The best order was {_named(dataset, names[0])}. On fresh queries and demonstrations it gains "
@@ -139,8 +139,8 @@ def _confirmation(dataset: xr.Dataset) -> str:
 
 def _order_section(dataset: xr.Dataset) -> Section:
     orders = [name.split()[1] for name in dataset.condition.values if name.startswith("ordered ")]
-    scores = {o: statistics.order_scores(dataset.isel(scoring=0), "ordered", o) for o in orders}
-    found = sorted(((statistics.interval(v, dataset.draw, (0, 1)), o) for o, v in scores.items()), reverse=True)
+    scores = {o: accuracy.order_scores(dataset.isel(scoring=0), "ordered", o) for o in orders}
+    found = sorted(((accuracy.interval(v, dataset.draw, (0, 1)), o) for o, v in scores.items()), reverse=True)
     rows = [[_named(dataset, order), f"{mean:.3f} [{low:.2f}, {high:.2f}]"] for (mean, low, high), order in found]
     table = Table(f"By {dataset.scoring.values[0]}, averaged over the tasks and M", ["Order", "Final accuracy"], rows)
     return Section("orders", "Orders", _confirmation(dataset), tables=[table], has_figure=False)
@@ -190,7 +190,7 @@ def _sample_errors(folder: Path) -> Table:
 
 def publish(dataset: xr.Dataset, folder: Path, settings: Mapping[str, Any]) -> pd.DataFrame:
     """Writes everything but the predictions, and returns the summary."""
-    summary = statistics.summary(dataset)
+    summary = accuracy.summary(dataset)
     write_csv(folder / "summary.csv", summary)
     write_netcdf(folder / "outcomes.nc", dataset)
     with style.panels(*panels(dataset)) as (figure, axes):

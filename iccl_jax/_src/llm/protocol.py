@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.llm.data import Example
-from iccl_jax._src.llm.sampling import Split, lot
+from iccl_jax._src.llm.data.examples import Example
+from iccl_jax._src.llm.data.sampling import Split, lot
+from iccl_jax._src.llm.data.template import Block, Message, Template, plain_text
 from iccl_jax._src.llm.settings import LLMSettings
-from iccl_jax._src.llm.template import Block, Message, Template, plain_text
 
 MAIN_CONDITIONS = ("alone", "in_sequence", "final")
 Order = tuple[int, ...]

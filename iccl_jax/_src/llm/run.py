@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from iccl_jax._src.base.progress import note
-from iccl_jax._src.llm import journal, statistics
+from iccl_jax._src.llm import accuracy, journal
 from iccl_jax._src.llm.answering import Answering, digest
 from iccl_jax._src.llm.experiment import Experiment, prepare
 from iccl_jax._src.llm.page import publish
@@ -28,7 +28,7 @@ def preview_llm(settings: LLMSettings) -> str:
         lengths |= dict(zip(map(digest, prompts), sizes, strict=True))
         if group.condition != "confirmation" and group.order in ((), *experiment.orders[:6]):
             title = (
-                f"{experiment.task_file.tasks[group.task].name}, {group.condition} {statistics.order_name(group.order)}"
+                f"{experiment.task_file.tasks[group.task].name}, {group.condition} {accuracy.order_name(group.order)}"
             )
             shown.setdefault(f"{title.strip()}, M = {group.examples}", (sizes[0], prompts[0]))
     unit = experiment.encoder.unit
@@ -45,9 +45,7 @@ def preview_llm(settings: LLMSettings) -> str:
 
 def _outcomes(experiment: Experiment, folder: Path) -> xr.Dataset:
     settings, tasks = experiment.settings, experiment.task_file.tasks
-    dataset = statistics.outcomes(journal.read(folder), [task.name for task in tasks]).sel(
-        scoring=list(settings.scoring)
-    )
+    dataset = accuracy.outcomes(journal.read(folder), [task.name for task in tasks]).sel(scoring=list(settings.scoring))
     return dataset.assign_coords(
         draw=dataset["query"] % experiment.protocol.draws,
         shares_labels=(
@@ -71,13 +69,13 @@ def _confirm_best_order(experiment: Experiment, answering: Answering, folder: Pa
     dataset, given = _outcomes(experiment, folder).isel(scoring=0), experiment.orders[0]
     ranked = sorted(
         experiment.orders,
-        key=lambda o: -round(float(statistics.order_scores(dataset, "ordered", statistics.order_name(o)).mean()), 9),
+        key=lambda o: -round(float(accuracy.order_scores(dataset, "ordered", accuracy.order_name(o)).mean()), 9),
     )
     winner, rival = ranked[0], ranked[1] if ranked[0] == given else given
     groups = list(experiment.protocol.order_groups([winner, rival], confirm=True))
     answering.complete(group for group, *_ in experiment.measured(groups))
     _write_prompts(experiment, folder, winner)
-    return {"best_order": statistics.order_name(winner), "rival_order": statistics.order_name(rival)}
+    return {"best_order": accuracy.order_name(winner), "rival_order": accuracy.order_name(rival)}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -15,10 +15,10 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.planning.costs import Problem, checked_problem
+from iccl_jax._src.predictors.kernel import Kernel
+from iccl_jax._src.predictors.one_layer import OneLayer
+from iccl_jax._src.predictors.predictor import Predictor
 from iccl_jax._src.tasks.tasks import Tasks
-from iccl_jax._src.theory.kernel import Kernel
-from iccl_jax._src.theory.one_layer import OneLayer
-from iccl_jax._src.theory.predictor import Predictor
 
 _MAX_ENUMERATED, _MAX_EXCHANGES, _DRAWN_SPLITS, _LEAST_DECAY = 200_000, 200, 1024, 1e-3
 

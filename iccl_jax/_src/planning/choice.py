@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.predictors.kernel import Kernel
+from iccl_jax._src.predictors.least_squares import PooledLeastSquares, pooled_least_squares
+from iccl_jax._src.predictors.one_layer import one_layer
+from iccl_jax._src.predictors.predictor import Predictor
 from iccl_jax._src.storage.kernels import load_kernel
-from iccl_jax._src.theory.kernel import Kernel
-from iccl_jax._src.theory.least_squares import PooledLeastSquares, pooled_least_squares
-from iccl_jax._src.theory.one_layer import one_layer
-from iccl_jax._src.theory.predictor import Predictor
 
 PREDICTOR_HELP = "one_layer (the default), least_squares, or the path of a kernel from `iccl evaluate --calibrate`."
 PAST_QUERIES_HELP = "zero, labelled or dropped. Default: zero for one_layer, as in the paper; else labelled."

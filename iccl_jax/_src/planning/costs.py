@@ -11,9 +11,9 @@ from jaxtyping import Array
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.predictors.kernel import Kernel
+from iccl_jax._src.predictors.predictor import Predictor, checked_objective
 from iccl_jax._src.tasks.tasks import Tasks, require_tasks
-from iccl_jax._src.theory.kernel import Kernel
-from iccl_jax._src.theory.predictor import Predictor, checked_objective
 
 MAX_TASKS = 128
 

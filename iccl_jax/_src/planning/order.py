@@ -14,10 +14,10 @@ from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.progress import progress
 from iccl_jax._src.planning.costs import Problem, checked_problem
+from iccl_jax._src.predictors.least_squares import PooledLeastSquares
+from iccl_jax._src.predictors.predictor import PlacementCost, Predictor
 from iccl_jax._src.tasks.orders import Orders
 from iccl_jax._src.tasks.tasks import Tasks
-from iccl_jax._src.theory.least_squares import PooledLeastSquares
-from iccl_jax._src.theory.predictor import PlacementCost, Predictor
 
 MAX_PROGRAMMED, MAX_ENUMERATED = 22, 8
 _SETS_AT_ONCE, _STARTS, _CHUNKS_A_START = 1024, 4, 100

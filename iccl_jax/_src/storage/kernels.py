@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.predictors.kernel import ARRAYS, Kernel, Miss
 from iccl_jax._src.storage import files
-from iccl_jax._src.theory.kernel import ARRAYS, Kernel, Miss
 
 NAME = "kernel.json"
 

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.learners.architecture import Architecture, abstract_params
 from iccl_jax._src.learners.external import ExternalLearner, external_learner
 from iccl_jax._src.learners.gpt2 import GPT2
+from iccl_jax._src.networks.gpt2 import Architecture, abstract_params
 from iccl_jax._src.storage import checkpoints, files, garg
 from iccl_jax._src.tasks.distribution import TaskDistribution
 from iccl_jax._src.tasks.prompts import MAX_POINTS

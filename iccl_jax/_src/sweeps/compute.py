@@ -12,10 +12,10 @@ import numpy as np
 from jaxtyping import Array
 
 from iccl_jax._src.evaluation.evaluate import evaluate
+from iccl_jax._src.predictors.predictor import Predictor, metrics_of
 from iccl_jax._src.sweeps.grid import Grid, Unit
 from iccl_jax._src.tasks.prompts import sequence_layout
 from iccl_jax._src.tasks.tasks import Tasks
-from iccl_jax._src.theory.predictor import Predictor, metrics_of
 
 _PROBES = 8
 

@@ -17,13 +17,13 @@ from iccl_jax._src.base.keys import Stream, seeded_key
 from iccl_jax._src.base.progress import note
 from iccl_jax._src.learners.interface import Learner, fingerprint
 from iccl_jax._src.planning.choice import choose_predictor, described
-from iccl_jax._src.storage.task_tables import read_tasks
+from iccl_jax._src.predictors.kernel import Kernel
+from iccl_jax._src.predictors.predictor import Predictor, metrics_of
 from iccl_jax._src.sweeps.settings import SweepSettings
+from iccl_jax._src.tables.task_tables import read_tasks
 from iccl_jax._src.tasks.geometry import task_weights
 from iccl_jax._src.tasks.orders import Orders, parse_orders
 from iccl_jax._src.tasks.tasks import Tasks, linear_tasks
-from iccl_jax._src.theory.kernel import Kernel
-from iccl_jax._src.theory.predictor import Predictor, metrics_of
 
 OUTER_AXES = ("noise_std", "train_length", "decay")
 THEORY = "theory"

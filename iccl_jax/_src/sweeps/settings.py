@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from iccl_jax._src.base.settings import setting
 from iccl_jax._src.planning.choice import PAST_QUERIES_HELP, PREDICTOR_HELP
-from iccl_jax._src.storage.task_tables import TaskSource
+from iccl_jax._src.predictors.predictor import Predictor
+from iccl_jax._src.tables.task_tables import TaskSource
 from iccl_jax._src.tasks.geometry import GEOMETRIES
 from iccl_jax._src.tasks.orders import ORDERS_HELP
-from iccl_jax._src.theory.predictor import Predictor
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

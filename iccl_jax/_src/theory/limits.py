@@ -11,8 +11,8 @@ from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import matmul
 from iccl_jax._src.base.pytrees import pytree
+from iccl_jax._src.predictors.one_layer import one_layer
 from iccl_jax._src.tasks.tasks import LinearTasks, Tasks, require_tasks
-from iccl_jax._src.theory.one_layer import one_layer
 from iccl_jax._src.theory.results import Risk
 from iccl_jax._src.theory.risk import whiten
 from iccl_jax._src.theory.token_weights import TokenWeights, checked_counts

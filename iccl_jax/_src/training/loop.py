@@ -18,9 +18,9 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.extras import optional_module
 from iccl_jax._src.base.keys import Stream, seeded_key
 from iccl_jax._src.base.progress import note, progress
-from iccl_jax._src.learners.architecture import abstract_params
 from iccl_jax._src.learners.gpt2 import GPT2
 from iccl_jax._src.learners.interface import fingerprint
+from iccl_jax._src.networks.gpt2 import abstract_params
 from iccl_jax._src.report.style import save_figure
 from iccl_jax._src.storage import checkpoints, files
 from iccl_jax._src.storage.checkpoints import Checkpoint

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 from iccl_jax._src.base.keys import Stream
-from iccl_jax._src.learners.architecture import Architecture, Params, abstract_params
+from iccl_jax._src.networks.gpt2 import Architecture, Params, abstract_params
 from iccl_jax._src.training.curriculum import FIRST_DIMS, Curriculum, FastCurriculum, GargCurriculum
 from iccl_jax._src.training.step import Stepper, choose_arithmetic
 

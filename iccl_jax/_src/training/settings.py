@@ -9,7 +9,7 @@ import numpy as np
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.settings import as_json, setting
-from iccl_jax._src.learners.architecture import Architecture
+from iccl_jax._src.networks.gpt2 import Architecture
 from iccl_jax._src.storage.models import load_model
 from iccl_jax._src.tasks.distribution import TaskDistribution
 from iccl_jax._src.tasks.switching import SwitchingFamily

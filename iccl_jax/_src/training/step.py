@@ -11,8 +11,8 @@ import optax
 from jaxtyping import Array, PRNGKeyArray
 
 from iccl_jax._src.base import devices
-from iccl_jax._src.learners import architecture
-from iccl_jax._src.learners.architecture import Architecture, Arithmetic, Params
+from iccl_jax._src.networks import gpt2 as architecture
+from iccl_jax._src.networks.gpt2 import Architecture, Arithmetic, Params
 from iccl_jax._src.tasks.tasks import Tasks, sample_examples
 
 # A CPU pays for a large scratch buffer's pages at every call, so it takes a batch in parts of this many points.

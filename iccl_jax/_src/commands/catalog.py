@@ -1,0 +1,31 @@
+"""Every study of the report, in the page's order."""
+
+import importlib
+
+from iccl_jax._src.report.study import Study
+
+_MODULES = (
+    "li2026.decomposition",
+    "li2026.context_length",
+    "li2026.similarity",
+    "li2026.order",
+    "li2026.forgetting",
+    "li2026.train_length",
+    "li2026.nonlinear",
+    "li2026.error_peak",
+    "li2026.language_model",
+    "lee2025.prior_forgetting",
+    "lee2025.loss_landscape",
+    "li2026.layer_pretraining",
+    "extensions.stopping_time",
+    "extensions.remedies",
+    "extensions.reminders",
+    "extensions.predictors",
+    "extensions.order_ranking",
+    "extensions.resemblance",
+    "li2026.training_loss",
+    "extensions.model_quality",
+    "li2026.model_size",
+)
+_LOADED = (importlib.import_module(f"iccl_jax._src.studies.{module}").STUDY for module in _MODULES)
+STUDIES: dict[str, Study] = {study.name: study for study in _LOADED}

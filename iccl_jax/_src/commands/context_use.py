@@ -1,0 +1,146 @@
+"""For `iccl evaluate`, what a model does with its context: influence, whom it resembles, and its kernel."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from iccl_jax._src.base.progress import note
+from iccl_jax._src.evaluation import resemblance
+from iccl_jax._src.evaluation.calibration import calibrate
+from iccl_jax._src.evaluation.influence import influence
+from iccl_jax._src.report import style
+from iccl_jax._src.report.page import Section, Table, with_error
+from iccl_jax._src.report.settings import Sampling
+from iccl_jax._src.report.study import Study, noted
+from iccl_jax._src.storage import kernels
+from iccl_jax._src.storage.models import StoredModel
+from iccl_jax._src.studies.li2026.setup import along
+
+_STRETCHES, _IGNORED_SHARE = 5, 0.2
+
+
+def ignored_stretches(found: xr.Dataset) -> Iterator[tuple[int, int]]:
+    """Yields the first and last point of each fifth of a prompt that clearly has under a fifth of an even share."""
+    even = float(found.influence.mean())
+    for points in np.array_split(found.point.values, min(_STRETCHES, found.sizes["point"])):
+        part = found.sel(point=points)
+        if part.influence.mean() + 3 * np.sqrt((part.influence_se**2).sum()) / len(points) < _IGNORED_SHARE * even:
+            yield int(points[0]) + 1, int(points[-1]) + 1
+
+
+def _influences(models: Sequence[StoredModel], sampling: Sampling) -> xr.Dataset:
+    options: dict[str, Any] = {
+        "family": models[0].distribution.function_family(),
+        "num_prompts": sampling.num_prompts,
+        "seed": sampling.seed,
+    }
+    parts = [influence(one.model, dims=one.model.dims, num_examples=one.train_length, **options) for one in models]
+    remarks = [
+        f"{one.name} nearly ignores the examples {', '.join(f'{first} to {last}' for first, last in stretches)} of "
+        f"{one.train_length}. "
+        + (
+            "It was trained on changing tasks, so that may be by design."
+            if one.settings.get("change_rate")
+            else "It cannot see a task that stands there."
+        )
+        for one, part in zip(models, parts, strict=True)
+        if (stretches := list(ignored_stretches(part)))
+    ]
+    for remark in remarks:
+        note(f"warning: {remark}")
+    return noted(along("model", [one.name for one in models], parts), *remarks)
+
+
+def _draw_influence(dataset: xr.Dataset, axes: Any) -> None:
+    for index, name in enumerate(dataset.model.values):
+        curve = dataset.sel(model=name)
+        style.draw(axes[0, 0], curve.point + 1, curve.influence, curve.influence_se, style.look(f"{name} ", index))
+    axes[0, 0].axhline(0, color=style.GREY, linewidth=1)
+    axes[0, 0].set(xlabel="example's place in the prompt", ylabel="share of the task's weights")
+
+
+def _draw_resemblance(dataset: xr.Dataset, axes: Any) -> None:
+    places = np.arange(dataset.sizes["learner"])
+    for index, name in enumerate(dataset.model.values):
+        found = dataset.sel(model=name)
+        style.draw(axes[0, 0], places, found.share, found.share_se, style.look(f"{name} ", index))
+    axes[0, 0].axhline(resemblance.FIT_THRESHOLD, color=style.GREY, linestyle="--", label="Counts as a fit")
+    axes[0, 0].set_xticks(
+        places, [style.look(str(name)).label for name in dataset.learner.values], rotation=15, ha="right"
+    )
+    axes[0, 0].set(ylabel="squared difference / squared prediction", ylim=(0, None))
+
+
+def _resemblance_tables(dataset: xr.Dataset) -> Iterator[Table]:
+    for name in dataset.model.values:
+        found = dataset.sel(model=name)
+        cells = (found.sel(learner=learner) for learner in found.sortby("share").learner.values)
+        rows = [
+            [
+                style.look(c.learner.item()).label,
+                "" if c.parameter == "none" else f"{c.parameter.item()} {float(c.tuned_value):.3g}",
+                with_error(c.difference, c.difference_se),
+                with_error(c.share, c.share_se),
+            ]
+            for c in cells
+        ]
+        nearest = resemblance.nearest(found)
+        verdict = (
+            "no learner fits" if nearest == resemblance.NONE_FITS else f"the nearest is {style.look(nearest).label}"
+        )
+        yield Table(f"{name}: {verdict}", ["Learner", "Tuned to", "Mean squared difference", "Share"], rows)
+
+
+STUDIES = (
+    Study(
+        name="influence",
+        title="Each example's influence",
+        caption="One task with standard normal inputs, at the trained length. Least squares takes an equal share from "
+        "every example; a model that ignores a stretch takes none from it.",
+        draw=_draw_influence,
+        panels=lambda _: (1, 1),
+    ),
+    Study(
+        name="nearest_learner",
+        title="Which learner it resembles",
+        caption="Predictions at each task's own query, at the largest M and with true labels. Each classical learner's "
+        "parameter is tuned for nearness on other prompts.",
+        draw=_draw_resemblance,
+        panels=lambda _: (1, 1),
+        tables=lambda dataset: list(_resemblance_tables(dataset)),
+    ),
+)
+
+
+def sections(models: Sequence[StoredModel], sampling: Sampling, examples: int, folder: Path) -> list[Section]:
+    tasks, named = models[0].distribution.tasks(sampling.num_tasks), {one.name: one.model for one in models}
+    options = {"num_prompts": sampling.num_prompts, "seed": sampling.seed}
+    datasets = (
+        _influences(models, sampling),
+        resemblance.distances(named, tasks, examples, past_queries="labelled", **options),
+    )
+    return [study.publish(dataset, folder) for study, dataset in zip(STUDIES, datasets, strict=True)]
+
+
+def calibration_section(stored: StoredModel, sampling: Sampling, examples: int, folder: Path) -> Section:
+    noise, shape = stored.distribution.noise_std or 0.0, {"dims": stored.model.dims, "num_tasks": sampling.num_tasks}
+    kernel = calibrate(
+        stored.model,
+        **shape,
+        num_examples=examples,
+        noise_std=noise,
+        seed=sampling.seed,
+        num_prompts=32 * sampling.num_prompts,
+    )
+    kernels.save_kernel(kernel, folder / kernels.NAME)
+    caption = (
+        f"{kernels.NAME} predicts this model's errors on any {sampling.num_tasks} linear tasks of {examples} examples "
+        f"each, with true labels and the noise {noise:g}. Give it to `iccl plan` or `iccl sweep` as --predictor."
+    )
+    note(caption)
+    rows = [[miss.geometries, f"{miss.value:.1%}", f"{miss.noise:.1%}"] for miss in kernel.misses]
+    table = Table("Its miss on ten geometries that it was not fitted to", ["Case", "Miss", "Sampling noise"], rows)
+    return Section("kernel", "Its kernel", caption, tables=[table], has_figure=False)

@@ -1,0 +1,139 @@
+"""How well each predictor ranks all orders of four tasks, as a trained model really does on them."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+from scipy import stats
+
+from iccl_jax._src.evaluation.calibration import calibrate
+from iccl_jax._src.evaluation.evaluate import evaluate
+from iccl_jax._src.evaluation.geometries import rotated
+from iccl_jax._src.evaluation.ranking import DIMS, MODELS, NOISE
+from iccl_jax._src.predictors.least_squares import pooled_least_squares
+from iccl_jax._src.predictors.one_layer import one_layer
+from iccl_jax._src.report import claims, style
+from iccl_jax._src.report.page import Table, with_error
+from iccl_jax._src.report.results import summarized
+from iccl_jax._src.report.study import Study
+from iccl_jax._src.storage.models import open_model
+from iccl_jax._src.studies.li2026.setup import Bench, along
+from iccl_jax._src.tasks.orders import Orders
+from iccl_jax._src.tasks.tasks import linear_tasks
+
+
+class _Case(NamedTuple):
+    model: str
+    degrees: tuple[float, ...] | None
+    examples: tuple[int, ...]
+
+
+_CASES = {
+    "Single-task model, M = 20, 8, 8, 8": _Case(MODELS["single_task"], None, (20, 8, 8, 8)),
+    "Sequence model, 0, 20, 160 and 180 degrees": _Case(MODELS["task_sequences"], (0, 20, 160, 180), (9,) * 4),
+    "Single-task model, M = 9": _Case(MODELS["single_task"], None, (9,) * 4),
+}
+_PREDICTORS = ("one_layer", "pooled_least_squares", "kernel")
+_PROMPTS = 512
+
+
+def _measure(case: _Case, seed: int) -> xr.Dataset:
+    generator, stored, counts = np.random.default_rng(seed), open_model(case.model), np.array(case.examples)
+    weights = generator.normal(size=(4, DIMS))
+    if case.degrees:
+        turns = np.radians(case.degrees)
+        weights = rotated(generator, np.pad(np.stack([np.cos(turns), np.sin(turns)], axis=1), ((0, 0), (0, DIMS - 2))))
+    tasks = linear_tasks(DIMS**0.5 * weights / np.linalg.norm(weights, axis=1, keepdims=True), noise_std=NOISE)
+    layer = one_layer(train_length=stored.train_length, train_noise_std=NOISE, past_queries="labelled")
+
+    @functools.cache
+    def kernel(examples: tuple[int, ...]) -> Any:
+        # A kernel holds for one layout, so each place of the long task needs its own.
+        return calibrate(
+            stored.model, dims=DIMS, num_tasks=4, num_examples=examples, noise_std=NOISE, seed=seed, num_prompts=4096
+        )
+
+    orders, measured, predicted = Orders(4).between(0, 24), [], []
+    for order in orders:
+        options = {
+            "past_queries": "labelled",
+            "num_prompts": _PROMPTS,
+            "num_probes": 8,
+            "transfer": False,
+            "seed": seed,
+        }
+        found = evaluate({"": stored.model}, tasks[order], counts[order], **options)  # type: ignore[arg-type]
+        measured.append(found.replicates.generalization.sum(["learner", "position"]).values)
+        predictors = (layer, pooled_least_squares(), kernel(tuple(counts[order].tolist())))
+        predicted.append([float(one.generalization(tasks[order], counts[order]).total.sum()) for one in predictors])
+    dataset = summarized(xr.Dataset({"measured": (("order", "replicate"), measured)}))
+    return dataset.assign(predicted=(("order", "predictor"), predicted)).assign_coords(
+        order=["".join(map(str, o)) for o in orders], predictor=list(_PREDICTORS)
+    )
+
+
+def _run(bench: Bench) -> xr.Dataset:
+    return along("case", list(_CASES), (_measure(case, bench.settings.seed) for case in _CASES.values()))
+
+
+def _above_mean(costs: xr.DataArray) -> xr.DataArray:
+    """A ranking rests on the differences between orders, which the predictors' very different levels would hide."""
+    return 100 * (costs - costs.mean("order")) / costs.mean()
+
+
+def _draw(dataset: xr.Dataset, axes: Any) -> None:
+    for panel, case in zip(axes[0], dataset.case.values, strict=True):
+        part = dataset.sel(case=case).sortby("measured")
+        ranks = np.arange(1, part.sizes["order"] + 1)
+        paired = _above_mean(part.measured_replicates)
+        error, look = stats.sem(paired, axis=paired.get_axis_num("replicate")), style.Look("Measured", style.RED, "_")
+        for name in _PREDICTORS:
+            style.draw(panel, ranks, _above_mean(part.predicted.sel(predictor=name)), None, style.look(name))
+        style.draw(panel, ranks, paired.mean("replicate"), error, look, joined=True)
+        panel.set(xlabel="order, by its measured rank", ylabel="cost above the mean order's (%)", title=str(case))
+
+
+def _rows(part: xr.Dataset) -> list[list[str]]:
+    replicates = part.measured_replicates
+    first, second = claims.halves(replicates)
+    agreement = max(0.0, stats.spearmanr(first, second.mean("replicate")).statistic)
+    # The best order is chosen without the replicate that it is scored on, or noise alone would give a regret.
+    best = replicates.isel(order=claims.chosen_by_others(-replicates, "order"))
+    rows = []
+    for name in _PREDICTORS:
+        predicted = part.predicted.sel(predictor=name)
+        regret = 100 * (replicates.isel(order=int(predicted.argmin("order"))) - best) / best.mean()
+        rows.append(
+            [
+                part.case.item(),
+                f"{float(part.measured.min()):.2f} to {float(part.measured.max()):.2f}",
+                style.look(name).label,
+                f"{stats.spearmanr(predicted, part.measured).statistic:.2f}",
+                f"{np.sqrt(2 * agreement / (1 + agreement)):.2f}",
+                with_error(regret.mean(), stats.sem(regret), 1),
+            ]
+        )
+    return rows
+
+
+def _tables(dataset: xr.Dataset) -> list[Table]:
+    header = ["Case", "Measured costs", "Predictor", "Rank correlation", "Ceiling from noise", "Regret of its pick (%)"]
+    return [
+        Table("All 24 orders", header, [row for case in dataset.case.values for row in _rows(dataset.sel(case=case))])
+    ]
+
+
+STUDY = Study(
+    name="order_ranking",
+    title="Does a predictor pick the right order?",
+    caption=f"All orders of four tasks of equal norm at d = 5, each measured on the same {_PROMPTS} prompts with true "
+    "labels. A cost is the summed generalization. The rank correlation is Spearman's. Its ceiling is "
+    "sqrt(2r / (1 + r)), for the correlation r between two halves of the measurement.",
+    run=_run,
+    draw=_draw,
+    panels=lambda dataset: (1, dataset.sizes["case"]),
+    tables=_tables,
+    flags=("seed",),
+    is_recorded=True,
+)

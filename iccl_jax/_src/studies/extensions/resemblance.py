@@ -1,0 +1,108 @@
+"""Does a GPT-2 pass through the one-layer theory on its way to least squares?"""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from iccl_jax._src.evaluation.resemblance import FIT_THRESHOLD, NONE_FITS, distances, nearest
+from iccl_jax._src.report import claims, style
+from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
+from iccl_jax._src.report.page import Table
+from iccl_jax._src.report.study import Study
+from iccl_jax._src.studies.li2026.setup import Bench, along
+from iccl_jax._src.tasks.prior import prior_tasks
+from iccl_jax._src.training.loop import trajectories
+from iccl_jax._src.training.settings import TrainSettings
+
+_TASKS, _EXAMPLES, _SEEDS = 3, 9, 3
+_STEPS = (30, 60, 100, 140, 190, 250, 350, 500, 800, 1200)
+_TRAINING = TrainSettings(dims=5, points=31, steps=_STEPS[-1], query_key_gain=1.0)
+_SHOWN = ("attention", "gradient_descent_2", "gradient_descent_4", "ridge", "least_squares")
+_PASSES = Statement(
+    "passes_through_one_layer",
+    "In every seed, a GPT-2 is at some step nearer to the one-layer theory than to least squares, and within the "
+    "threshold of a fit.",
+    OUR_SOURCE,
+)
+_ENDS = Statement(
+    "ends_near_least_squares",
+    "In every seed, it ends nearer to least squares than to the one-layer theory.",
+    OUR_SOURCE,
+)
+
+
+def _run(bench: Bench) -> xr.Dataset:
+    seeds = [bench.settings.seed ^ index for index in range(_SEEDS)]
+    models = {f"{seed} {step}": model for seed, step, model in trajectories(_TRAINING, seeds, _STEPS)}
+    tasks = prior_tasks(np.zeros((_TASKS, 5), np.float32))
+    found = distances(models, tasks, _EXAMPLES, past_queries="labelled", num_prompts=512, seed=bench.settings.seed)
+    runs = (
+        found.sel(model=[f"{seed} {step}" for step in _STEPS]).rename(model="step").assign_coords(step=list(_STEPS))
+        for seed in seeds
+    )
+    return along("run", range(_SEEDS), runs)
+
+
+def _draw(dataset: xr.Dataset, axes: Any) -> None:
+    for panel, run in zip(axes[0], dataset.run.values, strict=True):
+        for name in _SHOWN:
+            curve = dataset.sel(run=run, learner=name)
+            style.draw(panel, curve.step, curve.share, curve.share_se, style.look(name), joined=True)
+        panel.axhline(FIT_THRESHOLD, color=style.GREY, linestyle="--", linewidth=1, label="Counts as a fit")
+        panel.set(
+            xlabel="training step",
+            ylabel="squared difference / squared prediction",
+            title=f"Seed {run + 1}",
+            ylim=(0, 0.8),
+        )
+        style.log_scale(panel, "x")
+        style.mark_clipped(panel)
+
+
+def _claims(dataset: xr.Dataset) -> list[Claim]:
+    passes: dict[str, xr.DataArray] = {}
+    ends = {}
+    for run in dataset.run.values:
+        layer, fitted = (dataset.share_replicates.sel(run=run, learner=name) for name in ("attention", "least_squares"))
+        at = {"step": claims.chosen_by_others(np.minimum(fitted, FIT_THRESHOLD) - layer, "step")}  # type: ignore[arg-type]
+        passes |= {
+            f"seed {run + 1}, lead": (fitted - layer)[at],
+            f"seed {run + 1}, threshold minus share": FIT_THRESHOLD - layer[at],
+        }
+        ends[f"seed {run + 1}, lead"] = (layer - fitted).isel(step=-1)
+    return [_PASSES.judge("single_task", passes), _ENDS.judge("single_task", ends)]
+
+
+def _tables(dataset: xr.Dataset) -> list[Table]:
+    def cell(part: xr.Dataset) -> str:
+        name = nearest(part)
+        return f"{'None fits' if name == NONE_FITS else style.look(name).label} ({float(part.share.min()):.3f})"
+
+    rows = [
+        [str(step), *(cell(dataset.sel(step=step, run=run)) for run in dataset.run.values)]
+        for step in dataset.step.values
+    ]
+    return [
+        Table(
+            "The nearest of nine tuned learners (and its share)",
+            ["Step", *(f"Seed {run + 1}" for run in dataset.run.values)],
+            rows,
+        )
+    ]
+
+
+STUDY = Study(
+    name="resemblance",
+    title="Which learner a GPT-2 resembles, over its training",
+    caption="A tiny GPT-2 is trained on single tasks at d = 5 and 31 points. At each checkpoint its predictions on "
+    "three tasks of 9 examples are compared with each classical learner's, as Akyürek et al. (2023) do, with every "
+    "parameter tuned on other prompts.",
+    run=_run,
+    draw=_draw,
+    panels=lambda dataset: (1, dataset.sizes["run"]),
+    claims=_claims,
+    tables=_tables,
+    flags=("seed",),
+    is_recorded=True,
+)

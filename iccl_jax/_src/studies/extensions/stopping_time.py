@@ -1,0 +1,116 @@
+"""Both papers at once: in-context forgetting as pretraining forgets the prior."""
+
+from typing import Any
+
+import jax
+import numpy as np
+import xarray as xr
+from jaxtyping import Array
+
+from iccl_jax._src.predictors.predictor import METRICS
+from iccl_jax._src.report import plots, style
+from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
+from iccl_jax._src.report.page import Table
+from iccl_jax._src.report.study import Study
+from iccl_jax._src.studies.lee2025.setup import EXAMPLES, PRIOR, SETTING
+from iccl_jax._src.studies.li2026.setup import Bench
+from iccl_jax._src.theory.two_parameter import flow, peak_time
+from iccl_jax._src.theory.two_parameter_sequences import sequence_errors
+
+_TASKS, _GRID = 5, (2, 5, EXAMPLES, 80)
+_WORSE = Statement(
+    "prior_forgetting_worsens_forgetting",
+    "In-context forgetting is larger at the end of pretraining than at the prior's peak, at every M.",
+    OUR_SOURCE,
+)
+_STOP = Statement(
+    "early_stopping_lowers_final_error",
+    "Stopping pretraining early lowers the final error by over 1%, at every M.",
+    OUR_SOURCE,
+)
+_STOP_OWN = Statement(
+    "early_stopping_lowers_generalization",
+    "It lowers the error at each task's own query by over 1%, at every M.",
+    OUR_SOURCE,
+)
+
+
+@jax.jit
+def _errors(times: Array, counts: Array) -> Any:
+    theta = flow(times, **PRIOR, train_length=EXAMPLES)
+    return jax.vmap(
+        lambda m: sequence_errors(theta.alpha, theta.kappa, **PRIOR, num_tasks=_TASKS, num_examples=m).mean()
+    )(counts)
+
+
+def _run(_: Bench) -> xr.Dataset:
+    times = np.geomspace(3e-3, 10, 200)
+    variables = {
+        name: (("examples", "time"), np.asarray(values))
+        for name, values in vars(_errors(times, np.array(_GRID))).items()
+    }
+    return xr.Dataset(
+        variables,
+        {"examples": list(_GRID), "time": times},
+        {"peak_time": float(jax.jit(peak_time)(**PRIOR, train_length=EXAMPLES))},
+    )
+
+
+def _draw(dataset: xr.Dataset, axes: Any) -> None:
+    for panel, metric in zip(axes[0], METRICS, strict=True):
+        for index, count in enumerate(dataset.examples.values):
+            look = style.look(f"M = {count}", index)
+            panel.plot(
+                dataset.time,
+                dataset[metric].sel(examples=count),
+                color=look.color,
+                marker=look.marker,
+                markevery=25,
+                label=look.label,
+            )
+        panel.axvline(dataset.attrs["peak_time"], color=style.GREY, linestyle=":", label="The prior's peak")
+        panel.set(xlabel="pretraining time", ylabel=plots.LABELS[metric], ylim=(0, None))
+        style.log_scale(panel, "x")
+
+
+def _claims(dataset: xr.Dataset) -> list[Claim]:
+    end, peak = dataset.isel(time=-1), dataset.interp(time=dataset.attrs["peak_time"])
+    gains = 1 - dataset.min("time") / end
+    return [
+        _WORSE.judge("two_parameter", {"least increase": float((end - peak).forgetting.min())}),
+        _STOP.judge("two_parameter", {"least relative gain minus 0.01": float(gains.final_error.min()) - 0.01}),
+        _STOP_OWN.judge("two_parameter", {"least relative gain minus 0.01": float(gains.generalization.min()) - 0.01}),
+    ]
+
+
+def _tables(dataset: xr.Dataset) -> list[Table]:
+    def row(part: xr.Dataset) -> list[str]:
+        best = (
+            f"{float(part[m].min()):.3f} at {float(part[m].idxmin('time')):.2f}; {float(part[m][-1]):.3f}"
+            for m in ("generalization", "final_error")
+        )
+        peak = float(part.forgetting.interp(time=dataset.attrs["peak_time"]))
+        return [str(part.examples.item()), *best, f"{peak:.3f}; {float(part.forgetting[-1]):.3f}"]
+
+    header = [
+        "M",
+        "Generalization: least, at time; at the end",
+        "Final error: likewise",
+        "Forgetting: at the prior's peak; at the end",
+    ]
+    return [
+        Table("The best time to stop", header, [row(dataset.sel(examples=count)) for count in dataset.examples.values])
+    ]
+
+
+STUDY = Study(
+    name="stopping_time",
+    title="In-context forgetting against pretraining time",
+    caption=f"The two-parameter model, at {SETTING}, is stopped at each time of its flow and given {_TASKS} tasks from "
+    "the same prior, under Li et al.'s mask. Each curve is a closed form, averaged over the tasks.",
+    run=_run,
+    draw=_draw,
+    panels=lambda _: (1, len(METRICS)),
+    claims=_claims,
+    tables=_tables,
+)

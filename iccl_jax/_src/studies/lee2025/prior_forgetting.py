@@ -1,0 +1,190 @@
+"""Prior forgetting and in-context overfitting (Lee 2025), in three models."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import xarray as xr
+from jaxtyping import Array, PRNGKeyArray
+
+from iccl_jax._src.base.keys import Stream, seeded_key
+from iccl_jax._src.evaluation.strengths import strengths
+from iccl_jax._src.learners import two_parameter
+from iccl_jax._src.learners.interface import Learner
+from iccl_jax._src.report import claims, style
+from iccl_jax._src.report.claims import Claim, Statement
+from iccl_jax._src.report.results import summarized
+from iccl_jax._src.report.study import Study, noted, recorded
+from iccl_jax._src.studies.lee2025.setup import DIMS, EXAMPLES, MEAN, PRIOR, SETTING, TASK_STD
+from iccl_jax._src.studies.li2026.setup import Bench, along
+from iccl_jax._src.tasks.noncentral import sample_prompts
+from iccl_jax._src.theory.two_parameter import flow, losses
+from iccl_jax._src.training.layer import descend
+from iccl_jax._src.training.loop import trajectories
+from iccl_jax._src.training.settings import TrainSettings
+
+_SEEDS, _STEPS, _BATCH, _PROMPTS = 6, 800, 64, 512
+_MEASURED = (0, 2, 4, 6, 9, 13, 18, 25, 35, 50, 70, 100, 140, 200, 280, 400, 560, _STEPS)
+_FLOW_RATE, _LAYER_RATE, _LAYER_SCALE = 0.002, 0.003, 0.05
+_LOSSES = {
+    "train_loss": "good demonstrations (training loss)",
+    "test_loss": "bad demonstrations (test loss)",
+    "no_demonstrations_loss": "no demonstrations",
+}
+_STRENGTHS = {"prior": "strength of the prior", "context": "strength of the context"}
+_STATEMENTS = {
+    "training_loss_falls": "The training loss falls, early and late.",
+    "test_loss_is_u_shaped": "Under concept shift the test loss falls and then rises.",
+    "loss_gap_grows": "The gap between the test loss and the training loss grows.",
+    "prior_forgetting": "The prior's strength rises, and then falls to under half of its peak.",
+    "context_keeps_growing": "The context's strength rises, and goes on rising after the prior's peak.",
+    "bad_demonstrations_serve_early": "At the least test loss, no demonstrations < bad ones, which bring over half the "
+    "gain of good ones.",
+    "bad_demonstrations_serve_late": "The same holds at the end of training.",
+}
+
+
+def _measured(models: Iterable[tuple[int, int, Learner]], seeds: Sequence[int]) -> xr.Dataset:
+    names = [*_LOSSES, *_STRENGTHS]
+    rows = [
+        strengths(model, **PRIOR, num_examples=EXAMPLES, num_prompts=_PROMPTS, seed=seed) for seed, _, model in models
+    ]
+    values = np.reshape([[row[name] for row in rows] for name in names], (len(names), len(seeds), len(_MEASURED)))
+    return xr.Dataset(
+        {name: (("replicate", "step"), own) for name, own in zip(names, values, strict=True)}, {"step": list(_MEASURED)}
+    )
+
+
+def _linear_model(
+    make: Callable[[Any], Learner], start: Callable[[PRNGKeyArray], Any], rate: float, seeds: Sequence[int]
+) -> xr.Dataset:
+    def loss(parameters: Any, key: PRNGKeyArray) -> Array:
+        xs, ys = sample_prompts(key, **PRIOR, train_length=EXAMPLES, num_prompts=_BATCH)
+        return jnp.mean((make(parameters)(xs, ys)[:, -1] - ys[:, -1]) ** 2)
+
+    @jax.jit
+    def learners(key: PRNGKeyArray) -> list[Learner]:
+        start_key, training_key = jax.random.split(key)
+        path = descend(training_key, loss, start(start_key), optax.sgd(rate), _STEPS + 1)[1]
+        return [make(path[step]) for step in _MEASURED]
+
+    return _measured(((seed, 0, one) for seed in seeds for one in learners(seeded_key(seed, Stream.TRAINING))), seeds)
+
+
+def _gpt2(bench: Bench, seeds: Sequence[int]) -> xr.Dataset:
+    if bench.settings.anew:
+        settings = TrainSettings(
+            dims=DIMS,
+            points=EXAMPLES + 1,
+            task_mean=tuple(MEAN.tolist()),
+            task_std=TASK_STD,
+            steps=_STEPS,
+            query_key_gain=1.0,
+        )
+        return _measured(trajectories(settings, seeds, _MEASURED), seeds)
+    log = recorded("prior_forgetting").sel(learner="gpt2_noncentral", drop=True)
+    return xr.Dataset({name: log[f"{name}_replicates"] for name in (*_LOSSES, *_STRENGTHS)})
+
+
+def _run(bench: Bench) -> xr.Dataset:
+    seeds = [bench.settings.seed ^ index for index in range(_SEEDS)]
+    models = {
+        "two_parameter": _linear_model(
+            lambda theta: two_parameter.learner(theta[0], theta[1], MEAN), lambda _: jnp.zeros(2), _FLOW_RATE, seeds
+        ),
+        "full_layer": _linear_model(
+            lambda pair: two_parameter.layer(*pair),
+            lambda key: _LAYER_SCALE * jax.random.normal(key, (2, DIMS + 1, DIMS + 1)),
+            _LAYER_RATE,
+            seeds,
+        ),
+        "gpt2_noncentral": _gpt2(bench, seeds),
+    }
+    steps = np.append(0, np.geomspace(0.5, _STEPS, 100))
+    theta = jax.jit(flow)(_FLOW_RATE * steps, **PRIOR, train_length=EXAMPLES)
+    exact = jax.jit(losses)(theta.alpha, theta.kappa, **PRIOR, train_length=EXAMPLES)
+    curves = {"train_loss": exact.train, "test_loss": exact.test, "prior": -theta.alpha, "context": -theta.kappa}
+    dataset = summarized(along("learner", list(models), models.values()))
+    dataset = dataset.merge(
+        xr.Dataset({f"exact_{k}": ("fine_step", np.asarray(v)) for k, v in curves.items()}, {"fine_step": steps})
+    )
+    remark = "Recorded: GPT-2's curves come from a shipped log. experiments/prior_forgetting.py makes them anew."
+    return dataset if bench.settings.anew else noted(dataset, remark)
+
+
+def _draw(dataset: xr.Dataset, axes: Any) -> None:
+    for row, names, offset, label in zip(
+        axes, (_LOSSES, _STRENGTHS), (0, len(_LOSSES)), ("MSE", "regression coefficient"), strict=True
+    ):
+        for panel, learner in zip(row, dataset.learner.values, strict=True):
+            part = dataset.sel(learner=learner)
+            for index, (name, text) in enumerate(names.items(), offset):
+                style.draw(
+                    panel,
+                    part.step,
+                    part[name],
+                    part[f"{name}_se"],
+                    style.look(text, index),
+                    joined=learner != "two_parameter",
+                )
+                if learner == "two_parameter" and f"exact_{name}" in part:
+                    style.draw(
+                        panel,
+                        part.fine_step,
+                        part[f"exact_{name}"],
+                        None,
+                        style.Look("exact gradient flow", style.BLACK, ""),
+                    )
+            panel.set_xscale("symlog", linthresh=10)
+            panel.xaxis.set_major_formatter("{x:g}")
+            panel.set(
+                xlabel="training step", ylabel=label, title=style.look(str(learner)).label, xlim=(-0.5, 1.2 * _STEPS)
+            )
+            panel.sharey(row[0])
+        row[0].autoscale(axis="y")
+
+
+def _contrasts(part: xr.Dataset) -> list[claims.Contrasts]:
+    good, bad, none, prior, context = (part[f"{name}_replicates"] for name in (*_LOSSES, *_STRENGTHS))
+    start, low, peak, end = (
+        {"step": at} for at in (0, claims.chosen_by_others(-bad, "step"), claims.chosen_by_others(prior, "step"), -1)
+    )
+
+    def serve(at: Any) -> claims.Contrasts:
+        return {"none minus bad": (none - bad)[at], "halfway minus bad": ((none + good) / 2 - bad)[at]}
+
+    return [
+        {"until the least test loss": good[start] - good[low], "after it": good[low] - good[end]},
+        {"fall": bad[start] - bad[low], "rise": bad[end] - bad[low]},
+        {"growth after the least test loss": (bad - good)[end] - (bad - good)[low]},
+        {"rise": prior[peak] - prior[start], "half the peak minus the end": prior[peak] / 2 - prior[end]},
+        {"in all": context[end] - context[start], "after the peak": context[end] - context[peak]},
+        serve(low),
+        serve(end),
+    ]
+
+
+def _claims(dataset: xr.Dataset) -> list[Claim]:
+    return [
+        Statement(*item, "Lee (2025)").judge(str(learner), contrasts)
+        for learner in dataset.learner.values
+        for item, contrasts in zip(_STATEMENTS.items(), _contrasts(dataset.sel(learner=learner)), strict=True)
+    ]
+
+
+STUDY = Study(
+    name="prior_forgetting",
+    title="Prior forgetting and in-context overfitting",
+    caption=f"Three models trained on tasks that share a mean, at {SETTING}. The linear ones use plain SGD, and the "
+    "tiny GPT-2 the fast recipe. Strengths are the coefficients of the prediction on mu . x and w . x. Bars are one "
+    f"standard error over {_SEEDS} seeds, each measured on its own prompts. A seed's peak is read at the step that the "
+    "other seeds choose.",
+    run=_run,
+    draw=_draw,
+    panels=lambda dataset: (2, dataset.sizes["learner"]),
+    claims=_claims,
+    flags=("seed",),
+)

@@ -1,0 +1,98 @@
+"""Does the error peak at intermediate M (Li et al. 2026, section 5.1) sit where a prompt holds about d points?"""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from iccl_jax._src.evaluation.lengths import Lengths
+from iccl_jax._src.learners.gpt2 import GPT2
+from iccl_jax._src.report import claims, plots, style
+from iccl_jax._src.report.claims import Claim, Statement
+from iccl_jax._src.report.page import Table
+from iccl_jax._src.report.results import summarized
+from iccl_jax._src.report.study import Study
+from iccl_jax._src.storage.models import load_model
+from iccl_jax._src.studies.li2026.setup import Bench, along, replicates
+from iccl_jax._src.tasks.prior import prior_tasks
+from iccl_jax._src.training.loop import train
+from iccl_jax._src.training.settings import TrainSettings
+
+_SMALL = TrainSettings(dims=5, points=64, steps=3000, query_key_gain=1.0)
+_TASKS = 5
+# With M = 0 the earlier tasks still bring their queries, and that is how a fifth task at d = 5 gets below d points.
+_GRIDS = {5: range(11), 20: (*range(11), 13, 16, 20)}
+_LAYOUTS = {"gpt2": "zero", "gpt2_labelled": "labelled"}
+_TESTED_POSITION = 2
+_MOVES = Statement(
+    "peak_moves_with_dims",
+    "The error peak moves with d, as the interpolation peak of least squares does: the third task's comes at a smaller "
+    "M for d = 5 than for d = 20.",
+    "This project's hypothesis about section 5.1",
+)
+
+
+def _measure(model: GPT2, bench: Bench) -> xr.Dataset:
+    tasks, grid = prior_tasks(np.zeros((_TASKS, model.dims), np.float32)), list(_GRIDS[model.dims])
+
+    def at(count: int) -> xr.Dataset:
+        layouts = {n: Lengths(_TASKS, [model]).layout(count, past, largest=grid[-1]) for n, past in _LAYOUTS.items()}
+        return xr.concat([replicates({n: model}, tasks, layouts[n], bench.settings) for n in layouts], "learner")
+
+    return along("examples", grid, map(at, grid))[["generalization"]]
+
+
+def _run(bench: Bench) -> xr.Dataset:
+    models = [train(bench.folder / "runs" / "linear-d5", _SMALL), load_model("iccl:linear")]
+    return summarized(along("dims", [model.dims for model in models], (_measure(model, bench) for model in models)))
+
+
+def _draw(dataset: xr.Dataset, axes: Any) -> None:
+    for row, dims in zip(axes, dataset["dims"].values, strict=True):
+        plots.by_position(
+            row, dataset.sel(dims=dims).dropna("examples"), "generalization", "examples", f"Task {{}}, d = {dims}"
+        )
+        for position, panel in enumerate(row):
+            at_dims = (dims + 1) / (position + 1) - 1
+            panel.axvline(at_dims, color=style.GREY, linestyle=":", label="d points precede the query")
+
+
+def _claims(dataset: xr.Dataset) -> list[Claim]:
+    def moves(errors: xr.DataArray) -> claims.Contrasts:
+        choice, test = claims.halves(errors.dropna("examples"))
+        early, late = (choice.sel(dims=dims).idxmax("examples").item() for dims in _GRIDS)
+        gap = test.sel(examples=early) - test.sel(examples=late)
+        return {
+            f"the peak's M at d = 20 ({late}) minus that at d = 5 ({early})": float(late - early),
+            f"at d = 5, M = {early} minus M = {late}": gap.sel(dims=5),
+            f"at d = 20, M = {late} minus M = {early}": -gap.sel(dims=20),
+        }
+
+    return _MOVES.judge_each(dataset.generalization_replicates.sel(position=_TESTED_POSITION), moves)
+
+
+def _tables(dataset: xr.Dataset) -> list[Table]:
+    top, positions = dataset.generalization.idxmax("examples"), range(1, _TASKS)
+    rows = [
+        [str(dims), style.look(name).label]
+        + [f"{(t + 1) * (top.sel(dims=dims, learner=name, position=t).item() + 1) - 1:g}" for t in positions]
+        for dims in _GRIDS
+        for name in _LAYOUTS
+    ]
+    header = ["d", "Learner", *(f"Task {position + 1}" for position in positions)]
+    return [Table("Points before the query at the M of the highest error", header, rows)]
+
+
+STUDY = Study(
+    name="error_peak",
+    title="Where the error peaks, at d = 5 and d = 20",
+    caption="Least squares on pooled examples does worst when it has about d points. If that is what the paper's peak "
+    "is, it must move with d. Above, a tiny model trained at d = 5 on 64 points for 3,000 steps; below, iccl:linear.",
+    run=_run,
+    draw=_draw,
+    panels=lambda _: (2, _TASKS),
+    claims=_claims,
+    tables=_tables,
+    flags=("num_prompts", "num_probes", "seed"),
+    is_recorded=True,
+)

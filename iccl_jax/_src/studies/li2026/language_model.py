@@ -1,0 +1,121 @@
+"""Table 2 and section 5.5 of Li et al. (2026), on a real language model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import xarray as xr
+
+from iccl_jax._src.llm import accuracy, page
+from iccl_jax._src.llm.run import evaluate_llm
+from iccl_jax._src.llm.settings import LLMSettings
+from iccl_jax._src.report.claims import Claim, Statement
+from iccl_jax._src.report.page import Table
+from iccl_jax._src.report.study import Study, noted
+from iccl_jax._src.studies.li2026.setup import Bench
+
+_CONTROLLED = 5
+# Table 2 of Li, Ding and Hu (2026): SST-2 alone and final, AG News alone and in sequence.
+_PRINTED = {
+    1: (0.934, 0.472, 0.736, 0.580),
+    3: (0.938, 0.468, 0.702, 0.630),
+    5: (0.948, 0.496, 0.716, 0.670),
+    19: (0.922, 0.536, 0.668, 0.684),
+}
+_STATEMENTS = {
+    "llm_negative_transfer": "At M = 1, sentiment examples before it lower a language model's accuracy on news.",
+    "llm_transfer_recovers": "That transfer is better at M = 19 than at M = 1.",
+    "llm_forgets": "News examples after it lower a language model's accuracy on sentiment, averaged over M.",
+    "llm_forgets_to_chance": "They lower it to about chance; here, below 0.6 averaged over M.",
+    "llm_examples_mitigate": "That loss is smaller at M = 19 than at M = 1.",
+}
+_DEMONSTRATIONS = Statement(
+    "llm_bad_demonstrations_serve",
+    "For a language model, demonstrations help, and those with shuffled labels bring at least half of that gain.",
+    "Lee (2025), after Min et al. (2022)",
+)
+
+
+def _run(bench: Bench) -> xr.Dataset:
+    settings = LLMSettings(
+        model=bench.settings.language_model,
+        tasks=bench.settings.text_tasks,
+        examples=tuple(_PRINTED),
+        queries=201,
+        scoring=("likelihood", "generation"),
+        stop_at_line_break=True,
+        controls=("all",),
+        control_examples=(_CONTROLLED,),
+        seed=bench.settings.seed,
+    )
+    dataset = evaluate_llm(bench.folder / "runs" / "language_model", settings).outcomes
+    return noted(
+        dataset, f"The model is {settings.model}; the paper's is Qwen2.5-1.5B-Instruct. {dataset.attrs['note']}"
+    )
+
+
+def _verdicts(dataset: xr.Dataset) -> Iterator[Claim]:
+    for scoring in dataset.scoring.values:
+        correct = accuracy.is_correct(dataset.sel(scoring=scoring))
+        name = f"{dataset.attrs['model'].rpartition('/')[2]}, by {scoring}"
+        sentiment, news = correct.isel(task=0), correct.isel(task=1)
+        transfer = news.sel(condition="in_sequence") - news.sel(condition="alone")
+        loss = sentiment.sel(condition="alone") - sentiment.sel(condition="final")
+        contrasts = (
+            {"alone minus in sequence": -transfer.isel(examples=0)},
+            {"transfer at 19 minus at 1": transfer.isel(examples=-1) - transfer.isel(examples=0)},
+            {"alone minus final": loss.mean("examples")},
+            {"0.6 minus the final accuracy": 0.6 - sentiment.sel(condition="final").mean("examples")},
+            {"loss at 1 minus at 19": loss.isel(examples=0) - loss.isel(examples=-1)},
+        )
+        good, bad, none = (
+            correct.sel(examples=_CONTROLLED, condition=c).mean("task")
+            for c in ("alone", "shuffled_labels", "no_demonstrations")
+        )
+        pairs = [
+            (Statement(*item, "Section 5.5; Table 2"), own)
+            for item, own in zip(_STATEMENTS.items(), contrasts, strict=True)
+        ]
+        for statement, own in (
+            *pairs,
+            (_DEMONSTRATIONS, {"good minus none": good - none, "bad minus halfway": bad - (good + none) / 2}),
+        ):
+            yield statement.judge_intervals(name, {key: accuracy.interval(v, dataset.draw) for key, v in own.items()})
+
+
+def _draw(dataset: xr.Dataset, axes: Any) -> None:
+    page.draw_accuracies(dataset, accuracy.summary(dataset), axes)
+
+
+def _tables(dataset: xr.Dataset) -> list[Table]:
+    summary, rows = accuracy.summary(dataset), [[str(m), *(f"{v:.3f}" for v in row)] for m, row in _PRINTED.items()]
+    header = ["M", "SST-2 alone", "SST-2 final", "AG News alone", "AG News in sequence"]
+    printed = Table("As printed in Table 2, for Qwen2.5-1.5B-Instruct", header, rows)
+    return [*page.accuracy_tables(summary), printed, *page.control_tables(summary)]
+
+
+def _finding(dataset: xr.Dataset) -> str:
+    first = dataset.isel(task=0).sel(examples=_CONTROLLED, scoring="generation")
+    alone, final, bare = (
+        float(accuracy.is_correct(first.sel(condition=c)).mean()) for c in ("alone", "final", "no_header")
+    )
+    return (
+        f"On {dataset.attrs['model']} at M = {_CONTROLLED}, sentiment accuracy is {alone:.2f} alone and {final:.2f} "
+        f"after news examples. Without the task's heading before the query it is {bare:.2f}."
+    )
+
+
+STUDY = Study(
+    name="language_model",
+    title="A language model on SST-2 and AG News (Table 2)",
+    caption="The paper's template, with 201 queries a task split over 3 draws. Generation stops at the first line "
+    f"break. {page.INTERVALS}",
+    run=_run,
+    draw=_draw,
+    panels=page.panels,
+    claims=lambda dataset: list(_verdicts(dataset)),
+    tables=_tables,
+    finding=_finding,
+    as_table=accuracy.summary,
+    flags=("language_model", "text_tasks", "seed"),
+    is_recorded=True,
+)

@@ -1,0 +1,197 @@
+"""Table 3 of Li et al. (2026): sparse and ReLU tasks, and the control that explains its jump."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+import xarray as xr
+from jaxtyping import Array, PRNGKeyArray
+
+from iccl_jax._src.base.keys import Stream, seeded_key
+from iccl_jax._src.evaluation.evaluate import REPLICATES
+from iccl_jax._src.evaluation.lengths import Lengths
+from iccl_jax._src.learners.layers import optimal_weights
+from iccl_jax._src.learners.linear_attention import linear_attention
+from iccl_jax._src.predictors.one_layer import generalization
+from iccl_jax._src.report import claims, plots, style
+from iccl_jax._src.report.claims import Claim, Statement
+from iccl_jax._src.report.page import Table, with_error
+from iccl_jax._src.report.results import summarized
+from iccl_jax._src.report.study import RECORDED, Study
+from iccl_jax._src.storage.models import load_model, open_model
+from iccl_jax._src.studies.li2026.setup import Bench, along, replicates
+from iccl_jax._src.tasks.distribution import TaskDistribution
+from iccl_jax._src.tasks.families import ReluFamily
+from iccl_jax._src.tasks.prior import prior_tasks
+from iccl_jax._src.tasks.relu import relu_tasks
+
+_NAMES = {"sparse": "sparse", "relu": "ReLU"}
+_TASKS, _DIMS, _TRAIN_LENGTH, _SHORT_POINTS = 5, 20, 40, 41
+_BEFORE_JUMP = 7
+_CONTROL = Statement(
+    "jump_is_untrained_length",
+    "The jump in the sparse half of Table 3 can come from the prompt's length alone: a model trained on 41 points "
+    "jumps, and past 41 points it is worse than one trained to full length, which does not jump.",
+    "This project's control for Table 3",
+)
+
+
+def _printed() -> xr.DataArray:
+    table = pd.read_csv(RECORDED / "li_2026_table_3.csv", comment="#", index_col=[0, 1])
+    return table.rename(columns=int).rename_axis(columns="position").stack().to_xarray().sel(family=list(_NAMES))
+
+
+@functools.partial(jax.jit, static_argnames="units")
+def _relu_theory(key: PRNGKeyArray, counts: Array, units: int) -> Array:
+    tasks = relu_tasks(*jax.vmap(lambda key: ReluFamily(units).weights(key, _DIMS))(jax.random.split(key, _TASKS)))
+    return jax.vmap(lambda count: generalization(tasks, count, train_length=_TRAIN_LENGTH).total)(counts)
+
+
+def _theory(distribution: TaskDistribution, counts: np.ndarray, bench: Bench) -> np.ndarray:
+    """Returns replicates of the exact error, averaged over the family."""
+    if distribution.family == "relu":
+        keys = jax.random.split(seeded_key(bench.settings.seed, Stream.TASKS), bench.settings.num_prompts)
+        draws = np.stack([_relu_theory(key, counts, distribution.hidden_units) for key in keys])
+        return draws.reshape(REPLICATES, -1, len(counts), _TASKS).mean(axis=1)
+    # The error is quadratic in the weights, so Gaussian ones of the same covariance give the same mean.
+    tasks = prior_tasks(np.zeros((_TASKS, _DIMS)), weight_covariance=np.eye(_DIMS) * distribution.sparsity / _DIMS)
+    exact = jax.jit(jax.vmap(lambda count: generalization(tasks, count, train_length=_TRAIN_LENGTH).total))(counts)
+    return np.broadcast_to(exact, (REPLICATES, *exact.shape))
+
+
+def _measure(family: str, counts: np.ndarray, bench: Bench) -> xr.Dataset:
+    stored = open_model(f"iccl:{family}")
+    layer = linear_attention(*optimal_weights(np.eye(_DIMS), train_length=_TRAIN_LENGTH))
+    control = {"gpt2_short": load_model("iccl:sparse-41", allow_longer=True)} if family == "sparse" else {}
+    by_layout: dict[str, Any] = {
+        "zero": {"attention": layer, "gpt2": stored.model, **control},
+        "labelled": {"gpt2_labelled": stored.model},
+    }
+    tasks, lengths = stored.distribution.tasks(_TASKS), Lengths(_TASKS, [stored.model])
+
+    def at(count: int) -> xr.Dataset:
+        # Padded as the other studies' prompts are by default, which shares their compilations.
+        layouts = {name: lengths.layout(count, name, largest=20) for name in by_layout}
+        return xr.concat([replicates(by_layout[n], tasks, layouts[n], bench.settings) for n in by_layout], "learner")
+
+    errors = along("examples", counts.tolist(), map(at, counts.tolist())).generalization
+    template = errors.isel(learner=0).transpose("replicate", "examples", "position")
+    theory = template.copy(data=_theory(stored.distribution, counts, bench)).assign_coords(learner="theory")
+    return xr.concat([theory.expand_dims("learner"), errors], "learner").to_dataset()
+
+
+def _run(bench: Bench) -> xr.Dataset:
+    printed = _printed()
+    parts = [_measure(family, printed.examples.values, bench) for family in _NAMES]
+    dataset = summarized(along("family", list(_NAMES), parts).sel(learner=parts[0].learner))
+    cells = ("examples", "position")
+    low, high = dataset.generalization.min(cells), dataset.generalization.max(cells)
+    scaled = (dataset.generalization - low) / (high - low)
+    return dataset.assign(scaled=scaled, scaled_se=dataset.generalization_se / (high - low), printed=printed)
+
+
+def _draw(dataset: xr.Dataset, axes: Any) -> None:
+    for (raw, scaled), (family, name) in zip(axes.reshape(2, 2, -1), _NAMES.items(), strict=True):
+        part = dataset.sel(family=family)
+        plots.by_position(raw, part, "generalization", "examples", f"Task {{}}, {name}")
+        plots.by_position(scaled, part.drop_sel(learner=["attention", "gpt2_labelled"]), "scaled", "examples", "")
+        scaled[0].set(ylabel="min-max scaled")
+        for position, panel in enumerate(scaled):
+            style.draw(panel, part.examples, part.printed.sel(position=position), None, style.look("printed"))
+            limit = _SHORT_POINTS / (position + 1) - 1
+            for marked in (panel, raw[position]) if family == "sparse" and limit < part.examples.max() else ():
+                marked.axvline(limit, color=style.GREY, linestyle="--", linewidth=1, label="The query passes point 41")
+
+
+def _jump(errors: xr.DataArray) -> xr.DataArray:
+    last = errors.isel(position=-1)
+    return last.isel(examples=-1) - 1.25 * last.sel(examples=_BEFORE_JUMP)
+
+
+def _is_past(cells: xr.DataArray) -> xr.DataArray:
+    return (cells.position + 1) * (cells.examples + 1) > _SHORT_POINTS
+
+
+def _across_limit(errors: xr.DataArray) -> xr.DataArray:
+    """The mean error past point 41 minus that at the last M before it, over the tasks whose query gets there."""
+    before = errors.isel(examples=(~_is_past(errors)).sum("examples") - 1, drop=True)
+    return (errors.where(_is_past(errors)).mean("examples") - before).mean("position")
+
+
+def _claims(dataset: xr.Dataset) -> list[Claim]:
+    found = []
+    for family, name in _NAMES.items():
+        errors = dataset.generalization_replicates.sel(family=family).dropna("learner", how="all")
+        first = Statement(
+            f"{family}_first_task_improves", f"More examples lower the first {name} task's error.", "Section 5.4"
+        )
+        rise = Statement(
+            f"{family}_error_jumps",
+            f"The fifth {name} task's error rises sharply with M; here, by over a quarter from M = 7 to 19.",
+            "Section 5.4; Table 3",
+        )
+        found += first.judge_each(errors.isel(position=0), lambda e: claims.falls(e, "examples", "M ="))
+        found += rise.judge_each(errors, lambda e: {"at M = 19 minus 1.25 of that at 7": _jump(e)})
+    short, full = (dataset.generalization_replicates.sel(family="sparse", learner=n) for n in ("gpt2_short", "gpt2"))
+    is_past = _is_past(short)
+    past, inside = ((short - full).where(cells).mean(("examples", "position")) for cells in (is_past, ~is_past))
+    contrasts = {
+        "the short model's rise across point 41": _across_limit(short),
+        "the full model's fall across it": -_across_limit(full),
+        "the short model's excess past 41 points, minus that within": past - inside,
+    }
+    sparse = dataset.sel(family="sparse")
+    matches = {
+        f"correlation of the {kind} model with the printed table": round(
+            float(xr.corr(sparse.scaled.sel(learner=n), sparse.printed)), 3
+        )
+        for kind, n in (("short", "gpt2_short"), ("full", "gpt2"))
+    }
+    return [*found, _CONTROL.judge("gpt2_short", contrasts, **matches)]
+
+
+def _finding(dataset: xr.Dataset) -> str:
+    errors = dataset.generalization.sel(family="sparse")
+    short, full = (float(_across_limit(errors.sel(learner=name))) for name in ("gpt2_short", "gpt2"))
+    return (
+        "The jump in the sparse half of Table 3 sits where a query passes point 41. Across that point, the error of a "
+        f"model trained on 41 points changes by {short:+.2f}, and that of one trained to full length by {full:+.2f}."
+    )
+
+
+def _tables(dataset: xr.Dataset) -> list[Table]:
+    def row(cell: xr.Dataset, learners: list[str]) -> list[str]:
+        own = [cell.sel(learner=learner) for learner in learners]
+        pairs = (f"{float(c.scaled):.2f} ({with_error(c.generalization, c.generalization_se, 1)})" for c in own)
+        return [f"{float(cell.printed):.2f}", *pairs]
+
+    tables = []
+    for family, name in _NAMES.items():
+        part, learners = dataset.sel(family=family), ["gpt2", "theory"] + ["gpt2_short"] * (family == "sparse")
+        sources = ["printed", "GPT-2", "theory", "GPT-2, 41 points"]
+        rows = []
+        for count in part.examples.values:
+            columns = [row(part.sel(examples=count, position=position), learners) for position in range(_TASKS)]
+            rows += [[str(count), source, *cells] for source, *cells in zip(sources, *columns, strict=False)]
+        header = ["M", "Source", *(f"Task {position + 1}" for position in range(_TASKS))]
+        tables.append(Table(f"Table 3, {name} tasks in the paper's layout: min-max scaled (raw MSE)", header, rows))
+    return tables
+
+
+STUDY = Study(
+    name="nonlinear",
+    title="Sparse and ReLU tasks (Table 3), with a control",
+    caption="The shipped models of each family, at d = 20 and N = 40, on five unrelated tasks. The paper scales each "
+    "family's table to run from 0 to 1, so raw errors come first and scaled ones below them. Garg et al. (2022), whose "
+    "procedure the paper follows, train their sparse model on 41 points; iccl:sparse-41 was trained to that length, "
+    "and gets the same prompts as iccl:sparse.",
+    run=_run,
+    draw=_draw,
+    panels=lambda _: (4, _TASKS),
+    claims=_claims,
+    tables=_tables,
+    finding=_finding,
+    flags=("num_prompts", "num_probes", "seed"),
+)

@@ -1,0 +1,91 @@
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+import iccl_jax as iccl
+from iccl_jax._src.base.keys import Stream, seeded_key
+from iccl_jax._src.networks.gpt2 import Arithmetic, abstract_params
+from iccl_jax._src.storage import logs
+from iccl_jax._src.training.recipes import make_recipe
+from iccl_jax._src.training.step import State, Stepper
+
+
+@pytest.mark.parametrize(
+    ("family", "first", "growth", "last"),
+    [("linear", 11, 2, 41), ("sparse", 11, 2, 41), ("relu", 26, 5, 101), ("tree", 26, 5, 101)],
+)
+def test_the_garg_recipe_has_the_papers_numbers(family, first, growth, last):
+    settings = iccl.TrainSettings(recipe="garg", family=family).resolved()
+    assert (settings.steps, settings.batch_size, settings.learning_rate) == (500_000, 64, 1e-4)
+    stages = [make_recipe(settings).curriculum.stage(step) for step in range(0, 40_000, 1000)]
+    assert [stage[:2] for stage in stages[:3]] == [(5, first), (5, first), (6, first + growth)]
+    assert [stages[index][:2] for index in (29, 30, 39)] == [(19, last - growth), (20, last), (20, last)]
+    assert len({stage.padded_points for stage in stages}) <= 4
+
+
+def test_the_garg_recipe_is_plain_adam_from_the_first_position():
+    recipe = make_recipe(iccl.TrainSettings(recipe="garg").resolved())
+    gradient = np.array([1e3, -1e-2], np.float32)
+    updates, _ = recipe.optimizer.update(gradient, recipe.optimizer.init(gradient))
+    np.testing.assert_allclose(updates, [-1e-4, 1e-4], rtol=1e-4)
+    assert recipe.spread_over == 0
+
+
+@pytest.mark.parametrize(("size", "count"), [("tiny", 164_417), ("standard", 9_534_977)])
+def test_parameter_counts(size, count):
+    shape = iccl.TrainSettings(size=size, points=101).resolved().architecture
+    assert sum(leaf.size for leaf in jax.tree.leaves(abstract_params(shape))) == count
+
+
+def test_no_two_streams_share_a_key():
+    keys = {bytes(jax.random.key_data(seeded_key(seed, stream))) for seed in range(4) for stream in Stream}
+    assert len(keys) == 4 * len(Stream)
+
+
+def test_the_fast_recipe_leaves_the_first_plateau_at_20_dimensions():
+    settings = iccl.TrainSettings(points=128, seed=3).resolved()
+    recipe, tasks = make_recipe(settings), settings.tasks()
+    stepper = Stepper(settings.architecture, Arithmetic(), recipe.optimizer, 64, recipe.spread_over)
+    params = recipe.initial_params(settings.seed, settings.architecture)
+    state, losses = State(params, recipe.optimizer.init(params)), []
+    for step in range(1, 351):
+        state, loss = stepper.step(state, jax.random.key(0), tasks, step, *recipe.curriculum.stage(step - 1))
+        losses.append(loss)
+    assert np.mean(losses[-50:]) < 0.8 * 5
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_bfloat16_lowers_for_accelerators(platform):
+    settings = iccl.TrainSettings(dims=3, layers=1).resolved()
+    recipe, params = make_recipe(settings), abstract_params(settings.architecture)
+    stepper = Stepper(settings.architecture, Arithmetic("bfloat16"), recipe.optimizer, 8)
+    state = State(params, jax.eval_shape(recipe.optimizer.init, params))
+    traced = Stepper.step.trace(stepper, state, jax.random.key(0), settings.tasks(), 1, 3, 7, 7)
+    lines = traced.lower(lowering_platforms=(platform,)).as_text().splitlines()
+    assert any("dot_general" in line and "bf16" in line for line in lines)
+
+
+def test_an_own_family_in_bfloat16_then_further_from_that_model(tmp_path):
+    def constant(key, xs):
+        return 3 + 0 * xs[:, 0]
+
+    settings = iccl.TrainSettings(
+        family=constant, dims=2, layers=1, width=16, steps=150, batch_size=8, precision="bfloat16"
+    )
+    recording = iccl.Recording(checkpoint_every=25, keep_every=2, tensorboard=True)
+    model = iccl.train(tmp_path / "first", settings, recording)
+    xs, ys = np.ones((1, 3, 2)), np.full((1, 3), 3.0)
+    np.testing.assert_allclose(model(xs, ys), 3, atol=0.2)
+    assert not np.allclose(iccl.load_model(tmp_path / "first", step=50)(xs, ys), model(xs, ys))
+    with pytest.raises(ValueError, match="50, 100, 150"):
+        iccl.load_model(tmp_path / "first", step=75)
+
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(tmp_path / "first" / "tensorboard")).Reload().Scalars("loss")
+    np.testing.assert_allclose([event.value for event in events], logs.LOSS.read(tmp_path / "first").loss, rtol=1e-3)
+
+    iccl.train(tmp_path / "second", dataclasses.replace(settings, init_from=tmp_path / "first", steps=1))
+    assert logs.LOSS.read(tmp_path / "second").loss[0] < 0.1

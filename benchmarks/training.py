@@ -13,7 +13,7 @@ import torch_gpt2
 from timing import machine, median_seconds, whole_process
 
 import iccl_jax as iccl
-from iccl_jax._src.networks.gpt2 import Arithmetic
+from iccl_jax._src.networks.gpt2 import Precision
 from iccl_jax._src.training.recipes import make_recipe
 from iccl_jax._src.training.step import State, Stepper
 
@@ -25,7 +25,7 @@ def step_seconds(recipe_name: str, dims: int, points: int) -> tuple[float, float
     """Returns our time for a step and PyTorch's, sampling and the optimiser included."""
     settings = iccl.TrainSettings(dims=dims, points=points, recipe=recipe_name).resolved()
     recipe, tasks, numbers = make_recipe(settings), settings.tasks(), itertools.count(1)
-    stepper = Stepper(settings.architecture, Arithmetic(), recipe.optimizer, settings.batch_size)
+    stepper = Stepper(settings.architecture, Precision(), recipe.optimizer, settings.batch_size)
     params = recipe.initial_params(0, settings.architecture)
     state = State(params, recipe.optimizer.init(params))
 

@@ -2,6 +2,7 @@ from . import layers as layers
 from . import pretraining as pretraining
 from . import two_parameter as two_parameter
 from ._src.base.errors import InputError as InputError
+from ._src.base.pytrees import pytree as pytree
 from ._src.commands.draw import draw as draw
 from ._src.evaluation.calibration import calibrate as calibrate
 from ._src.evaluation.errors import PromptErrors as PromptErrors
@@ -9,6 +10,8 @@ from ._src.evaluation.errors import prompt_errors as prompt_errors
 from ._src.evaluation.evaluate import Evaluation as Evaluation
 from ._src.evaluation.evaluate import evaluate as evaluate
 from ._src.evaluation.influence import influence as influence
+from ._src.evaluation.monte_carlo import NonFiniteWarning as NonFiniteWarning
+from ._src.evaluation.ranking import rank_learners as rank_learners
 from ._src.evaluation.resemblance import resemblance as resemblance
 from ._src.evaluation.schedules import forgetting_curve as forgetting_curve
 from ._src.evaluation.schedules import oracle_errors as oracle_errors
@@ -22,6 +25,7 @@ from ._src.learners.baselines import ridge as ridge
 from ._src.learners.external import external_learner as external_learner
 from ._src.learners.gpt2 import GPT2 as GPT2
 from ._src.learners.interface import Learner as Learner
+from ._src.learners.interface import ProbingLearner as ProbingLearner
 from ._src.learners.linear_attention import linear_attention as linear_attention
 from ._src.learners.recurrent import change_point as change_point
 from ._src.learners.recurrent import delta_rule as delta_rule
@@ -45,14 +49,13 @@ from ._src.predictors.one_layer import final_error as final_error
 from ._src.predictors.one_layer import forgetting as forgetting
 from ._src.predictors.one_layer import generalization as generalization
 from ._src.predictors.one_layer import one_layer as one_layer
-from ._src.predictors.one_layer import stationary_train_lengths as stationary_train_lengths
 from ._src.predictors.one_layer import transfer as transfer
-from ._src.predictors.one_layer import unmasked_error as unmasked_error
+from ._src.predictors.predictor import Estimate as Estimate
 from ._src.predictors.predictor import Predictor as Predictor
+from ._src.predictors.predictor import Scope as Scope
 from ._src.storage.kernels import load_kernel as load_kernel
 from ._src.storage.kernels import save_kernel as save_kernel
 from ._src.storage.models import load_model as load_model
-from ._src.studies.extensions.remedies import rank_learners as rank_learners
 from ._src.sweeps.run import sweep as sweep
 from ._src.sweeps.settings import SweepSettings as SweepSettings
 from ._src.tasks.families import LinearFamily as LinearFamily
@@ -62,6 +65,7 @@ from ._src.tasks.families import TreeFamily as TreeFamily
 from ._src.tasks.fit import DataWarning as DataWarning
 from ._src.tasks.fit import fit_tasks as fit_tasks
 from ._src.tasks.geometry import task_weights as task_weights
+from ._src.tasks.losses import Loss as Loss
 from ._src.tasks.prior import prior_tasks as prior_tasks
 from ._src.tasks.prompts import Layout as Layout
 from ._src.tasks.prompts import Prompts as Prompts
@@ -74,6 +78,8 @@ from ._src.tasks.tasks import Tasks as Tasks
 from ._src.tasks.tasks import family_tasks as family_tasks
 from ._src.tasks.tasks import linear_tasks as linear_tasks
 from ._src.tasks.tasks import moment_tasks as moment_tasks
+from ._src.theory.lemmas import stationary_train_lengths as stationary_train_lengths
+from ._src.theory.lemmas import unmasked_error as unmasked_error
 from ._src.theory.limits import best_token_weights as best_token_weights
 from ._src.theory.limits import final_error_floor as final_error_floor
 from ._src.theory.results import Forgetting as Forgetting

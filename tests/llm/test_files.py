@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from iccl_jax._src.llm import accuracy
+from iccl_jax._src.base import statistics
 from iccl_jax._src.llm.backends.backend import Answer
 from iccl_jax._src.llm.data.task_file import TextTask, read_task_file
 from iccl_jax._src.llm.experiment import prepare
@@ -162,7 +162,7 @@ def test_intervals_cover_the_truth_whether_or_not_draws_differ(rng, spread):
     draws, covered = np.arange(201) % 3, []
     for _ in range(400):
         rates = 0.7 + rng.uniform(-spread, spread, 3)
-        found = accuracy.interval(rng.uniform(size=201) < rates[draws], draws, (0, 1))
+        found = statistics.grouped_interval(rng.uniform(size=201) < rates[draws], draws, (0, 1))
         covered.append(found.low <= 0.7 <= found.high)
     assert np.mean(covered) > 0.95 - 3 * np.sqrt(0.95 * 0.05 / 400)
-    assert accuracy.interval(np.zeros(201), draws).high > 0
+    assert statistics.grouped_interval(np.zeros(201), draws).high > 0

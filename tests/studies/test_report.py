@@ -128,7 +128,7 @@ def test_each_study_has_a_binary_whose_flagfile_parses(name, monkeypatch):
     monkeypatch.setattr(reproduce, "_report", lambda *arguments: calls.append(arguments))
     assert f'"{name}"' in (ROOT / "experiments" / f"{name}.py").read_text()
     reproduce.run_study(name, [f"--flagfile={ROOT / 'experiments' / 'flags' / name}.flags"])
-    assert calls[0][1].anew
+    assert calls[0][1].rerun_recorded
     assert calls[0][2] == [name]
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import iccl_jax as iccl
 from iccl_jax._src.base.keys import Stream, seeded_key
-from iccl_jax._src.networks.gpt2 import Arithmetic, abstract_params
+from iccl_jax._src.networks.gpt2 import Precision, abstract_params
 from iccl_jax._src.storage import logs
 from iccl_jax._src.training.recipes import make_recipe
 from iccl_jax._src.training.step import State, Stepper
@@ -47,7 +47,7 @@ def test_no_two_streams_share_a_key():
 def test_the_fast_recipe_leaves_the_first_plateau_at_20_dimensions():
     settings = iccl.TrainSettings(points=128, seed=3).resolved()
     recipe, tasks = make_recipe(settings), settings.tasks()
-    stepper = Stepper(settings.architecture, Arithmetic(), recipe.optimizer, 64, recipe.spread_over)
+    stepper = Stepper(settings.architecture, Precision(), recipe.optimizer, 64, recipe.spread_over)
     params = recipe.initial_params(settings.seed, settings.architecture)
     state, losses = State(params, recipe.optimizer.init(params)), []
     for step in range(1, 351):
@@ -60,7 +60,7 @@ def test_the_fast_recipe_leaves_the_first_plateau_at_20_dimensions():
 def test_bfloat16_lowers_for_accelerators(platform):
     settings = iccl.TrainSettings(dims=3, layers=1).resolved()
     recipe, params = make_recipe(settings), abstract_params(settings.architecture)
-    stepper = Stepper(settings.architecture, Arithmetic("bfloat16"), recipe.optimizer, 8)
+    stepper = Stepper(settings.architecture, Precision("bfloat16"), recipe.optimizer, 8)
     state = State(params, jax.eval_shape(recipe.optimizer.init, params))
     traced = Stepper.step.trace(stepper, state, jax.random.key(0), settings.tasks(), 1, 3, 7, 7)
     lines = traced.lower(lowering_platforms=(platform,)).as_text().splitlines()

@@ -19,6 +19,15 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
+def array_module(*values: Any) -> Any:
+    """NumPy, unless a value is traced. Outside `jit`, each operation of `jax.numpy` would cost a compilation."""
+    return jnp if any(map(is_traced, values)) else np
+
+
+def on_device(array: Array | np.ndarray) -> Array:
+    return jnp.asarray(array) if is_traced(array) else jax.device_put(array)
+
+
 def real_array(name: str, value: Numeric) -> Any:
     """Returns a tracer, or else a NumPy array, whose values can be checked even inside `jit`."""
     try:
@@ -60,7 +69,7 @@ def checked(
     valid = np.asarray(holds(array))
     if not valid.all():
         raise InputError(f"{name} must be {requirement}, but got {array[~valid].flat[0]:g}.")
-    return jnp.asarray(array)
+    return jax.device_put(array)
 
 
 def nan_unless(valid: Array, array: Array) -> Array:
@@ -84,10 +93,10 @@ def checked_train_length(train_length: Numeric, dtype: Any = None) -> Array:
     return checked("train_length", train_length, "above 0", lambda n: n > 0, ndim=(0,), dtype=dtype)
 
 
-def per_task(name: str, values: Array, num_tasks: int) -> Float[Array, " T"]:
+def per_task(name: str, values: Array | np.ndarray, num_tasks: int) -> Float[Array, " T"]:
     if values.shape not in ((), (num_tasks,)):
         raise InputError(f"{name} must be one value or one for each of {num_tasks} tasks, but has {values.shape}.")
-    return jnp.broadcast_to(values, (num_tasks,))
+    return on_device(array_module(values).broadcast_to(values, (num_tasks,)))
 
 
 def symmetric_matrix(name: str, value: Numeric, dims: int | None, dtype: Any = None, *, definite: bool = True) -> Array:
@@ -97,7 +106,7 @@ def symmetric_matrix(name: str, value: Numeric, dims: int | None, dtype: Any = N
     if raw.shape != (size, size) or not size:
         raise InputError(f"{name} must be a {dims or 'd'} by {dims or 'd'} matrix, but has shape {raw.shape}.")
     matrix = checked(name, raw, dtype=dtype)
-    xp: Any = jnp if is_traced(raw) else np
+    xp = array_module(raw)
     probe = jax.lax.stop_gradient(matrix) if is_traced(raw) else raw.astype(matrix.dtype)
     # Scaling to a unit diagonal makes the test blind to the features' units.
     scale = xp.sqrt(xp.where(xp.diag(probe) > 0, xp.diag(probe), 1))
@@ -112,11 +121,12 @@ def symmetric_matrix(name: str, value: Numeric, dims: int | None, dtype: Any = N
     elif not signed:
         kind = "definite" if definite else "semidefinite"
         raise InputError(f"{name} must be positive {kind}, but at unit diagonal its least eigenvalue is {least:.3g}.")
-    return (matrix + matrix.T) / 2
+    matrix = matrix if is_traced(raw) else raw.astype(matrix.dtype)
+    return on_device((matrix + matrix.T) / 2)
 
 
 def covariance_or_identity(name: str, value: Numeric | None, dims: int, dtype: Any) -> Float[Array, "d d"]:
-    return jnp.eye(dims, dtype=dtype) if value is None else symmetric_matrix(name, value, dims, dtype)
+    return on_device(np.eye(dims, dtype=dtype)) if value is None else symmetric_matrix(name, value, dims, dtype)
 
 
 def layer_matrices(**matrices: Numeric) -> list[Array]:
@@ -136,6 +146,13 @@ def whole_number(name: str, value: Any, least: int = 1, most: int = 2**31 - 1) -
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
         raise InputError(f"{name} must be a whole number from {least} to {most:,}, but got {value!r}.")
     return int(value)
+
+
+def positive_number(name: str, value: Any) -> float:
+    """`positive` for a plain number. It leaves JAX's devices alone, whose start would take most of a GPU's memory."""
+    if isinstance(value, bool) or np.ndim(value) or np.asarray(value).dtype.kind not in "iuf" or not 0 < value < np.inf:
+        raise InputError(f"{name} must be finite and above 0, but got {value!r}.")
+    return float(value)
 
 
 def one_of(name: str, value: Any, choices: Collection[str]) -> str:

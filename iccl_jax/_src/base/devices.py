@@ -75,3 +75,14 @@ def together() -> Iterator[None]:
         raise
     if on_any_host(False):
         raise InputError("Another process stopped the job; its message says why.")
+
+
+@contextlib.contextmanager
+def float64_on_host() -> Iterator[None]:
+    """Small work in float64 runs on the CPU, because a TPU has no float64 factorisations.
+
+    Where JAX_PLATFORMS leaves the CPU out, the default device has to do.
+    """
+    platforms = jax.config.jax_platforms  # type: ignore[attr-defined]
+    with jax.enable_x64(True), jax.default_device("cpu" if not platforms or "cpu" in platforms else None):
+        yield

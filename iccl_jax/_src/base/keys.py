@@ -4,7 +4,7 @@ import enum
 
 import jax
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
 from iccl_jax._src.base.checks import MAX_SEED, whole_number
 
@@ -16,8 +16,26 @@ class Stream(enum.IntEnum):
     TASKS = 3
     ORDERS = 4
     CALIBRATION = 5
+    # Prompts that had no part in a measurement: to tune a parameter beforehand, or to confirm a choice afterwards.
+    TUNING = 6
+    CONFIRMATION = 7
+    RUNS = 8
 
 
 def seeded_key(seed: int, stream: Stream) -> PRNGKeyArray:
-    seed = whole_number("seed", seed, 0, MAX_SEED)
-    return jax.random.fold_in(jax.random.key(np.uint32(seed)), int(stream))
+    return _stream_key(np.uint32(whole_number("seed", seed, 0, MAX_SEED)), np.uint32(stream))
+
+
+@jax.jit
+def _stream_key(seed: Array, stream: Array) -> PRNGKeyArray:
+    return jax.random.fold_in(jax.random.key(seed), stream)
+
+
+def derived_seed(seed: int, stream: Stream, index: int = 0) -> int:
+    """Returns a seed for another purpose. Unlike `seed + 1`, it is not what a user's next seed would give as well."""
+    return int(_folded_bits(seeded_key(seed, stream), index))
+
+
+@jax.jit
+def _folded_bits(key: PRNGKeyArray, index: int) -> Array:
+    return jax.random.bits(jax.random.fold_in(key, index), dtype=np.uint32)

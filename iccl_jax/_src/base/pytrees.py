@@ -6,15 +6,23 @@ of averaging, say. Custom nodes compare their classes.
 """
 
 import dataclasses
+import hashlib
+import numbers
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 
 _Class = TypeVar("_Class", bound=type)
+_Value = TypeVar("_Value")
 
 
 def pytree(cls: _Class) -> _Class:
-    """Registers a dataclass. Its fields are children, unless their metadata says `static`."""
+    """Lets a frozen dataclass be an argument of `jit`, `vmap` and `grad`. Put it above `@dataclass`.
+
+    Fields are traced, unless they are declared with `dataclasses.field(metadata={"static": True})`.
+    """
     fields = dataclasses.fields(cls)
     static = [field.name for field in fields if field.metadata.get("static")]
     dynamic = [field.name for field in fields if field.name not in static]
@@ -31,3 +39,26 @@ def pytree(cls: _Class) -> _Class:
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
     return cls
+
+
+def _same(value: _Value) -> _Value:
+    return value
+
+
+def jit_argument(value: _Value) -> Callable[[], _Value]:
+    """Packs any object so that `jit` takes it; calling the result unpacks it.
+
+    A pytree of numbers is traced. Anything else is compiled in, afresh for each packing, as it may have changed.
+    """
+    if all(isinstance(leaf, jax.Array | np.ndarray | np.generic | numbers.Number) for leaf in jax.tree.leaves(value)):
+        return jax.tree_util.Partial(_same, value)
+    return jax.tree_util.Partial(lambda: value)
+
+
+def short_hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def digest(tree: Any) -> str:
+    """Returns a fingerprint of a pytree's numbers. Stored runs hold these, so the recipe must never change."""
+    return short_hash(b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tree)))

@@ -1,10 +1,10 @@
 """`iccl evaluate`."""
 
 import argparse
-from pathlib import Path
 
 from iccl_jax._src.cli.flags import add_flags, add_out, from_flags
 from iccl_jax._src.commands.evaluate import EvaluateSettings, compare_models
+from iccl_jax._src.storage import files
 
 EXAMPLE = "iccl evaluate --model=runs/seed0,runs/seed1 --out=results/seeds --num_tasks=3 --examples=1:10"
 
@@ -15,4 +15,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    print(f"Open {compare_models(Path(flags.out).expanduser(), from_flags(EvaluateSettings, flags))}")
+    print(f"Open {compare_models(files.local_path(flags.out), from_flags(EvaluateSettings, flags))}")

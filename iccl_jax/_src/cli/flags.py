@@ -8,14 +8,14 @@ import math
 import types
 import typing
 from collections.abc import Callable, Collection
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from absl import flags as absl_flags
 from absl.flags import argparse_flags
 
 from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.settings import Settings
 
-Settings = TypeVar("Settings")
 _MAX_LIST_LENGTH = 1_000_000
 
 
@@ -98,7 +98,7 @@ def add_flags(parser: argparse.ArgumentParser, settings_class: type, only: Colle
             )
         options: dict[str, Any] = {"nargs": "?", "const": True} if field.type in (bool, bool | None) else {}
         parser.add_argument(
-            f"--{field.name}",
+            *(f"--{name}" for name in (field.name, field.metadata["alias"]) if name),
             type=_reader(field.type),
             default=argparse.SUPPRESS,
             required=required,

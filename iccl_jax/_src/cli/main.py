@@ -1,7 +1,9 @@
 """The `iccl` command. A subcommand's module is imported only when it is chosen, so that help is quick."""
 
+import errno
 import importlib
 import os
+import re
 import signal
 import sys
 import warnings
@@ -22,6 +24,19 @@ COMMANDS = {
 }
 # The report runs hundreds of small programs a few times each, so compiling them quickly saves more than it costs.
 QUICK_COMPILATION = "--xla_backend_optimization_level=1"
+_OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|out of memory|can('t|not) allocate memory", re.IGNORECASE)
+
+
+def _shortage(error: Exception) -> str | None:
+    """Returns a message if memory or disk ran out. JAX and PyTorch say so only in the text of their errors."""
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"The disk is full ({error}). Free some space, and run the command again."
+    cause = str(error).strip().partition("\n")[0].rstrip(".")
+    is_from_library = isinstance(error, RuntimeError | ValueError | OSError) and _OUT_OF_MEMORY.search(cause)
+    if isinstance(error, MemoryError) or is_from_library:
+        remedy = "Lower --batch_size, --points, --num_probes or --chunk_size, or choose a smaller model."
+        return f"Memory ran out ({cause or type(error).__name__:.200}). {remedy}"
+    return None
 
 
 def run(command: Callable[[], None]) -> int:
@@ -38,6 +53,11 @@ def run(command: Callable[[], None]) -> int:
     except KeyboardInterrupt as interrupt:
         print(str(interrupt) or "Interrupted.", file=sys.stderr)
         return 128 + getattr(interrupt, "signal_number", signal.SIGINT)
+    except Exception as error:
+        if (message := _shortage(error)) is None:
+            raise
+        print(f"error: {message} What was saved before is intact.", file=sys.stderr)
+        return 2
     return 0
 
 

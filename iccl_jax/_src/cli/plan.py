@@ -1,12 +1,12 @@
 """`iccl plan`."""
 
 import argparse
+import contextlib
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
-
+from iccl_jax._src.base.devices import float64_on_host
 from iccl_jax._src.base.progress import note
 from iccl_jax._src.cli.flags import add_flags, add_switch, from_flags
 from iccl_jax._src.commands.plan import PlanSettings, plan
@@ -91,14 +91,14 @@ def _measured(found: dict[str, Any], names: Sequence[str]) -> Iterator[str]:
         yield "Measured no gain: the given layout did best."
         return
     interval = "{:.3g}, with the 95% interval {:.3g} to {:.3g}".format(*found["gain"])
-    verdict = "Measured gain" if found["confirmed"] else "Measured no gain"
+    verdict = "Measured gain" if found["confirmed"] else "Measured no gain of three standard errors"
     yield f"{verdict}: on fresh prompts, `{found['winner']}` is ahead of the given layout by {interval}."
 
 
 def run(flags: argparse.Namespace) -> None:
     settings = from_flags(PlanSettings, flags)
     # Users' features can have any units, so the theory runs in float64. Models stay in float32.
-    with jax.enable_x64(settings.model is None):
+    with float64_on_host() if settings.model is None else contextlib.nullcontext():
         result = plan(settings)
     if flags.json:
         note("\n".join(_scope(result)))

@@ -5,12 +5,11 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Sequence
-from pathlib import Path
 
 from iccl_jax._src.cli.flags import Parser, add_flags, add_out, from_flags, parse_list
 from iccl_jax._src.commands.catalog import STUDIES
 from iccl_jax._src.commands.reproduce import reproduce
-from iccl_jax._src.report.settings import ReportSettings
+from iccl_jax._src.harness.settings import ReportSettings
 from iccl_jax._src.storage import files
 
 EXAMPLE = "iccl reproduce --out=results/report --only=context_length,order"
@@ -24,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _report(out: str, settings: ReportSettings, only: Sequence[str] | None) -> None:
-    page = reproduce(Path(out).expanduser(), settings, only)
+    page = reproduce(files.local_path(out), settings, only)
     counts = collections.Counter(claim["verdict"] for claim in files.read_json(page.with_name("claims.json")))
     print(f"Verdicts: {counts['holds']} hold, {counts['fails']} fail, {counts['inconclusive']} inconclusive.")
     print(f"Open {page}")
@@ -39,4 +38,4 @@ def run_study(name: str, arguments: Sequence[str]) -> None:
     add_out(parser, f"results/{name}")
     add_flags(parser, ReportSettings, only=STUDIES[name].flags)
     flags = parser.parse_args(arguments)
-    _report(flags.out, dataclasses.replace(from_flags(ReportSettings, flags), anew=True), [name])
+    _report(flags.out, dataclasses.replace(from_flags(ReportSettings, flags), rerun_recorded=True), [name])

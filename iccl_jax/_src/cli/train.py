@@ -4,8 +4,9 @@ import argparse
 from pathlib import Path
 
 from iccl_jax._src.base.devices import Hosts, is_lead_host
+from iccl_jax._src.base.progress import note
 from iccl_jax._src.cli.flags import add_flags, from_flags
-from iccl_jax._src.storage import logs
+from iccl_jax._src.storage import files, logs
 from iccl_jax._src.training.loop import train
 from iccl_jax._src.training.run_folder import Recording
 from iccl_jax._src.training.settings import TrainSettings
@@ -21,11 +22,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     from_flags(Hosts, flags).join()
-    folder = Path(flags.out).expanduser()
+    folder = files.local_path(flags.out)
     model = train(folder, from_flags(TrainSettings, flags), from_flags(Recording, flags))
     if is_lead_host():
+        print(f"The model is in {folder}.")
+        _print_errors(folder, model.dims)
+
+
+def _print_errors(folder: Path, dims: int) -> None:
+    try:
         log = logs.EVALUATION.read(folder)
-        print(f"The model is in {folder}. On held-out prompts:")
-        for _, row in log[log.step == log.step.max()].iterrows():
-            error, standard_error = row.error / model.dims, row.error_se / model.dims
-            print(f"  MSE/d after {row.examples:.0f} examples: {error:.4f} ± {standard_error:.4f}")
+    except logs.UnreadableLogError as error:
+        note(str(error))
+        return
+    print("On held-out prompts:")
+    for _, row in log[log.step == log.step.max()].iterrows():
+        print(f"  MSE/d after {row.examples:.0f} examples: {row.error / dims:.4f} ± {row.error_se / dims:.4f}")

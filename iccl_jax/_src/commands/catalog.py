@@ -2,7 +2,7 @@
 
 import importlib
 
-from iccl_jax._src.report.study import Study
+from iccl_jax._src.harness.study import Study
 
 _MODULES = (
     "li2026.decomposition",

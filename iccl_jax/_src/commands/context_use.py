@@ -11,13 +11,13 @@ from iccl_jax._src.base.progress import note
 from iccl_jax._src.evaluation import resemblance
 from iccl_jax._src.evaluation.calibration import calibrate
 from iccl_jax._src.evaluation.influence import influence
+from iccl_jax._src.evaluation.sampling import Sampling
 from iccl_jax._src.report import style
+from iccl_jax._src.report.exhibit import Exhibit, noted
 from iccl_jax._src.report.page import Section, Table, with_error
-from iccl_jax._src.report.settings import Sampling
-from iccl_jax._src.report.study import Study, noted
+from iccl_jax._src.report.results import along
 from iccl_jax._src.storage import kernels
 from iccl_jax._src.storage.models import StoredModel
-from iccl_jax._src.studies.li2026.setup import along
 
 _STRETCHES, _IGNORED_SHARE = 5, 0.2
 
@@ -54,7 +54,7 @@ def _influences(models: Sequence[StoredModel], sampling: Sampling) -> xr.Dataset
     return noted(along("model", [one.name for one in models], parts), *remarks)
 
 
-def _draw_influence(dataset: xr.Dataset, axes: Any) -> None:
+def _draw_influence(dataset: xr.Dataset, axes: np.ndarray) -> None:
     for index, name in enumerate(dataset.model.values):
         curve = dataset.sel(model=name)
         style.draw(axes[0, 0], curve.point + 1, curve.influence, curve.influence_se, style.look(f"{name} ", index))
@@ -62,7 +62,7 @@ def _draw_influence(dataset: xr.Dataset, axes: Any) -> None:
     axes[0, 0].set(xlabel="example's place in the prompt", ylabel="share of the task's weights")
 
 
-def _draw_resemblance(dataset: xr.Dataset, axes: Any) -> None:
+def _draw_resemblance(dataset: xr.Dataset, axes: np.ndarray) -> None:
     places = np.arange(dataset.sizes["learner"])
     for index, name in enumerate(dataset.model.values):
         found = dataset.sel(model=name)
@@ -95,7 +95,7 @@ def _resemblance_tables(dataset: xr.Dataset) -> Iterator[Table]:
 
 
 STUDIES = (
-    Study(
+    Exhibit(
         name="influence",
         title="Each example's influence",
         caption="One task with standard normal inputs, at the trained length. Least squares takes an equal share from "
@@ -103,7 +103,7 @@ STUDIES = (
         draw=_draw_influence,
         panels=lambda _: (1, 1),
     ),
-    Study(
+    Exhibit(
         name="nearest_learner",
         title="Which learner it resembles",
         caption="Predictions at each task's own query, at the largest M and with true labels. Each classical learner's "
@@ -142,5 +142,7 @@ def calibration_section(stored: StoredModel, sampling: Sampling, examples: int, 
     )
     note(caption)
     rows = [[miss.geometries, f"{miss.value:.1%}", f"{miss.noise:.1%}"] for miss in kernel.misses]
-    table = Table("Its miss on ten geometries that it was not fitted to", ["Case", "Miss", "Sampling noise"], rows)
+    table = Table(
+        "Its miss on ten geometries that it was not fitted to", ["Case", "HeldOutError", "Sampling noise"], rows
+    )
     return Section("kernel", "Its kernel", caption, tables=[table], has_figure=False)

@@ -1,7 +1,5 @@
 """Any saved result's figure, drawn again from its Dataset."""
 
-from typing import Any
-
 import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
@@ -10,7 +8,7 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.commands import context_use
 from iccl_jax._src.commands import evaluate as comparison
 from iccl_jax._src.commands.catalog import STUDIES
-from iccl_jax._src.report.study import Study
+from iccl_jax._src.harness.study import Study
 from iccl_jax._src.storage import files
 from iccl_jax._src.sweeps import summary
 
@@ -18,7 +16,7 @@ _SWEEP = Study(name="sweep", title="", caption="", draw=summary.draw, panels=sum
 _OTHERS = (*comparison.SEQUENCE_STUDIES.values(), comparison.SINGLE_TASK_STUDY, *context_use.STUDIES, _SWEEP)
 
 
-def draw(dataset: xr.Dataset, axes: Any = None) -> Figure:
+def draw(dataset: xr.Dataset, axes: np.ndarray = None) -> Figure:
     """Draws the figure of a `.nc` file that one of the commands wrote, and returns it.
 
     Args:

@@ -14,19 +14,19 @@ from iccl_jax._src.base.progress import note
 from iccl_jax._src.base.settings import as_json, setting
 from iccl_jax._src.commands import context_use
 from iccl_jax._src.evaluation import single_task
+from iccl_jax._src.evaluation.beside_theory import replicates, theory_like, without_heavy_tails
 from iccl_jax._src.evaluation.calibration import MAX_TASKS
 from iccl_jax._src.evaluation.lengths import Lengths
+from iccl_jax._src.evaluation.sampling import Sampling
 from iccl_jax._src.learners.baselines import least_squares
 from iccl_jax._src.learners.interface import fingerprint
 from iccl_jax._src.predictors.one_layer import one_layer
 from iccl_jax._src.report import plots, style
+from iccl_jax._src.report.exhibit import Exhibit, noted
 from iccl_jax._src.report.page import Table, with_error, write_page
-from iccl_jax._src.report.results import summarized
-from iccl_jax._src.report.settings import Sampling
-from iccl_jax._src.report.study import Study, noted
+from iccl_jax._src.report.results import along, summarized
 from iccl_jax._src.storage import files
 from iccl_jax._src.storage.models import StoredModel, open_model
-from iccl_jax._src.studies.li2026.setup import along, replicates, theory_like, without_heavy_tails
 from iccl_jax._src.tasks.distribution import TaskDistribution
 from iccl_jax._src.tasks.prior import prior_tasks
 from iccl_jax._src.tasks.tasks import Tasks
@@ -104,7 +104,7 @@ def _shown_positions(dataset: xr.Dataset) -> np.ndarray:
     return np.unique(np.linspace(0, dataset.sizes["position"] - 1, _MAX_PANELS).round().astype(int))
 
 
-def _draw_sequences(dataset: xr.Dataset, axes: Any) -> None:
+def _draw_sequences(dataset: xr.Dataset, axes: np.ndarray) -> None:
     for row, metric in zip(axes, _METRICS, strict=True):
         plots.by_position(row, dataset.sel(position=_shown_positions(dataset)), metric, "examples")
 
@@ -124,8 +124,8 @@ def _sequence_tables(dataset: xr.Dataset) -> list[Table]:
     return [Table(caption, ["Learner", "Task", *(metric.replace("_", " ").capitalize() for metric in _METRICS)], rows)]
 
 
-def _sequence_study(name: str, title: str, caption: str) -> Study:
-    return Study(
+def _sequence_study(name: str, title: str, caption: str) -> Exhibit:
+    return Exhibit(
         name=name,
         title=title,
         caption=f"{caption} {_SPREADS}",
@@ -149,13 +149,13 @@ SEQUENCE_STUDIES = {
         "theory, at the first model's training length.",
     ),
 }
-SINGLE_TASK_STUDY = Study(
+SINGLE_TASK_STUDY = Exhibit(
     name="single_task",
     title="One task",
     caption=f"The error after some examples of one task, beside classical estimators. {_SPREADS}",
-    draw=lambda dataset, axes: single_task.draw_curves(axes[0, 0], dataset, ""),
+    draw=lambda dataset, axes: plots.single_task_curves(axes[0, 0], dataset, ""),
     panels=lambda _: (1, 1),
-    tables=lambda dataset: [single_task.curve_table(dataset, "MSE ± standard error over prompts")],
+    tables=lambda dataset: [plots.single_task_table(dataset, "MSE ± standard error over prompts")],
 )
 
 

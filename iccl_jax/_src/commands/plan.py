@@ -10,13 +10,15 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.progress import note
 from iccl_jax._src.base.settings import setting
+from iccl_jax._src.learners.interface import Learner, fingerprint
 from iccl_jax._src.planning.budget import best_decay, best_split, leave_one_out
-from iccl_jax._src.planning.choice import PAST_QUERIES_HELP, PREDICTOR_HELP, choose_predictor, described
-from iccl_jax._src.planning.costs import Problem, checked_problem
+from iccl_jax._src.planning.choice import PAST_QUERIES_HELP, PREDICTOR_HELP, choose_predictor, own_predictor
+from iccl_jax._src.planning.costs import MAX_TASKS, Problem, checked_problem
 from iccl_jax._src.planning.order import extreme_orders, order_matters
-from iccl_jax._src.predictors.kernel import Kernel
 from iccl_jax._src.predictors.one_layer import one_layer
+from iccl_jax._src.predictors.predictor import Predictor, Scope
 from iccl_jax._src.tables.task_tables import NamedTasks, TaskSource, read_tasks
+from iccl_jax._src.tasks.tasks import Tasks
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,80 +47,83 @@ def _one_or_each(values: tuple | None) -> Any:
 
 
 def _read(settings: PlanSettings, usual_noise: float | None) -> NamedTasks:
-    named = read_tasks(
-        settings, _one_or_each(settings.noise_std) if settings.noise_std or settings.data else usual_noise
+    noise = _one_or_each(settings.noise_std) if settings.noise_std or settings.data else usual_noise
+    return read_tasks(settings, noise, max_tasks=MAX_TASKS)
+
+
+def _problem(settings: PlanSettings, choice: str | Predictor | None, tasks: Tasks) -> Problem:
+    predictor = choose_predictor(
+        choice,
+        train_length=settings.train_length,
+        decay=settings.decay,
+        past_queries=settings.past_queries,
+        dims=tasks.dims,
     )
-    note(named.summary)
-    return named
+    counts = _one_or_each(settings.examples) if settings.examples else predictor.scope.num_examples or 20
+    return checked_problem(tasks, counts, predictor, settings.objective)
 
 
-def _theory_problem(settings: PlanSettings) -> tuple[NamedTasks, Problem]:
-    options = {name: getattr(settings, name) for name in ("train_length", "decay", "past_queries")}
-    own = choose_predictor(settings.predictor, **options, dims=1)
-    named = _read(settings, getattr(own, "noise_std", None))
-    counts = _one_or_each(settings.examples) if settings.examples else getattr(own, "num_examples", 20)
-    predictor = (
-        own if isinstance(own, Kernel) else choose_predictor(settings.predictor, **options, dims=named.tasks.dims)
-    )
-    return named, checked_problem(named.tasks, counts, predictor, settings.objective)
-
-
-def _model_problem(settings: PlanSettings) -> tuple[NamedTasks, Problem, Any]:
-    # Imported here, because they load Flax and Orbax, which a plan from the theory does without.
+def _with_calibrated_kernel(settings: PlanSettings, tasks: Tasks, model: Learner) -> Problem:
+    # Imported here, because it loads xarray and SciPy, which a plan from the theory does without.
     from iccl_jax._src.evaluation.calibration import calibrate
-    from iccl_jax._src.learners.interface import fingerprint
-    from iccl_jax._src.storage.models import open_model
 
-    if settings.weights is None:
-        raise InputError("--model needs --weights: a kernel holds only for standard normal inputs.")
-    checks.whole_number("--prompts", settings.prompts, 32)
-    stored = open_model(str(settings.model), dims=read_tasks(settings).tasks.dims)
-    if settings.predictor is not None:
-        is_kernel = settings.predictor not in ("one_layer", "least_squares")
-        noise = settings.noise_std or (None if is_kernel else (stored.distribution.noise_std or 0.0,))
-        named, problem = _theory_problem(dataclasses.replace(settings, noise_std=noise))
-        if getattr(problem.predictor, "fingerprint", None) not in (None, fingerprint(stored.model, stored.model.dims)):
-            raise InputError(f"The kernel {settings.predictor} was calibrated on another model than {settings.model}.")
-        return named, problem, stored.model
-    named = _read(settings, stored.distribution.noise_std)
     # Least squares has the same settings as a kernel, so mistakes in them show before the calibration.
-    options = {name: getattr(settings, name) for name in ("train_length", "decay", "past_queries")}
-    stand_in = choose_predictor("least_squares", **options, dims=stored.model.dims)
-    problem = checked_problem(named.tasks, _one_or_each(settings.examples or (20,)), stand_in, settings.objective)
-    if (
-        np.ptp(problem.counts)
-        or np.ptp(named.tasks.noise_std)
-        or settings.budget
-        or settings.best_decay
-        or settings.leave_one_out
-    ):
+    problem = _problem(settings, "least_squares", tasks)
+    varies_layout = settings.budget or settings.best_decay or settings.leave_one_out
+    if np.ptp(problem.counts) or np.ptp(tasks.noise_std) or varies_layout:
         raise InputError(
             "A model's kernel holds for one layout: it takes one value of --examples and of --noise_std, and no "
             "--budget, --best_decay or --leave_one_out. Add --predictor=least_squares to plan by that, and try it on "
             "the model."
         )
     note(f"Calibrating {settings.model}.")
+    typical_norm = float(np.sqrt(np.sum(tasks.linear_part() ** 2) / len(tasks)))
     kernel = calibrate(
-        stored.model,
-        dims=stored.model.dims,
-        num_tasks=len(named.tasks),
+        model,
+        dims=tasks.dims,
+        num_tasks=len(tasks),
         num_examples=problem.counts,
-        noise_std=float(named.tasks.noise_std[0]),
-        past_queries=stand_in.past_queries,
-        norm=float(np.sqrt(np.sum(named.tasks._linear_part() ** 2) / len(named.tasks))) or None,
+        noise_std=float(tasks.noise_std[0]),
+        past_queries=problem.predictor.past_queries,
+        norm=typical_norm or None,
         num_prompts=8 * settings.prompts,
         seed=settings.seed,
     )
-    return named, dataclasses.replace(problem, predictor=kernel), stored.model
+    return dataclasses.replace(problem, predictor=kernel)
 
 
-def _trial(settings: PlanSettings, problem: Problem, model: Any, order: np.ndarray) -> dict[str, Any]:
+def _prepare(settings: PlanSettings) -> tuple[NamedTasks, Problem, Learner | None]:
+    """Returns the user's tasks, what is to be minimised, and the model to try the plan on."""
+    own = own_predictor(settings.predictor)
+    scope = own.scope if own else Scope()
+    if settings.model is not None and settings.weights is None:
+        raise InputError("--model needs --weights: a kernel holds only for standard normal inputs.")
+    named = _read(settings, scope.noise_std)
+    note(named.summary)
+    if settings.model is None:
+        return named, _problem(settings, own or settings.predictor, named.tasks), None
+
+    # Imported here, because it loads Flax and Orbax, which a plan from the theory does without.
+    from iccl_jax._src.storage.models import open_model
+
+    checks.whole_number("--prompts", settings.prompts, 32)
+    stored = open_model(settings.model, dims=named.tasks.dims)
+    if scope.learner is not None and scope.learner != fingerprint(stored.model, stored.dims):
+        raise InputError(f"The kernel {settings.predictor} was calibrated on another model than {settings.model}.")
+    if scope.noise_std is None:
+        named = _read(settings, stored.measured_on.noise_std)
+    if settings.predictor is None:
+        return named, _with_calibrated_kernel(settings, named.tasks, stored.model), stored.model
+    return named, _problem(settings, own or settings.predictor, named.tasks), stored.model
+
+
+def _trial(settings: PlanSettings, problem: Problem, model: Learner, order: np.ndarray) -> dict[str, Any]:
     from iccl_jax._src.planning.confirmation import candidate_layouts, try_layouts
 
     past_queries = problem.predictor.past_queries
     # A kernel knows only its own split, so there the layer proposes another.
     layer = one_layer(train_length=2 * problem.tasks.dims, past_queries=past_queries)
-    proposer = layer if isinstance(problem.predictor, Kernel) else problem.predictor
+    proposer = layer if problem.predictor.scope.num_examples else problem.predictor
     objective = "final_error" if problem.objective == "final_error" else "generalization"
     split = best_split(problem.tasks[order], int(problem.counts.sum()), predictor=proposer, objective=objective)
     layouts = candidate_layouts(problem.counts, order, split.num_examples, past_queries)
@@ -133,7 +138,7 @@ def _trial(settings: PlanSettings, problem: Problem, model: Any, order: np.ndarr
 
 def plan(settings: PlanSettings) -> dict[str, Any]:
     """Returns the plan as plain data. Tasks are 0-based rows, and an infinite cost is None."""
-    named, problem, model = _model_problem(settings) if settings.model else (*_theory_problem(settings), None)
+    named, problem, model = _prepare(settings)
     best, worst = extreme_orders(problem)
     tasks, counts = problem.tasks[best.order], problem.counts[best.order]
     options: dict[str, Any] = {"predictor": problem.predictor, "objective": problem.objective}
@@ -147,7 +152,7 @@ def plan(settings: PlanSettings) -> dict[str, Any]:
         "exact": best.exact,
         "names": list(named.names),
         "objective": problem.objective,
-        "predictor": described(problem.predictor),
+        "predictor": problem.predictor.description,
         "past_queries": problem.predictor.past_queries,
         "order_matters": order_matters(problem),
         "order_changes_final_error": order_matters(dataclasses.replace(problem, objective="final_error")),
@@ -155,8 +160,8 @@ def plan(settings: PlanSettings) -> dict[str, Any]:
         "worst_order": worst.order.tolist(),
         "worst_cost": finite(worst.cost),
     }
-    if isinstance(problem.predictor, Kernel):
-        result["kernel_misses"] = list(map(dataclasses.asdict, problem.predictor.misses))
+    if held_out := problem.predictor.scope.held_out_errors:
+        result["kernel_misses"] = list(map(dataclasses.asdict, held_out))
     if settings.budget is not None:
         split = best_split(tasks, settings.budget, **options)
         result["split"] = {"examples": split.num_examples.tolist(), "cost": split.cost, "exact": split.exact}

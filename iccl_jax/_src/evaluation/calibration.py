@@ -9,20 +9,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
-from scipy import stats
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.keys import Stream, seeded_key
-from iccl_jax._src.base.progress import progress
+from iccl_jax._src.base.metrics import RISKS
+from iccl_jax._src.base.statistics import standard_error
 from iccl_jax._src.evaluation.errors import prompt_errors
-from iccl_jax._src.evaluation.evaluate import chunk_size
 from iccl_jax._src.evaluation.geometries import held_out_geometries, rotated, varied_weights
 from iccl_jax._src.evaluation.kernel_fit import fitted_arrays
+from iccl_jax._src.evaluation.monte_carlo import Chunk, chunk_size, monte_carlo
 from iccl_jax._src.learners.interface import Learner, as_pytree, fingerprint
-from iccl_jax._src.predictors.kernel import KERNEL_METRICS, CalibrationWarning, Kernel, Miss
-from iccl_jax._src.predictors.predictor import Predictor
+from iccl_jax._src.predictors.kernel import CalibrationWarning, Kernel
+from iccl_jax._src.predictors.predictor import HeldOutError, Predictor
 from iccl_jax._src.tasks.prompts import Layout, prompts_from_keys, sequence_layout
 from iccl_jax._src.tasks.tasks import linear_tasks
 
@@ -42,11 +42,14 @@ def errors_on(
     learner: Learner, weights: np.ndarray, *, key: PRNGKeyArray, noise_std: float, layout: Layout
 ) -> np.ndarray:
     """Returns `[..., 2, T]`: generalization and final error, on one prompt for each of the `[..., T, d]` weights."""
-    flat, size, parts = weights.reshape(-1, *weights.shape[-2:]).astype(np.float32), chunk_size(layout, _PROBES), []
-    for start in progress(range(0, len(flat), size), "measuring"):
-        chunk = flat[np.arange(start, start + size) % len(flat)]
-        parts.append(np.asarray(_errors(as_pytree(learner), jax.random.fold_in(key, start), chunk, noise_std, layout)))
-    errors = np.concatenate(parts, dtype=float)[: len(flat)]
+    flat = weights.reshape(-1, *weights.shape[-2:]).astype(np.float32)
+    pytree, size = as_pytree(learner), chunk_size(layout, _PROBES)
+
+    def measure(first: int) -> Chunk:
+        own = flat.take(range(first, first + size), axis=0, mode="wrap")
+        return {"": _errors(pytree, jax.random.fold_in(key, first), own, noise_std, layout)}
+
+    errors = np.concatenate(list(monte_carlo(measure, num_prompts=len(flat), size=size)))[:, 0]
     if not np.isfinite(errors).all():
         raise InputError("The learner predicted NaN or infinity, so it has no kernel.")
     return errors.reshape(*weights.shape[:-2], *errors.shape[1:])
@@ -58,21 +61,21 @@ def predicted_errors(predictor: Predictor, weights: Array, noise_std: float, num
 
     def errors(own: Array) -> Array:
         tasks = linear_tasks(own, noise_std=noise_std)
-        return jnp.stack([getattr(predictor, name)(tasks, num_examples).total for name in KERNEL_METRICS])
+        return jnp.stack([predictor.predict(name, tasks, num_examples).total for name in RISKS])
 
     return jax.vmap(errors)(weights)
 
 
-def _miss(name: str, predicted: np.ndarray, samples: np.ndarray) -> Miss:
+def _held_out_error(name: str, predicted: np.ndarray, samples: np.ndarray) -> HeldOutError:
     """`samples` has the independent measurements along its first axis."""
     measured = max(samples.mean(axis=0).sum(), np.finfo(np.float32).tiny)
-    noise = (2 / np.pi) ** 0.5 * stats.sem(samples).sum()
-    return Miss(name, float(np.abs(predicted - samples.mean(axis=0)).sum() / measured), float(noise / measured))
+    noise = (2 / np.pi) ** 0.5 * standard_error(samples).sum()
+    return HeldOutError(name, float(np.abs(predicted - samples.mean(axis=0)).sum() / measured), float(noise / measured))
 
 
-def _checked_misses(
+def _held_out_errors(
     kernel: Kernel, measure: Callable, generator: np.random.Generator, repeats: int
-) -> tuple[Miss, ...]:
+) -> tuple[HeldOutError, ...]:
     equal = kernel.norm * held_out_geometries(generator, len(kernel.num_examples), kernel.dims)
     gaussian = equal * np.sqrt(generator.chisquare(kernel.dims, equal.shape[:2]) / kernel.dims)[..., None]
     misses = []
@@ -82,7 +85,7 @@ def _checked_misses(
         samples = measure(index, rotated(generator, weights) if "rotated" in name else weights)
         predicted = np.asarray(predicted_errors(kernel, geometries, kernel.noise_std, np.array(kernel.num_examples)))
         for metric, label in enumerate(("generalization", "final error")):
-            misses.append(_miss(f"{label}, {name}", predicted[:, metric], samples[:, :, metric]))
+            misses.append(_held_out_error(f"{label}, {name}", predicted[:, metric], samples[:, :, metric]))
     return tuple(misses)
 
 
@@ -138,8 +141,9 @@ def calibrate(
         misses=(),
         fingerprint=fingerprint(learner, dims),
     )
-    misses = _checked_misses(kernel, measure, generator, num_prompts // 32)
-    if (worst := max(misses, key=lambda one: one.value - one.noise)).value - worst.noise > _LARGE_MISS:
+    misses = _held_out_errors(kernel, measure, generator, num_prompts // 32)
+    worst = max(misses, key=lambda one: one.value - one.noise)
+    if worst.value - worst.noise > _LARGE_MISS:
         message = (
             f"The kernel misses this learner by {worst.value:.0%} ({worst.geometries}), where sampling explains "
             f"{worst.noise:.0%}. Measure the layouts that matter with evaluate instead."

@@ -7,20 +7,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from iccl_jax._src.base.pytrees import pytree
-from iccl_jax._src.learners.interface import Learner, predict_probes
+from iccl_jax._src.learners.interface import Learner, as_pytree, predict_probes
 from iccl_jax._src.tasks.prompts import Prompts, Role
-
-METRICS = ("generalization", "final_error", "forgetting", "error_increase", "error_alone", "transfer")
 
 
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class PromptErrors:
-    """Each prompt's predictions for its probes, and its squared errors averaged over them.
+    """Each prompt's predictions for its probes, and its errors averaged over them.
 
     Attributes:
         own_prediction: With the probe at each task's own query.
-        final_prediction: With the probe at the final query.
+        final_prediction: With the probe at the final query. It has an axis of tasks where they have their own probes.
         generalization: The error of the first on its task.
         final_error: The error of the second on each task.
         forgetting: The squared difference of the two predictions.
@@ -30,7 +28,7 @@ class PromptErrors:
     """
 
     own_prediction: Float[Array, "batch T probes"]
-    final_prediction: Float[Array, "batch probes"]
+    final_prediction: Float[Array, "batch *task_axis probes"]
     generalization: Float[Array, "batch T"]
     final_error: Float[Array, "batch T"]
     forgetting: Float[Array, "batch T"]
@@ -43,15 +41,11 @@ def _predict_alone(learner: Learner, prompts: Prompts) -> Float[Array, "batch T 
     layout = prompts.layout
 
     def predict(task: Array) -> Array:
-        own = (
-            (layout.task == task)
-            & (layout.role == Role.EXAMPLE)
-            & (jnp.arange(layout.points) < layout.query_position[task])
-        )
-        (front,) = jnp.nonzero(own, size=layout.alone_points)
-        return predict_probes(learner, prompts.xs[:, front], prompts.ys[:, front], own.sum()[None], prompts.probes)[
-            :, 0
-        ]
+        is_earlier = jnp.arange(layout.points) < layout.query_position[task]
+        is_own = (layout.task == task) & (layout.role == Role.EXAMPLE) & is_earlier
+        (own,) = jnp.nonzero(is_own, size=layout.alone_points)
+        xs, ys, probes = prompts.xs[:, own], prompts.ys[:, own], prompts.probes_of(task)
+        return predict_probes(learner, xs, ys, is_own.sum()[None], probes[:, None])[:, 0]
 
     return jax.lax.map(predict, jnp.arange(layout.num_tasks)).swapaxes(0, 1)
 
@@ -67,18 +61,30 @@ def prompt_errors(learner: Learner, prompts: Prompts, *, transfer: bool = True) 
         prompts: From `sample_prompts`.
         transfer: Whether to run each task alone too, which about doubles the work.
     """
-    positions = jnp.append(prompts.layout.query_position, prompts.layout.final_position)
-    predictions = predict_probes(learner, prompts.xs, prompts.ys, positions, prompts.probes)
-    own, final = predictions[:, :-1], predictions[:, -1:]
+    return _prompt_errors(as_pytree(learner), prompts, bool(transfer))
 
-    def mean_square(difference: Array) -> Array:
-        return jnp.mean(difference**2, axis=-1)
 
-    generalization, final_error = mean_square(own - prompts.targets), mean_square(final - prompts.targets)
+@jax.jit(static_argnames="transfer")
+def _prompt_errors(learner: Learner, prompts: Prompts, transfer: bool) -> PromptErrors:
+    layout, probes = prompts.layout, prompts.probe_sets
+    # Tasks that share their probes also share one final query.
+    count, final_queries = layout.num_tasks, probes.shape[1]
+    positions = jnp.append(layout.query_position, jnp.full(final_queries, layout.final_position))
+    asked = probes if final_queries == 1 else jnp.concatenate([probes, probes], axis=1)
+    own, final = jnp.split(predict_probes(learner, prompts.xs, prompts.ys, positions, asked), [count], axis=1)
+
+    def error(predictions: Array) -> Array:
+        return prompts.loss(predictions, prompts.targets).mean(axis=-1)
+
     errors = PromptErrors(
-        own, final[:, 0], generalization, final_error, mean_square(final - own), final_error - generalization
+        own_prediction=own,
+        final_prediction=final.reshape(prompts.probes.shape[:-1]),
+        generalization=error(own),
+        final_error=error(final),
+        forgetting=prompts.loss.change(own, final).mean(axis=-1),
+        error_increase=error(final) - error(own),
     )
     if not transfer:
         return errors
-    alone = mean_square(_predict_alone(learner, prompts) - prompts.targets)
-    return dataclasses.replace(errors, error_alone=alone, transfer=alone - generalization)
+    alone = error(_predict_alone(learner, prompts))
+    return dataclasses.replace(errors, error_alone=alone, transfer=alone - errors.generalization)

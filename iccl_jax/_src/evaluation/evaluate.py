@@ -1,27 +1,24 @@
 """The evaluator: several learners on the same prompts, reduced chunk by chunk to means and standard errors."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import xarray as xr
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.base.keys import Stream, seeded_key
-from iccl_jax._src.base.progress import progress
-from iccl_jax._src.base.statistics import Moments
-from iccl_jax._src.evaluation.errors import METRICS, prompt_errors
+from iccl_jax._src.base.metrics import IN_SEQUENCE, METRICS
+from iccl_jax._src.base.statistics import REPLICATES, Moments, Replicates
+from iccl_jax._src.evaluation.errors import prompt_errors
+from iccl_jax._src.evaluation.monte_carlo import Chunk, over_prompts
 from iccl_jax._src.learners.interface import Learner, as_pytree
-from iccl_jax._src.tasks.prompts import Layout, Prompts, prompts_from_keys, sequence_layout
+from iccl_jax._src.tasks.prompts import Layout, Prompts, sequence_layout
 from iccl_jax._src.tasks.tasks import Tasks, require_tasks
-
-REPLICATES = 32
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,49 +42,10 @@ class Evaluation:
     replicates: xr.Dataset
 
 
-@functools.partial(jax.jit, static_argnames="num_probes")
-def _sample(key: PRNGKeyArray, indices: Array, tasks: Tasks, layout: Layout, num_probes: int) -> Prompts:
-    return prompts_from_keys(jax.vmap(jax.random.fold_in, in_axes=(None, 0))(key, indices), tasks, layout, num_probes)
-
-
-@functools.partial(jax.jit, static_argnames="transfer")
-def _measure(learner: Learner, prompts: Prompts, transfer: bool) -> Array:
-    errors = prompt_errors(learner, prompts, transfer=transfer)
-    return jnp.stack([getattr(errors, name) for name in METRICS if getattr(errors, name) is not None], axis=1)
-
-
-def chunk_size(layout: Layout, num_probes: int) -> int:
-    """Returns how many prompts to measure at once: on a CPU, as many as stay in its caches."""
-    points_at_once = 2**11 if jax.default_backend() == "cpu" else 2**16
-    return 1 << (max(1, points_at_once // (layout.points + num_probes)).bit_length() - 1)
-
-
-def _prompt_chunks(
-    key: PRNGKeyArray, tasks: Tasks, layout: Layout, num_prompts: int, num_probes: int
-) -> Iterator[tuple[np.ndarray, Prompts]]:
-    """Yields prompts with their numbers. A prompt depends on its number alone, and the last chunk may hold extras."""
-    size = min(num_prompts, chunk_size(layout, num_probes))
-    for first in progress(range(0, num_prompts, size), "measuring"):
-        indices = np.arange(first, first + size, dtype=np.uint32)
-        yield indices[: num_prompts - first], _sample(key, indices, tasks, layout, num_probes)
-
-
-def replicated_means(
-    measure: Callable[[Prompts], np.ndarray],
-    tasks: Tasks,
-    layout: Layout,
-    *,
-    num_prompts: int,
-    num_probes: int,
-    seed: int,
-) -> np.ndarray:
-    """Returns the means of `measure` over up to 32 disjoint groups of the prompts that `evaluate` uses."""
-    groups, sums = min(REPLICATES, num_prompts), np.zeros(0)
-    for indices, prompts in _prompt_chunks(seeded_key(seed, Stream.EVALUATION), tasks, layout, num_prompts, num_probes):
-        values = measure(prompts)[: len(indices)]
-        sums = sums if len(sums) else np.zeros((groups, *values.shape[1:]))
-        np.add.at(sums, indices % groups, values)
-    return (sums.T / (num_prompts // groups + (np.arange(groups) < num_prompts % groups))).T
+@jax.jit(static_argnames="metrics")
+def _measure(learner: Learner, prompts: Prompts, metrics: tuple[str, ...]) -> Array:
+    errors = prompt_errors(learner, prompts, transfer="transfer" in metrics)
+    return jnp.stack([getattr(errors, name) for name in metrics], axis=1)
 
 
 def _dataset(metrics: Sequence[str], dims: Sequence[str], coords: dict, moments: Moments) -> xr.Dataset:
@@ -137,20 +95,22 @@ def evaluate(
     )
     num_prompts = checks.whole_number("num_prompts", num_prompts, least=2)
     num_probes = checks.whole_number("num_probes", num_probes, most=1024)
-    pytrees, metrics = [as_pytree(learner) for learner in learners.values()], METRICS if transfer else METRICS[:4]
+    pytrees = {name: as_pytree(learner) for name, learner in learners.items()}
+    metrics = METRICS if transfer else IN_SEQUENCE
+
+    def measure(prompts: Prompts) -> Chunk:
+        return {name: _measure(learner, prompts, metrics) for name, learner in pytrees.items()}
+
     by_task = averaged = differences = Moments()
-
-    def measure(prompts: Prompts) -> np.ndarray:
-        nonlocal by_task, averaged, differences
-        errors = np.stack([_measure(learner, prompts, transfer) for learner in pytrees], axis=2, dtype=float)
-        errors = errors[: num_prompts - by_task.count]
-        by_task, averaged = by_task.add(errors), averaged.add(errors.mean(axis=-1))
+    groups = Replicates(min(REPLICATES, num_prompts))
+    for chunk in over_prompts(measure, tasks, layout, num_prompts=num_prompts, num_probes=num_probes, seed=seed):
+        errors = chunk.swapaxes(1, 2)  # [prompts, metrics, learners, T]
+        by_task, averaged, groups = by_task.add(errors), averaged.add(errors.mean(axis=-1)), groups.add(errors)
         differences = differences.add(errors[:, :, :, None] - errors[:, :, None])
-        return errors
-
-    means = replicated_means(measure, tasks, layout, num_prompts=num_prompts, num_probes=num_probes, seed=seed)
     coords = {"learner": list(learners), "baseline": list(learners), "position": np.arange(count)}
-    replicates = {name: (("replicate", "learner", "position"), means[:, index]) for index, name in enumerate(metrics)}
+    replicates = {
+        name: (("replicate", "learner", "position"), groups.means[:, index]) for index, name in enumerate(metrics)
+    }
     return Evaluation(
         by_task=_dataset(metrics, ("learner", "position"), coords, by_task),
         averaged=_dataset(metrics, ("learner",), coords, averaged),

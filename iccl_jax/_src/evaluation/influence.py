@@ -1,6 +1,7 @@
 """Which points of a prompt a learner uses."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,8 @@ from jaxtyping import Array, PRNGKeyArray
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.keys import Stream, seeded_key
-from iccl_jax._src.base.progress import progress
 from iccl_jax._src.base.statistics import Moments
+from iccl_jax._src.evaluation.monte_carlo import Chunk, monte_carlo
 from iccl_jax._src.learners.interface import Learner, as_pytree, predict_probes
 from iccl_jax._src.tasks.families import Family, LinearFamily
 from iccl_jax._src.tasks.tasks import Tasks, family_tasks, sample_examples
@@ -21,11 +22,14 @@ _CHUNK, _STEP = 16, 0.05
 
 
 @functools.partial(jax.jit, static_argnames=("num_examples", "by_differences"))
-def _shares(learner: Learner, key: PRNGKeyArray, tasks: Tasks, num_examples: int, by_differences: bool) -> Array:
-    xs, ys = jax.vmap(lambda key: sample_examples(key, tasks, num_examples + 1))(jax.random.split(key, _CHUNK))
+def _shares(
+    learner: Learner, key: PRNGKeyArray, first: int, tasks: Tasks, num_examples: int, by_differences: bool
+) -> Array:
+    keys = jax.random.split(jax.random.fold_in(key, first), _CHUNK)
+    xs, ys = jax.vmap(lambda key: sample_examples(key, tasks, num_examples + 1))(keys)
 
     def answer(ys: Array) -> Array:
-        return predict_probes(learner, xs, ys, jnp.array([num_examples]), xs[:, -1:])[:, 0, 0]
+        return predict_probes(learner, xs, ys, jnp.array([num_examples]), xs[:, None, -1:])[:, 0, 0]
 
     def slope(point: Array) -> Array:
         return (answer(ys.at[:, point].add(_STEP)) - answer(ys.at[:, point].add(-_STEP))) / (2 * _STEP)
@@ -39,7 +43,7 @@ def _shares(learner: Learner, key: PRNGKeyArray, tasks: Tasks, num_examples: int
 
 def _has_gradient(learner: Learner, key: PRNGKeyArray, tasks: Tasks, num_examples: int) -> bool:
     try:
-        _shares.trace(learner, key, tasks, num_examples, False)
+        _shares.trace(learner, key, 0, tasks, num_examples, False)
     except InputError:
         raise
     except (ValueError, NotImplementedError):
@@ -76,10 +80,14 @@ def influence(
     """
     tasks, key = family_tasks(family or LinearFamily(), num_tasks=1, dims=dims), seeded_key(seed, Stream.EVALUATION)
     num_examples, moments = checks.whole_number("num_examples", num_examples), Moments()
-    by_differences = not _has_gradient(as_pytree(learner), key, tasks, num_examples)
-    for first in progress(range(0, checks.whole_number("num_prompts", num_prompts), _CHUNK), "influence"):
-        moments = moments.add(
-            _shares(as_pytree(learner), jax.random.fold_in(key, first), tasks, num_examples, by_differences)
-        )
+    pytree = as_pytree(learner)
+    by_differences = not _has_gradient(pytree, key, tasks, num_examples)
+
+    def measure(first: int) -> Chunk:
+        return {"": _shares(pytree, key, first, tasks, num_examples, by_differences)}
+
+    whole_chunks = math.ceil(checks.whole_number("num_prompts", num_prompts) / _CHUNK) * _CHUNK
+    for shares in monte_carlo(measure, num_prompts=whole_chunks, size=_CHUNK):
+        moments = moments.add(shares[:, 0])
     variables = {"influence": ("point", moments.mean), "influence_se": ("point", moments.standard_error)}
     return xr.Dataset(variables, {"point": np.arange(num_examples)})

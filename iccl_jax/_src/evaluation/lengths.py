@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.learners.gpt2 import GPT2
+from iccl_jax._src.learners.interface import Model
 from iccl_jax._src.tasks.prompts import Layout, sequence_layout
 
 
@@ -14,7 +14,7 @@ class Lengths:
     """The limits that some models set on M, for prompts of `num_tasks` tasks."""
 
     num_tasks: int
-    models: Sequence[GPT2]
+    models: Sequence[Model]
 
     def points(self, examples: int) -> int:
         return self.num_tasks * (examples + 1) + 1

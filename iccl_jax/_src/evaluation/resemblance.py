@@ -1,6 +1,7 @@
 """Which classical learner a model's predictions resemble (Akyürek et al. 2023)."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping
 
 import jax
@@ -10,7 +11,8 @@ from jaxtyping import Array
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
-from iccl_jax._src.evaluation.evaluate import replicated_means
+from iccl_jax._src.base.keys import Stream, derived_seed
+from iccl_jax._src.evaluation.monte_carlo import Chunk, replicated_means
 from iccl_jax._src.learners import baselines, recurrent
 from iccl_jax._src.learners.interface import Learner, as_pytree, predict_probes
 from iccl_jax._src.learners.layers import optimal_weights
@@ -66,7 +68,7 @@ def classical_learners(tasks: Tasks) -> dict[str, Tunable]:
 
 @jax.jit
 def _predictions(learner: Learner, prompts: Prompts) -> Array:
-    return predict_probes(learner, prompts.xs, prompts.ys, prompts.layout.query_position, prompts.probes)
+    return predict_probes(learner, prompts.xs, prompts.ys, prompts.layout.query_position, prompts.probe_sets)
 
 
 def distances(
@@ -82,19 +84,27 @@ def distances(
     layout = sequence_layout(len(require_tasks(tasks)), num_examples, past_queries=past_queries)
     families, num_prompts = classical_learners(tasks), checks.whole_number("num_prompts", num_prompts, 32)
     candidates = [(name, *pair) for name, family in families.items() for pair in family.learners.items()]
+    family_names, values, learners = zip(*candidates, strict=True)
 
-    def squared_differences(prompts: Prompts) -> np.ndarray:
-        own = np.stack([_predictions(as_pytree(model), prompts) for model in models.values()], axis=1)
-        others = np.stack([_predictions(learner, prompts) for *_, learner in candidates] + [0 * own[:, 0]], axis=1)
-        return np.mean((own[:, :, None] - others[:, None]) ** 2, axis=(3, 4))
+    pytrees = {name: as_pytree(model) for name, model in models.items()}
 
-    tuning, measured = (
-        replicated_means(squared_differences, tasks, layout, num_prompts=num_prompts, num_probes=_PROBES, seed=one)
-        for one in (seed ^ 1, seed)
-    )
-    members = np.array([[name == candidate[0] for candidate in candidates] for name in families])
-    chosen = np.where(members & np.isfinite(means := tuning.mean(axis=0)[:, None, :-1]), means, np.inf).argmin(axis=-1)
-    difference, dims = np.take_along_axis(measured, chosen[None], axis=2), ("replicate", "model", "learner")
+    def squared_differences(classical: list[Learner], prompts: Prompts) -> Chunk:
+        """Each model's distance from each classical learner, and last from predicting 0."""
+        own = {name: _predictions(model, prompts) for name, model in pytrees.items()}
+        others = np.stack([_predictions(learner, prompts) for learner in classical], axis=1)
+        others = np.concatenate([others, np.zeros_like(others[:, :1])], axis=1)
+        return {name: np.mean((np.asarray(found)[:, None] - others) ** 2, axis=(2, 3)) for name, found in own.items()}
+
+    def measured_on(candidates: np.ndarray, seed: int) -> np.ndarray:
+        measure = functools.partial(squared_differences, [learners[index] for index in candidates])
+        return replicated_means(measure, tasks, layout, num_prompts=num_prompts, num_probes=_PROBES, seed=seed)
+
+    tuning = measured_on(np.arange(len(learners)), derived_seed(seed, Stream.TUNING)).mean(axis=0)[:, None, :-1]
+    in_family = np.array(list(families))[:, None] == np.array(family_names)
+    chosen = np.where(in_family & np.isfinite(tuning), tuning, np.inf).argmin(axis=-1)  # [models, families]
+    needed = np.unique(chosen)
+    measured, dims = measured_on(needed, seed), ("replicate", "model", "learner")
+    difference = np.take_along_axis(measured, np.searchsorted(needed, chosen)[None], axis=2)
     # The ratio of two means, linearised so that its replicates' spread is its standard error.
     power = measured[..., -1:] + np.finfo(np.float32).tiny
     share = difference.mean(axis=0) / power.mean(axis=0)
@@ -103,7 +113,7 @@ def distances(
         "share": (dims, share + (difference - share * power) / power.mean(axis=0)),
     }
     dataset = summarized(xr.Dataset(variables, {"model": list(models), "learner": list(families)}))
-    dataset["tuned_value"] = dims[1:], np.array([value for _, value, _ in candidates])[chosen]
+    dataset["tuned_value"] = dims[1:], np.array(values)[chosen]
     return dataset.assign_coords(parameter=("learner", [family.parameter for family in families.values()]))
 
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.evaluation.evaluate import replicated_means
+from iccl_jax._src.evaluation.monte_carlo import replicated_means
 from iccl_jax._src.learners.baselines import ridge
 from iccl_jax._src.learners.interface import Learner, as_pytree, predict_probes
 from iccl_jax._src.report.results import summarized
@@ -22,8 +22,10 @@ from iccl_jax._src.tasks.tasks import Tasks, require_tasks
 @jax.jit
 def errors_at(learner: Learner, prompts: Prompts, positions: Array) -> Float[Array, "batch positions T"]:
     """Returns the error on every task of a fresh query at each of `positions`."""
-    predictions = predict_probes(learner, prompts.xs, prompts.ys, positions, prompts.probes)
-    return jnp.mean((predictions[:, :, None] - prompts.targets[:, None]) ** 2, axis=-1)
+    batch, sets, count, dims = prompts.probe_sets.shape
+    asked = prompts.probe_sets.reshape(batch, 1, sets * count, dims)
+    predictions = predict_probes(learner, prompts.xs, prompts.ys, positions, asked).reshape(batch, -1, sets, count)
+    return prompts.loss(predictions, prompts.targets[:, None]).mean(axis=-1)
 
 
 def forgetting_curve(
@@ -49,9 +51,9 @@ def forgetting_curve(
     if layout.num_tasks > count:
         raise InputError(f"schedule names task {layout.num_tasks - 1}, but tasks has only {count}.")
     ends = sequence_layout(len(np.asarray(schedule)), num_examples, past_queries=past_queries).query_position
-    pytrees = [as_pytree(learner) for learner in learners.values()]
+    pytrees = {name: as_pytree(learner) for name, learner in learners.items()}
     means = replicated_means(
-        lambda prompts: np.stack([errors_at(learner, prompts, ends) for learner in pytrees], axis=1),
+        lambda prompts: {name: errors_at(learner, prompts, ends) for name, learner in pytrees.items()},
         tasks,
         layout.with_tasks(count),
         num_prompts=checks.whole_number("num_prompts", num_prompts, 2),
@@ -70,8 +72,9 @@ def _oracle_errors(learner: Learner, prompts: Prompts) -> Array:
         # Ridge regression ignores a row of zeros, so blanking a point takes it out.
         own = ((layout.task == task) & (layout.role != Role.ZERO_QUERY))[None]
         positions = jnp.stack([layout.query_position[task], layout.final_position])
-        predictions = predict_probes(learner, prompts.xs * own[..., None], prompts.ys * own, positions, prompts.probes)
-        return jnp.mean((predictions - prompts.targets[:, task, None]) ** 2, axis=-1)
+        xs, ys = prompts.xs * own[..., None], prompts.ys * own
+        predictions = predict_probes(learner, xs, ys, positions, prompts.probes_of(task)[:, None])
+        return prompts.loss(predictions, prompts.targets[:, task, None]).mean(axis=-1)
 
     return jax.lax.map(on_task, jnp.arange(layout.num_tasks)).transpose(2, 1, 0)
 

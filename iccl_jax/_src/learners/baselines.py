@@ -8,19 +8,20 @@ from jaxtyping import Array, Bool, Float
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
-from iccl_jax._src.base.linalg import matmul
+from iccl_jax._src.base.linalg import matmul, pseudo_inverse
 from iccl_jax._src.base.pytrees import pytree
-from iccl_jax._src.learners.interface import Learner, checked_prompts
+from iccl_jax._src.learners.interface import Learner, ProbingLearner, checked_prompts
 
 _MAX_LASSO_STEPS = 200_000
 
 
-class _Estimator:
+class _Estimator(ProbingLearner):
     def __call__(self, xs: Numeric, ys: Numeric) -> Float[Array, "batch points"]:
         return _predict_each_point(self, *checked_prompts(xs, ys))
 
-    def _predict_probes(self, xs: Array, ys: Array, positions: Array, probes: Array) -> Array:
-        return jax.lax.map(lambda position: self._predict_at(xs, ys, position, probes), positions).swapaxes(0, 1)
+    def predict_probes(self, xs: Array, ys: Array, positions: Array, probes: Array) -> Array:
+        by_position = (positions, probes.swapaxes(0, 1))
+        return jax.lax.map(lambda pair: self._predict_at(xs, ys, *pair), by_position).swapaxes(0, 1)
 
     def _predict_at(self, xs: Array, ys: Array, position: Array, probes: Array) -> Float[Array, "batch probes"]:
         seen = jnp.arange(xs.shape[1]) < position
@@ -44,9 +45,7 @@ def _predict_each_point(estimator: _Estimator, xs: Array, ys: Array) -> Array:
 @dataclasses.dataclass(frozen=True, eq=False)
 class _LeastSquares(_Estimator):
     def _fit(self, xs: Array, ys: Array, count: Array) -> Array:
-        # A fixed cut-off: the default grows with the rows, so padding would change the answer.
-        with jax.default_matmul_precision("highest"):
-            return matmul(jnp.linalg.pinv(xs, rtol=30 * jnp.finfo(xs.dtype).eps), ys)
+        return matmul(pseudo_inverse(xs), ys)
 
 
 @pytree

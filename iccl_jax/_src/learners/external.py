@@ -15,7 +15,7 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.pytrees import pytree
-from iccl_jax._src.learners.interface import checked_prompts
+from iccl_jax._src.learners.interface import Model, checked_prompts
 from iccl_jax._src.tasks.prompts import MAX_POINTS
 
 _TOLERANCE, _CHECKED_POINTS = 1e-3, 8
@@ -116,16 +116,16 @@ class _Host:
 
     def predict_probes(self, xs: Any, ys: Any, positions: Any, probes: Any) -> np.ndarray:
         xs, ys, probes = np.asarray(xs), np.asarray(ys), np.asarray(probes)
-        result = np.zeros((len(xs), len(positions), probes.shape[1]), xs.dtype)
+        result = np.zeros((len(xs), len(positions), probes.shape[2]), xs.dtype)
         for index, position in enumerate(np.asarray(positions).tolist()):
-            for probe in range(probes.shape[1]) if position or not self._only_last else ():
-                result[:, index, probe] = self._at(xs, ys, position, probes[:, probe])
+            for probe in range(probes.shape[2]) if position or not self._only_last else ():
+                result[:, index, probe] = self._at(xs, ys, position, probes[:, index, probe])
         return result
 
 
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
-class ExternalLearner:
+class ExternalLearner(Model):
     """Make it with `external_learner`."""
 
     host: _Host = dataclasses.field(metadata={"static": True})
@@ -133,17 +133,15 @@ class ExternalLearner:
     trained_points: int = dataclasses.field(metadata={"static": True})
 
     @property
-    def usable_points(self) -> int:
-        return self.trained_points
-
-    max_points = usable_points
+    def description(self) -> str:
+        return "a user's function"
 
     def __call__(self, xs: Numeric, ys: Numeric) -> Float[Array, "batch points"]:
         inputs, labels = self._checked(xs, ys)
         return self._on_host(self.host.predict, labels.shape, inputs, labels)
 
-    def _predict_probes(self, xs: Array, ys: Array, positions: Array, probes: Array) -> Array:
-        shape = (len(xs), len(positions), probes.shape[1])
+    def predict_probes(self, xs: Array, ys: Array, positions: Array, probes: Array) -> Array:
+        shape = probes.shape[:3]
         return self._on_host(self.host.predict_probes, shape, *self._checked(xs, ys), positions, probes)
 
     def _on_host(self, function: Callable, shape: tuple[int, ...], *arrays: Array) -> Array:

@@ -9,14 +9,14 @@ from jaxtyping import Array, Float
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.pytrees import pytree
-from iccl_jax._src.learners.interface import checked_prompts
-from iccl_jax._src.networks import gpt2 as architecture
-from iccl_jax._src.networks.gpt2 import Architecture, Arithmetic, Params
+from iccl_jax._src.learners.interface import Model, checked_prompts
+from iccl_jax._src.networks import gpt2
+from iccl_jax._src.networks.gpt2 import Architecture, Params, Precision
 
 
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
-class GPT2:
+class GPT2(Model):
     """A learner: `model(xs, ys)` maps `[batch, points, d]` and `[batch, points]` to float32 predictions.
 
     Attributes:
@@ -43,15 +43,18 @@ class GPT2:
         """The longest prompt that it accepts."""
         return self.max_points if self.allow_longer else self.trained_points
 
+    @property
+    def description(self) -> str:
+        shape = self.architecture
+        return f"a GPT-2 of {shape.layers} layers and width {shape.width}, trained on {self.trained_points} points"
+
     def __call__(self, xs: Numeric, ys: Numeric) -> Float[Array, "batch points"]:
         return _predict(self, *self._checked(xs, ys))
 
-    def _predict_probes(self, xs: Array, ys: Array, positions: Array, probes: Array) -> Array:
+    def predict_probes(self, xs: Array, ys: Array, positions: Array, probes: Array) -> Array:
         xs, ys = self._checked(xs, ys)
         with jax.default_matmul_precision("highest"):
-            return architecture.predict_probes(
-                self.params, xs, ys, positions, probes.astype(xs.dtype), self.architecture
-            )
+            return gpt2.predict_probes(self.params, xs, ys, positions, probes.astype(xs.dtype), self.architecture)
 
     def _checked(self, xs: Numeric, ys: Numeric) -> tuple[Array, Array]:
         inputs, labels = checked_prompts(xs, ys, self.dims, jnp.float32)
@@ -73,4 +76,4 @@ class GPT2:
 @jax.jit
 def _predict(model: GPT2, xs: Array, ys: Array) -> Array:
     with jax.default_matmul_precision("highest"):
-        return architecture.predict(model.params, xs, ys, model.architecture, Arithmetic())
+        return gpt2.predict(model.params, xs, ys, model.architecture, Precision())

@@ -1,8 +1,8 @@
 """What a learner is, and how any learner is asked about inputs that are not in its prompt."""
 
-import hashlib
+import abc
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,69 @@ from jaxtyping import Array, Float, Int
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.pytrees import digest, short_hash
+from iccl_jax._src.tasks.prompts import MAX_POINTS
 
 # (xs [batch, points, d], ys [batch, points]) -> predictions [batch, points].
 # Prediction i sees xs[:, :i + 1] and ys[:, :i], and no other row of the batch.
 Learner: TypeAlias = Callable[[Array, Array], Array]
+
+
+class ProbingLearner(abc.ABC):
+    """A learner that answers many queries in one pass. Any other learner takes one pass for each."""
+
+    @abc.abstractmethod
+    def __call__(self, xs: Numeric, ys: Numeric) -> Float[Array, "batch points"]:
+        """Returns the prediction at every point, from that point's input and the points before it."""
+
+    @abc.abstractmethod
+    def predict_probes(
+        self,
+        xs: Float[Array, "batch points d"],
+        ys: Float[Array, "batch points"],
+        positions: Int[Array, " queries"],
+        probes: Float[Array, "batch queries probes d"],
+    ) -> Float[Array, "batch queries probes"]:
+        """Returns the prediction for each of a position's probes, had it stood there in place of that point."""
+
+
+class Model(ProbingLearner):
+    """A learner that a command's `--model` can name. It knows what prompts it takes.
+
+    Attributes:
+        trained_points: The longest prompt of its training; `MAX_POINTS` where that is not known.
+    """
+
+    trained_points: int
+
+    @property
+    def max_points(self) -> int:
+        """The longest prompt that it can compute."""
+        return self.trained_points
+
+    @property
+    def usable_points(self) -> int:
+        """The longest prompt that it accepts."""
+        return self.trained_points
+
+    @property
+    @abc.abstractmethod
+    def description(self) -> str:
+        """What it is, in a few words."""
+
+
+@runtime_checkable
+class _HasWeights(Protocol):
+    params: Any
+
+
+def dims_of(learner: Learner) -> int | None:
+    """Returns the d that a learner says it takes, if it says."""
+    return getattr(learner, "dims", None)
+
+
+def longest_prompt(learner: Learner) -> int:
+    return getattr(learner, "usable_points", MAX_POINTS)
 
 
 def checked_prompts(
@@ -56,28 +115,28 @@ def predict_probes(
     xs: Float[Array, "batch points d"],
     ys: Float[Array, "batch points"],
     positions: Int[Array, " queries"],
-    probes: Float[Array, "batch probes d"],
+    probes: Float[Array, "batch #queries probes d"],
 ) -> Float[Array, "batch queries probes"]:
-    """Returns the prediction for each probe, had it stood at each position in place of the point there.
+    """`ProbingLearner.predict_probes` for any learner. Probes that all positions share may have an axis of size 1."""
+    probes = jnp.broadcast_to(probes, (len(xs), len(positions), *probes.shape[2:]))
+    if isinstance(learner, ProbingLearner):
+        return learner.predict_probes(xs, ys, positions, probes)
 
-    That takes one pass a pair. Our own learners have a `_predict_probes` that shares the work among them.
-    """
-    if hasattr(learner, "_predict_probes"):
-        return learner._predict_probes(xs, ys, positions, probes)
+    def at_position(position: Array, own_probes: Array) -> Array:
+        def answer(probe: Array) -> Array:
+            return call(learner, xs.at[:, position].set(probe), ys.at[:, position].set(0))[:, position]
 
-    def at(position: Array, probe: Array) -> Array:
-        return call(learner, xs.at[:, position].set(probe), ys.at[:, position].set(0))[:, position]
+        return jax.lax.map(answer, own_probes)
 
-    passes = jax.lax.map(lambda position: jax.lax.map(lambda x: at(position, x), probes.swapaxes(0, 1)), positions)
+    passes = jax.lax.map(lambda pair: at_position(*pair), (positions, probes.transpose(1, 2, 0, 3)))
     return passes.transpose(2, 0, 1)
 
 
 def fingerprint(learner: Learner, dims: int) -> str:
-    """Returns a short digest of a GPT-2's weights, or of any other learner's rounded predictions on a fixed prompt."""
-    if hasattr(learner, "params"):
-        content = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(learner.params))
-    else:
-        points = min(8, getattr(learner, "usable_points", 8))
-        values = jnp.asarray(np.sin(np.arange(points * (dims + 1)) ** 2).reshape(1, points, -1), jnp.float32)
-        content = " ".join(f"{y:.3g}" for y in np.ravel(call(learner, values[..., 1:], values[..., 0]))).encode()
-    return hashlib.sha256(content).hexdigest()[:16]
+    """Returns a digest of a network's weights, or of any other learner's rounded predictions on a fixed prompt."""
+    if isinstance(learner, _HasWeights):
+        return digest(learner.params)
+    points = min(8, longest_prompt(learner))
+    values = np.sin(np.arange(points * (dims + 1)) ** 2).reshape(1, points, -1).astype(np.float32)
+    predictions = call(learner, jnp.asarray(values[..., 1:]), jnp.asarray(values[..., 0]))
+    return short_hash(" ".join(f"{y:.3g}" for y in np.ravel(predictions)).encode())

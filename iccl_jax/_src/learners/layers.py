@@ -46,6 +46,11 @@ def linear_self_attention(
     """Returns P + W P (P' V P) / rho. Every token sees every other, later ones included."""
     tokens, w, v = _operands(prompt, 2, w=w, v=v)
     rho = checks.positive("normalizer", normalizer, dtype=tokens.dtype)
+    return _unmasked(tokens, w, v, rho)
+
+
+@jax.jit
+def _unmasked(tokens: Array, w: Array, v: Array, rho: Array) -> Array:
     return tokens + einsum("ab,bi,ci,cd,dj->aj", w, tokens, tokens, v, tokens) / rho
 
 
@@ -57,8 +62,13 @@ def masked_linear_self_attention(
     With a `decay` g below 1 the weights are proportional to g^(j - i), and still sum to 1.
     """
     tokens, w, v = _operands(prompt, 2, w=w, v=v)
+    return _masked(tokens, w, v, log_decay(decay, tokens.dtype))
+
+
+@jax.jit
+def _masked(tokens: Array, w: Array, v: Array, rate: Array) -> Array:
     index = jnp.arange(tokens.shape[1], dtype=tokens.dtype)
-    mask = jnp.triu(jnp.exp(jnp.abs(index[None] - index[:, None]) * log_decay(decay, tokens.dtype)))
+    mask = jnp.triu(jnp.exp(jnp.abs(index[None] - index[:, None]) * rate))
     scores = matmul(matmul(tokens.T, v), tokens)
     return tokens + matmul(matmul(w, tokens), scores * mask / mask.sum(axis=0, keepdims=True))
 
@@ -71,12 +81,17 @@ def causal_softmax_attention(
     The mask comes before the softmax, and has no 1 / j. As printed, after it, later tokens would leak through the
     softmax's denominator.
     """
-    tokens, values, queries, keys = _operands(prompt, 3, values=values, queries=queries, keys=keys)
+    return _softmax_attention(*_operands(prompt, 3, values=values, queries=queries, keys=keys))
+
+
+@jax.jit
+def _softmax_attention(tokens: Array, values: Array, queries: Array, keys: Array) -> Array:
     scores = einsum("hai,haj->hij", matmul(keys, tokens), matmul(queries, tokens))
     weights = jax.nn.softmax(scores, axis=1, where=jnp.tri(tokens.shape[1], dtype=bool).T[None])
     return tokens + einsum("hai,hij->aj", matmul(values, tokens), weights)
 
 
+@jax.jit
 def block_weights(label_gain: Array, preconditioner: Float[Array, "d d"]) -> LayerWeights:
     """Returns W with only its last entry, and V with only its input block."""
     v = jnp.pad(preconditioner, (0, 1))
@@ -90,8 +105,14 @@ def optimal_weights(
 
     W* holds a^(1/4) in its last entry and V* holds a^(-1/4) Gamma^-1 in its input block, with a = tr(Gamma^-2).
     """
-    inverse = jnp.linalg.inv(
-        regularized_covariance(train_covariance, train_length=train_length, train_noise_std=train_noise_std)
-    )
+    gamma = regularized_covariance(train_covariance, train_length=train_length, train_noise_std=train_noise_std)
+    return _optimal_weights(gamma)
+
+
+@jax.jit
+def _optimal_weights(gamma: Array) -> LayerWeights:
+    # Cholesky, because a TPU has no LU in float64.
+    identity = jnp.eye(len(gamma), dtype=gamma.dtype)
+    inverse = jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(gamma), True), identity)
     balance = jnp.sum(inverse**2) ** 0.25
     return block_weights(balance, inverse / balance)

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -9,13 +10,13 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.linalg import einsum, matmul
 from iccl_jax._src.base.pytrees import pytree
-from iccl_jax._src.learners.interface import Learner, checked_prompts
+from iccl_jax._src.learners.interface import Learner, ProbingLearner, checked_prompts
 from iccl_jax._src.theory.token_weights import checked_decay
 
 
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
-class LinearAttention:
+class LinearAttention(ProbingLearner):
     """The layer's last output row. Point i asks as the column (x_i, 0), since its own label would leak."""
 
     w: Float[Array, "d+1 d+1"]
@@ -27,12 +28,11 @@ class LinearAttention:
         inputs, labels = checked_prompts(xs, ys, len(self.v) - 1)
         return self._attend(inputs, labels, jnp.arange(inputs.shape[1]), inputs[:, :, None])[..., 0]
 
-    def _predict_probes(self, xs: Array, ys: Array, positions: Array, probes: Array) -> Array:
+    def predict_probes(self, xs: Array, ys: Array, positions: Array, probes: Array) -> Array:
         xs, ys = checked_prompts(xs, ys, len(self.v) - 1)
-        return self._attend(
-            xs, ys, positions, jnp.broadcast_to(probes[:, None], (len(xs), len(positions), *probes.shape[1:]))
-        )
+        return self._attend(xs, ys, positions, probes)
 
+    @jax.jit
     def _attend(self, xs: Array, ys: Array, positions: Array, asked: Float[Array, "batch queries probes d"]) -> Array:
         value_row, v, decay = (array.astype(xs.dtype) for array in (self.w[-1], self.v, self.decay))
         keys = jnp.concatenate([xs, ys[..., None]], axis=-1)

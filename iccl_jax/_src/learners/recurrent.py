@@ -12,19 +12,19 @@ from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import einsum, matmul
 from iccl_jax._src.base.pytrees import pytree
-from iccl_jax._src.learners.interface import Learner, checked_prompts
+from iccl_jax._src.learners.interface import Learner, ProbingLearner, checked_prompts
 
 # The exact filter keeps a d by d covariance for every point at which the current task may have begun.
 _MAX_FILTER_ENTRIES = 2**26
 
 
-class _Recurrent:
+class _Recurrent(ProbingLearner):
     def __call__(self, xs: Numeric, ys: Numeric) -> Float[Array, "batch points"]:
         inputs, labels = checked_prompts(xs, ys)
         return jnp.sum(_weights_before_each_point(self, inputs, labels) * inputs, axis=-1)
 
-    def _predict_probes(self, xs: Array, ys: Array, positions: Array, probes: Array) -> Array:
-        return einsum("bqd,bkd->bqk", _weights_before_each_point(self, xs, ys)[:, positions], probes)
+    def predict_probes(self, xs: Array, ys: Array, positions: Array, probes: Array) -> Array:
+        return einsum("bqd,bqkd->bqk", _weights_before_each_point(self, xs, ys)[:, positions], probes)
 
     def _start(self, xs: Float[Array, "points d"]) -> Any:
         raise NotImplementedError

@@ -1,16 +1,15 @@
 """Accuracies and their paired differences, with intervals that count both the queries and the draws."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy import stats
 
+from iccl_jax._src.base.statistics import grouped_interval
 from iccl_jax._src.llm.grading import OUTCOMES
 
-_QUANTILE = 0.975
 # A difference is its first condition's accuracy minus its second's.
 _DIFFERENCES = {
     "transfer": ("in_sequence", "alone"),
@@ -23,35 +22,6 @@ _DIFFERENCES = {
     "true_labels": ("alone", "shuffled_labels"),
 }
 _DIMS = ("scoring", "task", "condition", "examples", "query")
-
-
-class Interval(NamedTuple):
-    """A mean and its 95% confidence interval."""
-
-    value: float
-    low: float
-    high: float
-
-
-def interval(values: Any, draws: Any, bounds: tuple[float, float] = (-1, 1)) -> Interval:
-    """Returns the mean of one value a query, each of which belongs to one draw of demonstrations.
-
-    Each draw has its own queries, so the spread of the draws' means holds both kinds of noise, and gives a t
-    interval. Few draws can agree by chance, so the interval also covers that over the queries alone, which adds
-    two made-up queries at each bound (Agresti and Coull 1998) and therefore never has width 0.
-    """
-    values, draws = np.asarray(values, float), np.asarray(draws)
-    if np.isnan(values).any():
-        return Interval(np.nan, np.nan, np.nan)
-    # Differences get one made-up query at each bound, as in Agresti and Min (2005).
-    padded = np.concatenate([values, np.repeat(bounds, 2 if bounds[0] == 0 else 1)])
-    ends = [padded.mean() + sign * stats.norm.ppf(_QUANTILE) * stats.sem(padded, ddof=0) for sign in (-1, 1)]
-    means = [values[draws == draw].mean() for draw in np.unique(draws)]
-    half = stats.t.ppf(_QUANTILE, len(means) - 1) * np.std(means, ddof=1) / len(means) ** 0.5 if means[1:] else 0
-    mean = float(values.mean())
-    return Interval(
-        mean, float(max(bounds[0], min(ends[0], mean - half))), float(min(bounds[1], max(ends[1], mean + half)))
-    )
 
 
 def order_name(order: Sequence[int]) -> str:
@@ -95,7 +65,9 @@ def _accuracy_row(cell: xr.Dataset) -> dict[str, Any]:
     flags = {name: float(cell[name].sum(min_count=1)) for name in ("other_task_wins", "reached_limit")}
     by_draw = pd.Series(cell.predicted.values).groupby(cell.draw.values)
     constant = int(((by_draw.nunique() == 1) & (by_draw.size() > 1) & (by_draw.min() >= 0)).sum())
-    return interval(is_correct(cell), cell.draw, (0, 1))._asdict() | counts | flags | {"constant_draws": constant}
+    return (
+        grouped_interval(is_correct(cell), cell.draw, (0, 1))._asdict() | counts | flags | {"constant_draws": constant}
+    )
 
 
 def summary(dataset: xr.Dataset) -> pd.DataFrame:
@@ -110,7 +82,7 @@ def summary(dataset: xr.Dataset) -> pd.DataFrame:
             rows.append(where | {"quantity": "accuracy", "condition": name} | _accuracy_row(cells.sel(condition=name)))
         correct = is_correct(cells)
         for name, (first, second) in differences(cells.condition.values).items():
-            gap = interval(correct.sel(condition=first) - correct.sel(condition=second), cells.draw)
+            gap = grouped_interval(correct.sel(condition=first) - correct.sel(condition=second), cells.draw)
             rows.append(where | {"quantity": name, "condition": f"{first} minus {second}"} | gap._asdict())
     return pd.DataFrame(rows)
 

@@ -10,13 +10,14 @@ from typing import Any
 
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.extras import optional_module
+from iccl_jax._src.base.pytrees import short_hash
 from iccl_jax._src.base.settings import as_json
 from iccl_jax._src.llm.backends.backend import Backend, Encoder, pretrained
 from iccl_jax._src.llm.data.sampling import split_rows
 from iccl_jax._src.llm.data.task_file import TaskFile, read_task_file
 from iccl_jax._src.llm.grading import Grader, continuations
 from iccl_jax._src.llm.protocol import Group, Order, Protocol
-from iccl_jax._src.llm.settings import LLMRuntime, LLMSettings
+from iccl_jax._src.llm.settings import LLMRuntime, LLMSettings, StoredLLMSettings
 from iccl_jax._src.tasks.orders import parse_orders
 
 MAX_PROMPTS = 2_000_000
@@ -68,22 +69,19 @@ class Experiment:
         if self.settings.server:
             server = optional_module("iccl_jax._src.llm.backends.server", "llm")
             return server.ServerModel(self.settings, runtime, is_chat=self.encoder.is_chat)
-        return optional_module("iccl_jax._src.llm.backends.local", "llm").LocalModel(
-            self.settings, runtime, self.encoder
-        )
+        return _local_backend().LocalModel(self.settings, runtime, self.encoder)
 
-    def identity(self, runtime: LLMRuntime) -> dict[str, Any]:
-        """Returns all that must be the same when a run resumes. The data count by content, not by where they lie."""
+    def identity(self, runtime: LLMRuntime) -> StoredLLMSettings:
         content = json.dumps([as_json(self.task_file.template), *map(vars, self.task_file.tasks)])
-        stored = {name: value for name, value in as_json(self.settings).items() if name != "tasks"}
+        stored = {name: value for name, value in vars(self.settings).items() if name != "tasks"}
         if not self.settings.server:
-            stored["dtype"] = optional_module("iccl_jax._src.llm.backends.local", "llm").chosen_dtype(
-                self.settings, runtime
-            )
-        return stored | {
-            "data_fingerprint": hashlib.sha256(content.encode()).hexdigest()[:16],
-            "model_fingerprint": None if self.settings.server else _model_fingerprint(self.settings.model),
-        }
+            stored["dtype"] = _local_backend().chosen_dtype(self.settings, runtime)
+            stored["model_fingerprint"] = _model_fingerprint(self.settings.model)
+        return StoredLLMSettings(**stored, data_fingerprint=short_hash(content.encode()))
+
+
+def _local_backend() -> Any:
+    return optional_module("iccl_jax._src.llm.backends.local", "llm")
 
 
 def _model_fingerprint(name: str) -> str:

@@ -1,6 +1,7 @@
 """The tables, the figure and the page of a language-model run, all from its outcomes."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
+from iccl_jax._src.base import statistics
+from iccl_jax._src.base.statistics import Verdict
 from iccl_jax._src.llm import accuracy, journal
 from iccl_jax._src.llm.grading import OUTCOMES
 from iccl_jax._src.llm.protocol import MAIN_CONDITIONS
@@ -127,8 +130,10 @@ def _named(dataset: xr.Dataset, order: str) -> str:
 def _confirmation(dataset: xr.Dataset) -> str:
     first, names = dataset.isel(scoring=0), (dataset.attrs["best_order"], dataset.attrs["rival_order"])
     best, rival = (accuracy.order_scores(first, "confirmation", name) for name in names)
-    gain = accuracy.interval(best - rival, dataset.draw)
-    verdict = "confirmed" if gain.low > 0 else "reversed" if gain.high < 0 else "not confirmed"
+    interval_at = functools.partial(statistics.grouped_interval, best - rival, dataset.draw)
+    gain = interval_at()
+    words = {Verdict.HOLDS: "confirmed", Verdict.INCONCLUSIVE: "not confirmed", Verdict.FAILS: "reversed"}
+    verdict = f"{words[statistics.verdict(interval_at)]}, by the standard of three standard errors"
     return (
         f"The best order was {_named(dataset, names[0])}. On fresh queries and demonstrations it gains "
         f"{gain.value:+.3f} [{gain.low:+.2f}, {gain.high:+.2f}] over {_named(dataset, names[1])}: its lead is "
@@ -140,7 +145,7 @@ def _confirmation(dataset: xr.Dataset) -> str:
 def _order_section(dataset: xr.Dataset) -> Section:
     orders = [name.split()[1] for name in dataset.condition.values if name.startswith("ordered ")]
     scores = {o: accuracy.order_scores(dataset.isel(scoring=0), "ordered", o) for o in orders}
-    found = sorted(((accuracy.interval(v, dataset.draw, (0, 1)), o) for o, v in scores.items()), reverse=True)
+    found = sorted(((statistics.grouped_interval(v, dataset.draw, (0, 1)), o) for o, v in scores.items()), reverse=True)
     rows = [[_named(dataset, order), f"{mean:.3f} [{low:.2f}, {high:.2f}]"] for (mean, low, high), order in found]
     table = Table(f"By {dataset.scoring.values[0]}, averaged over the tasks and M", ["Order", "Final accuracy"], rows)
     return Section("orders", "Orders", _confirmation(dataset), tables=[table], has_figure=False)

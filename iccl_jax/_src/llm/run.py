@@ -9,6 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from iccl_jax._src.base.progress import note
+from iccl_jax._src.base.settings import as_json
 from iccl_jax._src.llm import accuracy, journal
 from iccl_jax._src.llm.answering import Answering, digest
 from iccl_jax._src.llm.experiment import Experiment, prepare
@@ -102,7 +103,7 @@ def evaluate_llm(out: str | os.PathLike, settings: LLMSettings, runtime: LLMRunt
         settings: The model, the tasks and the conditions.
         runtime: The device and the batch size, or how a server is asked.
     """
-    folder, experiment, runtime = Path(out).expanduser(), prepare(settings), runtime or LLMRuntime()
+    folder, experiment, runtime = files.local_path(out), prepare(settings), runtime or LLMRuntime()
     groups = [*experiment.groups(), *experiment.protocol.order_groups(experiment.orders[:1], confirm=True)]
     sized = (pair for _, prompts, sizes in experiment.measured(groups) for pair in zip(sizes, prompts, strict=True))
     longest, identity = max(sized)[1], experiment.identity(runtime)
@@ -112,16 +113,17 @@ def evaluate_llm(out: str | os.PathLike, settings: LLMSettings, runtime: LLMRunt
         note(
             "The model's context is unknown, so no prompt is checked against it. Give --tokenizer or --context_tokens."
         )
+    shown = {name: value for name, value in as_json(identity).items() if name != "tasks"}
     with files.owned_folder(folder, "llm") as manifest:
         if manifest is not None and any(journal.read(folder)):
-            files.require_same_settings(folder, manifest["settings"], identity)
+            files.require_same_settings(folder, manifest, identity)
         else:
-            files.write_manifest(folder, "llm", identity, tasks=settings.tasks)
+            files.write_manifest(folder, "llm", shown, tasks=settings.tasks)
         answering = Answering(experiment, runtime, folder)
         if settings.server:
             answering.try_first(longest)
         answering.complete(experiment.groups())
         choice = _confirm_best_order(experiment, answering, folder) if experiment.orders else {}
         dataset = _outcomes(experiment, folder).assign_attrs(choice)
-        table = publish(dataset, folder, identity)
+        table = publish(dataset, folder, shown)
     return LLMResult(table, dataset, tuple(map(int, choice["best_order"].split(","))) if choice else None)

@@ -75,6 +75,14 @@ class LLMSettings:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class StoredLLMSettings(LLMSettings):
+    """All that must be the same when a run resumes. The data count by content, so `tasks` is left at its default."""
+
+    data_fingerprint: str
+    model_fingerprint: str | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class LLMRuntime:
     """How the model is run. None of it changes the answers, so it may differ when a run resumes."""
 
@@ -87,5 +95,5 @@ class LLMRuntime:
     def __post_init__(self) -> None:
         checks.whole_number("batch_size", self.batch_size, most=1024)
         checks.whole_number("concurrency", self.concurrency, most=1024)
-        checks.positive("timeout", self.timeout)
+        checks.positive_number("timeout", self.timeout)
         checks.whole_number("retries", self.retries, 0, 100)

@@ -23,7 +23,7 @@ class Architecture:
 
 
 @dataclasses.dataclass(frozen=True)
-class Arithmetic:
+class Precision:
     """How the blocks compute. Weights, the residual stream and the softmax are always float32."""
 
     dtype: str = "float32"
@@ -44,9 +44,9 @@ def _attend(
 
 
 class _Block(nnx.Module):
-    def __init__(self, shape: Architecture, arithmetic: Arithmetic, rngs: nnx.Rngs) -> None:
-        width, dtype = shape.width, arithmetic.dtype
-        self.heads, self.fused = shape.heads, arithmetic.fused_attention
+    def __init__(self, shape: Architecture, precision: Precision, rngs: nnx.Rngs) -> None:
+        width, dtype = shape.width, precision.dtype
+        self.heads, self.fused = shape.heads, precision.fused_attention
         self.attention_norm = nnx.LayerNorm(width, epsilon=1e-5, rngs=rngs)
         self.attention_in = nnx.Linear(width, 3 * width, dtype=dtype, rngs=rngs)
         self.attention_out = nnx.Linear(width, width, dtype=dtype, rngs=rngs)
@@ -70,10 +70,10 @@ class _Block(nnx.Module):
 
 
 class _Network(nnx.Module):
-    def __init__(self, shape: Architecture, arithmetic: Arithmetic, rngs: nnx.Rngs) -> None:
+    def __init__(self, shape: Architecture, precision: Precision, rngs: nnx.Rngs) -> None:
         self.read_in = nnx.Linear(shape.dims, shape.width, rngs=rngs)
         self.position = nnx.Embed(2 * shape.positions, shape.width, rngs=rngs)
-        self.blocks = nnx.Dict({f"block{index}": _Block(shape, arithmetic, rngs) for index in range(shape.layers)})
+        self.blocks = nnx.Dict({f"block{index}": _Block(shape, precision, rngs) for index in range(shape.layers)})
         self.final_norm = nnx.LayerNorm(shape.width, epsilon=1e-5, rngs=rngs)
         self.read_out = nnx.Linear(shape.width, 1, rngs=rngs)
 
@@ -86,18 +86,18 @@ class _Network(nnx.Module):
         return self.read_out(self.final_norm(last(stream, visible, read)))[..., 0]
 
 
-def _abstract(shape: Architecture, arithmetic: Arithmetic) -> tuple[Any, Any]:
-    return nnx.split(nnx.eval_shape(lambda: _Network(shape, arithmetic, nnx.Rngs(0))))
+def _abstract(shape: Architecture, precision: Precision) -> tuple[Any, Any]:
+    return nnx.split(nnx.eval_shape(lambda: _Network(shape, precision, nnx.Rngs(0))))
 
 
 def abstract_params(shape: Architecture) -> Params:
     """Returns the shape and dtype of every weight, as nested dicts."""
-    state = nnx.to_pure_dict(_abstract(shape, Arithmetic())[1])
+    state = nnx.to_pure_dict(_abstract(shape, Precision())[1])
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), state)
 
 
-def _network(params: Params, shape: Architecture, arithmetic: Arithmetic) -> _Network:
-    return nnx.merge(_abstract(shape, arithmetic)[0], params)
+def _network(params: Params, shape: Architecture, precision: Precision) -> _Network:
+    return nnx.merge(_abstract(shape, precision)[0], params)
 
 
 def _tokens(xs: Float[Array, "batch points d"], ys: Float[Array, "batch points"]) -> Float[Array, "batch tokens d"]:
@@ -110,13 +110,13 @@ def predict(
     xs: Float[Array, "batch points d"],
     ys: Float[Array, "batch points"],
     shape: Architecture,
-    arithmetic: Arithmetic,
+    precision: Precision,
     starts: Int[Array, " batch"] | None = None,
 ) -> Float[Array, "batch points"]:
     """Returns the network's output at every x token. `starts` is the position of each prompt's first point."""
     tokens = _tokens(xs, ys)
     slots = jnp.arange(tokens.shape[1])[None] + (0 if starts is None else 2 * starts[:, None])
-    return _network(params, shape, arithmetic)(tokens, slots, None, slice(0, None, 2))
+    return _network(params, shape, precision)(tokens, slots, None, slice(0, None, 2))
 
 
 def predict_probes(
@@ -124,7 +124,7 @@ def predict_probes(
     xs: Float[Array, "batch points d"],
     ys: Float[Array, "batch points"],
     positions: Int[Array, " queries"],
-    probes: Float[Array, "batch probes d"],
+    probes: Float[Array, "batch queries probes d"],
     shape: Architecture,
 ) -> Float[Array, "batch queries probes"]:
     """Returns the output for each probe as if it stood at each position, all in one pass.
@@ -134,9 +134,9 @@ def predict_probes(
     """
     prompt = _tokens(xs, ys)
     length = prompt.shape[1]
-    tokens = jnp.concatenate([prompt, jnp.tile(probes, (1, len(positions), 1))], axis=1)
-    slots = jnp.concatenate([jnp.arange(length), jnp.repeat(2 * positions, probes.shape[1])])
+    tokens = jnp.concatenate([prompt, probes.reshape(len(xs), -1, probes.shape[-1])], axis=1)
+    slots = jnp.concatenate([jnp.arange(length), jnp.repeat(2 * positions, probes.shape[2])])
     index = jnp.arange(len(slots))
     visible = (index[None, :] < slots[:, None]) | (index[None, :] == index[:, None])
-    outputs = _network(params, shape, Arithmetic())(tokens, slots, visible, slice(length, None))
+    outputs = _network(params, shape, Precision())(tokens, slots, visible, slice(length, None))
     return outputs.reshape(len(xs), len(positions), -1)

@@ -9,15 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
-from scipy import optimize
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.planning.costs import Problem, checked_problem
-from iccl_jax._src.predictors.kernel import Kernel
-from iccl_jax._src.predictors.one_layer import OneLayer
-from iccl_jax._src.predictors.predictor import Predictor
+from iccl_jax._src.predictors.predictor import Predictor, require_predictor
 from iccl_jax._src.tasks.tasks import Tasks
 
 _MAX_ENUMERATED, _MAX_EXCHANGES, _DRAWN_SPLITS, _LEAST_DECAY = 200_000, 200, 1024, 1e-3
@@ -46,15 +43,23 @@ def _error_problem(tasks: Tasks, num_examples: Numeric, predictor: Predictor, ob
     return checked_problem(tasks, num_examples, predictor, objective)
 
 
-def _refuse_kernel(predictor: Predictor) -> None:
-    if isinstance(predictor, Kernel):
+def _require_any_lengths(predictor: Predictor) -> None:
+    if require_predictor(predictor).scope.num_examples is not None:
         raise InputError(
-            "A kernel holds only for its own numbers of tasks and examples. Use another predictor for this."
+            "A kernel, or any predictor that is fitted to one layout, holds only for its own numbers of tasks and "
+            "examples. Use another predictor for this."
         )
 
 
 def _rounded(shares: np.ndarray, total: int) -> np.ndarray:
     return np.diff(np.round(np.cumsum(np.append(0, shares)) / shares.sum() * total)).astype(int)
+
+
+def _all_splits(total: int, parts: int) -> np.ndarray:
+    """Each choice of `parts - 1` dividers in a row of slots splits the other `total` slots in one way."""
+    slots = total + parts - 1
+    dividers = [(-1, *inner, slots) for inner in itertools.combinations(range(slots), parts - 1)]
+    return np.diff(dividers) - 1
 
 
 def _relaxed_shares(problem: Problem, spare: int, least: int) -> np.ndarray:
@@ -63,12 +68,14 @@ def _relaxed_shares(problem: Problem, spare: int, least: int) -> np.ndarray:
     @jax.jit
     @jax.value_and_grad
     def cost(logits: Array) -> Array:
-        return getattr(problem.predictor, problem.objective)(
-            problem.tasks, least + spare * jax.nn.softmax(logits)
-        ).total.sum()
+        counts = least + spare * jax.nn.softmax(logits)
+        return problem.predictor.predict(problem.objective, problem.tasks, counts).total.sum()
 
     def on_host(logits: np.ndarray) -> tuple[Any, ...]:
         return tuple(np.nan_to_num(np.asarray(part, float), nan=0, posinf=1e30) for part in cost(logits))
+
+    # Imported here, because it takes longer to load than a small plan takes to compute.
+    from scipy import optimize
 
     logits = optimize.minimize(on_host, np.zeros(len(problem.tasks)), jac=True, method="L-BFGS-B").x
     return np.exp(logits - logits.max())
@@ -108,16 +115,13 @@ def best_split(
         objective: `generalization` or `final_error`.
         at_least: The fewest examples that a task may get.
     """
-    _refuse_kernel(predictor)
+    _require_any_lengths(predictor)
     problem, count = _error_problem(tasks, 0, predictor, objective), len(tasks)
     least = checks.whole_number("at_least", at_least, 0)
     spare = checks.whole_number("budget", budget, least * count, 10**7) - least * count
     exact = math.comb(spare + count - 1, count - 1) <= _MAX_ENUMERATED
     if exact:
-        bars = np.array(
-            [(-1, *cuts, spare + count - 1) for cuts in itertools.combinations(range(spare + count - 1), count - 1)]
-        )
-        options = least + np.diff(bars) - 1
+        options = least + _all_splits(spare, count)
     else:
         # Least squares has a basin on each side of d points for every query, which random splits reach into.
         drawn = np.random.default_rng(0).dirichlet(np.ones(count), _DRAWN_SPLITS)
@@ -132,17 +136,19 @@ def best_split(
     return Split(options[costs.argmin()], float(costs.min()), exact)
 
 
-def best_decay(tasks: Tasks, num_examples: Numeric, *, predictor: OneLayer, objective: str = "generalization") -> Decay:
+def best_decay(
+    tasks: Tasks, num_examples: Numeric, *, predictor: Predictor, objective: str = "generalization"
+) -> Decay:
     """Returns the decay, from 0.001 to 1, with which `predictor` has the least summed error on tasks in their order.
 
     A fine grid finds the lowest basin, and the gradient its bottom. `objective` is `generalization` or `final_error`.
     """
-    if not isinstance(predictor, OneLayer):
-        raise InputError("Only one_layer has a decay.")
+    if "decay" not in require_predictor(predictor).tunable:
+        raise InputError("Only one_layer, or a predictor of your own with a tunable decay, has a decay to choose.")
     problem = _error_problem(tasks, num_examples, predictor, objective)
 
     def cost(decay: Array) -> Array:
-        return getattr(dataclasses.replace(predictor, decay=decay), objective)(tasks, problem.counts).total.sum()
+        return predictor.with_values(decay=decay).predict(objective, tasks, problem.counts).total.sum()
 
     dtype = tasks.covariance.dtype
     on_grid = jax.jit(lambda grid: jax.lax.map(jax.value_and_grad(cost), jnp.asarray(grid, dtype)))
@@ -162,7 +168,7 @@ def leave_one_out(
 
     It is positive where s helps t, and 0 on the diagonal. Two infinite errors give NaN.
     """
-    _refuse_kernel(predictor)
+    _require_any_lengths(predictor)
     problem = checked_problem(tasks, num_examples, predictor, objective)
     whole, effects = problem.by_position(problem.given), np.zeros((len(tasks), len(tasks)))
     for absent in problem.given if len(tasks) > 1 else ():

@@ -1,12 +1,15 @@
 """Trying layouts of equal length on the model itself, and confirming the winner on fresh prompts."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
 
+from iccl_jax._src.base import statistics
+from iccl_jax._src.base.keys import Stream, derived_seed
+from iccl_jax._src.base.statistics import Interval, Verdict
 from iccl_jax._src.evaluation.evaluate import evaluate
 from iccl_jax._src.learners.interface import Learner
 from iccl_jax._src.tasks.prompts import schedule_layout
@@ -30,11 +33,8 @@ class Trial:
     layouts: Mapping[str, Schedule]
     costs: Mapping[str, tuple[float, float]]
     winner: str
-    gain: tuple[float, float, float] | None
-
-    @property
-    def is_confirmed(self) -> bool:
-        return self.gain is not None and self.gain[1] > 0
+    gain: Interval | None = None
+    is_confirmed: bool = False
 
 
 def candidate_layouts(
@@ -74,11 +74,12 @@ def try_layouts(
         return found.replicates[objective].sum(["learner", "position"], skipna=False).values
 
     samples = {name: replicates(name, seed, num_prompts) for name in layouts}
-    costs = {name: (float(values.mean()), float(stats.sem(values))) for name, values in samples.items()}
+    costs = {name: (float(values.mean()), float(statistics.standard_error(values))) for name, values in samples.items()}
     winner = min(costs, key=lambda name: costs[name][0])
     if winner == GIVEN:
-        return Trial(layouts, costs, winner, None)
+        return Trial(layouts, costs, winner)
     # The winner's own measurement flatters it, so the gain comes from prompts that had no part in the choice.
-    gains = replicates(GIVEN, seed ^ 1, 2 * num_prompts) - replicates(winner, seed ^ 1, 2 * num_prompts)
-    half = stats.t.ppf(0.975, len(gains) - 1) * stats.sem(gains)
-    return Trial(layouts, costs, winner, (float(gains.mean()), float(gains.mean() - half), float(gains.mean() + half)))
+    fresh = derived_seed(seed, Stream.CONFIRMATION)
+    gains = replicates(GIVEN, fresh, 2 * num_prompts) - replicates(winner, fresh, 2 * num_prompts)
+    interval_at = functools.partial(statistics.interval, gains)
+    return Trial(layouts, costs, winner, interval_at(), statistics.verdict(interval_at) == Verdict.HOLDS)

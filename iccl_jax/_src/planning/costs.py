@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -11,23 +11,19 @@ from jaxtyping import Array
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.predictors.kernel import Kernel
-from iccl_jax._src.predictors.predictor import Predictor, checked_objective
+from iccl_jax._src.base.pytrees import jit_argument
+from iccl_jax._src.predictors.predictor import Predictor, checked_objective, require_predictor
 from iccl_jax._src.tasks.tasks import Tasks, require_tasks
 
 MAX_TASKS = 128
 
 
-def _by_position(predictor: Predictor, tasks: Tasks, counts: Any, order: Any, objective: str) -> Array:
-    return getattr(predictor, objective)(tasks[order], counts[order]).total
+@jax.jit(static_argnames="objective")
+def _totals(predictor: Callable[[], Predictor], tasks: Tasks, counts: Array, orders: Array, objective: str) -> Array:
+    def total(counts: Array, order: Array) -> Array:
+        return predictor().predict(objective, tasks[order], counts[order]).total.sum()
 
-
-_errors = jax.jit(_by_position, static_argnames="objective")
-
-
-@functools.partial(jax.jit, static_argnames="objective")
-def _totals(predictor: Predictor, tasks: Tasks, counts: Array, orders: Array, objective: str) -> Array:
-    return jax.vmap(lambda counts, order: _errors(predictor, tasks, counts, order, objective).sum())(counts, orders)
+    return jax.vmap(total)(counts, orders)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -47,12 +43,14 @@ class Problem:
     def chunk(self) -> int:
         return int(np.clip(2**20 // (len(self.tasks) * (len(self.tasks) + self.tasks.dims)), 16, 512))
 
+    @functools.cached_property
+    def _packed_predictor(self) -> Callable[[], Predictor]:
+        return jit_argument(self.predictor)
+
     def by_position(self, order: np.ndarray) -> np.ndarray:
-        errors = np.asarray(_errors(self.predictor, self.tasks, self.counts, order, self.objective), float)
-        if np.isnan(errors).any() or isinstance(self.predictor, Kernel):
-            # Outside a trace, the predictor can refuse or warn in its own words.
-            _by_position(self.predictor, self.tasks, self.counts, order, self.objective)
-        return errors
+        """Returns the errors of one order. It runs outside a trace, where the predictor can refuse or warn."""
+        tasks = self.tasks if np.array_equal(order, self.given) else self.tasks[order]
+        return np.asarray(self.predictor.predict(self.objective, tasks, self.counts[order]).total, float)
 
     def totals(self, orders: np.ndarray | None = None, counts: np.ndarray | None = None) -> np.ndarray:
         """Returns the cost of each row of `orders`, or of `counts`, which holds one value a task."""
@@ -62,7 +60,9 @@ class Problem:
             # The last chunk wraps round to the full size.
             index = np.arange(start, start + self.chunk) % len(rows[0])
             parts.append(
-                _totals(self.predictor, self.tasks, rows[0][index].astype(float), rows[1][index], self.objective)
+                _totals(
+                    self._packed_predictor, self.tasks, rows[0][index].astype(float), rows[1][index], self.objective
+                )
             )
         return np.concatenate(parts, dtype=float)[: len(rows[0])]
 
@@ -74,4 +74,5 @@ def checked_problem(tasks: Tasks, num_examples: Numeric, predictor: Predictor, o
         raise InputError(f"The planner takes up to {MAX_TASKS} tasks, but got {len(tasks):,}.")
     counts = checks.checked("num_examples", num_examples, "at least 0", lambda m: m >= 0)
     counts = checks.per_task("num_examples", counts, len(tasks))
+    predictor = require_predictor(predictor)
     return Problem(tasks, np.asarray(counts, float), predictor, checked_objective(predictor, objective))

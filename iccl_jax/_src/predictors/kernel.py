@@ -12,6 +12,7 @@ import dataclasses
 import warnings
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -21,9 +22,9 @@ from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import einsum, matmul
 from iccl_jax._src.base.pytrees import pytree
+from iccl_jax._src.predictors.predictor import Estimate, HeldOutError, Predictor, Scope
 from iccl_jax._src.tasks.tasks import LinearTasks, Tasks, require_tasks
 
-KERNEL_METRICS = ("generalization", "final_error")
 ARRAYS = ("constants", "factors", "corrections", "error_factors")
 _STATIC = {"static": True}
 _NORM_SLACK = 1.25
@@ -33,28 +34,6 @@ _STEP_WIDTH = 0.1
 
 class CalibrationWarning(UserWarning):
     """A kernel's predictions should not be trusted here."""
-
-
-@pytree
-@dataclasses.dataclass(frozen=True, eq=False)
-class Estimate:
-    """Predicted errors. `standard_error` is the calibration's sampling error, and does not include its misfit."""
-
-    total: Float[Array, " T"]
-    standard_error: Float[Array, " T"]
-
-
-@dataclasses.dataclass(frozen=True)
-class Miss:
-    """On geometries that a kernel was not fitted to: sum |predicted - measured| / sum measured.
-
-    Attributes:
-        noise: The value that sampling alone would give a perfect predictor.
-    """
-
-    geometries: str
-    value: float
-    noise: float
 
 
 def gram_features(gram: Any, xp: Any = jnp) -> Any:
@@ -74,9 +53,28 @@ def correction_features(gram: Any, xp: Any = jnp) -> Any:
     return xp.concatenate([distances / (distances + _STEP_WIDTH), squares**2], axis=-1)
 
 
+@jax.jit
+def _estimate(
+    weights: Array,
+    norm: float,
+    valid: Array,
+    constants: Array,
+    factors: Array,
+    corrections: Array,
+    error_factors: Array,
+) -> Estimate:
+    weights = weights / norm
+    gram = matmul(weights, weights.T)
+    quadratic, extra = jnp.sum(einsum("tsk,sd->tkd", factors, weights) ** 2, axis=(1, 2)), correction_features(gram)
+    total = constants + quadratic + matmul(corrections, extra)
+    variance = jnp.sum(matmul(error_factors, jnp.append(gram_features(gram), extra)) ** 2, axis=-1)
+    error = jnp.sqrt(variance + jnp.finfo(variance.dtype).tiny)
+    return Estimate(checks.nan_unless(valid, total), checks.nan_unless(valid, error))
+
+
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
-class Kernel:
+class Kernel(Predictor):
     """Predicts one learner's errors in one layout. Make it with `calibrate`, or `load_kernel`.
 
     Attributes:
@@ -100,7 +98,7 @@ class Kernel:
     past_queries: str = dataclasses.field(metadata=_STATIC)
     norm: float = dataclasses.field(metadata=_STATIC)
     norms: tuple[float, float] = dataclasses.field(metadata=_STATIC)
-    misses: tuple[Miss, ...] = dataclasses.field(metadata=_STATIC)
+    misses: tuple[HeldOutError, ...] = dataclasses.field(metadata=_STATIC)
     fingerprint: str = dataclasses.field(metadata=_STATIC)
 
     def generalization(self, tasks: Tasks, num_examples: Numeric) -> Estimate:
@@ -110,6 +108,20 @@ class Kernel:
     def final_error(self, tasks: Tasks, num_examples: Numeric) -> Estimate:
         """Returns the error on each task at a query after all tasks."""
         return self._predict(1, tasks, num_examples)
+
+    @property
+    def description(self) -> str:
+        return f"the calibrated kernel of the learner {self.fingerprint}"
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(
+            dims=self.dims,
+            num_examples=self.num_examples,
+            noise_std=self.noise_std,
+            learner=self.fingerprint,
+            held_out_errors=self.misses,
+        )
 
     def _applies(self, tasks: Tasks, num_examples: Numeric) -> Array:
         """Refuses what the calibration did not measure, or under a trace returns False for it."""
@@ -128,7 +140,7 @@ class Kernel:
             ("noise_std", tasks.noise_std, self.noise_std, f"{self.noise_std:g}"),
             ("covariance", tasks.covariance, np.eye(self.dims), "the identity"),
         ):
-            agrees = (jnp if checks.is_traced(given) else np).allclose(given, own, atol=1e-6, rtol=1e-6)
+            agrees = checks.array_module(given).allclose(given, own, atol=1e-6, rtol=1e-6)
             if not checks.is_traced(agrees) and not agrees:
                 raise InputError(
                     f"The kernel was calibrated with {name} {shown}, and holds for no other. Calibrate again."
@@ -137,20 +149,12 @@ class Kernel:
         return valid
 
     def _predict(self, metric: int, tasks: Tasks, num_examples: Numeric) -> Estimate:
-        valid, weights = self._applies(tasks, num_examples), tasks._linear_part() / self.norm
-        constants, factors, corrections, error_factors = (
-            jnp.asarray(getattr(self, name)[metric], weights.dtype) for name in ARRAYS
-        )
-        gram = matmul(weights, weights.T)
-        if not checks.is_traced(gram):
-            self._warn_of_norms(self.norm * np.sqrt(np.diag(gram)))
-        quadratic, extra = jnp.sum(einsum("tsk,sd->tkd", factors, weights) ** 2, axis=(1, 2)), correction_features(gram)
-        variance = jnp.sum(matmul(error_factors, jnp.append(gram_features(gram), extra)) ** 2, axis=-1)
-        total, error = (
-            constants + quadratic + matmul(corrections, extra),
-            jnp.sqrt(variance + jnp.finfo(variance.dtype).tiny),
-        )
-        return Estimate(checks.nan_unless(valid, total), checks.nan_unless(valid, error))
+        valid, weights = self._applies(tasks, num_examples), tasks.linear_part()
+        if not checks.is_traced(weights):
+            self._warn_of_norms(np.linalg.norm(np.asarray(weights), axis=1))
+        xp = checks.array_module(self.constants)
+        arrays = [xp.asarray(getattr(self, name), weights.dtype)[metric] for name in ARRAYS]
+        return _estimate(weights, self.norm, valid, *arrays)
 
     def _warn_of_norms(self, norms: np.ndarray) -> None:
         if norms.min() < self.norms[0] / _NORM_SLACK or norms.max() > self.norms[1] * _NORM_SLACK:

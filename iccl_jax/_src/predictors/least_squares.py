@@ -12,7 +12,9 @@ In between, the variance is infinite unless P = V = 0. Banayeeanzade et al. (202
 import dataclasses
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from iccl_jax._src.base import checks
@@ -20,33 +22,33 @@ from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import matmul
 from iccl_jax._src.base.pytrees import pytree
-from iccl_jax._src.predictors.predictor import PlacementCost
+from iccl_jax._src.predictors.predictor import PlacementCost, Predictor
 from iccl_jax._src.tasks.prior import PriorTasks
 from iccl_jax._src.tasks.prompts import PAST_QUERIES
-from iccl_jax._src.tasks.tasks import LinearTasks, Tasks, require_tasks
+from iccl_jax._src.tasks.tasks import LinearTasks, Tasks, require_solvable
 from iccl_jax._src.theory.results import Risk
-from iccl_jax._src.theory.token_weights import Blocks, checked_counts
+from iccl_jax._src.theory.token_weights import Blocks
 
 # Tasks that differ by less than this many roundings count as identical.
 _ROUNDINGS = 16
 
 
-class _Geometry(NamedTuple):
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Geometry:
     """Everything in the norm of the covariance. `random` is the covariance of the weights' random parts."""
 
-    weights: Float[Array, "T d"]
+    weights: Float[Array, "T coordinates"]
     random: Float[Array, "T T"]
     norms: Float[Array, " T"]
     distances: Float[Array, "T T"]
     noise: Float[Array, " T"]
     is_isotropic: Array
-    dims: int
+    dims: int = dataclasses.field(metadata={"static": True})
 
 
 def _geometry(tasks: Tasks) -> _Geometry:
-    if not isinstance(require_tasks(tasks), LinearTasks):
-        raise InputError("pooled_least_squares has a formula only for linear tasks. Measure others with evaluate.")
-    covariance, raw = tasks.covariance, tasks._linear_part()
+    covariance, raw = tasks.covariance, tasks.linear_part()
     factor, random = jnp.linalg.cholesky(covariance), jnp.zeros((len(tasks), len(tasks)), raw.dtype)
     if isinstance(tasks, PriorTasks):
         random = tasks.task_covariance * jnp.sum(covariance * tasks.weight_covariance)
@@ -61,19 +63,35 @@ def _geometry(tasks: Tasks) -> _Geometry:
     return _Geometry(weights, random, norms, distances, tasks.noise_std**2, is_isotropic, tasks.dims)
 
 
-def _risk(
-    geometry: _Geometry, counts: Float[Array, "queries T"], zeros: Array, targets: Float[Array, "queries T"]
-) -> Risk:
-    """`zeros` counts the past queries labelled 0, which are points of a noiseless task with w = 0."""
-    d, n = geometry.dims, counts.sum(axis=1) + zeros
+class _Outcome(NamedTuple):
+    """`points` precede each query, and the risk is NaN unless that number `is_known` to have a formula."""
+
+    risk: Risk
+    points: Array
+    is_known: Array
+
+
+def _outcome(
+    geometry: _Geometry,
+    counts: Float[Array, "queries T"],
+    zeros: Array,
+    point: Array,
+    targets: Float[Array, "queries T"],
+) -> _Outcome:
+    """`zeros` are past queries labelled 0: points of a noiseless task with w = 0. One point has the length `point`."""
+    d, length = geometry.dims, counts.sum(axis=1) + zeros
+    # Rounding must not move a whole number of points across d - 1 or d + 1.
+    n = length / point
+    n += jax.lax.stop_gradient(jnp.where(abs(jnp.round(n) - n) < 4 * jnp.finfo(n.dtype).eps * n, jnp.round(n) - n, 0))
     # Counts over max(n, d) keep the gradient right at n = 0, and everything finite as n grows.
-    size = jnp.where(n > d, n, d)
+    size = jnp.where(n > d, length, d * point)
     shares = counts / size[:, None]
     signal, noise = matmul(shares, geometry.norms), matmul(shares, geometry.noise)
     spread = jnp.sum(matmul(shares, geometry.distances) * shares, axis=1) / 2 + zeros / size * signal
     gaps = shares - targets
     bias = jnp.sum(matmul(gaps, geometry.weights) ** 2, axis=1) + jnp.sum(matmul(gaps, geometry.random) * gaps, axis=1)
 
+    # Each branch gets a harmless n where it is not taken, or its gradient would spoil the others'.
     is_under, is_over = n < d - 1, n > d + 1
     few, many = jnp.where(is_under, n, d - 2), jnp.where(is_over, n, d + 2)
     under = (spread * (2 * d - 1 - few) + noise * d) / (d - few - 1)
@@ -82,58 +100,93 @@ def _risk(
     # In one dimension the pole of the spread's term cancels, and only noise makes the error infinite.
     is_tame = (d == 1) & (n >= 1)
     rounding = (_ROUNDINGS * jnp.finfo(n.dtype).eps) ** 2 * signal
-    between = jnp.where(
-        noise + jnp.where(is_tame, 0, spread) > rounding, jnp.inf, jnp.where(is_tame, 2 * spread / (n + 2), 0)
-    )
-    variance = (size - n) / d * signal + jnp.where(is_under, under, jnp.where(is_over, over, between))
+    is_infinite = noise + jnp.where(is_tame, 0, spread) > rounding
+    between = jnp.where(is_infinite, jnp.inf, jnp.where(is_tame, 2 * spread / (n + 2), 0))
+    unseen_dimensions = jnp.where(n > d, 0, d - n)
+    variance = unseen_dimensions / d * signal + jnp.where(is_under, under, jnp.where(is_over, over, between))
 
     is_known = geometry.is_isotropic | (n == 0) | (n >= d)
-    if not checks.is_traced(is_known) and not is_known.all():
+    irreducible = matmul(targets, geometry.noise)
+    variance, bias = checks.nan_unless(is_known, variance), checks.nan_unless(is_known, bias)
+    return _Outcome(Risk(irreducible, variance, bias, irreducible + variance + bias), n, is_known)
+
+
+def _after(geometry: _Geometry, blocks: Blocks, earlier: Array, own: Array) -> _Outcome:
+    counts = earlier * blocks.labelled[None] + own * blocks.counts[None]
+    return _outcome(geometry, counts, earlier.sum(axis=1) * blocks.zero_query, blocks.point, own)
+
+
+def _cost_after(geometry: _Geometry, blocks: Blocks, earlier: Array, own: Array) -> Array:
+    return _after(geometry, blocks, earlier, own).risk.total
+
+
+@jax.jit
+def _at_own_queries(tasks: Tasks, blocks: Blocks) -> _Outcome:
+    own = jnp.eye(len(tasks), dtype=blocks.counts.dtype)
+    return _after(_geometry(tasks), blocks, jnp.tril(jnp.ones_like(own), -1), own)
+
+
+@jax.jit
+def _at_final_query(tasks: Tasks, blocks: Blocks) -> _Outcome:
+    own = jnp.eye(len(tasks), dtype=blocks.counts.dtype)
+    zeros = jnp.full(len(tasks), len(tasks) * blocks.zero_query)
+    return _outcome(_geometry(tasks), jnp.broadcast_to(blocks.labelled, own.shape), zeros, blocks.point, own)
+
+
+@jax.jit
+def _compressed_geometry(tasks: Tasks) -> _Geometry:
+    geometry = _geometry(tasks)
+    return dataclasses.replace(geometry, weights=jnp.linalg.qr(geometry.weights.T, mode="r").T)
+
+
+def _known_risk(outcome: _Outcome, dims: int) -> Risk:
+    if not checks.is_traced(outcome.is_known) and not np.all(np.asarray(outcome.is_known)):
+        points = np.asarray(outcome.points)[~np.asarray(outcome.is_known)][0]
         raise InputError(
-            f"A query has {float(n[~is_known][0]):g} points before it, fewer than the {d} dimensions. There least "
-            f"squares has a formula only if the covariance is a multiple of the identity. Give every task at least {d} "
-            "examples."
+            f"A query has {points:g} points before it, fewer than the {dims} dimensions. There least squares has a "
+            f"formula only if the covariance is a multiple of the identity. Give every task at least {dims} examples."
         )
-    irreducible, variance, bias = (
-        matmul(targets, geometry.noise),
-        *(checks.nan_unless(is_known, x) for x in (variance, bias)),
-    )
-    return Risk(irreducible, variance, bias, irreducible + variance + bias)
+    return outcome.risk
 
 
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
-class PooledLeastSquares:
+class PooledLeastSquares(Predictor):
     """Predicts the errors of `least_squares()`. Make it with `pooled_least_squares`."""
 
     past_queries: str = dataclasses.field(metadata={"static": True})
 
     def generalization(self, tasks: Tasks, num_examples: Numeric) -> Risk:
         """Returns the error at each task's own query."""
-        geometry, blocks = _geometry(tasks), self._blocks(tasks, num_examples)
-        own = jnp.eye(len(tasks), dtype=blocks.counts.dtype)
-        return self._after(geometry, blocks, jnp.tril(jnp.ones_like(own), -1), own)
+        blocks = self._blocks(tasks, num_examples)
+        return _known_risk(_at_own_queries(tasks, blocks), tasks.dims)
 
     def final_error(self, tasks: Tasks, num_examples: Numeric) -> Risk:
         """Returns the error on each task at a query after all tasks. No order changes it."""
-        geometry, blocks = _geometry(tasks), self._blocks(tasks, num_examples)
-        own = jnp.eye(len(tasks), dtype=blocks.counts.dtype)
-        zeros = jnp.full(len(tasks), len(tasks) * (self.past_queries == "zero"), own.dtype)
-        return _risk(geometry, jnp.broadcast_to(blocks.labelled, own.shape), zeros, own)
+        blocks = self._blocks(tasks, num_examples)
+        return _known_risk(_at_final_query(tasks, blocks), tasks.dims)
+
+    @property
+    def description(self) -> str:
+        return "least squares on all earlier points"
+
+    @property
+    def ignores_earlier_order(self) -> bool:
+        return True
+
+    def infinity_cause(self, dims: int) -> str:
+        return f"follows about d = {dims} points, where least squares has no finite mean"
+
+    def placement_cost(self, tasks: Tasks, num_examples: Numeric, objective: str) -> PlacementCost:
+        if objective == "final_error":
+            return super().placement_cost(tasks, num_examples, objective)
+        blocks = self._blocks(tasks, num_examples)
+        return jax.tree_util.Partial(_cost_after, _compressed_geometry(tasks), blocks)
 
     def _blocks(self, tasks: Tasks, num_examples: Numeric) -> Blocks:
-        return Blocks(
-            checked_counts(num_examples, len(tasks), tasks.covariance.dtype), jnp.zeros(()), self.past_queries
-        )
-
-    def _after(self, geometry: _Geometry, blocks: Blocks, earlier: Array, own: Array) -> Risk:
-        zeros = earlier.sum(axis=1) * int(self.past_queries == "zero")
-        return _risk(geometry, earlier * blocks.labelled[None] + own * blocks.counts[None], zeros, own)
-
-    def _placement_cost(self, tasks: Tasks, num_examples: Numeric, objective: str) -> PlacementCost:
-        geometry, blocks = _geometry(tasks), self._blocks(tasks, num_examples)
-        geometry = geometry._replace(weights=jnp.linalg.qr(geometry.weights.T, mode="r").T)
-        return lambda earlier, own: self._after(geometry, blocks, earlier, own).total
+        if not isinstance(require_solvable(tasks), LinearTasks):
+            raise InputError("pooled_least_squares has a formula only for linear tasks. Measure others with evaluate.")
+        return Blocks.checked(num_examples, len(tasks), tasks.covariance.dtype, self.past_queries)
 
 
 def pooled_least_squares(*, past_queries: str = "labelled") -> PooledLeastSquares:

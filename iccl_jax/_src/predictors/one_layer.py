@@ -1,116 +1,166 @@
 """The errors of one pretrained layer of masked linear attention (Li et al. 2026, section 4)."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
-from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import matmul
 from iccl_jax._src.base.pytrees import pytree
-from iccl_jax._src.predictors.predictor import PlacementCost
+from iccl_jax._src.predictors.predictor import PlacementCost, Predictor
 from iccl_jax._src.tasks.prior import PriorTasks
 from iccl_jax._src.tasks.prompts import PAST_QUERIES
-from iccl_jax._src.tasks.tasks import Tasks, require_tasks
+from iccl_jax._src.tasks.tasks import Tasks
 from iccl_jax._src.theory import token_weights
 from iccl_jax._src.theory.over_examples import errors_over_examples
 from iccl_jax._src.theory.results import Forgetting, ForgettingSources, MeanFinalError, Risk, RiskDifference, difference
-from iccl_jax._src.theory.risk import Whitened, whiten
-from iccl_jax._src.theory.token_weights import Blocks, TokenWeights
+from iccl_jax._src.theory.risk import Pretraining, Whitened, checked_pretraining, whiten
+from iccl_jax._src.theory.token_weights import Blocks
+
+
+class _Errors(NamedTuple):
+    generalization: Risk
+    final_error: Risk
+    error_alone: Risk
+    forgetting: Forgetting
+    transfer: RiskDifference
+    error_increase: RiskDifference
+
+
+@jax.jit
+def _errors(tasks: Tasks, pretraining: Pretraining, blocks: Blocks) -> _Errors:
+    """All at once: compiling one program takes far longer than running it, and an outer `jit` drops what is unused."""
+    whitened = whiten(tasks, pretraining)
+    own = whitened.risk(token_weights.at_own_query(blocks))
+    final = whitened.risk(token_weights.at_final_query(blocks))
+    alone = whitened.risk(token_weights.alone(blocks))
+    forgetting = whitened.forgetting(token_weights.change(blocks))
+    return _Errors(own, final, alone, forgetting, difference(alone, own), difference(final, own))
+
+
+@jax.jit
+def _forgetting_sources(tasks: Tasks, pretraining: Pretraining, blocks: Blocks) -> ForgettingSources:
+    whitened, change = whiten(tasks, pretraining), token_weights.change(blocks)
+    past = whitened.forgetting(jax.tree.map(jnp.tril, change))
+    later = whitened.forgetting(jax.tree.map(lambda weights: jnp.triu(weights, 1), change))
+    total = whitened.forgetting(change).total
+    return ForgettingSources(past, later, total - past.total - later.total, total)
+
+
+@jax.jit
+def _mean_final_error(tasks: Tasks, pretraining: Pretraining, blocks: Blocks) -> MeanFinalError:
+    whitened, weights = whiten(tasks, pretraining), token_weights.at_final_query(blocks)
+    mean, centre = whitened.risk(weights).mean(), jnp.full_like(weights.sums, 1 / len(tasks))
+    offset = whitened.squared_distance(weights.sums, centre)[0]
+    return MeanFinalError(mean.irreducible, mean.variance, offset, whitened.spread(), mean.total)
+
+
+@jax.jit
+def _compressed(tasks: Tasks, pretraining: Pretraining) -> Whitened:
+    return whiten(tasks, pretraining).compressed()
+
+
+def _generalization_after(whitened: Whitened, blocks: Blocks, earlier: Array, own: Array) -> Array:
+    weights, _ = token_weights.after_any_of(earlier, own, blocks)
+    variance = matmul(weights.squares, whitened.variance)
+    return matmul(own, whitened.irreducible) + variance + whitened.squared_distance(weights.sums, own)
+
+
+def _forgetting_after(whitened: Whitened, blocks: Blocks, earlier: Array, own: Array) -> Array:
+    _, change = token_weights.after_any_of(earlier, own, blocks)
+    return whitened.forgetting(change).total
 
 
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
-class OneLayer:
+class OneLayer(Predictor):
     """Predicts the errors of masked linear attention at its pretrained optimum. Make it with `one_layer`.
 
     Every method takes T `tasks` and `num_examples`: M, a scalar or one value a task, which may be 0, fractional,
     or infinite for the limit.
     """
 
-    train_length: Any
-    decay: Any
-    train_covariance: Any
-    train_noise_std: Any
+    train_length: Numeric
+    decay: Numeric
+    train_covariance: Numeric | None
+    train_noise_std: Numeric
     past_queries: str = dataclasses.field(default="zero", metadata={"static": True})
 
     def generalization(self, tasks: Tasks, num_examples: Numeric) -> Risk:
         """Returns G_t, the error at each task's own query (Theorem 4.3)."""
-        return self._whiten(tasks).risk(token_weights.at_own_query(self._blocks(tasks, num_examples)))
+        return _errors(*self._checked(tasks, num_examples)).generalization
 
     def final_error(self, tasks: Tasks, num_examples: Numeric) -> Risk:
         """Returns H_t, the error on each task at a query after all tasks (Theorem B.4)."""
-        return self._whiten(tasks).risk(token_weights.at_final_query(self._blocks(tasks, num_examples)))
+        return _errors(*self._checked(tasks, num_examples)).final_error
 
     def forgetting(self, tasks: Tasks, num_examples: Numeric) -> Forgetting:
         """Returns F_t, the mean squared change of the prediction between those two queries (Theorem 4.4).
 
         It is not the change of the error: see `error_increase`. Its `.mean()` is Corollary 4.6.
         """
-        return self._whiten(tasks).forgetting(token_weights.change(self._blocks(tasks, num_examples)))
+        return _errors(*self._checked(tasks, num_examples)).forgetting
 
     def error_alone(self, tasks: Tasks, num_examples: Numeric) -> Risk:
         """Returns each task's error in a prompt that holds only its own examples."""
-        return self._whiten(tasks).risk(token_weights.alone(self._blocks(tasks, num_examples)))
+        return _errors(*self._checked(tasks, num_examples)).error_alone
 
     def transfer(self, tasks: Tasks, num_examples: Numeric) -> RiskDifference:
         """Returns each task's error alone minus G_t. It is positive where the earlier tasks help."""
-        return difference(self.error_alone(tasks, num_examples), self.generalization(tasks, num_examples))
+        return _errors(*self._checked(tasks, num_examples)).transfer
 
     def error_increase(self, tasks: Tasks, num_examples: Numeric) -> RiskDifference:
         """Returns H_t - G_t, which the continual-learning literature calls forgetting."""
-        return difference(self.final_error(tasks, num_examples), self.generalization(tasks, num_examples))
+        return _errors(*self._checked(tasks, num_examples)).error_increase
 
     def forgetting_sources(self, tasks: Tasks, num_examples: Numeric) -> ForgettingSources:
         """Returns F_t split between the tasks up to t and those after it (Corollary B.3, with i <= t < j)."""
-        whitened, change = self._whiten(tasks), token_weights.change(self._blocks(tasks, num_examples))
-        past, later = (whitened.forgetting(jax.tree.map(part, change)) for part in (jnp.tril, lambda m: jnp.triu(m, 1)))
-        total = whitened.forgetting(change).total
-        return ForgettingSources(past, later, total - past.total - later.total, total)
+        return _forgetting_sources(*self._checked(tasks, num_examples))
 
     def mean_final_error(self, tasks: Tasks, num_examples: Numeric) -> MeanFinalError:
         """Returns the mean of H_t, with its bias split about the tasks' centre (Corollary B.5)."""
-        whitened, weights = self._whiten(tasks), token_weights.at_final_query(self._blocks(tasks, num_examples))
-        mean, centre = whitened.risk(weights).mean(), jnp.full_like(weights.sums, 1 / len(tasks))
-        deviations = jnp.eye(len(tasks), dtype=centre.dtype) - centre
-        spread = whitened.squared_distance(jnp.zeros_like(deviations), deviations).mean()
-        return MeanFinalError(
-            mean.irreducible, mean.variance, whitened.squared_distance(weights.sums, centre)[0], spread, mean.total
-        )
+        return _mean_final_error(*self._checked(tasks, num_examples))
 
-    def _blocks(self, tasks: Tasks, num_examples: Numeric) -> Blocks:
-        dtype = require_tasks(tasks).covariance.dtype
-        counts = token_weights.checked_counts(num_examples, len(tasks), dtype)
-        return Blocks(counts, token_weights.log_decay(self.decay, dtype), self.past_queries)
+    @property
+    def description(self) -> str:
+        length, decay = self.tunable["train_length"], self.tunable["decay"]
+        mask = "no decay" if decay == 1 else f"decay {decay:g}"
+        return f"one layer of masked linear attention (N = {length:g}, {mask})"
 
-    def _placement_cost(self, tasks: Tasks, num_examples: Numeric, objective: str) -> PlacementCost | None:
-        if self.decay != 1:
-            return None
-        whitened, blocks = (
-            jax.jit(lambda tasks: self._whiten(tasks).compressed())(tasks),
-            self._blocks(tasks, num_examples),
-        )
+    @property
+    def tunable(self) -> Mapping[str, float]:
+        return {"train_length": float(np.asarray(self.train_length)), "decay": float(np.asarray(self.decay))}
 
-        def cost(earlier: Array, own: Array) -> Array:
-            at_own, change = token_weights.after_any_of(earlier, own, blocks)
-            if objective == "forgetting":
-                return whitened.forgetting(change).total
-            variance = matmul(at_own.squares, whitened.variance)
-            return matmul(own, whitened.irreducible) + variance + whitened.squared_distance(at_own.sums, own)
+    @property
+    def ignores_earlier_order(self) -> bool:
+        return not checks.is_traced(self.decay) and bool(np.asarray(self.decay) == 1)
 
-        return cost
+    def over_orders(
+        self, tasks: Tasks, examples: Float[Array, " M"], orders: Int[Array, "orders T"]
+    ) -> dict[str, Float[Array, "orders M T"]]:
+        if self.ignores_earlier_order and self.past_queries == "zero" and not isinstance(tasks, PriorTasks):
+            return errors_over_examples(whiten(tasks, self._pretraining(tasks)), examples, orders)
+        return super().over_orders(tasks, examples, orders)
 
-    def _over_examples(self, tasks: Tasks, examples: Array, orders: Array) -> dict[str, Array]:
-        """The sweep's fast path, which holds only without decay and in the paper's layout."""
-        return errors_over_examples(self._whiten(tasks), examples, orders)
+    def placement_cost(self, tasks: Tasks, num_examples: Numeric, objective: str) -> PlacementCost:
+        if objective == "final_error":
+            return super().placement_cost(tasks, num_examples, objective)
+        tasks, pretraining, blocks = self._checked(tasks, num_examples)
+        cost = _forgetting_after if objective == "forgetting" else _generalization_after
+        return jax.tree_util.Partial(cost, _compressed(tasks, pretraining), blocks)
 
-    def _whiten(self, tasks: Tasks) -> Whitened:
-        return whiten(tasks, self.train_length, self.train_covariance, self.train_noise_std)
+    def _pretraining(self, tasks: Tasks) -> Pretraining:
+        return checked_pretraining(tasks, self.train_length, self.train_covariance, self.train_noise_std)
+
+    def _checked(self, tasks: Tasks, num_examples: Numeric) -> tuple[Tasks, Pretraining, Blocks]:
+        pretraining, dtype = self._pretraining(tasks), tasks.covariance.dtype
+        return tasks, pretraining, Blocks.checked(num_examples, len(tasks), dtype, self.past_queries, self.decay)
 
 
 def one_layer(
@@ -211,57 +261,3 @@ def transfer(
     return one_layer(train_length=train_length, decay=decay, train_covariance=train_covariance).transfer(
         tasks, num_examples
     )
-
-
-def unmasked_error(
-    tasks: Tasks,
-    num_examples: Numeric,
-    *,
-    train_length: Numeric,
-    normalizer: Numeric | None = None,
-    train_covariance: Numeric | None = None,
-) -> Risk:
-    """Returns each task's error under linear attention without a mask (Lemma 4.1), where no order matters.
-
-    Args:
-        tasks: T tasks.
-        num_examples: M, a scalar or one value a task.
-        train_length: N, the examples in each pretraining prompt.
-        normalizer: rho; every example has the weight 1 / rho. By default the mean M, as in the lemma, which adds
-            the tasks up instead of averaging them.
-        train_covariance: The inputs' covariance in pretraining.
-    """
-    whitened, dtype = whiten(tasks, train_length, train_covariance), tasks.covariance.dtype
-    counts = token_weights.checked_counts(num_examples, len(tasks), dtype)[None]
-    default = jnp.where(counts.mean() == 0, 1, counts.mean())
-    rho = default if normalizer is None else checks.positive("normalizer", normalizer, dtype=dtype)
-    return whitened.risk(TokenWeights(counts / rho, counts / rho / rho))
-
-
-@jax.custom_jvp
-def _with_distinct_eigenvalues(covariance: Array) -> Array:
-    """The identity, but with the derivative NaN where eigenvectors have none; `eigh` would give a wrong number."""
-    return covariance
-
-
-@_with_distinct_eigenvalues.defjvp
-def _nan_at_repeated_eigenvalues(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    values = jnp.linalg.eigvalsh(jax.lax.stop_gradient(primals[0]))
-    distinct = jnp.all(jnp.diff(values) > 100 * jnp.finfo(values.dtype).eps * values[-1])
-    return primals[0], checks.nan_unless(distinct, tangents[0])
-
-
-def stationary_train_lengths(tasks: Tasks, num_examples: Numeric, *, decay: Numeric = 1.0) -> Float[Array, "T d"]:
-    """Returns N_i*, at which the bias of G_t vanishes along the covariance's i-th eigenvector (section 4.1).
-
-    N_i* = m_i (lambda_i + tr Lambda) / (lambda_i (alpha s_i - m_i))
-
-    Eigenvalues ascend. Only a positive value is a length that exists, and even that does not minimise the risk.
-    Where eigenvalues repeat, the directions are `jnp.linalg.eigh`'s, and the gradient by the covariance is NaN.
-    """
-    sums = token_weights.at_own_query(one_layer(train_length=1, decay=decay)._blocks(tasks, num_examples)).sums
-    if isinstance(tasks, PriorTasks):
-        raise InputError("tasks must have fixed weights: no length removes the bias of random ones.")
-    values, vectors = jnp.linalg.eigh(_with_distinct_eigenvalues(tasks.covariance))
-    own = matmul(tasks._linear_part(), vectors)
-    return own * (1 + values.sum() / values)[None] / (matmul(sums, own) - own)

@@ -1,44 +1,205 @@
-"""What a predictor is. A learner predicts labels; a predictor predicts a learner's errors.
+"""What a predictor is. A learner predicts labels; a predictor predicts a learner's errors."""
 
-Besides the two methods below, the layer has `forgetting`. The planner and the sweep use two more where they exist:
-`_placement_cost`, if only the set of earlier tasks matters, and `_over_examples`, a fast path over M.
-"""
+import abc
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, Self, TypeAlias, cast
 
-from collections.abc import Callable
-from typing import Any, Protocol, TypeAlias
-
-from jaxtyping import Array
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.metrics import OBJECTIVES, RISKS
+from iccl_jax._src.base.pytrees import jit_argument, pytree
 from iccl_jax._src.tasks.tasks import Tasks
 
-METRICS = ("generalization", "forgetting", "final_error")
 # 0-1 masks of the earlier tasks and of the task placed after them, both [sets, T] -> that task's cost, [sets].
 PlacementCost: TypeAlias = Callable[[Array, Array], Array]
 
 
-class Predictor(Protocol):
-    """A pytree whose methods can be traced, and return an object whose `.total` has one error a task."""
+class Prediction(Protocol):
+    """What a predictor's methods return: an `Estimate`, a `Risk`, or anything else with one `total` a task."""
 
     @property
-    def past_queries(self) -> str: ...
-
-    def generalization(self, tasks: Tasks, num_examples: Numeric) -> Any: ...
-
-    def final_error(self, tasks: Tasks, num_examples: Numeric) -> Any: ...
+    def total(self) -> Array: ...
 
 
-def metrics_of(predictor: Predictor) -> tuple[str, ...]:
-    if not (hasattr(predictor, "generalization") and hasattr(predictor, "final_error")):
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class Estimate:
+    """Predicted errors. `standard_error` is that of a fit to measurements, without its misfit; None if exact."""
+
+    total: Float[Array, " T"]
+    standard_error: Float[Array, " T"] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class HeldOutError:
+    """On geometries that a predictor was not fitted to: sum |predicted - measured| / sum measured.
+
+    Attributes:
+        noise: The value that sampling alone would give a perfect predictor.
+    """
+
+    geometries: str
+    value: float
+    noise: float
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Scope:
+    """What a predictor is tied to; None where it takes any value. Commands take their defaults from it.
+
+    Attributes:
+        num_examples: One value a task, which also fixes their number.
+        learner: The fingerprint of the learner that it was fitted to.
+        held_out_errors: How far off it was on cases that it was not fitted to.
+    """
+
+    dims: int | None = None
+    num_examples: tuple[int, ...] | None = None
+    noise_std: float | None = None
+    learner: str | None = None
+    held_out_errors: tuple[HeldOutError, ...] = ()
+
+
+class Predictor(abc.ABC):
+    """Predicts a learner's errors. The sweep and the planner know a predictor only through this class.
+
+    A subclass sets `past_queries`, and defines `generalization` and `final_error` in code that JAX can trace. All else
+    has a default. As a frozen dataclass under `pytree`, it is compiled once for all values of its fields.
+
+    Attributes:
+        past_queries: The layout that it predicts: past queries are `labelled`, have the label `zero`, or are `dropped`.
+    """
+
+    past_queries: str
+
+    @abc.abstractmethod
+    def generalization(self, tasks: Tasks, num_examples: Numeric) -> Prediction:
+        """Returns the error at each task's own query. `num_examples` is a scalar or one value a task."""
+
+    @abc.abstractmethod
+    def final_error(self, tasks: Tasks, num_examples: Numeric) -> Prediction:
+        """Returns the error on each task at a query after all tasks."""
+
+    def forgetting(self, tasks: Tasks, num_examples: Numeric) -> Prediction:
+        """Returns the mean squared change of the prediction between those two queries, if a subclass defines it."""
+        raise _no_forgetting()
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        """The errors that it predicts."""
+        return RISKS if type(self).forgetting is Predictor.forgetting else OBJECTIVES
+
+    @property
+    def description(self) -> str:
+        """What it predicts, as it reads after "Planning for"."""
+        return type(self).__name__
+
+    @property
+    def scope(self) -> Scope:
+        """The sizes that it holds for."""
+        return Scope()
+
+    @property
+    def tunable(self) -> Mapping[str, float]:
+        """Its fields that a sweep or a search may vary, such as `train_length` and `decay`, with their values."""
+        return {}
+
+    @property
+    def ignores_earlier_order(self) -> bool:
+        """Whether every error depends only on the task and the set of those before it, which saves most of the work."""
+        return False
+
+    def with_values(self, **values: Numeric) -> Self:
+        """Returns a copy with other values for some `tunable` fields."""
+        return dataclasses.replace(cast(Any, self), **values) if values else self
+
+    def infinity_cause(self, dims: int) -> str | None:
+        """Ends the sentence "the query ...", if an infinite error can be a true result and not an overflow."""
+        return None
+
+    def predict(self, metric: str, tasks: Tasks, num_examples: Numeric) -> Estimate:
+        """Returns one of its `metrics` by name."""
+        found = getattr(self, metric)(tasks, num_examples)
+        total = jnp.asarray(found.total)
+        if total.shape != (len(tasks),):
+            raise InputError(f"{metric} must give one total for each of {len(tasks)} tasks, but gave {total.shape}.")
+        return Estimate(total, getattr(found, "standard_error", None))
+
+    def over_orders(
+        self, tasks: Tasks, examples: Float[Array, " M"], orders: Int[Array, "orders T"]
+    ) -> dict[str, Float[Array, "orders M T"]]:
+        """Returns each of its `metrics` for every order and every M. Override it where those can share work."""
+
+        def cell(order: Array, count: Array) -> dict[str, Array]:
+            return {name: self.predict(name, tasks[order], count).total for name in self.metrics}
+
+        return jax.vmap(jax.vmap(cell, (None, 0)), (0, None))(orders, examples)
+
+    def placement_cost(self, tasks: Tasks, num_examples: Numeric, objective: str) -> PlacementCost:
+        """With `ignores_earlier_order`: returns a function that prices placing a task after a set of others.
+
+        It takes 0-1 masks of the earlier tasks and of the placed one, both `[sets, T]`, and returns `[sets]` costs.
+        """
+        counts = jnp.broadcast_to(jnp.asarray(num_examples), len(tasks))
+
+        def cost(earlier: Array, own: Array) -> Array:
+            order = jnp.argsort(-2 * earlier - own)
+            return self.predict(objective, tasks[order], counts[order]).total[earlier.sum().astype(int)]
+
+        return jax.vmap(cost)
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Adapted(Predictor):
+    """An object that has a predictor's two methods, and perhaps `forgetting`, without being a subclass."""
+
+    own: Callable[[], Predictor]
+    past_queries: str = dataclasses.field(metadata={"static": True})
+
+    def generalization(self, tasks: Tasks, num_examples: Numeric) -> Prediction:
+        return self.own().generalization(tasks, num_examples)
+
+    def final_error(self, tasks: Tasks, num_examples: Numeric) -> Prediction:
+        return self.own().final_error(tasks, num_examples)
+
+    def forgetting(self, tasks: Tasks, num_examples: Numeric) -> Prediction:
+        return self.own().forgetting(tasks, num_examples)
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        return OBJECTIVES if hasattr(self.own(), "forgetting") else RISKS
+
+    @property
+    def description(self) -> str:
+        return type(self.own()).__name__
+
+
+def require_predictor(predictor: object) -> Predictor:
+    if isinstance(predictor, Predictor):
+        return predictor
+    if not all(callable(getattr(predictor, name, None)) for name in RISKS):
         raise InputError(
-            f"predictor must come from one_layer, pooled_least_squares or calibrate, not {predictor!r:.60}."
+            "predictor must come from one_layer, pooled_least_squares or calibrate, or be your own subclass of "
+            f"Predictor, but is {predictor!r:.60}."
         )
-    return tuple(name for name in METRICS if hasattr(predictor, name))
+    return _Adapted(jit_argument(cast(Predictor, predictor)), getattr(predictor, "past_queries", "labelled"))
+
+
+def _no_forgetting() -> InputError:
+    return InputError(
+        "Only one_layer, or a predictor of your own that defines it, predicts forgetting. Choose the objective "
+        "generalization or final_error."
+    )
 
 
 def checked_objective(predictor: Predictor, objective: str) -> str:
-    if checks.one_of("objective", objective, METRICS) not in metrics_of(predictor):
-        raise InputError(f"Only one_layer predicts {objective}. Choose the objective generalization or final_error.")
+    if checks.one_of("objective", objective, OBJECTIVES) not in predictor.metrics:
+        raise _no_forgetting()
     return objective

@@ -5,17 +5,18 @@ disjoint groups of prompts, or on several seeds. Their spread gives a paired sta
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 import xarray as xr
-from scipy import stats
 
-# One side of three standard errors. Few replicates need a wider margin for the same level, which Student's t gives.
-_LEVEL = stats.norm.cdf(3)
-_ROUNDING = 1e-4
+from iccl_jax._src.base import statistics
+from iccl_jax._src.base.statistics import Interval
+
 OUR_SOURCE = "This project"
-_VERDICTS = {1: "holds", 0: "inconclusive", -1: "fails"}
+
 Contrasts = Mapping[str, xr.DataArray | float]
 
 
@@ -45,22 +46,23 @@ class Statement:
         samples = {name: np.ravel(values).astype(float) for name, values in contrasts.items()}
         if not samples or not all(np.isfinite(values).all() for values in samples.values()):
             return self.undecided(learner, "This run lacks a measurement that the claim needs.")
-        signs, evidence = [], dict(context)
+        evidence = dict(context)
         for name, values in samples.items():
-            mean, count = values.mean(), len(values)
-            error = values.std(ddof=1) / np.sqrt(count) if np.ptp(values) else 0.0
-            margin = max(stats.t.ppf(_LEVEL, count - 1) * error, _ROUNDING) if error else _ROUNDING
-            signs.append(1 if mean > margin else -1 if mean < -margin or margin == _ROUNDING else 0)
-            evidence |= {name: float(f"{mean:.5g}"), f"{name} (standard error)": float(f"{error:.3g}")}
-        return Claim(self.id, self.text, self.source, learner, _VERDICTS[min(signs)], evidence)
+            evidence[name] = float(f"{values.mean():.5g}")
+            evidence[f"{name} (standard error)"] = float(f"{statistics.standard_error(values):.3g}")
+        return self._claim(learner, [functools.partial(statistics.interval, v) for v in samples.values()], evidence)
 
-    def judge_intervals(self, learner: str, contrasts: Mapping[str, tuple[float, float, float]]) -> Claim:
-        """As `judge`, for contrasts that come as a mean with the two ends of its 95% interval."""
-        signs = [1 if low > 0 else -1 if high < 0 else 0 for _, low, high in contrasts.values()]
-        evidence = {
-            name: "{:+.3f}, 95% interval {:+.3f} to {:+.3f}".format(*found) for name, found in contrasts.items()
-        }
-        return Claim(self.id, self.text, self.source, learner, _VERDICTS[min(signs)], evidence)
+    def judge_intervals(self, learner: str, contrasts: Mapping[str, Callable[..., Interval]]) -> Claim:
+        """As `judge`, for contrasts that come as functions from a confidence `level` to their interval."""
+        shown = "{:+.3f}, 95% interval {:+.3f} to {:+.3f}"
+        evidence = {name: shown.format(*interval_at()) for name, interval_at in contrasts.items()}
+        return self._claim(learner, contrasts.values(), evidence)
+
+    def _claim(
+        self, learner: str, intervals: Iterable[Callable[..., Interval]], evidence: Mapping[str, float | str]
+    ) -> Claim:
+        verdict = min(map(statistics.verdict, intervals))
+        return Claim(self.id, self.text, self.source, learner, verdict.name.lower(), evidence)
 
     def judge_each(self, replicates: xr.DataArray, contrasts: Callable[[xr.DataArray], Contrasts]) -> list[Claim]:
         """Judges every learner of `replicates` by the same contrasts."""
@@ -75,7 +77,7 @@ def falls(values: xr.DataArray, dim: str, symbol: str) -> Contrasts:
     steps = values[dim].values[sorted({0, values.sizes[dim] // 2, values.sizes[dim] - 1})]
     return {
         f"at {symbol} {early:g} minus at {late:g}": values.sel({dim: early}) - values.sel({dim: late})
-        for early, late in zip(steps, steps[1:], strict=False)  # noqa: RUF007
+        for early, late in itertools.pairwise(steps)
     }
 
 

@@ -6,18 +6,16 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from iccl_jax._src.base.metrics import AXIS_LABELS
 from iccl_jax._src.report import style
+from iccl_jax._src.report.page import Table, with_error
 
 LABELS = {
     "examples": "M, examples a task",
     "degrees": "angle (degrees)",
     "position": "task's place in the prompt",
     "train_length": "N, examples in pretraining",
-    "generalization": "generalization (MSE)",
-    "final_error": "final error (MSE)",
-    "forgetting": "forgetting (mean squared change)",
-    "error_increase": "error increase (MSE)",
-    "transfer": "transfer (MSE)",
+    **AXIS_LABELS,
 }
 
 
@@ -52,3 +50,20 @@ def by_position(row: Any, dataset: xr.Dataset, metric: str, dim: str, title: str
             axes.sharey(row[0])
             axes.set(ylabel="")
     row[0].autoscale(axis="y")
+
+
+def single_task_curves(axes: Axes, dataset: xr.Dataset, title: str) -> None:
+    learners_against(axes, dataset, "error", "examples", title, joined=True)
+    axes.set(xlabel="examples", ylabel="MSE", ylim=(0, 1.2 * float(dataset.error.isel(learner=0).max())))
+
+
+def single_task_table(dataset: xr.Dataset, caption: str) -> Table:
+    dataset = dataset.dropna("learner", how="all", subset=["error"]).dropna("examples", how="all", subset=["error"])
+    rows = [
+        [
+            style.look(str(name)).label,
+            *map(with_error, dataset.error.sel(learner=name), dataset.error_se.sel(learner=name)),
+        ]
+        for name in dataset.learner.values
+    ]
+    return Table(caption, ["Examples", *map(str, dataset.examples.values)], rows)

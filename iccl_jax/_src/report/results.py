@@ -3,7 +3,7 @@
 A measured quantity `q` comes with `q_se`, its standard error, and `q_replicates`, from which claims are judged.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from iccl_jax._src.base.statistics import standard_error
 from iccl_jax._src.storage import files
 
 
@@ -18,12 +19,16 @@ def summarized(replicates: xr.Dataset, dim: str = "replicate") -> xr.Dataset:
     """Returns every variable as its mean, its standard error and its replicates."""
     variables = {}
     for name, values in replicates.data_vars.items():
-        is_exact = values.max(dim) == values.min(dim)
-        spread = values.std(dim, ddof=1, skipna=False) / np.sqrt(values.sizes[dim])
-        variables[f"{name}"] = values.mean(dim, skipna=False)
-        variables[f"{name}_se"] = spread.where(~is_exact, 0)
+        mean = values.mean(dim, skipna=False)
+        variables[f"{name}"] = mean
+        variables[f"{name}_se"] = mean.copy(data=standard_error(values, values.get_axis_num(dim)))
         variables[f"{name}_replicates"] = values.astype(np.float32)
     return xr.Dataset(variables)
+
+
+def along(dim: str, values: Iterable[Any], parts: Iterable[xr.Dataset]) -> xr.Dataset:
+    """Joins Datasets along a new dimension, which gets `values` as its coordinate."""
+    return xr.concat(list(parts), dim, join="outer").assign_coords({dim: list(values)})
 
 
 def _as_text(cell: Any) -> Any:
@@ -33,7 +38,8 @@ def _as_text(cell: Any) -> Any:
 
 
 def write_csv(path: Path, table: pd.DataFrame) -> None:
-    files.write_text(path, table.map(_as_text).to_csv(index=False, float_format="%.7g"))
+    texts = {name: column.map(_as_text) for name, column in table.select_dtypes(exclude="number").items()}
+    files.write_text(path, table.assign(**texts).to_csv(index=False, float_format="%.7g"))
 
 
 def long_table(dataset: xr.Dataset) -> pd.DataFrame:

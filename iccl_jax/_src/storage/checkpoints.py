@@ -6,8 +6,6 @@ its files, as Orbax would load a flipped bit silently. It is built under another
 
 import contextlib
 import dataclasses
-import hashlib
-import itertools
 import os
 import re
 import shutil
@@ -58,12 +56,7 @@ def _this_host_only() -> ocp.Context:
 
 def _checksums(folder: Path) -> dict[str, str]:
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
-    return {path.relative_to(folder).as_posix(): _checksum(path) for path in paths}
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return {path.relative_to(folder).as_posix(): files.checksum(path) for path in paths}
 
 
 def _write_arrays(path: Path, trees: dict[str, Any]) -> None:
@@ -109,7 +102,9 @@ def verified_record(checkpoint: Checkpoint) -> dict[str, Any]:
     try:
         record = files.read_json(checkpoint.path / _RECORD)
         wrong = [
-            name for name, digest in record["sha256"].items() if _checksum(checkpoint.path / "arrays" / name) != digest
+            name
+            for name, digest in record["sha256"].items()
+            if files.checksum(checkpoint.path / "arrays" / name) != digest
         ]
         if not wrong and record["step"] == checkpoint.step and record["trained_points"] > 0:
             return record
@@ -153,6 +148,4 @@ def remove(checkpoint: Checkpoint) -> None:
 
 def set_aside(checkpoint: Checkpoint) -> Path:
     """Renames a damaged checkpoint, so that nothing loads it and nothing is lost."""
-    names = (checkpoint.path.with_name(f"damaged_{checkpoint.step}_{number}") for number in itertools.count(1))
-    with files.writing_to(checkpoint.path):
-        return checkpoint.path.rename(next(name for name in names if not name.exists()))
+    return files.set_aside(checkpoint.path, f"damaged_{checkpoint.step}_{{}}")

@@ -1,17 +1,22 @@
 """Atomic writes, and folders that one writer owns."""
 
 import contextlib
+import hashlib
 import importlib.metadata
+import itertools
 import json
 import os
 import platform
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import cattrs
 import filelock
 
 from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.settings import Settings, as_json, from_json
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -29,9 +34,25 @@ def writing_to(path: Path) -> Iterator[None]:
         raise InputError(f"Cannot write {path}: {error.strerror or error}. {remedy}") from error
 
 
+def local_path(path: str | os.PathLike) -> Path:
+    """Returns a user's path. An address is refused, which `Path` would turn into a local folder such as `gs:`."""
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", os.fspath(path)):
+        raise InputError(
+            f"{path} is an address, but only local paths work. Mount the bucket, for instance with gcsfuse, and give "
+            "the mounted folder."
+        )
+    return Path(path).expanduser()
+
+
 def flush(path: Path) -> None:
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())
+    """Waits until a file, or the list of a folder's files, is on the disk. Windows cannot do the second."""
+    if path.is_dir() and os.name == "nt":
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 @contextlib.contextmanager
@@ -45,6 +66,18 @@ def atomic(path: Path) -> Iterator[Path]:
             scratch.replace(path)
         finally:
             scratch.unlink(missing_ok=True)
+
+
+def set_aside(path: Path, pattern: str) -> Path:
+    """Renames a file or a folder to `pattern`, filled in with the first free number, so that nothing is lost."""
+    names = (path.with_name(pattern.format(number)) for number in itertools.count(1))
+    with writing_to(path):
+        return path.rename(next(name for name in names if not name.exists()))
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_text(path: Path, text: str) -> None:
@@ -83,24 +116,38 @@ def read_manifest(folder: Path, kind: str) -> dict[str, Any]:
     return manifest
 
 
+def versions() -> dict[str, str]:
+    return {name: importlib.metadata.version(name) for name in _LIBRARIES} | {"python": platform.python_version()}
+
+
 def write_manifest(folder: Path, kind: str, settings: Mapping[str, Any], **more: Any) -> None:
-    versions = {name: importlib.metadata.version(name) for name in _LIBRARIES} | {"python": platform.python_version()}
     header = {"kind": kind, "format_version": FORMAT_VERSION, "seed": settings["seed"]}
-    write_json(folder / MANIFEST, {**header, "settings": settings, **more, "versions": versions})
+    write_json(folder / MANIFEST, {**header, "settings": settings, **more, "versions": versions()})
 
 
-def require_same_settings(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+def stored_settings(folder: Path, manifest: Mapping[str, Any], settings_class: type[Settings]) -> Settings:
+    """Reads a manifest into its class, so that a setting that is newer than the run has its default."""
+    try:
+        return from_json(settings_class, manifest["settings"])
+    except (cattrs.BaseValidationError, TypeError) as error:
+        raise InputError(f"{folder / MANIFEST} is damaged: {cattrs.transform_error(error)[0]}.") from error
+
+
+def changed_settings(folder: Path, manifest: Mapping[str, Any], wanted: object) -> dict[str, str]:
+    """Returns each setting in which the work in `folder` differs from `wanted`, with that difference in words."""
+    then = as_json(stored_settings(folder, manifest, type(wanted)))
+    now = as_json(from_json(type(wanted), as_json(wanted)))
+    if unknown := manifest["settings"].keys() - now.keys():
+        raise InputError(f"{folder} has the setting {min(unknown)}, which this release lacks. Upgrade iccl_jax.")
+    return {
+        name: f"{name} was {then[name]!r:.80} and is now {now[name]!r:.80}" for name in now if then[name] != now[name]
+    }
+
+
+def require_same_settings(folder: Path, manifest: Mapping[str, Any], wanted: object) -> None:
     """Refuses to continue the work in `folder` under other settings."""
-    wanted = json.loads(json.dumps(wanted))
-    changes = [
-        f"{name} was {stored.get(name)!r:.80} and is now {wanted.get(name)!r:.80}"
-        for name in {**stored, **wanted}
-        if stored.get(name) != wanted.get(name)
-    ]
-    if changes:
-        raise InputError(
-            f"{folder} was begun with other settings: {'; '.join(changes)}. Restore them, or use another --out."
-        )
+    if changes := "; ".join(changed_settings(folder, manifest, wanted).values()):
+        raise InputError(f"{folder} was begun with other settings: {changes}. Restore them, or use another --out.")
 
 
 @contextlib.contextmanager

@@ -2,12 +2,12 @@
 
 import dataclasses
 import os
-from pathlib import Path
 
 import numpy as np
 
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.predictors.kernel import ARRAYS, Kernel, Miss
+from iccl_jax._src.predictors.kernel import ARRAYS, Kernel
+from iccl_jax._src.predictors.predictor import HeldOutError
 from iccl_jax._src.storage import files
 
 NAME = "kernel.json"
@@ -16,12 +16,12 @@ NAME = "kernel.json"
 def save_kernel(kernel: Kernel, path: str | os.PathLike) -> None:
     """Writes a kernel, with a format version and its learner's fingerprint."""
     content = dataclasses.asdict(kernel) | {name: np.asarray(getattr(kernel, name)).tolist() for name in ARRAYS}
-    files.write_json(Path(path).expanduser(), {"kind": "kernel", "format_version": files.FORMAT_VERSION, **content})
+    files.write_json(files.local_path(path), {"kind": "kernel", "format_version": files.FORMAT_VERSION, **content})
 
 
 def load_kernel(path: str | os.PathLike) -> Kernel:
     """Reads a file of `save_kernel`, or the kernel in a folder of `iccl evaluate --calibrate`."""
-    path = Path(path).expanduser()
+    path = files.local_path(path)
     content = files.read_json(path / NAME if path.is_dir() else path)
     if not isinstance(content, dict) or content.pop("kind", None) != "kernel":
         raise InputError(f"{path} is not a kernel. `iccl evaluate --calibrate` writes one.")
@@ -29,7 +29,7 @@ def load_kernel(path: str | os.PathLike) -> Kernel:
     try:
         arrays = {name: np.array(content[name], float) for name in ARRAYS}
         tuples = {"num_examples": tuple(content["num_examples"]), "norms": tuple(content["norms"])}
-        content |= arrays | tuples | {"misses": tuple(Miss(**miss) for miss in content["misses"])}
+        content |= arrays | tuples | {"misses": tuple(HeldOutError(**miss) for miss in content["misses"])}
         kernel = Kernel(**content)
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"The kernel {path} is damaged: {error!r}. Calibrate again.") from error

@@ -8,7 +8,12 @@ from pathlib import Path
 import pandas as pd
 
 from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.progress import note
 from iccl_jax._src.storage import files
+
+
+class UnreadableLogError(InputError):
+    """A log that is missing, or that another program has saved in its own form."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,11 +22,19 @@ class Log:
     columns: tuple[str, ...]
 
     def rewind(self, run: Path, step: int) -> None:
-        """Drops what was logged after `step`, and a line that a kill tore."""
-        path = run / self.name
-        lines = path.read_text(encoding="utf-8", errors="replace").split("\n")[1:-1] if path.exists() else []
-        kept = [line for line in lines if (first := line.partition(",")[0]).isdigit() and int(first) <= step]
-        files.write_text(path, "\n".join([",".join(self.columns), *kept, ""]))
+        """Drops what was logged after `step`, and a line that a kill tore.
+
+        A log that another program saved in its own form is kept under another name.
+        """
+        path, header = run / self.name, ",".join(self.columns)
+        text = path.read_text(encoding="utf-8-sig", errors="replace") if path.exists() else ""
+        first, *lines = text.split("\n")
+        rows = [(line.partition(",")[0], line) for line in lines[:-1] if line]
+        if text and (first != header or not all(number.isdigit() for number, _ in rows)):
+            kept = files.set_aside(path, f"{path.stem}_edited_{{}}.csv")
+            note(f"{path} is not as the run wrote it. It is now {kept.name}, and a new log goes on from step {step}.")
+        earlier = [line for number, line in rows if number.isdigit() and int(number) <= step and first == header]
+        files.write_text(path, "\n".join([header, *earlier, ""]))
 
     def append(self, run: Path, rows: Iterable[Sequence[float]]) -> None:
         cells = ([f"{value:.5g}" if isinstance(value, float) else str(value) for value in row] for row in rows)
@@ -34,7 +47,7 @@ class Log:
         try:
             return pd.read_csv(run / self.name, usecols=list(self.columns)).dropna()
         except (OSError, ValueError) as error:
-            raise InputError(f"Cannot read the log {run / self.name}: {error}.") from error
+            raise UnreadableLogError(f"Cannot read the log {run / self.name}: {error}.") from error
 
 
 LOSS = Log("loss.csv", ("step", "loss", "live_dims", "points"))

@@ -2,58 +2,55 @@
 
 import dataclasses
 import os
-import runpy
-import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import cattrs
 import jax
-import jax.numpy as jnp
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.progress import note
+from iccl_jax._src.base.settings import from_json
 from iccl_jax._src.learners.external import ExternalLearner, external_learner
 from iccl_jax._src.learners.gpt2 import GPT2
+from iccl_jax._src.learners.interface import Model
 from iccl_jax._src.networks.gpt2 import Architecture, abstract_params
-from iccl_jax._src.storage import checkpoints, files, garg
-from iccl_jax._src.tasks.distribution import TaskDistribution
+from iccl_jax._src.storage import checkpoints, files, garg, user_code
+from iccl_jax._src.tasks.distribution import TaskDistribution, standard_distribution
 from iccl_jax._src.tasks.prompts import MAX_POINTS
 
 SHIPPED_PREFIX = "iccl:"
 _SHIPPED = Path(__file__).parents[2] / "models"
 
 
+_USUAL_DIMS = 20
+
+
 @dataclasses.dataclass(frozen=True)
 class StoredModel:
-    """A model with what its folder says of its training."""
+    """A model with what its folder says of its training. For a user's function, `settings` is None."""
 
     name: str
-    folder: Path
-    model: Any
+    model: Model
+    dims: int
     step: int
-    settings: dict[str, Any]
-
-    @property
-    def description(self) -> str:
-        if not isinstance(self.model, GPT2):
-            return "a user's function, which figures label as GPT-2"
-        shape = self.model.architecture
-        return (
-            f"a GPT-2 of {shape.layers} layers and width {shape.width}, trained on {self.model.trained_points} points"
-        )
+    settings: dict[str, Any] | None
 
     @property
     def train_length(self) -> int:
         """N, the examples in its longest training prompt, or 2 d where that is not known."""
-        return max(1, self.model.trained_points - 1) if self.model.trained_points < MAX_POINTS else 2 * self.model.dims
+        return max(1, self.model.trained_points - 1) if self.model.trained_points < MAX_POINTS else 2 * self.dims
 
     @property
-    def distribution(self) -> TaskDistribution:
-        names = (field.name for field in dataclasses.fields(TaskDistribution))
-        values = {name: self.settings[name] for name in names if name in self.settings}
-        values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
-        return TaskDistribution(**values)
+    def distribution(self) -> TaskDistribution | None:
+        """The tasks that it was trained on, if they are known."""
+        return None if self.settings is None else from_json(TaskDistribution, self.settings)
+
+    @property
+    def measured_on(self) -> TaskDistribution:
+        """The tasks that it was trained on, or else the standard ones."""
+        return self.distribution or standard_distribution(self.dims)
 
 
 def model_folder(name_or_path: str | os.PathLike) -> Path:
@@ -63,7 +60,7 @@ def model_folder(name_or_path: str | os.PathLike) -> Path:
             SHIPPED_PREFIX + path.parent.name: path.parent for path in sorted(_SHIPPED.glob(f"*/{files.MANIFEST}"))
         }
         return shipped[checks.one_of("A shipped model's name", name, shipped)]
-    folder = Path(name).expanduser()
+    folder = files.local_path(name)
     if not folder.is_dir():
         raise InputError(
             f"There is no model folder {name}. Give the --out of `iccl train`, or a name such as iccl:linear."
@@ -80,43 +77,49 @@ def choose_step(folder: Path, step: int | None, available: list[int]) -> int:
 
 
 def _open_own(folder: Path, step: int | None) -> tuple[GPT2, int, dict[str, Any]]:
-    settings = files.read_manifest(folder, "train")["settings"]
-    try:
-        shape = cattrs.structure(settings, Architecture)
-    except cattrs.BaseValidationError as error:
-        raise InputError(f"{folder / files.MANIFEST} is damaged: {cattrs.transform_error(error)[0]}.") from error
+    manifest = files.read_manifest(folder, "train")
+    shape, settings = files.stored_settings(folder, manifest, Architecture), manifest["settings"]
     step = choose_step(folder, step, checkpoints.saved_steps(folder))
     trees, trained_points = checkpoints.load(checkpoints.Checkpoint(folder, step), {"params": abstract_params(shape)})
     return GPT2(trees["params"], shape, trained_points), step, settings
 
 
-def _open_function(name: str, path: Path, attribute: str, dims: int | None) -> StoredModel:
-    if not path.is_file():
-        raise InputError(f"There is no file {path}, which --model={name} names.")
-    # As when Python runs a script, its neighbours can be imported. They stay so, for imports made in a later call.
-    sys.path.insert(0, str(path.resolve().parent))
-    function = runpy.run_path(str(path), run_name=path.stem).get(attribute)
+def _open_function(name: str) -> ExternalLearner | GPT2:
+    function = user_code.load(name, "--model")
     if not callable(function):
-        raise InputError(f"{path} defines no function {attribute}.")
-    learner = function if isinstance(function, ExternalLearner | GPT2) else external_learner(function)
-    if learner.dims is None:
-        learner = dataclasses.replace(learner, dims=20 if dims is None else checks.whole_number("dims", dims))
-    return StoredModel(name, path.parent, learner, 0, {"dims": learner.dims, "noise_std": 0.0, "function": name})
+        raise InputError(f"--model={name} is no function (xs, ys) -> predictions.")
+    return function if isinstance(function, ExternalLearner | GPT2) else external_learner(function)
 
 
-def open_model(name: str | os.PathLike, *, allow_longer: bool = False, dims: int | None = None) -> StoredModel:
-    """Opens what a command's `--model` names, which may also be `file.py:function`. `dims` is the d that is wanted."""
-    file, _, attribute = os.fspath(name).rpartition(":")
-    if file.endswith(".py"):
-        stored = _open_function(os.fspath(name), Path(file).expanduser(), attribute, dims)
-    else:
-        stored = _open_folder(name, allow_longer, None)
-    if dims not in (None, stored.model.dims):
-        raise InputError(f"The model {name} has d={stored.model.dims}, but d={dims} was asked for.")
-    return stored
+def open_models(names: Iterable[str], *, allow_longer: bool = False, dims: int | None = None) -> list[StoredModel]:
+    """Opens what a command's `--model` names, each of which may also be `file.py:function`.
+
+    All must have the d that is wanted, `dims`. A function that does not say takes that, or else the other models' d.
+    """
+    opened: list[tuple[str, GPT2 | ExternalLearner, int, dict[str, Any] | None]] = []
+    for name in dict.fromkeys(map(os.fspath, names)):
+        if user_code.names_python_file(name):
+            opened.append((name, _open_function(name), 0, None))
+        else:
+            opened.append((name, *_open_folder(name, allow_longer, None)))
+    known = {name: model.dims for name, model, *_ in opened if model.dims is not None}
+    source = "was asked for" if dims is not None else f"is that of {next(iter(known), None)}"
+    if dims is None and not known:
+        note(f"No model says what d it takes, so d = {_USUAL_DIMS} is assumed. --dims sets another.")
+    dims = next(iter(known.values()), _USUAL_DIMS) if dims is None else checks.whole_number("dims", dims)
+    for name, own in known.items():
+        if own != dims:
+            raise InputError(f"The model {name} has d={own}, but d={dims} {source}. Measure each d apart.")
+    return [StoredModel(name, model, dims, step, settings) for name, model, step, settings in opened]
 
 
-def _open_folder(name_or_path: str | os.PathLike, allow_longer: bool, step: int | None) -> StoredModel:
+def open_model(name: str, *, allow_longer: bool = False, dims: int | None = None) -> StoredModel:
+    return open_models([name], allow_longer=allow_longer, dims=dims)[0]
+
+
+def _open_folder(
+    name_or_path: str | os.PathLike, allow_longer: bool, step: int | None
+) -> tuple[GPT2, int, dict[str, Any] | None]:
     folder = model_folder(name_or_path)
     if (folder / files.MANIFEST).exists():
         model, step, settings = _open_own(folder, step)
@@ -126,8 +129,8 @@ def _open_folder(name_or_path: str | os.PathLike, allow_longer: bool, step: int 
         model, settings = garg.load(folder, available[step], step)
     else:
         raise InputError(f"{folder} is not a model: it has neither {files.MANIFEST} nor Garg et al.'s {garg.CONFIG}.")
-    model = dataclasses.replace(model, params=jax.tree.map(jnp.asarray, model.params), allow_longer=bool(allow_longer))
-    return StoredModel(os.fspath(name_or_path), folder, model, step, settings)
+    model = dataclasses.replace(model, params=jax.device_put(model.params), allow_longer=bool(allow_longer))
+    return model, step, settings
 
 
 def load_model(name_or_path: str | os.PathLike, *, allow_longer: bool = False, step: int | None = None) -> GPT2:
@@ -144,4 +147,5 @@ def load_model(name_or_path: str | os.PathLike, *, allow_longer: bool = False, s
         >>> model.dims, model.trained_points
         (20, 128)
     """
-    return _open_folder(name_or_path, allow_longer, step).model
+    model, *_ = _open_folder(name_or_path, allow_longer, step)
+    return model

@@ -100,3 +100,8 @@ class TaskDistribution:
             covariance=self.input_covariance(),
             noise_std=self.noise_std or 0.0,
         )
+
+
+def standard_distribution(dims: int) -> TaskDistribution:
+    """Returns the noiseless, standard normal linear tasks of Garg et al. (2022)."""
+    return TaskDistribution(dims=dims, noise_std=0.0)

@@ -22,16 +22,14 @@ def _equiangular(radians: Array, num_tasks: int) -> Float[Array, "T T"]:
     return 2**0.5 * jnp.sin(radians / 2) * (jnp.eye(num_tasks, dtype=radians.dtype) - centre) + along * centre
 
 
-def _checked_radians(geometry: str, degrees: Numeric, num_tasks: int, dtype: Any) -> Array:
+def _checked_degrees(geometry: str, degrees: Numeric, num_tasks: int, dtype: Any) -> Array:
     if geometry in ("drift", "independent"):
-        return jnp.radians(checks.checked("degrees", degrees, ndim=(0,), dtype=dtype))
+        return checks.checked("degrees", degrees, ndim=(0,), dtype=dtype)
     is_simplex = geometry == "equiangular" and num_tasks > 1
     widest = float(np.degrees(np.arccos(-1 / (num_tasks - 1)))) if is_simplex else 180.0
     requirement = f"from 0 to {widest:.6g} for {num_tasks} tasks in the geometry {geometry}"
-    return jnp.radians(
-        checks.checked(
-            "degrees", degrees, requirement, lambda x: (x >= 0) & (x <= widest + 1e-5), ndim=(0,), dtype=dtype
-        )
+    return checks.checked(
+        "degrees", degrees, requirement, lambda x: (x >= 0) & (x <= widest + 1e-5), ndim=(0,), dtype=dtype
     )
 
 
@@ -69,20 +67,31 @@ def task_weights(
     """
     checks.one_of("geometry", geometry, GEOMETRIES)
     num_tasks, dims = checks.whole_number("num_tasks", num_tasks), checks.whole_number("dims", dims)
-    radians = _checked_radians(geometry, degrees, num_tasks, dtype)
+    angle = _checked_degrees(geometry, degrees, num_tasks, dtype)
     length = checks.non_negative("norm", dims**0.5 if norm is None else norm, dtype=dtype)
     if geometry == "independent":
-        draws = jax.random.normal(key, (num_tasks, dims), dtype)
-        return draws if norm is None else length * draws / jnp.linalg.norm(draws, axis=1, keepdims=True)
+        return _independent(key, None if norm is None else length, (num_tasks, dims), dtype)
     rank = num_tasks if geometry == "equiangular" else 2
     if dims < rank:
         raise InputError(
             f"dims must be at least {rank} for {num_tasks} tasks in the geometry {geometry}, but is {dims}."
         )
+    return _at_angles(key, angle, length, geometry, (num_tasks, dims))
+
+
+@jax.jit(static_argnames=("shape", "dtype"))
+def _independent(key: PRNGKeyArray, length: Array | None, shape: tuple[int, int], dtype: Any) -> Array:
+    draws = jax.random.normal(key, shape, dtype)
+    return draws if length is None else length * draws / jnp.linalg.norm(draws, axis=1, keepdims=True)
+
+
+@jax.jit(static_argnames=("geometry", "shape"))
+def _at_angles(key: PRNGKeyArray, degrees: Array, length: Array, geometry: str, shape: tuple[int, int]) -> Array:
+    (num_tasks, dims), radians, dtype = shape, jnp.radians(degrees), degrees.dtype
     if geometry == "equiangular":
         coordinates = _equiangular(radians, num_tasks)
     else:
         index = np.arange(num_tasks)
         turns = jnp.asarray({"clusters": index % 2, "from_first": index > 0, "drift": index}[geometry], dtype) * radians
         coordinates = jnp.stack([jnp.cos(turns), jnp.sin(turns)], axis=1)
-    return length * matmul(coordinates, jax.random.orthogonal(key, rank, (), dtype, m=dims))
+    return length * matmul(coordinates, jax.random.orthogonal(key, coordinates.shape[1], (), dtype, m=dims))

@@ -18,6 +18,7 @@ def checked_mean(mean: Numeric) -> Float[Array, " d"]:
     return vector
 
 
+@jax.jit(static_argnames=("batch", "points"))
 def draw_two_tasks(
     key: PRNGKeyArray, mean: Array, task_std: Array, noise_std: Array, batch: int, points: int
 ) -> tuple[Array, ...]:

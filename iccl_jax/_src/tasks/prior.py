@@ -1,10 +1,11 @@
 """Linear tasks whose weights are Gaussian, and possibly correlated between tasks."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from iccl_jax._src.base import checks
@@ -29,20 +30,20 @@ class PriorTasks(LinearTasks):
     task_covariance: Float[Array, "T T"]
     weight_covariance: Float[Array, "d d"]
 
-    _shared_fields = ("covariance", "weight_covariance", "task_covariance")
+    unordered_fields = ("covariance", "weight_covariance", "task_covariance")
 
-    def _select(self, indices: Any) -> Self:
-        return dataclasses.replace(super()._select(indices), task_covariance=self.task_covariance[indices][:, indices])
+    def select(self, indices: Array | np.ndarray) -> Self:
+        return dataclasses.replace(super().select(indices), task_covariance=self.task_covariance[indices][:, indices])
 
-    def _labels(self, key: PRNGKeyArray, xs: Float[Array, "points d"]) -> Float[Array, "T points"]:
+    def labels(self, key: PRNGKeyArray, xs: Float[Array, "points d"]) -> Float[Array, "T points"]:
         normal = jax.random.normal(key, self.weights.shape, self.weights.dtype)
         roots = _square_root(self.task_covariance), _square_root(self.weight_covariance)
         return matmul(self.weights + einsum("st,ij,tj->si", *roots, normal), xs.T)
 
-    def _spread(self, metric: Float[Array, "d d"]) -> Float[Array, " T"]:
+    def product_spread(self, metric: Float[Array, "d d"]) -> Float[Array, " T"]:
         signal = jnp.sum(self.covariance * self.weight_covariance)
         means = einsum("ij,jk,kl,li->", metric, self.covariance, self.weight_covariance, self.covariance)
-        return super()._spread(metric) + jnp.diag(self.task_covariance) * (
+        return super().product_spread(metric) + jnp.diag(self.task_covariance) * (
             signal * jnp.sum(self.covariance * metric) + means
         )
 
@@ -70,7 +71,7 @@ def prior_tasks(
 
     def semidefinite(name: str, value: Numeric | None, size: int) -> Array:
         if value is None:
-            return jnp.eye(size, dtype=matrix.dtype)
+            return checks.on_device(np.eye(size, dtype=matrix.dtype))
         return checks.symmetric_matrix(name, value, size, matrix.dtype, definite=False)
 
     return PriorTasks(

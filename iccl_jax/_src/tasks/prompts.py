@@ -14,7 +14,8 @@ from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import matmul
 from iccl_jax._src.base.pytrees import pytree
-from iccl_jax._src.tasks.tasks import Tasks, require_tasks, sample_inputs
+from iccl_jax._src.tasks.losses import Loss, SquaredLoss
+from iccl_jax._src.tasks.tasks import Tasks, require_tasks
 
 PAST_QUERIES = ("zero", "labelled", "dropped")
 MAX_POINTS = 1_000_000
@@ -64,17 +65,17 @@ class Layout:
     def with_tasks(self, num_tasks: int) -> Self:
         """Adds tasks that the prompt never shows. Their own query is the final one."""
         extra = checks.whole_number("num_tasks", num_tasks, self.num_tasks) - self.num_tasks
-        return dataclasses.replace(
-            self, query_position=jnp.append(self.query_position, jnp.full(extra, self.final_position))
-        )
+        xp = checks.array_module(self.query_position)
+        positions = xp.append(self.query_position, xp.full(extra, self.final_position))
+        return dataclasses.replace(self, query_position=checks.on_device(positions))
 
     def padded(self, points: int) -> Self:
         """Adds points after the final query. No causal learner notices, and equal lengths share a compilation."""
         extra = checks.whole_number("points", points, self.points, MAX_POINTS) - self.points
         return dataclasses.replace(
             self,
-            task=np.pad(self.task, (0, extra), mode="edge"),  # type: ignore[arg-type]
-            role=np.pad(self.role, (0, extra), mode="edge"),  # type: ignore[arg-type]
+            task=jax.device_put(np.pad(self.task, (0, extra), mode="edge")),
+            role=jax.device_put(np.pad(self.role, (0, extra), mode="edge")),
             alone_points=max(self.alone_points, (points - 1) // self.num_tasks),
         )
 
@@ -110,7 +111,9 @@ def sequence_layout(num_tasks: int, num_examples: Numeric, *, past_queries: str 
     roles = np.append(np.full(ends[-1], Role.EXAMPLE), Role.ZERO_QUERY)
     if stays:
         roles[ends - 1] = Role.ZERO_QUERY if past_queries == "zero" else Role.LABELLED_QUERY
-    task, role, queries, final = (jnp.asarray(array, jnp.int32) for array in (tasks, roles, ends - stays, ends[-1]))
+    task, role, queries, final = (
+        jax.device_put(np.asarray(array, np.int32)) for array in (tasks, roles, ends - stays, ends[-1])
+    )
     return Layout(task, role, queries, final, int(counts.max()) + 1)
 
 
@@ -138,9 +141,9 @@ def schedule_layout(schedule: Numeric, num_examples: Numeric, *, past_queries: s
     last_blocks = np.array([np.flatnonzero(order == own)[-1] for own in range(order.max() + 1)])
     most = np.bincount(task, np.asarray(blocks.role) == Role.EXAMPLE).max()
     return Layout(
-        jnp.asarray(task, jnp.int32),
+        jax.device_put(task.astype(np.int32)),
         blocks.role,
-        blocks.query_position[last_blocks],
+        jax.device_put(np.asarray(blocks.query_position)[last_blocks]),
         blocks.final_position,
         int(most) + 1,
     )
@@ -154,40 +157,56 @@ class Prompts:
     Attributes:
         xs: The inputs.
         ys: The labels as a learner sees them.
-        probes: Inputs that are in no prompt, so that no learner can look them up.
+        probes: Inputs that are in no prompt, so that no learner can look them up. They are `[batch, probes, d]`, or
+            `[batch, T, probes, d]` where each task has its own.
         targets: Each task's label for each probe, with its noise.
         layout: Each point's task and role.
+        loss: What a prediction is scored by.
     """
 
     xs: Float[Array, "batch points d"]
     ys: Float[Array, "batch points"]
-    probes: Float[Array, "batch probes d"]
+    probes: Float[Array, "batch *task_axis probes d"]
     targets: Float[Array, "batch T probes"]
     layout: Layout
+    loss: Loss = dataclasses.field(default=SquaredLoss(), metadata={"static": True})
+
+    @property
+    def probe_sets(self) -> Float[Array, "batch sets probes d"]:
+        """The probes with an axis of tasks, whose size is 1 where the tasks share them."""
+        return self.probes if self.probes.ndim == 4 else self.probes[:, None]
+
+    def probes_of(self, task: Array) -> Float[Array, "batch probes d"]:
+        """Returns the probes that a task is asked about."""
+        return self.probes[:, task] if self.probes.ndim == 4 else self.probes
 
 
+def _draw_prompt(key: PRNGKeyArray, tasks: Tasks, layout: Layout, num_probes: int) -> tuple[Array, ...]:
+    input_key, probe_key, task_key, label_key, target_key = jax.random.split(key, 5)
+    count, sets = len(tasks), len(tasks) if tasks.has_own_probes else 1
+    xs = tasks.inputs(input_key, jnp.asarray(layout.task))
+    probes = tasks.inputs(probe_key, jnp.repeat(jnp.arange(sets), num_probes))
+    labels, targets = jnp.split(tasks.labels(task_key, jnp.concatenate([xs, probes])), [layout.points], axis=1)
+    if tasks.has_own_probes:
+        probes = probes.reshape(count, num_probes, -1)
+        targets = targets.reshape(count, count, num_probes)[np.diag_indices(count)]
+    noise = tasks.noise_std[layout.task] * jax.random.normal(label_key, (layout.points,), xs.dtype)
+    ys = jnp.where(layout.role == Role.ZERO_QUERY, 0, labels[layout.task, jnp.arange(layout.points)] + noise)
+    targets += tasks.noise_std[:, None] * jax.random.normal(target_key, targets.shape, xs.dtype)
+    return xs, ys, probes, targets
+
+
+@jax.jit(static_argnames="num_probes")
 def prompts_from_keys(keys: PRNGKeyArray, tasks: Tasks, layout: Layout, num_probes: int) -> Prompts:
     """Draws one prompt from each key."""
-
-    def draw(key: PRNGKeyArray, tasks: Tasks) -> tuple[Array, Array, Array, Array]:
-        input_key, probe_key, task_key, label_key, target_key = jax.random.split(key, 5)
-        xs = sample_inputs(input_key, tasks.covariance, layout.points)
-        probes = sample_inputs(probe_key, tasks.covariance, num_probes)
-        labels, targets = jnp.split(tasks._labels(task_key, jnp.concatenate([xs, probes])), [layout.points], axis=1)
-        noise = tasks.noise_std[layout.task] * jax.random.normal(label_key, (layout.points,), xs.dtype)
-        ys = jnp.where(layout.role == Role.ZERO_QUERY, 0, labels[layout.task, jnp.arange(layout.points)] + noise)
-        return (
-            xs,
-            ys,
-            probes,
-            targets + tasks.noise_std[:, None] * jax.random.normal(target_key, targets.shape, xs.dtype),
-        )
-
     if layout.num_tasks != len(tasks):
         raise InputError(f"layout has {layout.num_tasks} tasks, but tasks has {len(tasks)}.")
     if tasks.noise_std.shape[:-1] not in ((), keys.shape):
         raise InputError(f"tasks holds {tasks.noise_std.shape[:-1]} sequences, but num_prompts is {len(keys)}.")
-    return Prompts(*jax.vmap(draw, in_axes=(0, 0 if tasks.noise_std.ndim > 1 else None))(keys, tasks), layout)
+    is_batched = tasks.noise_std.ndim > 1
+    draw = jax.vmap(_draw_prompt, in_axes=(0, 0 if is_batched else None, None, None))
+    xs, ys, probes, targets = draw(keys, tasks, layout, num_probes)
+    return Prompts(xs, ys, probes, targets, layout, tasks.loss)
 
 
 def sample_prompts(

@@ -20,10 +20,10 @@ class ReluTasks(Tasks):
     hidden: Float[Array, "T units d"]
     output: Float[Array, "T units"]
 
-    def _labels(self, key: PRNGKeyArray, xs: Float[Array, "points d"]) -> Float[Array, "T points"]:
+    def labels(self, key: PRNGKeyArray, xs: Float[Array, "points d"]) -> Float[Array, "T points"]:
         return einsum("tu,tup->tp", self.output, jax.nn.relu(einsum("tud,pd->tup", self.hidden, xs)))
 
-    def _linear_part(self) -> Float[Array, "T d"]:
+    def linear_part(self) -> Float[Array, "T d"]:
         return einsum("tu,tud->td", self.output, self.hidden) / 2
 
     def _pairs(self) -> tuple[Array, Array, Array, Array]:
@@ -39,16 +39,16 @@ class ReluTasks(Tasks):
         )
         return units, gains[:, :, None] * gains[:, None, :], cosines, angles
 
-    def _nonlinear_error(self) -> Float[Array, " T"]:
+    def nonlinear_error(self) -> Float[Array, " T"]:
         _, gains, cosines, angles = self._pairs()
         # The arc-cosine kernel (Cho and Saul 2009), less its linear part.
         return jnp.sum(gains * (jnp.sin(angles) + (jnp.pi / 2 - angles) * cosines), axis=(1, 2)) / (2 * jnp.pi)
 
-    def _spread(self, metric: Float[Array, "d d"]) -> Float[Array, " T"]:
+    def product_spread(self, metric: Float[Array, "d d"]) -> Float[Array, " T"]:
         units, gains, _, angles = self._pairs()
-        weights = self._linear_part()
+        weights = self.linear_part()
         means, directions = matmul(weights, self.covariance), matmul(units, self.covariance)
-        power = self._nonlinear_error() + jnp.sum(means * weights, axis=-1)
+        power = self.nonlinear_error() + jnp.sum(means * weights, axis=-1)
         inner = einsum("tui,ij,tvj->tuv", directions, metric, directions)
         own = jnp.diagonal(inner, axis1=1, axis2=2)[..., None]
         curvature = jnp.sum(gains * ((jnp.pi - angles) * inner + jnp.sin(angles) * own), axis=(1, 2)) / jnp.pi

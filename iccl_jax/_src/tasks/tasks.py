@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
@@ -15,6 +15,7 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import einsum, matmul
 from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.tasks.families import Family, family_labels
+from iccl_jax._src.tasks.losses import Loss, SquaredLoss
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,16 +23,30 @@ class Tasks:
     """T regression tasks in order, which share one input covariance. Make them with `linear_tasks` or its kin.
 
     `tasks[order]` reorders or selects them, by a slice or 0-based integers, and can be traced.
+
+    For a new kind, subclass it as a frozen dataclass under `pytree`, with the tasks along each field's first axis.
+    `labels` lets it be measured. `linear_part` and `product_spread` give it the one-layer theory.
     """
 
     covariance: Float[Array, "d d"]
     noise_std: Float[Array, " T"]
 
-    _shared_fields: ClassVar[tuple[str, ...]] = ("covariance",)
+    # The fields that have no axis of tasks.
+    unordered_fields: ClassVar[tuple[str, ...]] = ("covariance",)
 
     @property
     def dims(self) -> int:
         return self.covariance.shape[-1]
+
+    @property
+    def loss(self) -> Loss:
+        """What measurements score a prediction by. Closed forms are for the squared loss."""
+        return SquaredLoss()
+
+    @property
+    def has_own_probes(self) -> bool:
+        """Whether `inputs` differ between tasks, so that each task must be asked about inputs of its own."""
+        return False
 
     def __len__(self) -> int:
         return self.noise_std.shape[-1]
@@ -40,34 +55,43 @@ class Tasks:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, order: slice | Numeric) -> Self:
-        indices = _task_indices(order, len(self))
-        valid = jnp.all((indices >= 0) & (indices < len(self)))
-        selected = self._select(indices)
-        if not checks.is_traced(indices):
-            return selected
-        return jax.tree.map(
-            lambda leaf: checks.nan_unless(valid, leaf) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf, selected
-        )
+        return _selected(self, _task_indices(order, len(self)))
 
-    def _select(self, indices: Any) -> Self:
-        names = [field.name for field in dataclasses.fields(self) if field.name not in self._shared_fields]
+    def select(self, indices: Array | np.ndarray) -> Self:
+        """Does the work of `tasks[order]`, for checked indices."""
+        names = [field.name for field in dataclasses.fields(self) if field.name not in self.unordered_fields]
         return dataclasses.replace(self, **{name: getattr(self, name)[indices] for name in names})
 
-    def _labels(self, key: PRNGKeyArray, xs: Float[Array, "points d"]) -> Float[Array, "T points"]:
+    def inputs(self, key: PRNGKeyArray, task: Int[Array, " points"]) -> Float[Array, "points d"]:
+        """Draws an input for each point, given the 0-based task that it belongs to."""
+        return sample_inputs(key, self.covariance, len(task))
+
+    def labels(self, key: PRNGKeyArray, xs: Float[Array, "points d"]) -> Float[Array, "T points"]:
         """Returns every task's noiseless labels on one prompt's inputs. Random tasks are drawn from `key`."""
         raise InputError("tasks made from moments cannot be sampled; use linear_tasks, relu_tasks or family_tasks.")
 
-    def _linear_part(self) -> Float[Array, "T d"]:
+    def linear_part(self) -> Float[Array, "T d"]:
         """Returns the weights of each task's best linear fit, `Lambda^-1 mu`."""
         raise InputError("tasks drawn from a family have no closed form; use linear_tasks, relu_tasks or prior_tasks.")
 
-    def _nonlinear_error(self) -> Float[Array, " T"]:
+    def nonlinear_error(self) -> Float[Array, " T"]:
         """Returns the error of that fit, label noise aside."""
         return jnp.zeros_like(self.noise_std)
 
-    def _spread(self, metric: Float[Array, "d d"]) -> Float[Array, " T"]:
+    def product_spread(self, metric: Float[Array, "d d"]) -> Float[Array, " T"]:
         """Returns `tr(Sigma_t metric)`, label noise aside, where `Sigma_t` is the covariance of `x y`."""
-        raise NotImplementedError
+        raise InputError(f"{type(self).__name__} defines no product_spread, so it has no closed form.")
+
+
+@jax.jit
+def _selected(tasks: Tasks, indices: Array) -> Tasks:
+    """JAX would clamp a traced index that is out of range, so that gives NaN here."""
+    valid = jnp.all((indices >= 0) & (indices < len(tasks)))
+
+    def guarded(leaf: Array) -> Array:
+        return checks.nan_unless(valid, leaf) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+
+    return jax.tree.map(guarded, tasks.select(indices))
 
 
 def require_tasks(tasks: Any, *, batched: bool = False) -> Tasks:
@@ -109,13 +133,13 @@ def task_matrix(name: str, value: Numeric) -> Float[Array, "T d"]:
 class LinearTasks(Tasks):
     weights: Float[Array, "T d"]
 
-    def _labels(self, key: PRNGKeyArray, xs: Float[Array, "points d"]) -> Float[Array, "T points"]:
+    def labels(self, key: PRNGKeyArray, xs: Float[Array, "points d"]) -> Float[Array, "T points"]:
         return matmul(self.weights, xs.T)
 
-    def _linear_part(self) -> Float[Array, "T d"]:
+    def linear_part(self) -> Float[Array, "T d"]:
         return self.weights
 
-    def _spread(self, metric: Float[Array, "d d"]) -> Float[Array, " T"]:
+    def product_spread(self, metric: Float[Array, "d d"]) -> Float[Array, " T"]:
         means = matmul(self.weights, self.covariance)
         signal = jnp.sum(means * self.weights, axis=-1)
         return signal * jnp.sum(self.covariance * metric) + jnp.sum(matmul(means, metric) * means, axis=-1)
@@ -145,13 +169,13 @@ class MomentTasks(Tasks):
     residual: Float[Array, " T"]
     product_covariance: Float[Array, "T d d"]
 
-    def _linear_part(self) -> Float[Array, "T d"]:
+    def linear_part(self) -> Float[Array, "T d"]:
         return self.weights
 
-    def _nonlinear_error(self) -> Float[Array, " T"]:
+    def nonlinear_error(self) -> Float[Array, " T"]:
         return self.residual
 
-    def _spread(self, metric: Float[Array, "d d"]) -> Float[Array, " T"]:
+    def product_spread(self, metric: Float[Array, "d d"]) -> Float[Array, " T"]:
         return einsum("tij,ij->t", self.product_covariance, metric)
 
 
@@ -180,8 +204,12 @@ def moment_tasks(
     weights = jnp.linalg.solve(shared["covariance"], means.T).T
     residual = power - jnp.sum(weights * means, axis=-1)
     slack = 1e-4 * power
-    requirement = "at least mu' Lambda^-1 mu, the power of the best linear fit"
-    checks.checked("label_power", residual + slack, requirement, lambda excess: excess >= 0)
+    if not checks.is_traced(residual) and (residual + slack < 0).any():
+        task = int(jnp.argmin(residual + slack))
+        raise InputError(
+            f"label_power of task {task} is {power[task]:g}, but must be at least {power[task] - residual[task]:g}: "
+            "the power mu' Lambda^-1 mu of the best linear fit that product_mean implies."
+        )
     residual = checks.nan_unless(jnp.all(residual + slack >= 0), residual)
     # Rounding may leave a linear task slightly below 0. Lifting it by a constant keeps the gradient.
     residual = residual - jax.lax.stop_gradient(jnp.minimum(residual, 0))
@@ -194,9 +222,9 @@ class FamilyTasks(Tasks):
     identity: Array
     family: Family = dataclasses.field(metadata={"static": True})
 
-    _shared_fields = ("covariance", "family")
+    unordered_fields = ("covariance", "family")
 
-    def _labels(self, key: PRNGKeyArray, xs: Float[Array, "points d"]) -> Float[Array, "T points"]:
+    def labels(self, key: PRNGKeyArray, xs: Float[Array, "points d"]) -> Float[Array, "T points"]:
         return jax.vmap(lambda task: family_labels(self.family, jax.random.fold_in(key, task), xs))(self.identity)
 
 
@@ -214,7 +242,7 @@ def family_tasks(
     """
     num_tasks, dims = checks.whole_number("num_tasks", num_tasks), checks.whole_number("dims", dims)
     shared = shared_fields(covariance, noise_std, (num_tasks, dims), jnp.float32)
-    return FamilyTasks(identity=jnp.arange(num_tasks), family=family, **shared)
+    return FamilyTasks(identity=checks.on_device(np.arange(num_tasks)), family=family, **shared)
 
 
 def sample_inputs(key: PRNGKeyArray, covariance: Float[Array, "d d"], *shape: int) -> Float[Array, "... d"]:
@@ -227,8 +255,15 @@ def sample_examples(
 ) -> tuple[Float[Array, "points d"], Float[Array, " points"]]:
     """Draws one prompt of the first task alone, as in pretraining. Inputs past `live_dims` are 0."""
     input_key, task_key, noise_key = jax.random.split(key, 3)
-    xs = sample_inputs(input_key, tasks.covariance, points)
+    xs = tasks.inputs(input_key, jnp.zeros(points, jnp.int32))
     if live_dims is not None:
         xs = jnp.where(jnp.arange(tasks.dims) < live_dims, xs, 0)
     noise = tasks.noise_std[0] * jax.random.normal(noise_key, (points,), xs.dtype)
-    return xs, tasks._labels(task_key, xs)[0] + noise
+    return xs, tasks.labels(task_key, xs)[0] + noise
+
+
+def require_solvable(tasks: Any) -> Tasks:
+    """Refuses tasks that break what every closed form assumes."""
+    if require_tasks(tasks).has_own_probes or tasks.loss != SquaredLoss():
+        raise InputError("Closed forms need tasks that share their inputs and the squared loss. Use evaluate.")
+    return tasks

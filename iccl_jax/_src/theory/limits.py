@@ -11,10 +11,9 @@ from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import matmul
 from iccl_jax._src.base.pytrees import pytree
-from iccl_jax._src.predictors.one_layer import one_layer
 from iccl_jax._src.tasks.tasks import LinearTasks, Tasks, require_tasks
 from iccl_jax._src.theory.results import Risk
-from iccl_jax._src.theory.risk import whiten
+from iccl_jax._src.theory.risk import Pretraining, checked_pretraining, whiten
 from iccl_jax._src.theory.token_weights import TokenWeights, checked_counts
 
 
@@ -48,10 +47,15 @@ def best_token_weights(
         query: `own`, which sees the tasks up to its own, or `final`, which sees all.
         train_covariance: The inputs' covariance in pretraining.
     """
-    whitened = whiten(tasks, train_length, train_covariance)
+    pretraining = checked_pretraining(tasks, train_length, train_covariance)
     counts = checked_counts(num_examples, len(tasks), tasks.covariance.dtype)
-    seen = jnp.ones((len(tasks), len(tasks)), counts.dtype)
-    seen = jnp.tril(seen) if checks.one_of("query", query, ("own", "final")) == "own" else seen
+    return _best_token_weights(tasks, pretraining, counts, checks.one_of("query", query, ("own", "final")))
+
+
+@jax.jit(static_argnames="query")
+def _best_token_weights(tasks: Tasks, pretraining: Pretraining, counts: Array, query: str) -> BestWeights:
+    whitened, seen = whiten(tasks, pretraining), jnp.ones((len(tasks), len(tasks)), counts.dtype)
+    seen = jnp.tril(seen) if query == "own" else seen
     gram, reach = matmul(whitened.learned, whitened.learned.T), matmul(whitened.best, whitened.learned.T)
     if whitened.task_covariance is not None and whitened.random_gram is not None:
         gram += whitened.task_covariance * whitened.random_gram[0, 0]
@@ -78,5 +82,11 @@ def final_error_floor(tasks: Tasks) -> Array:
     """
     if not isinstance(require_tasks(tasks), LinearTasks):
         raise InputError("tasks must be linear: a learner can get below the error of other tasks' best linear fit.")
-    parts = one_layer(train_length=1).mean_final_error(tasks, 0)
-    return parts.irreducible + parts.spread
+    # Pretraining plays no part in either term.
+    return _floor(tasks, checked_pretraining(tasks, 1, None))
+
+
+@jax.jit
+def _floor(tasks: Tasks, pretraining: Pretraining) -> Array:
+    whitened = whiten(tasks, pretraining)
+    return whitened.irreducible.mean() + whitened.spread()

@@ -39,7 +39,7 @@ def errors_over_examples(
     forgetting = u**2 * jnp.maximum(drift, 0) + u * rest * lost**2 / t * seen_variance + m * final**2 * unseen_variance
 
     def final_error(m: Array) -> Array:
-        blocks = token_weights.Blocks(jnp.full(count, m, dtype), jnp.zeros((), dtype))
+        blocks = token_weights.Blocks.checked(m, count, dtype)
         return whitened.risk(token_weights.at_final_query(blocks)).total
 
     by_task = jax.vmap(final_error)(examples)

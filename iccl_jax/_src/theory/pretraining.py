@@ -1,5 +1,6 @@
 """The population loss of one linear attention layer in pretraining (Li et al. 2026, Theorem A.2)."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -21,7 +22,12 @@ def population_loss(w: Numeric, v: Numeric, covariance: Numeric, *, train_length
     """
     values, scores = checks.layer_matrices(w=w, v=v)
     cov = checks.symmetric_matrix("covariance", covariance, len(values) - 1, values.dtype)
-    inverse_length = 1 / checks.checked_train_length(train_length, values.dtype)
+    return _population_loss(values, scores, cov, checks.checked_train_length(train_length, values.dtype))
+
+
+@jax.jit
+def _population_loss(values: Array, scores: Array, cov: Array, length: Array) -> Array:
+    inverse_length = 1 / length
     p, k, big_q, q = values[-1, :-1], values[-1, -1], scores[:-1, :-1], scores[-1, :-1]
 
     def inner(first: Array, second: Array) -> Array:

@@ -10,6 +10,7 @@ from iccl_jax._src.base.pytrees import pytree
 
 
 class _ByTask:
+    @jax.jit
     def mean(self) -> Self:
         """Averages every part over the tasks."""
         return jax.tree.map(lambda part: part.mean(axis=-1), self)
@@ -103,6 +104,7 @@ class SequenceErrors(_ByTask):
     final_error: Float[Array, "... T"]
 
 
+@jax.jit
 def difference(first: Risk, second: Risk) -> RiskDifference:
     variance, bias = first.variance - second.variance, first.bias - second.bias
     return RiskDifference(variance, bias, variance + bias)

@@ -6,7 +6,7 @@ For the prediction x' Gamma^-1 sum_i omega_i x_i y_i, with p_s and q_s the sums 
 """
 
 import dataclasses
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +18,39 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import einsum, matmul
 from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.tasks.prior import PriorTasks
-from iccl_jax._src.tasks.tasks import Tasks, require_tasks
+from iccl_jax._src.tasks.tasks import Tasks, require_solvable
 from iccl_jax._src.theory.results import Forgetting, Risk
 from iccl_jax._src.theory.token_weights import TokenWeights
+
+
+class Pretraining(NamedTuple):
+    """The checked covariance, prompt length and label noise that a layer was pretrained with."""
+
+    covariance: Float[Array, "d d"]
+    length: Float[Array, ""]
+    noise_std: Float[Array, ""]
+
+
+def _pretraining(covariance: Array, length: Numeric, noise_std: Numeric) -> Pretraining:
+    noise = checks.non_negative("train_noise_std", noise_std, dtype=covariance.dtype)
+    return Pretraining(covariance, checks.checked_train_length(length, covariance.dtype), noise)
+
+
+def checked_pretraining(
+    tasks: Tasks, train_length: Numeric, train_covariance: Numeric | None, train_noise_std: Numeric = 0.0
+) -> Pretraining:
+    """Without `train_covariance`, pretraining had the tasks' own."""
+    covariance = require_solvable(tasks).covariance
+    if train_covariance is not None:
+        covariance = checks.symmetric_matrix("train_covariance", train_covariance, tasks.dims, covariance.dtype)
+    return _pretraining(covariance, train_length, train_noise_std)
+
+
+@jax.jit
+def _gamma(pretraining: Pretraining) -> Float[Array, "d d"]:
+    covariance, length, noise = pretraining
+    identity = jnp.eye(len(covariance), dtype=covariance.dtype)
+    return covariance + (covariance + (jnp.trace(covariance) + noise**2) * identity) / length
 
 
 def regularized_covariance(
@@ -40,10 +70,7 @@ def regularized_covariance(
         2.0
     """
     covariance = checks.symmetric_matrix("train_covariance", train_covariance, None)
-    length = checks.checked_train_length(train_length, covariance.dtype)
-    noise = checks.non_negative("train_noise_std", train_noise_std, dtype=covariance.dtype)
-    identity = jnp.eye(len(covariance), dtype=covariance.dtype)
-    return covariance + (covariance + (jnp.trace(covariance) + noise**2) * identity) / length
+    return _gamma(_pretraining(covariance, train_length, train_noise_std))
 
 
 @pytree
@@ -89,6 +116,11 @@ class Whitened:
         variance = jnp.broadcast_to(matmul(weights.squares, self.variance), bias.shape)
         return Risk(self.irreducible, variance, bias, self.irreducible + variance + bias)
 
+    def spread(self) -> Float[Array, ""]:
+        """Returns the tasks' mean squared distance from their centre."""
+        deviations = jnp.eye(len(self.best), dtype=self.best.dtype) - 1 / len(self.best)
+        return self.squared_distance(jnp.zeros_like(deviations), deviations).mean()
+
     def forgetting(self, change: TokenWeights) -> Forgetting:
         """Returns the mean square of the prediction that a difference of token weights gives."""
         none = jnp.zeros_like(change.sums)
@@ -99,34 +131,20 @@ class Whitened:
         return Forgetting(variance, intra_task, mean_part - intra_task, variance + mean_part)
 
 
-def preconditioned(
-    tasks: Tasks, train_length: Numeric, train_covariance: Numeric | None, train_noise_std: Numeric = 0.0
-) -> tuple[Float[Array, "d d"], Float[Array, "d d"]]:
+def preconditioned(tasks: Tasks, pretraining: Pretraining) -> tuple[Float[Array, "d d"], Float[Array, "d d"]]:
     """Returns the covariance's Cholesky factor C, and Gamma^-1 C."""
-    covariance = tasks.covariance
-    if train_covariance is not None:
-        train_covariance = checks.symmetric_matrix("train_covariance", train_covariance, tasks.dims, covariance.dtype)
-    gamma = regularized_covariance(
-        covariance if train_covariance is None else train_covariance,
-        train_length=train_length,
-        train_noise_std=train_noise_std,
-    )
     # Cholesky and solves, because gradients through an eigendecomposition fail at repeated eigenvalues.
-    factor = jnp.linalg.cholesky(covariance)
-    return factor, jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(gamma), True), factor)
+    factor = jnp.linalg.cholesky(tasks.covariance)
+    return factor, jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(_gamma(pretraining)), True), factor)
 
 
-def whiten(
-    tasks: Tasks, train_length: Numeric, train_covariance: Numeric | None, train_noise_std: Numeric = 0.0
-) -> Whitened:
-    weights, covariance = require_tasks(tasks)._linear_part(), tasks.covariance
-    factor, filtered = preconditioned(tasks, train_length, train_covariance, train_noise_std)
+def whiten(tasks: Tasks, pretraining: Pretraining) -> Whitened:
+    weights, covariance = tasks.linear_part(), tasks.covariance
+    factor, filtered = preconditioned(tasks, pretraining)
     metric, to_learned = matmul(filtered, filtered.T), matmul(covariance, filtered)
     noise = tasks.noise_std**2
-    variance = tasks._spread(metric) + noise * jnp.sum(metric * covariance)
-    whitened = Whitened(
-        matmul(weights, to_learned), matmul(weights, factor), variance, tasks._nonlinear_error() + noise
-    )
+    variance = tasks.product_spread(metric) + noise * jnp.sum(metric * covariance)
+    whitened = Whitened(matmul(weights, to_learned), matmul(weights, factor), variance, tasks.nonlinear_error() + noise)
     if not isinstance(tasks, PriorTasks):
         return whitened
     maps = jnp.stack([to_learned, to_learned - factor])
@@ -155,7 +173,7 @@ def risk(
         >>> risk(linear_tasks([[1.0]]), [1.0], [1 / 4], train_length=float("inf")).total.item()  # 4 examples
         0.5
     """
-    whitened = whiten(tasks, train_length, train_covariance)
+    pretraining = checked_pretraining(tasks, train_length, train_covariance)
     dtype, count = tasks.covariance.dtype, len(tasks)
     weights = (
         checks.checked("sums", sums, dtype=dtype),
@@ -164,4 +182,9 @@ def risk(
     if weights[0].shape not in ((count,), (count, count)) or weights[1].shape != weights[0].shape:
         shapes = f"{weights[0].shape} and {weights[1].shape}"
         raise InputError(f"sums and squares must both have shape {(count, count)} or {(count,)}, but have {shapes}.")
-    return whitened.risk(TokenWeights(*map(jnp.atleast_2d, weights)))
+    return _risk_of_weights(tasks, pretraining, *weights)
+
+
+@jax.jit
+def _risk_of_weights(tasks: Tasks, pretraining: Pretraining, sums: Array, squares: Array) -> Risk:
+    return whiten(tasks, pretraining).risk(TokenWeights(jnp.atleast_2d(sums), jnp.atleast_2d(squares)))

@@ -14,7 +14,7 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import matmul
 from iccl_jax._src.tasks.tasks import LinearTasks, Tasks, require_tasks
 from iccl_jax._src.theory.results import SequenceErrors
-from iccl_jax._src.theory.risk import preconditioned
+from iccl_jax._src.theory.risk import Pretraining, checked_pretraining, preconditioned
 from iccl_jax._src.theory.token_weights import checked_counts
 
 
@@ -42,10 +42,18 @@ def sample_errors(
     """
     if type(require_tasks(tasks)) is not LinearTasks:
         raise InputError("tasks must come from linear_tasks: only their sums can be drawn exactly.")
-    dtype, shape = tasks.covariance.dtype, (checks.whole_number("num_samples", num_samples), len(tasks))
-    counts = checked_counts(num_examples, len(tasks), dtype)
-    factor, filtered = preconditioned(tasks, train_length, train_covariance)
-    weights, noise = matmul(tasks._linear_part(), factor), tasks.noise_std
+    counts = checked_counts(num_examples, len(tasks), tasks.covariance.dtype)
+    pretraining = checked_pretraining(tasks, train_length, train_covariance)
+    return _sample(key, tasks, counts, pretraining, checks.whole_number("num_samples", num_samples))
+
+
+@jax.jit(static_argnames="num_samples")
+def _sample(
+    key: PRNGKeyArray, tasks: Tasks, counts: Array, pretraining: Pretraining, num_samples: int
+) -> SequenceErrors:
+    dtype, shape = counts.dtype, (num_samples, len(tasks))
+    factor, filtered = preconditioned(tasks, pretraining)
+    weights, noise = matmul(tasks.linear_part(), factor), tasks.noise_std
     power = jnp.sum(weights**2, axis=1) + noise**2
     probe_key, normal_key, square_key = jax.random.split(key, 3)
     probes = jax.random.normal(probe_key, (shape[0], tasks.dims), dtype)

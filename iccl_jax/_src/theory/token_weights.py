@@ -4,8 +4,9 @@ A query at position n gives the key at position i the weight g^(n - i) / Z_n, wh
 Every distance is summed from block lengths, never subtracted from positions, which would cost float32 its digits.
 """
 
+import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jaxtyping import Array, Float
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.pytrees import pytree
 
 # Stands in for infinitely many examples: its reciprocal vanishes beside 1 in float64, and its square fits float32.
 _UNBOUNDED = 2.0**60
@@ -27,9 +29,14 @@ class TokenWeights(NamedTuple):
     squares: Float[Array, "queries T"]
 
 
-def checked_counts(num_examples: Numeric, num_tasks: int, dtype: Any) -> Float[Array, " T"]:
+def _bounded_counts(num_examples: Numeric, dtype: Any) -> Array:
     counts = checks.checked("num_examples", num_examples, "at least 0", lambda m: m >= 0, dtype=dtype)
-    return checks.per_task("num_examples", jnp.where(counts > _UNBOUNDED, _UNBOUNDED, counts), num_tasks)
+    xp = checks.array_module(counts)
+    return checks.on_device(xp.where(xp.asarray(counts) > _UNBOUNDED, _UNBOUNDED, counts).astype(dtype))
+
+
+def checked_counts(num_examples: Numeric, num_tasks: int, dtype: Any) -> Float[Array, " T"]:
+    return checks.per_task("num_examples", _bounded_counts(num_examples, dtype), num_tasks)
 
 
 def checked_decay(decay: Numeric, dtype: Any = None) -> Array:
@@ -39,7 +46,9 @@ def checked_decay(decay: Numeric, dtype: Any = None) -> Array:
 def log_decay(decay: Numeric, dtype: Any) -> Array:
     # A concrete decay takes its logarithm in float64: rounding 0.999999 to float32 first would move it by 1%.
     value = checked_decay(decay, dtype)
-    return jnp.log(value) if checks.is_traced(decay) else jnp.asarray(np.log(np.asarray(decay, float)), dtype)
+    return (
+        jnp.log(value) if checks.is_traced(decay) else checks.on_device(np.log(np.asarray(decay, float)).astype(dtype))
+    )
 
 
 def scaled_expm1(count: Array, rate: Array) -> Array:
@@ -50,72 +59,109 @@ def scaled_expm1(count: Array, rate: Array) -> Array:
     return jnp.where(near, count * series, jnp.expm1(exponent) / jnp.where(near, -1, rate))
 
 
-def geometric_sum(count: Array, rate: Array) -> Array:
-    """Returns Z = (1 - g^count) / (1 - g), where rate = log g. The count may be fractional."""
-    return scaled_expm1(count, rate) / scaled_expm1(jnp.ones_like(rate), rate)
-
-
-def _weights(counts: Array, distance: Array, position: Array, rate: Array) -> TokenWeights:
-    """The weights of blocks whose last example lies `distance` before a query at `position`."""
-    nearest = jnp.exp(distance * rate) / geometric_sum(position, rate)
-    return TokenWeights(nearest * geometric_sum(counts, rate), nearest * geometric_sum(counts, 2 * rate) * nearest)
-
-
 def _later(blocks: Array) -> Array:
     """Sums what follows each entry of the last axis."""
     shifted = jnp.concatenate([blocks[..., 1:], jnp.zeros_like(blocks[..., :1])], axis=-1)
     return jax.lax.cumsum(shifted, axis=blocks.ndim - 1, reverse=True)
 
 
-class Blocks(NamedTuple):
-    """A prompt: each task's examples, the logarithm of the decay, and what becomes of past queries."""
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class Blocks:
+    """A prompt: each task's examples, the decay, and what becomes of past queries.
+
+    Attributes:
+        counts: Each task's examples, in units of which one point is `point`.
+        point: 1, or 1 / M where all tasks share an M. Their shares of the prompt then depend on M through this one
+            number. Otherwise the derivative by a large M would be a difference of terms a million times its size.
+        rate: The logarithm of the decay; None without one.
+    """
 
     counts: Float[Array, " T"]
-    rate: Array
-    past_queries: str = "zero"
+    point: Float[Array, ""]
+    rate: Float[Array, ""] | None
+    past_queries: str = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def checked(
+        cls, num_examples: Numeric, num_tasks: int, dtype: Any, past_queries: str = "zero", decay: Numeric = 1.0
+    ) -> Self:
+        counts = _bounded_counts(num_examples, dtype)
+        is_undecayed = not checks.is_traced(decay) and np.ndim(decay) == 0 and decay == 1
+        rate = None if is_undecayed else log_decay(decay, dtype)
+        xp = checks.array_module(counts, rate)
+        unit, relative = xp.ones((), dtype), counts
+        if counts.ndim == 0:
+            # A decay that fades within one block sets a scale of its own, and M is then no natural unit.
+            m = xp.asarray(counts)
+            is_unit = (m > 1) & (True if rate is None else m * xp.asarray(rate) > -1)
+            unit, relative = xp.where(is_unit, m, 1), xp.where(is_unit, 1, m)
+        return cls(checks.per_task("num_examples", relative, num_tasks), checks.on_device(1 / unit), rate, past_queries)
 
     @property
-    def stays(self) -> int:
-        return int(self.past_queries != "dropped")
+    def query(self) -> Array:
+        """The length of a past query."""
+        return self.point * int(self.past_queries != "dropped")
+
+    @property
+    def zero_query(self) -> Array:
+        """The length of a past query that has the label 0."""
+        return self.point * int(self.past_queries == "zero")
 
     @property
     def labelled(self) -> Float[Array, " T"]:
         """Each block's labelled points, once its query is past."""
-        return self.counts + int(self.past_queries == "labelled")
+        return self.counts + self.point * int(self.past_queries == "labelled")
 
     @property
     def lengths(self) -> Float[Array, " T"]:
-        return self.counts + self.stays
+        return self.counts + self.query
+
+    def faded(self, distance: Array) -> Array:
+        """Returns g^distance."""
+        return jnp.ones_like(distance) if self.rate is None else jnp.exp(distance * (self.rate / self.point))
+
+    def mass(self, length: Array, power: int = 1) -> Array:
+        """Returns Z, the sum of g^(power k) over the last `length` points, which may be fractional."""
+        if self.rate is None:
+            return length
+        rate = power * self.rate
+        return scaled_expm1(length, rate / self.point) / scaled_expm1(jnp.ones_like(rate), rate)
+
+    def weights(self, counts: Array, distance: Array, position: Array) -> TokenWeights:
+        """Returns the weights of blocks whose last example lies `distance` before a query at `position`."""
+        nearest = self.faded(distance) / self.mass(position)
+        return TokenWeights(nearest * self.mass(counts), nearest * self.mass(counts, 2) * nearest * self.point)
 
 
 def at_own_query(blocks: Blocks) -> TokenWeights:
     own = jnp.eye(len(blocks.counts), dtype=blocks.counts.dtype)
     past = jnp.tril(jnp.ones_like(own), -1)
     lengths = past * blocks.lengths[None] + own * blocks.counts[None]
-    distance = _later(lengths) + past * int(blocks.past_queries == "zero") + 1
+    distance = _later(lengths) + past * blocks.zero_query + blocks.point
     labelled = past * blocks.labelled[None] + own * blocks.counts[None]
-    return _weights(labelled, distance, lengths.sum(axis=1, keepdims=True) + 1, blocks.rate)
+    return blocks.weights(labelled, distance, lengths.sum(axis=1, keepdims=True) + blocks.point)
 
 
 def at_final_query(blocks: Blocks) -> TokenWeights:
-    distance = _later(blocks.lengths[None]) + int(blocks.past_queries == "zero") + 1
-    return _weights(blocks.labelled[None], distance, blocks.lengths.sum() + 1, blocks.rate)
+    distance = _later(blocks.lengths[None]) + blocks.zero_query + blocks.point
+    return blocks.weights(blocks.labelled[None], distance, blocks.lengths.sum() + blocks.point)
 
 
 def alone(blocks: Blocks) -> TokenWeights:
     """The weights when each task is the only one in its prompt."""
-    weights = _weights(blocks.counts, jnp.ones_like(blocks.counts), blocks.counts + 1, blocks.rate)
+    weights = blocks.weights(blocks.counts, blocks.point, blocks.counts + blocks.point)
     return TokenWeights(jnp.diag(weights.sums), jnp.diag(weights.squares))
 
 
 def change(blocks: Blocks) -> TokenWeights:
     """The final query's weights minus those of each task's own query, token by token."""
     own, final = at_own_query(blocks), at_final_query(blocks)
-    steps, total = _later(blocks.lengths) + blocks.stays, geometric_sum(blocks.lengths.sum() + 1, blocks.rate)
+    steps, total = _later(blocks.lengths) + blocks.query, blocks.mass(blocks.lengths.sum() + blocks.point)
     # What task t's query saw shrinks by the share of attention that the points after it take.
-    lost = (geometric_sum(steps, blocks.rate) / total)[:, None]
+    lost = (blocks.mass(steps) / total)[:, None]
     # With its true label, that query is itself a point that only the final query sees.
-    new = jnp.diag(jnp.exp(steps * blocks.rate) / total * int(blocks.past_queries == "labelled"))
+    new = jnp.diag(blocks.faded(steps) / total * blocks.point * int(blocks.past_queries == "labelled"))
     seen = jnp.tri(len(blocks.counts), dtype=bool)
     return TokenWeights(
         jnp.where(seen, new - lost * own.sums, final.sums),
@@ -128,9 +174,8 @@ def after_any_of(
 ) -> tuple[TokenWeights, TokenWeights]:
     """`at_own_query` and `change` without decay, where only the set of earlier tasks matters. Both are 0-1 masks."""
     seen = earlier * blocks.labelled[None] + own * blocks.counts[None]
-    weight = 1 / (jnp.sum(earlier * blocks.lengths[None] + own * blocks.counts[None], axis=1, keepdims=True) + 1)
-    final, unseen = 1 / (blocks.lengths.sum() + 1), blocks.labelled[None] - seen
-    shift = final - weight
-    return TokenWeights(seen * weight, seen * weight**2), TokenWeights(
-        seen * shift + unseen * final, seen * shift**2 + unseen * final**2
-    )
+    before = jnp.sum(earlier * blocks.lengths[None] + own * blocks.counts[None], axis=1, keepdims=True)
+    weight, final = 1 / (before + blocks.point), 1 / (blocks.lengths.sum() + blocks.point)
+    shift, unseen = final - weight, blocks.labelled[None] - seen
+    at_own = TokenWeights(seen * weight, seen * weight**2 * blocks.point)
+    return at_own, TokenWeights(seen * shift + unseen * final, (seen * shift**2 + unseen * final**2) * blocks.point)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from iccl_jax._src.base import checks
@@ -57,27 +58,38 @@ class Prior(NamedTuple):
     shared: Array
     own: Array
     noise: Array
-    dims: int
+    dims: Array
 
 
 def checked_prior(mean: Numeric, task_std: Numeric, noise_std: Numeric) -> Prior:
-    vector, spread, noise = checked_spreads(mean, task_std, noise_std)
-    return Prior(jnp.sum(vector**2), len(vector) * spread**2, noise**2, len(vector))
+    return _prior(*checked_spreads(mean, task_std, noise_std))
 
 
-def checked_parameters(alpha: Numeric, kappa: Numeric, prior: Prior) -> list[Array]:
+@jax.jit
+def _prior(mean: Array, task_std: Array, noise_std: Array) -> Prior:
+    return Prior(jnp.sum(mean**2), len(mean) * task_std**2, noise_std**2, jnp.asarray(len(mean), mean.dtype))
+
+
+def checked_parameters(alpha: Numeric, kappa: Numeric, prior: Prior) -> tuple[Array, Array]:
     pair = [checks.checked(name, value, dtype=prior.own.dtype) for name, value in (("alpha", alpha), ("kappa", kappa))]
     try:
-        return jnp.broadcast_arrays(*pair)
+        np.broadcast_shapes(pair[0].shape, pair[1].shape)
     except ValueError as error:
         raise InputError(
             f"alpha and kappa must broadcast, but have shapes {pair[0].shape} and {pair[1].shape}."
         ) from error
+    return pair[0], pair[1]
 
 
-def _inflation(prior: Prior, train_length: Numeric) -> tuple[Array, Array]:
+def _checked_setting(
+    mean: Numeric, task_std: Numeric, noise_std: Numeric, train_length: Numeric
+) -> tuple[Prior, Array]:
+    prior = checked_prior(mean, task_std, noise_std)
+    return prior, checks.checked_train_length(train_length, prior.own.dtype)
+
+
+def _inflation(prior: Prior, length: Array) -> tuple[Array, Array]:
     """Returns c, and d nu / n."""
-    length = checks.checked_train_length(train_length, prior.own.dtype)
     return 1 + (prior.dims + 1) / length, prior.dims * prior.noise / length
 
 
@@ -96,9 +108,9 @@ class _Modes(NamedTuple):
     along_slow: Float[Array, " 2"]
 
 
-def _modes(prior: Prior, train_length: Numeric) -> _Modes:
+def _modes(prior: Prior, length: Array) -> _Modes:
     # H = [[a, a], [a, a + e]] and b = (m, m + s). Every difference that would cancel is written as a ratio.
-    (m, s, *_), (c, noise) = prior, _inflation(prior, train_length)
+    (m, s, *_), (c, noise) = prior, _inflation(prior, length)
     a, e = c * m, c * s + noise
     gap = jnp.where(a + e == 0, 0, jnp.hypot(2 * a, jnp.where(a + e == 0, 1, e)))
     g = (gap + e) / 2
@@ -126,9 +138,13 @@ def losses(
         >>> losses(0.0, 0.0, [2.0], 1.0, train_length=20).train.item()
         5.0
     """
-    prior = checked_prior(mean, task_std, noise_std)
-    (m, s, nu, _), (c, noise) = prior, _inflation(prior, train_length)
-    alpha, kappa = checked_parameters(alpha, kappa, prior)
+    prior, length = _checked_setting(mean, task_std, noise_std, train_length)
+    return _losses(*checked_parameters(alpha, kappa, prior), prior, length)
+
+
+@jax.jit
+def _losses(alpha: Array, kappa: Array, prior: Prior, length: Array) -> Losses:
+    (m, s, nu, _), (c, noise) = prior, _inflation(prior, length)
     both = alpha + kappa
     shared = m * (both + 1) ** 2 + (c - 1) * (m * both**2 + s * kappa**2) + noise * kappa**2 + nu
     return Losses(shared + s * (kappa + 1) ** 2, shared + s * (kappa**2 + 1))
@@ -145,8 +161,13 @@ def flow(
         >>> round(flow(0.114, [2.0, 0, 0, 0, 0], 0.6, train_length=20).alpha.item(), 3)
         -0.27
     """
-    modes = _modes(checked_prior(mean, task_std, noise_std), train_length)
-    time = checks.checked("time", time, "at least 0", lambda t: t >= 0, dtype=modes.fast.dtype)
+    prior, length = _checked_setting(mean, task_std, noise_std, train_length)
+    return _flow(checks.checked("time", time, "at least 0", lambda t: t >= 0, dtype=length.dtype), prior, length)
+
+
+@jax.jit
+def _flow(time: Array, prior: Prior, length: Array) -> Parameters:
+    modes = _modes(prior, length)
 
     def covered(rate: Array) -> Array:
         elapsed = scaled_expm1(2 * jnp.where(jnp.isinf(time), 0, time), -rate)
@@ -158,8 +179,12 @@ def flow(
 
 def minimizers(mean: Numeric, task_std: Numeric, *, train_length: Numeric, noise_std: Numeric = 0.0) -> Minimizers:
     """Returns the minimisers of both losses. Without noise they are (0, -1/c) and (-1/c, 0)."""
-    prior = checked_prior(mean, task_std, noise_std)
-    c, noise = _inflation(prior, train_length)
+    return _minimizers(*_checked_setting(mean, task_std, noise_std, train_length))
+
+
+@jax.jit
+def _minimizers(prior: Prior, length: Array) -> Minimizers:
+    c, noise = _inflation(prior, length)
     both, stiffness = jnp.where(prior.shared == 0, 0, -1 / c), c * prior.own + noise
     kappa = jnp.where(stiffness == 0, both / 2, -_ratio(prior.own, stiffness))
     shifted = jnp.where(stiffness == 0, both / 2, 0 * stiffness)
@@ -170,8 +195,12 @@ def minimizers(mean: Numeric, task_std: Numeric, *, train_length: Numeric, noise
 
 def peak_time(mean: Numeric, task_std: Numeric, *, train_length: Numeric, noise_std: Numeric = 0.0) -> Array:
     """Returns the time at which the flow's |alpha| peaks, or infinity if it never turns back."""
-    prior = checked_prior(mean, task_std, noise_std)
-    modes = _modes(prior, train_length)
+    return _peak_time(*_checked_setting(mean, task_std, noise_std, train_length))
+
+
+@jax.jit
+def _peak_time(prior: Prior, length: Array) -> Array:
+    modes = _modes(prior, length)
     never = modes.along_slow[0] >= 0
     return jnp.where(
         never, jnp.inf, _ratio(jnp.log1p(prior.shared / jnp.where(never, 1, -modes.along_slow[0])), 2 * modes.gap)
@@ -183,12 +212,12 @@ def best_test_time(mean: Numeric, task_std: Numeric, *, train_length: Numeric, n
 
     It is infinity if no finite time is as good as the limit, and 0 if the loss only rises, as it does at `mean = 0`.
     """
-    prior = checked_prior(mean, task_std, noise_std)
-    return _best_test_time(prior.shared, prior.own, _modes(prior, train_length))
+    return _best_test_time(*_checked_setting(mean, task_std, noise_std, train_length))
 
 
 @jax.jit
-def _best_test_time(m: Array, s: Array, modes: _Modes) -> Array:
+def _best_test_time(prior: Prior, length: Array) -> Array:
+    m, s, modes = prior.shared, prior.own, _modes(prior, length)
     pulls = s * modes.along_fast[1], s * modes.along_slow[1]
     sizes = jnp.sum(modes.along_fast**2), jnp.sum(modes.along_slow**2)
 

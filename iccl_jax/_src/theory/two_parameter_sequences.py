@@ -1,5 +1,6 @@
 """The two-parameter model of Lee (2025) on the task sequences of Li et al. (2026)."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -7,8 +8,8 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.theory import token_weights
 from iccl_jax._src.theory.results import SequenceErrors
-from iccl_jax._src.theory.token_weights import TokenWeights
-from iccl_jax._src.theory.two_parameter import checked_parameters, checked_prior
+from iccl_jax._src.theory.token_weights import Blocks, TokenWeights
+from iccl_jax._src.theory.two_parameter import Prior, checked_parameters, checked_prior
 
 
 def sequence_errors(
@@ -28,10 +29,15 @@ def sequence_errors(
     Each field has the shape of `alpha` and `kappa`, and then one value a task.
     """
     prior = checked_prior(mean, task_std, noise_std)
-    (m, s, nu, d), dtype = prior, prior.own.dtype
-    alpha, kappa = (value[..., None] for value in checked_parameters(alpha, kappa, prior))
-    counts = token_weights.checked_counts(num_examples, checks.whole_number("num_tasks", num_tasks, most=10_000), dtype)
-    blocks, earlier = token_weights.Blocks(counts, jnp.zeros((), dtype)), jnp.arange(num_tasks, dtype=dtype)
+    blocks = Blocks.checked(num_examples, checks.whole_number("num_tasks", num_tasks, most=10_000), prior.own.dtype)
+    return _sequence_errors(*checked_parameters(alpha, kappa, prior), prior, blocks)
+
+
+@jax.jit
+def _sequence_errors(alpha: Array, kappa: Array, prior: Prior, blocks: Blocks) -> SequenceErrors:
+    (m, s, nu, d), dtype, num_tasks = prior, prior.own.dtype, len(blocks.counts)
+    alpha, kappa = jnp.broadcast_arrays(alpha[..., None], kappa[..., None])
+    earlier = jnp.arange(num_tasks, dtype=dtype)
 
     def mean_square(weights: TokenWeights, queries: Array, query_squares: Array, own: Array, target: float) -> Array:
         """`queries` and `query_squares` sum the past queries' weights, and `own` is the weight of the query itself."""
@@ -44,7 +50,7 @@ def sequence_errors(
         unlabelled = m * alpha**2 * ((d + 1) * query_squares + 2 * (d + 2) * own**2)
         return shared + specific + examples + unlabelled + target * nu
 
-    own, final = 1 / jnp.cumsum(counts + 1), 1 / (jnp.sum(counts + 1) + 1)
+    own, final = blocks.point / jnp.cumsum(blocks.lengths), blocks.point / (blocks.lengths.sum() + blocks.point)
     shift, later = final - own, num_tasks - earlier
     return SequenceErrors(
         mean_square(token_weights.at_own_query(blocks), earlier * own, earlier * own**2, own, 1),

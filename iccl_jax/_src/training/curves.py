@@ -6,6 +6,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
+from iccl_jax._src.base.statistics import Moments
 from iccl_jax._src.report import style
 from iccl_jax._src.storage import logs
 
@@ -18,7 +19,7 @@ def binned_loss(run: Path, bins: int = _MAX_BINS) -> xr.Dataset:
     groups = log.groupby(np.arange(len(log)) // max(1, -(-len(log) // bins)))
     columns = {
         "loss": groups["loss"].mean(),
-        "loss_se": groups["loss"].sem(),
+        "loss_se": groups["loss"].agg(lambda losses: float(Moments.of(losses).standard_error)),
         "live_dims": groups["live_dims"].mean(),
         "points": groups["points"].mean(),
     }

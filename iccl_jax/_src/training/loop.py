@@ -5,7 +5,6 @@ import dataclasses
 import math
 import os
 import signal
-import threading
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,11 +17,12 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.extras import optional_module
 from iccl_jax._src.base.keys import Stream, seeded_key
 from iccl_jax._src.base.progress import note, progress
+from iccl_jax._src.base.signals import Interrupted, deferred_signals
 from iccl_jax._src.learners.gpt2 import GPT2
 from iccl_jax._src.learners.interface import fingerprint
 from iccl_jax._src.networks.gpt2 import abstract_params
 from iccl_jax._src.report.style import save_figure
-from iccl_jax._src.storage import checkpoints, files
+from iccl_jax._src.storage import checkpoints, files, logs
 from iccl_jax._src.storage.checkpoints import Checkpoint
 from iccl_jax._src.storage.models import load_model
 from iccl_jax._src.training.curves import training_curves, training_figure
@@ -30,30 +30,10 @@ from iccl_jax._src.training.monitor import Monitor
 from iccl_jax._src.training.recipes import Recipe, make_recipe, make_stepper
 from iccl_jax._src.training.run_folder import Recording, claimed_run, prune
 from iccl_jax._src.training.settings import TrainSettings
-from iccl_jax._src.training.step import State
+from iccl_jax._src.training.step import State, choose_precision
 
 # Losses are read, and signals heeded, only this often, so that the devices need not wait for the host.
 _STEPS_PER_READ = 10
-
-
-class Interrupted(KeyboardInterrupt):
-    """A signal stopped the run, after its state was saved."""
-
-    def __init__(self, message: str, signal_number: int) -> None:
-        super().__init__(message)
-        self.signal_number = signal_number
-
-
-@contextlib.contextmanager
-def _deferred_signals() -> Iterator[list[int]]:
-    """Yields a list that collects Ctrl-C and SIGTERM, instead of letting them end the process."""
-    received: list[int] = []
-    with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                previous = signal.signal(number, lambda number, _: received.append(number))
-                stack.callback(signal.signal, number, signal.SIG_DFL if previous is None else previous)
-        yield received
 
 
 def _replicated(tree: Any) -> Any:
@@ -93,7 +73,7 @@ def _save(folder: Path, state: State, step: int, trained_points: int, *, keep: b
     checkpoints.save(Checkpoint(folder, step), trees, trained_points=trained_points, keep=keep)
     with devices.together():
         if devices.is_lead_host():
-            prune(folder, finished=finished)
+            prune(folder)
 
 
 def _run_steps(settings: Any, recording: Recording, monitor: Monitor, first_step: int, signals: list[int]) -> None:
@@ -132,6 +112,18 @@ def _run_steps(settings: Any, recording: Recording, monitor: Monitor, first_step
             raise Interrupted(message, signals[0] if signals else signal.SIGTERM)
 
 
+def _complete(folder: Path, settings: Any, *, was_trained: bool) -> None:
+    """Draws the figure. For a run that was finished before, it makes only what is missing."""
+    if not (folder / logs.EVALUATION.name).exists():
+        logs.EVALUATION.rewind(folder, 0)
+        Monitor(folder, settings.tasks(), settings.seed).log_evaluation(settings.steps, load_model(folder))
+    if was_trained or not (folder / "training.png").exists():
+        try:
+            save_figure(training_figure(training_curves(folder)), folder / "training", formats=("png",))
+        except logs.UnreadableLogError as error:
+            note(f"{error} So training.png cannot be drawn.")
+
+
 def trajectories(
     settings: TrainSettings, seeds: Sequence[int], steps: Collection[int]
 ) -> Iterator[tuple[int, int, GPT2]]:
@@ -160,13 +152,15 @@ def train(out: str | os.PathLike, settings: TrainSettings, recording: Recording 
         settings: The tasks, the model and the recipe. `family` may be your own function `(key, xs) -> ys`.
         recording: How often to save and to evaluate.
     """
-    folder, recording = Path(out).expanduser(), recording or Recording()
+    folder, recording = files.local_path(out), recording or Recording()
     resolved: Any = settings.resolved()
     stored = resolved.to_json()
     if resolved.init_from is not None:
         stored["init_from_weights"] = fingerprint(load_model(resolved.init_from), resolved.dims)
     writer = optional_module("tensorboardX", "tensorboard").SummaryWriter if recording.tensorboard else None
-    with claimed_run(folder, stored), contextlib.ExitStack() as stack:
+    precision = choose_precision(resolved.precision, resolved.recipe, resolved.architecture, jax.local_devices()[0])
+    with claimed_run(folder, stored, precision.dtype) as begun_in, contextlib.ExitStack() as stack:
+        resolved = dataclasses.replace(resolved, precision=begun_in)
         step = max(checkpoints.saved_steps(folder), default=0)
         if step:
             note(f"Resuming {folder} after step {step}." if step < resolved.steps else f"{folder} is already trained.")
@@ -175,9 +169,9 @@ def train(out: str | os.PathLike, settings: TrainSettings, recording: Recording 
             if writer and devices.is_lead_host():
                 with files.writing_to(folder / "tensorboard"):
                     events = stack.enter_context(writer(str(folder / "tensorboard"), purge_step=step + 1))
-            with _deferred_signals() as signals:
+            with deferred_signals() as signals:
                 _run_steps(resolved, recording, Monitor(folder, resolved.tasks(), resolved.seed, events), step, signals)
         with devices.together():
             if devices.is_lead_host():
-                save_figure(training_figure(training_curves(folder)), folder / "training", formats=("png",))
+                _complete(folder, resolved, was_trained=step < resolved.steps)
         return load_model(folder)

@@ -1,16 +1,16 @@
 """What a run shows of itself: held-out errors, the two logs, and TensorBoard events."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from iccl_jax._src.base.keys import Stream, seeded_key
+from iccl_jax._src.base.statistics import Moments
+from iccl_jax._src.evaluation.monte_carlo import monte_carlo
 from iccl_jax._src.learners.gpt2 import GPT2
 from iccl_jax._src.storage import files, logs
 from iccl_jax._src.tasks.tasks import Tasks
@@ -19,13 +19,10 @@ from iccl_jax._src.training.step import sample_batch
 _BATCHES, _BATCH_SIZE = 32, 16
 
 
-@functools.partial(jax.jit, static_argnames="points")
-def _held_out_errors(model: GPT2, key: PRNGKeyArray, tasks: Tasks, points: int) -> Array:
-    def errors(batch: Array) -> Array:
-        xs, ys = sample_batch(key, tasks, batch, _BATCH_SIZE, points, tasks.dims)
-        return (model(xs, ys) - ys) ** 2
-
-    return jax.lax.map(errors, np.arange(_BATCHES)).reshape(-1, points)
+@jax.jit
+def _held_out_errors(model: GPT2, key: PRNGKeyArray, tasks: Tasks, batch: int) -> Array:
+    xs, ys = sample_batch(key, tasks, batch, _BATCH_SIZE, model.trained_points, tasks.dims)
+    return tasks.loss(model(xs, ys), ys)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,10 +39,14 @@ class Monitor:
     def log_evaluation(self, step: int, model: GPT2) -> None:
         """Logs the error on the same held-out prompts each time, with all dimensions live and at full length."""
         points, dims = model.trained_points, model.dims
-        errors = np.asarray(
-            _held_out_errors(model, seeded_key(self.seed, Stream.EVALUATION), self.tasks, points), float
-        )
-        means, standard_errors = errors.mean(axis=0), errors.std(axis=0, ddof=1) / np.sqrt(len(errors))
+        key, moments = seeded_key(self.seed, Stream.EVALUATION), Moments()
+
+        def measure(first: int) -> dict[str, Array]:
+            return {f"The model of step {step}": _held_out_errors(model, key, self.tasks, first // _BATCH_SIZE)}
+
+        for errors in monte_carlo(measure, num_prompts=_BATCHES * _BATCH_SIZE, size=_BATCH_SIZE):
+            moments = moments.add(errors[:, 0])
+        means, standard_errors = moments.mean, moments.standard_error
         counts = sorted({count for count in (dims // 2, dims, 2 * dims, 5 * dims, points - 1) if count < points})
         logs.EVALUATION.append(self.folder, [(step, count, means[count], standard_errors[count]) for count in counts])
         self._add_events([(f"error/after_{count}_examples", means[count], step) for count in counts])

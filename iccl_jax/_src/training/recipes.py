@@ -12,8 +12,9 @@ import optax
 
 from iccl_jax._src.base.keys import Stream
 from iccl_jax._src.networks.gpt2 import Architecture, Params, abstract_params
+from iccl_jax._src.tasks.losses import LOSSES
 from iccl_jax._src.training.curriculum import FIRST_DIMS, Curriculum, FastCurriculum, GargCurriculum
-from iccl_jax._src.training.step import Stepper, choose_arithmetic
+from iccl_jax._src.training.step import Stepper, choose_precision
 
 _WRITES_TO_STREAM = ("attention_out", "mlp_out")
 _WARMUP_STEPS = 50
@@ -104,7 +105,12 @@ def make_recipe(settings: Any) -> Recipe:
 
 
 def make_stepper(settings: Any, recipe: Recipe) -> Stepper:
-    arithmetic = choose_arithmetic(settings.precision, settings.recipe, settings.architecture, jax.local_devices()[0])
+    precision = choose_precision(settings.precision, settings.recipe, settings.architecture, jax.local_devices()[0])
     return Stepper(
-        settings.architecture, arithmetic, recipe.optimizer, settings.batch_size, recipe.spread_over, settings.loss
+        settings.architecture,
+        precision,
+        recipe.optimizer,
+        settings.batch_size,
+        recipe.spread_over,
+        LOSSES[settings.loss],
     )

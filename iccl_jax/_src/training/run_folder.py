@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from iccl_jax._src.base import checks, devices
+from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.progress import note
-from iccl_jax._src.base.settings import setting
+from iccl_jax._src.base.settings import from_json, setting
 from iccl_jax._src.storage import checkpoints, files, logs
 from iccl_jax._src.storage.checkpoints import Checkpoint
+from iccl_jax._src.training.settings import StoredTrainSettings
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,38 +34,55 @@ class Recording:
 
 
 @contextlib.contextmanager
-def claimed_run(folder: Path, settings: dict[str, Any]) -> Iterator[None]:
-    """Locks a new run's folder or the same run's, and leaves it at its last good checkpoint."""
+def claimed_run(folder: Path, settings: dict[str, Any], precision: str) -> Iterator[str]:
+    """Locks a new run's folder or the same run's, and leaves it at its last good checkpoint.
+
+    Yields the precision that the run began with. For a new run that is `precision`, to which `auto` was resolved.
+    """
     with contextlib.ExitStack() as stack:
         with devices.together():
             if devices.is_lead_host():
                 manifest = stack.enter_context(files.owned_folder(folder, "train"))
                 if manifest is None:
-                    files.write_manifest(folder, "train", settings)
+                    files.write_manifest(folder, "train", settings, computed_in=precision)
                 else:
-                    files.require_same_settings(folder, manifest["settings"], settings)
+                    _require_same_run(folder, manifest, from_json(StoredTrainSettings, settings))
                 step = _last_good_step(folder)
-                logs.LOSS.rewind(folder, step)
-                logs.EVALUATION.rewind(folder, step)
-        yield
+                if step < settings["steps"]:
+                    logs.LOSS.rewind(folder, step)
+                    logs.EVALUATION.rewind(folder, step)
+        yield files.read_manifest(folder, "train").get("computed_in", precision)
+
+
+def _require_same_run(folder: Path, manifest: dict[str, Any], wanted: StoredTrainSettings) -> None:
+    planned = files.stored_settings(folder, manifest, StoredTrainSettings).steps or 0
+    is_longer = files.changed_settings(folder, manifest, wanted).keys() == {"steps"} and (wanted.steps or 0) > planned
+    if is_longer:
+        first = "" if planned in checkpoints.saved_steps(folder) else f" Finish it with --steps={planned} first."
+        raise InputError(
+            f"{folder} was begun with {planned} steps, which fix its learning rate's schedule.{first} To train it "
+            f"further, start a run from its weights: --init_from={folder}, with another --out."
+        )
+    files.require_same_settings(folder, manifest, wanted)
 
 
 def _last_good_step(folder: Path) -> int:
-    for step in reversed(checkpoints.saved_steps(folder)):
+    steps = checkpoints.saved_steps(folder)
+    while steps:
+        latest = Checkpoint(folder, steps.pop())
         try:
-            checkpoints.verified_record(Checkpoint(folder, step))
+            checkpoints.verified_record(latest)
         except checkpoints.DamagedCheckpointError as error:
-            note(
-                f"{error} It is now {checkpoints.set_aside(Checkpoint(folder, step)).name}; the run goes back past it."
-            )
+            then = f"goes back to step {steps[-1]}" if steps else "has no other, and starts again from step 0"
+            note(f"{error} It is now {checkpoints.set_aside(latest).name}; the run {then}.")
         else:
-            return step
+            return latest.step
     return 0
 
 
-def prune(folder: Path, *, finished: bool) -> None:
-    """Removes passing checkpoints. Until the end one spare stays, in case the latest gets damaged."""
-    for step in checkpoints.saved_steps(folder)[: -1 if finished else -2]:
+def prune(folder: Path) -> None:
+    """Removes passing checkpoints. One spare always stays, in case the latest gets damaged."""
+    for step in checkpoints.saved_steps(folder)[:-2]:
         checkpoint = Checkpoint(folder, step)
         if not checkpoints.is_kept(checkpoint):
             checkpoints.remove(checkpoint)

@@ -12,9 +12,9 @@ from iccl_jax._src.base.settings import as_json, setting
 from iccl_jax._src.networks.gpt2 import Architecture
 from iccl_jax._src.storage.models import load_model
 from iccl_jax._src.tasks.distribution import TaskDistribution
+from iccl_jax._src.tasks.losses import LOSSES
 from iccl_jax._src.tasks.switching import SwitchingFamily
 from iccl_jax._src.tasks.tasks import Tasks, sample_examples
-from iccl_jax._src.training.step import LOSSES
 
 SIZES = {"tiny": {"layers": 3, "heads": 2, "width": 64}, "standard": {"layers": 12, "heads": 8, "width": 256}}
 _LIMITS = {"dims": 4096, "points": 16384, "positions": 16384, "layers": 256, "heads": 256, "width": 16384}
@@ -109,3 +109,11 @@ class TrainSettings(TaskDistribution):
         # A function cannot be stored, but a few of its labels tell on resuming whether it is the same one.
         labels = np.asarray(sample_examples(jax.random.key(0), self.tasks(), 8)[1])
         return as_json(dataclasses.replace(self, family="custom")) | {"family_labels": [f"{y:.3g}" for y in labels]}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StoredTrainSettings(TrainSettings):
+    """All that must be the same when a run resumes: its settings, and what stands for those that cannot be stored."""
+
+    family_labels: tuple[str, ...] | None = None
+    init_from_weights: str | None = None

@@ -11,15 +11,13 @@ import optax
 from jaxtyping import Array, PRNGKeyArray
 
 from iccl_jax._src.base import devices
-from iccl_jax._src.networks import gpt2 as architecture
-from iccl_jax._src.networks.gpt2 import Architecture, Arithmetic, Params
+from iccl_jax._src.networks import gpt2
+from iccl_jax._src.networks.gpt2 import Architecture, Params, Precision
+from iccl_jax._src.tasks.losses import Loss, SquaredLoss
 from iccl_jax._src.tasks.tasks import Tasks, sample_examples
 
 # A CPU pays for a large scratch buffer's pages at every call, so it takes a batch in parts of this many points.
 _CPU_MICROBATCH_POINTS = 400
-
-# Huber's loss is scaled to equal the square up to an error of 0.3, past which it grows only linearly.
-LOSSES = {"squared": jnp.square, "huber": lambda error: 2 * optax.huber_loss(error, delta=0.3)}
 
 
 class State(NamedTuple):
@@ -27,7 +25,7 @@ class State(NamedTuple):
     optimizer: optax.OptState
 
 
-def choose_arithmetic(precision: str, recipe: str, shape: Architecture, device: Any) -> Arithmetic:
+def choose_precision(precision: str, recipe: str, shape: Architecture, device: Any) -> Precision:
     """Returns bfloat16 and cuDNN's attention where they are wanted and `device` has them."""
     is_ampere_or_later = (
         device.platform == "gpu" and "cuda" in device.client.platform_version and float(device.compute_capability) >= 8
@@ -35,7 +33,7 @@ def choose_arithmetic(precision: str, recipe: str, shape: Architecture, device: 
     if precision == "auto":
         precision = "bfloat16" if recipe == "fast" and (is_ampere_or_later or device.platform == "tpu") else "float32"
     head_size = shape.width // shape.heads
-    return Arithmetic(
+    return Precision(
         precision, precision == "bfloat16" and is_ampere_or_later and head_size % 8 == 0 and head_size <= 128
     )
 
@@ -53,11 +51,11 @@ class Stepper:
     """What stays fixed over a run's steps."""
 
     shape: Architecture
-    arithmetic: Arithmetic
+    precision: Precision
     optimizer: optax.GradientTransformation
     batch_size: int
     spread_over: int = 0
-    loss: str = "squared"
+    loss: Loss = dataclasses.field(default_factory=SquaredLoss)
 
     def _starts(self, key: PRNGKeyArray, step: int, points: int) -> Array | None:
         """Moves half of the prompts to random positions within `spread_over` points, where they are shorter."""
@@ -81,9 +79,10 @@ class Stepper:
         counted = jnp.arange(ys.shape[1]) < points
 
         def share_of_loss(params: Params, xs: Array, ys: Array, starts: Array | None) -> Array:
-            predictions = architecture.predict(params, xs, ys, self.shape, self.arithmetic, starts)
+            predictions = gpt2.predict(params, xs, ys, self.shape, self.precision, starts)
             chex.assert_equal_shape([predictions, ys])
-            return jnp.sum(LOSSES[self.loss](jnp.where(counted[None], predictions - ys, 0))) / points / self.batch_size
+            losses = self.loss(jnp.where(counted[None], predictions, ys), ys)
+            return jnp.sum(losses) / points / self.batch_size
 
         def accumulate(total: Any, microbatch: tuple[Array, ...]) -> tuple[Any, None]:
             return optax.tree.add(total, jax.value_and_grad(share_of_loss)(params, *microbatch)), None
@@ -99,7 +98,10 @@ class Stepper:
     ) -> tuple[State, Array]:
         """Returns the next state, and the loss of the one given."""
         xs, ys = sample_batch(key, tasks, step, self.batch_size, padded_points, live_dims)
-        loss, gradient = self.loss_and_gradient(state.params, xs, ys, points, self._starts(key, step, padded_points))
-        updates, optimizer = self.optimizer.update(gradient, state.optimizer, state.params)
+        starts = self._starts(key, step, padded_points)
+        # Left at the default, a GPU would multiply float32 as TF32, and a TPU as bfloat16.
+        with jax.default_matmul_precision("highest" if self.precision.dtype == "float32" else None):
+            loss, gradient = self.loss_and_gradient(state.params, xs, ys, points, starts)
+            updates, optimizer = self.optimizer.update(gradient, state.optimizer, state.params)
         result = State(optax.apply_updates(state.params, updates), optimizer), loss
         return jax.lax.with_sharding_constraint(result, devices.sharding())

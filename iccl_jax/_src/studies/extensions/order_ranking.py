@@ -1,46 +1,52 @@
 """How well each predictor ranks all orders of four tasks, as a trained model really does on them."""
 
+import dataclasses
 import functools
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Mapping
 
 import numpy as np
 import xarray as xr
 from scipy import stats
 
+from iccl_jax._src.base.pytrees import digest
+from iccl_jax._src.base.statistics import standard_error
 from iccl_jax._src.evaluation.calibration import calibrate
 from iccl_jax._src.evaluation.evaluate import evaluate
 from iccl_jax._src.evaluation.geometries import rotated
 from iccl_jax._src.evaluation.ranking import DIMS, MODELS, NOISE
+from iccl_jax._src.harness.study import Context, Study, made_with
+from iccl_jax._src.predictors.kernel import Kernel
 from iccl_jax._src.predictors.least_squares import pooled_least_squares
 from iccl_jax._src.predictors.one_layer import one_layer
 from iccl_jax._src.report import claims, style
 from iccl_jax._src.report.page import Table, with_error
-from iccl_jax._src.report.results import summarized
-from iccl_jax._src.report.study import Study
-from iccl_jax._src.storage.models import open_model
-from iccl_jax._src.studies.li2026.setup import Bench, along
-from iccl_jax._src.tasks.orders import Orders
+from iccl_jax._src.report.results import along, summarized
+from iccl_jax._src.storage.models import load_model, open_model
 from iccl_jax._src.tasks.tasks import linear_tasks
 
 
-class _Case(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Case:
     model: str
     degrees: tuple[float, ...] | None
     examples: tuple[int, ...]
+    num_prompts: int = 512
+    calibration_prompts: int = 4096
 
 
-_CASES = {
+_FULL = {
     "Single-task model, M = 20, 8, 8, 8": _Case(MODELS["single_task"], None, (20, 8, 8, 8)),
     "Sequence model, 0, 20, 160 and 180 degrees": _Case(MODELS["task_sequences"], (0, 20, 160, 180), (9,) * 4),
     "Single-task model, M = 9": _Case(MODELS["single_task"], None, (9,) * 4),
 }
 _PREDICTORS = ("one_layer", "pooled_least_squares", "kernel")
-_PROMPTS = 512
+_TINY = {"Two tasks": _Case(MODELS["single_task"], (0, 20), (7, 7), num_prompts=32, calibration_prompts=256)}
 
 
 def _measure(case: _Case, seed: int) -> xr.Dataset:
     generator, stored, counts = np.random.default_rng(seed), open_model(case.model), np.array(case.examples)
-    weights = generator.normal(size=(4, DIMS))
+    weights = generator.normal(size=(len(counts), DIMS))
     if case.degrees:
         turns = np.radians(case.degrees)
         weights = rotated(generator, np.pad(np.stack([np.cos(turns), np.sin(turns)], axis=1), ((0, 0), (0, DIMS - 2))))
@@ -48,22 +54,30 @@ def _measure(case: _Case, seed: int) -> xr.Dataset:
     layer = one_layer(train_length=stored.train_length, train_noise_std=NOISE, past_queries="labelled")
 
     @functools.cache
-    def kernel(examples: tuple[int, ...]) -> Any:
+    def kernel(examples: tuple[int, ...]) -> Kernel:
         # A kernel holds for one layout, so each place of the long task needs its own.
         return calibrate(
-            stored.model, dims=DIMS, num_tasks=4, num_examples=examples, noise_std=NOISE, seed=seed, num_prompts=4096
+            stored.model,
+            dims=DIMS,
+            num_tasks=len(counts),
+            num_examples=examples,
+            noise_std=NOISE,
+            seed=seed,
+            num_prompts=case.calibration_prompts,
         )
 
-    orders, measured, predicted = Orders(4).between(0, 24), [], []
+    orders, measured, predicted = np.array(list(itertools.permutations(range(len(counts))))), [], []
     for order in orders:
-        options = {
-            "past_queries": "labelled",
-            "num_prompts": _PROMPTS,
-            "num_probes": 8,
-            "transfer": False,
-            "seed": seed,
-        }
-        found = evaluate({"": stored.model}, tasks[order], counts[order], **options)  # type: ignore[arg-type]
+        found = evaluate(
+            {case.model: stored.model},
+            tasks[order],
+            counts[order],
+            past_queries="labelled",
+            num_prompts=case.num_prompts,
+            num_probes=8,
+            transfer=False,
+            seed=seed,
+        )
         measured.append(found.replicates.generalization.sum(["learner", "position"]).values)
         predictors = (layer, pooled_least_squares(), kernel(tuple(counts[order].tolist())))
         predicted.append([float(one.generalization(tasks[order], counts[order]).total.sum()) for one in predictors])
@@ -73,8 +87,9 @@ def _measure(case: _Case, seed: int) -> xr.Dataset:
     )
 
 
-def _run(bench: Bench) -> xr.Dataset:
-    return along("case", list(_CASES), (_measure(case, bench.settings.seed) for case in _CASES.values()))
+def _run(context: Context, design: Mapping[str, _Case] = _FULL) -> xr.Dataset:
+    dataset = along("case", list(design), (_measure(case, context.settings.seed) for case in design.values()))
+    return made_with(dataset, design, {case.model: digest(load_model(case.model).params) for case in design.values()})
 
 
 def _above_mean(costs: xr.DataArray) -> xr.DataArray:
@@ -82,12 +97,15 @@ def _above_mean(costs: xr.DataArray) -> xr.DataArray:
     return 100 * (costs - costs.mean("order")) / costs.mean()
 
 
-def _draw(dataset: xr.Dataset, axes: Any) -> None:
+def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     for panel, case in zip(axes[0], dataset.case.values, strict=True):
         part = dataset.sel(case=case).sortby("measured")
         ranks = np.arange(1, part.sizes["order"] + 1)
         paired = _above_mean(part.measured_replicates)
-        error, look = stats.sem(paired, axis=paired.get_axis_num("replicate")), style.Look("Measured", style.RED, "_")
+        error, look = (
+            standard_error(paired, axis=paired.get_axis_num("replicate")),
+            style.Look("Measured", style.RED, "_"),
+        )
         for name in _PREDICTORS:
             style.draw(panel, ranks, _above_mean(part.predicted.sel(predictor=name)), None, style.look(name))
         style.draw(panel, ranks, paired.mean("replicate"), error, look, joined=True)
@@ -111,7 +129,7 @@ def _rows(part: xr.Dataset) -> list[list[str]]:
                 style.look(name).label,
                 f"{stats.spearmanr(predicted, part.measured).statistic:.2f}",
                 f"{np.sqrt(2 * agreement / (1 + agreement)):.2f}",
-                with_error(regret.mean(), stats.sem(regret), 1),
+                with_error(regret.mean(), standard_error(regret), 1),
             ]
         )
     return rows
@@ -127,8 +145,8 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
 STUDY = Study(
     name="order_ranking",
     title="Does a predictor pick the right order?",
-    caption=f"All orders of four tasks of equal norm at d = 5, each measured on the same {_PROMPTS} prompts with true "
-    "labels. A cost is the summed generalization. The rank correlation is Spearman's. Its ceiling is "
+    caption=f"All orders of four tasks of equal norm at d = 5, each measured on the same {_Case.num_prompts} prompts "
+    "with true labels. A cost is the summed generalization. The rank correlation is Spearman's. Its ceiling is "
     "sqrt(2r / (1 + r)), for the correlation r between two halves of the measurement.",
     run=_run,
     draw=_draw,
@@ -136,4 +154,5 @@ STUDY = Study(
     tables=_tables,
     flags=("seed",),
     is_recorded=True,
+    trial=functools.partial(_run, design=_TINY),
 )

@@ -1,50 +1,70 @@
 """Three predictors against every shipped model of linear tasks."""
 
+import dataclasses
 import functools
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import xarray as xr
 
 from iccl_jax._src.base.keys import Stream, seeded_key
+from iccl_jax._src.base.metrics import RISKS
+from iccl_jax._src.base.pytrees import digest
+from iccl_jax._src.base.statistics import REPLICATES
 from iccl_jax._src.evaluation.calibration import calibrate, errors_on, predicted_errors
-from iccl_jax._src.evaluation.evaluate import REPLICATES
 from iccl_jax._src.evaluation.geometries import held_out_geometries, rotated
-from iccl_jax._src.predictors.kernel import KERNEL_METRICS
+from iccl_jax._src.harness.study import Context, Study, made_with
 from iccl_jax._src.predictors.least_squares import pooled_least_squares
 from iccl_jax._src.predictors.one_layer import one_layer
 from iccl_jax._src.report import claims, style
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
 from iccl_jax._src.report.page import Table
-from iccl_jax._src.report.results import summarized
-from iccl_jax._src.report.study import Study
-from iccl_jax._src.storage.models import open_model
-from iccl_jax._src.studies.li2026.setup import Bench, along
+from iccl_jax._src.report.results import along, summarized
+from iccl_jax._src.storage.models import load_model, open_model
 from iccl_jax._src.tasks.prompts import sequence_layout
 
-_LAYOUTS = {"iccl:linear": (5, 19), "iccl:single-task-d5": (4, 9), "iccl:task-sequences-d5": (4, 9)}
+
+@dataclasses.dataclass(frozen=True)
+class _Case:
+    """A model, its layout, the prompts of its calibration, and those for each geometry that it is tested on."""
+
+    model: str
+    num_tasks: int
+    num_examples: int
+    calibration_prompts: int
+    repeats: int
+
+
+_FULL = (
+    _Case("iccl:linear", 5, 19, 8192, 512),
+    _Case("iccl:single-task-d5", 4, 9, 8192, 2048),
+    _Case("iccl:task-sequences-d5", 4, 9, 8192, 2048),
+)
+_TINY = (_Case("iccl:single-task-d5", 2, 7, 256, 32),)
 _NAMES = {
     "one_layer": "The one-layer theory",
     "one_layer_fitted": "The one-layer theory at its best-fitting N",
     "pooled_least_squares": "The least-squares theory",
     "kernel": "The calibrated kernel",
 }
-_REPEATS = {5: 2048, 20: 512}
 
 
-def _compare(name: str, seed: int) -> xr.Dataset:
-    stored, (count, examples) = open_model(name), _LAYOUTS[name]
-    model, noise, generator = (
-        stored.model,
-        stored.distribution.noise_std or 0.0,
-        np.random.default_rng([seed, int(Stream.TASKS)]),
+def _compare(case: _Case, seed: int) -> xr.Dataset:
+    stored, count, examples = open_model(case.model), case.num_tasks, case.num_examples
+    model, dims, noise = stored.model, stored.dims, stored.measured_on.noise_std or 0.0
+    kernel = calibrate(
+        model,
+        dims=dims,
+        num_tasks=count,
+        num_examples=examples,
+        noise_std=noise,
+        seed=seed,
+        num_prompts=case.calibration_prompts,
     )
-    kernel = calibrate(model, dims=model.dims, num_tasks=count, num_examples=examples, noise_std=noise, seed=seed)
-    weights = model.dims**0.5 * held_out_geometries(generator, count, model.dims)
-    layout, turned = (
-        sequence_layout(count, examples, past_queries="labelled"),
-        rotated(generator, np.broadcast_to(weights, (_REPEATS[model.dims], *weights.shape))),
-    )
+    generator = np.random.default_rng([seed, int(Stream.TASKS)])
+    weights = dims**0.5 * held_out_geometries(generator, count, dims)
+    turned = rotated(generator, np.broadcast_to(weights, (case.repeats, *weights.shape)))
+    layout = sequence_layout(count, examples, past_queries="labelled")
     samples = errors_on(model, turned, key=seeded_key(seed, Stream.EVALUATION), noise_std=noise, layout=layout)
     layer = functools.partial(one_layer, train_noise_std=noise, past_queries="labelled")
     lengths = np.append(np.geomspace(1, 1000, 61), np.inf)
@@ -54,22 +74,22 @@ def _compare(name: str, seed: int) -> xr.Dataset:
     ]
     fitted = lengths[np.argmin(gaps)]
     predictors = [layer(train_length=stored.train_length), layer(train_length=fitted), pooled_least_squares(), kernel]
-    dims = ("geometry", "metric", "position")
+    axes = ("geometry", "metric", "position")
     coords = {
-        "metric": list(KERNEL_METRICS),
+        "metric": list(RISKS),
         "position": np.arange(count),
         "predictor": list(_NAMES),
         "case": [miss.geometries for miss in kernel.misses],
     }
     measured = xr.Dataset(
-        {"measured": (("replicate", *dims), samples.reshape(REPLICATES, -1, *samples.shape[1:]).mean(axis=1))}, coords
+        {"measured": (("replicate", *axes), samples.reshape(REPLICATES, -1, *samples.shape[1:]).mean(axis=1))}, coords
     )
     return (
         summarized(measured)
         .assign_coords(coords)
         .assign(
             predicted=(
-                ("predictor", *dims),
+                ("predictor", *axes),
                 np.stack([predicted_errors(one, weights, noise, examples) for one in predictors]),
             ),
             train_length=stored.train_length,
@@ -80,12 +100,14 @@ def _compare(name: str, seed: int) -> xr.Dataset:
     )
 
 
-def _run(bench: Bench) -> xr.Dataset:
-    return along("learner", list(_LAYOUTS), (_compare(name, bench.settings.seed) for name in _LAYOUTS))
+def _run(context: Context, design: Sequence[_Case] = _FULL) -> xr.Dataset:
+    names = [case.model for case in design]
+    dataset = along("learner", names, (_compare(case, context.settings.seed) for case in design))
+    return made_with(dataset, design, {name: digest(load_model(name).params) for name in names})
 
 
-def _draw(dataset: xr.Dataset, axes: Any) -> None:
-    for row, metric in zip(axes, KERNEL_METRICS, strict=True):
+def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
+    for row, metric in zip(axes, RISKS, strict=True):
         for panel, name in zip(row, dataset.learner.values, strict=True):
             part = dataset.sel(learner=name, metric=metric)
             diagonal = np.linspace(float(part.measured.min()), float(part.measured.max()))
@@ -124,7 +146,7 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
             OUR_SOURCE,
         ).judge(name, contrasts, **miss)
         for predictor, text in _NAMES.items()
-        for name in _LAYOUTS
+        for name in dataset.learner.values
         for contrasts, miss in [_within(dataset, name, predictor)]
     ]
 
@@ -134,8 +156,8 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
         [
             f"{style.look(predictor).label}",
             *(
-                "; ".join(f"{_within(dataset, name, predictor, metric)[1]['miss']:.1%}" for metric in KERNEL_METRICS)
-                for name in _LAYOUTS
+                "; ".join(f"{_within(dataset, name, predictor, metric)[1]['miss']:.1%}" for metric in RISKS)
+                for name in dataset.learner.values
             ),
         ]
         for predictor in _NAMES
@@ -162,16 +184,20 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
     return [
         Table(
             "Sum |predicted - measured| / sum measured: generalization; final error",
-            ["Predictor", *_LAYOUTS],
+            ["Predictor", *dataset.learner.values],
             [*misses, lengths],
         ),
-        Table("Each kernel's own check: its miss (and what sampling alone would give)", ["Case", *_LAYOUTS], own),
+        Table(
+            "Each kernel's own check: its miss (and what sampling alone would give)",
+            ["Case", *dataset.learner.values],
+            own,
+        ),
     ]
 
 
 def _finding(dataset: xr.Dataset) -> str:
     def span(predictor: str) -> str:
-        misses = [_within(dataset, name, predictor)[1]["miss"] for name in _LAYOUTS]
+        misses = [_within(dataset, name, predictor)[1]["miss"] for name in dataset.learner.values]
         return f"{min(misses):.0%} to {max(misses):.0%}"
 
     return (
@@ -189,10 +215,11 @@ STUDY = Study(
     "very measurements.",
     run=_run,
     draw=_draw,
-    panels=lambda dataset: (len(KERNEL_METRICS), dataset.sizes["learner"]),
+    panels=lambda dataset: (len(RISKS), dataset.sizes["learner"]),
     claims=_claims,
     tables=_tables,
     finding=_finding,
     flags=("seed",),
     is_recorded=True,
+    trial=functools.partial(_run, design=_TINY),
 )

@@ -1,21 +1,18 @@
 """Reminders before the final query, the forgetting curve, and examples in one block against the same spaced out."""
 
-from typing import Any
-
 import jax
 import numpy as np
 import xarray as xr
 from jaxtyping import Array
 
-from iccl_jax._src.evaluation import ranking as setting
+from iccl_jax._src.evaluation import ranking
 from iccl_jax._src.evaluation.schedules import forgetting_curve
+from iccl_jax._src.harness.study import Context, Study
 from iccl_jax._src.predictors.one_layer import one_layer
 from iccl_jax._src.report import plots, style
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
 from iccl_jax._src.report.page import Table, variable_with_error
 from iccl_jax._src.report.results import summarized
-from iccl_jax._src.report.study import Study
-from iccl_jax._src.studies.li2026.setup import Bench
 
 _MOST, _TESTED, _TASKS = 12, 3, 4
 # Every schedule has the same number of blocks and of points, so all share one compilation.
@@ -44,20 +41,19 @@ _SPACING_ALL = Statement("spacing_helps_on_average", "It lowers the final error 
 @jax.jit
 def _theory(schedule: Array, counts: Array) -> Array:
     """Every task's error after every block: tasks with no examples are appended, to be asked about."""
-    tasks = setting.independent_tasks(_TASKS)[jax.numpy.append(schedule, np.arange(_TASKS))]
+    tasks = ranking.independent_tasks(_TASKS)[jax.numpy.append(schedule, np.arange(_TASKS))]
     shown = jax.numpy.pad(counts[None] * np.tri(len(counts)), ((0, 0), (0, _TASKS)))
-    layer = one_layer(train_length=setting.TRAIN_LENGTH, past_queries="dropped")
+    layer = one_layer(train_length=ranking.TRAIN_LENGTH, past_queries="dropped")
     return jax.vmap(lambda counts: layer.final_error(tasks, counts).total[-_TASKS:])(shown)
 
 
-def _run(bench: Bench) -> xr.Dataset:
-    counts = bench.settings.counts | {"num_prompts": 4 * bench.settings.num_prompts}
-    learners = setting.contenders(counts).learners
-    options: dict[str, Any] = bench.settings.counts | {"num_prompts": 2 * bench.settings.num_prompts, "num_probes": 4}
+def _run(context: Context) -> xr.Dataset:
+    learners = ranking.tuned_remedies(ranking.more_prompts(context.settings)).learners
+    options = context.settings.counts | {"num_prompts": 2 * context.settings.num_prompts, "num_probes": 4}
 
     def errors(schedule: list[int], sizes: list[int]) -> xr.DataArray:
         found = forgetting_curve(
-            learners, setting.independent_tasks(_TASKS), schedule, sizes, **options
+            learners, ranking.independent_tasks(_TASKS), schedule, sizes, **options
         ).error_replicates
         exact = found.isel(learner=[0]).assign_coords(learner=["theory"])
         return xr.concat(
@@ -87,7 +83,7 @@ def _run(bench: Bench) -> xr.Dataset:
     return summarized(xr.Dataset(variables))
 
 
-def _draw(dataset: xr.Dataset, axes: Any) -> None:
+def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     titles = {
         "reminded": "The first task, reminded",
         "unseen": "A task never seen",

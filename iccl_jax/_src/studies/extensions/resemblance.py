@@ -1,23 +1,40 @@
 """Does a GPT-2 pass through the one-layer theory on its way to least squares?"""
 
-from typing import Any
+import dataclasses
+import functools
 
 import numpy as np
 import xarray as xr
 
+from iccl_jax._src.base.keys import Stream, derived_seed
+from iccl_jax._src.base.pytrees import digest
 from iccl_jax._src.evaluation.resemblance import FIT_THRESHOLD, NONE_FITS, distances, nearest
+from iccl_jax._src.harness.study import Context, Study, made_with
 from iccl_jax._src.report import claims, style
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
 from iccl_jax._src.report.page import Table
-from iccl_jax._src.report.study import Study
-from iccl_jax._src.studies.li2026.setup import Bench, along
+from iccl_jax._src.report.results import along
 from iccl_jax._src.tasks.prior import prior_tasks
 from iccl_jax._src.training.loop import trajectories
 from iccl_jax._src.training.settings import TrainSettings
 
-_TASKS, _EXAMPLES, _SEEDS = 3, 9, 3
-_STEPS = (30, 60, 100, 140, 190, 250, 350, 500, 800, 1200)
-_TRAINING = TrainSettings(dims=5, points=31, steps=_STEPS[-1], query_key_gain=1.0)
+
+@dataclasses.dataclass(frozen=True)
+class _Design:
+    training: TrainSettings
+    runs: int
+    measured_steps: tuple[int, ...]
+    num_prompts: int
+
+
+_FULL = _Design(
+    TrainSettings(dims=5, points=31, steps=1200, query_key_gain=1.0),
+    runs=3,
+    measured_steps=(30, 60, 100, 140, 190, 250, 350, 500, 800, 1200),
+    num_prompts=512,
+)
+_TINY = _Design(TrainSettings(dims=5, points=31, layers=1, width=8, steps=2, recipe="garg"), 1, (1, 2), 32)
+_TASKS, _EXAMPLES = 3, 9
 _SHOWN = ("attention", "gradient_descent_2", "gradient_descent_4", "ridge", "least_squares")
 _PASSES = Statement(
     "passes_through_one_layer",
@@ -32,19 +49,19 @@ _ENDS = Statement(
 )
 
 
-def _run(bench: Bench) -> xr.Dataset:
-    seeds = [bench.settings.seed ^ index for index in range(_SEEDS)]
-    models = {f"{seed} {step}": model for seed, step, model in trajectories(_TRAINING, seeds, _STEPS)}
+def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
+    seed, steps = context.settings.seed, design.measured_steps
+    seeds = [derived_seed(seed, Stream.RUNS, run) for run in range(design.runs)]
+    models = {f"seed {one}, step {step}": model for one, step, model in trajectories(design.training, seeds, steps)}
     tasks = prior_tasks(np.zeros((_TASKS, 5), np.float32))
-    found = distances(models, tasks, _EXAMPLES, past_queries="labelled", num_prompts=512, seed=bench.settings.seed)
-    runs = (
-        found.sel(model=[f"{seed} {step}" for step in _STEPS]).rename(model="step").assign_coords(step=list(_STEPS))
-        for seed in seeds
-    )
-    return along("run", range(_SEEDS), runs)
+    found = distances(models, tasks, _EXAMPLES, past_queries="labelled", num_prompts=design.num_prompts, seed=seed)
+    names = np.reshape(list(models), (len(seeds), len(steps)))
+    runs = (found.sel(model=own).rename(model="step").assign_coords(step=list(steps)) for own in names)
+    fingerprints = {str(name): digest(models[name].params) for name in names[:, -1]}
+    return made_with(along("run", range(design.runs), runs), design, fingerprints)
 
 
-def _draw(dataset: xr.Dataset, axes: Any) -> None:
+def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     for panel, run in zip(axes[0], dataset.run.values, strict=True):
         for name in _SHOWN:
             curve = dataset.sel(run=run, learner=name)
@@ -105,4 +122,5 @@ STUDY = Study(
     tables=_tables,
     flags=("seed",),
     is_recorded=True,
+    trial=functools.partial(_run, design=_TINY),
 )

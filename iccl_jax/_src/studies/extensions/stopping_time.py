@@ -7,13 +7,12 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Array
 
-from iccl_jax._src.predictors.predictor import METRICS
+from iccl_jax._src.base.metrics import OBJECTIVES
+from iccl_jax._src.harness.study import Context, Study
 from iccl_jax._src.report import plots, style
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
 from iccl_jax._src.report.page import Table
-from iccl_jax._src.report.study import Study
 from iccl_jax._src.studies.lee2025.setup import EXAMPLES, PRIOR, SETTING
-from iccl_jax._src.studies.li2026.setup import Bench
 from iccl_jax._src.theory.two_parameter import flow, peak_time
 from iccl_jax._src.theory.two_parameter_sequences import sequence_errors
 
@@ -43,7 +42,7 @@ def _errors(times: Array, counts: Array) -> Any:
     )(counts)
 
 
-def _run(_: Bench) -> xr.Dataset:
+def _run(_: Context) -> xr.Dataset:
     times = np.geomspace(3e-3, 10, 200)
     variables = {
         name: (("examples", "time"), np.asarray(values))
@@ -56,8 +55,8 @@ def _run(_: Bench) -> xr.Dataset:
     )
 
 
-def _draw(dataset: xr.Dataset, axes: Any) -> None:
-    for panel, metric in zip(axes[0], METRICS, strict=True):
+def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
+    for panel, metric in zip(axes[0], OBJECTIVES, strict=True):
         for index, count in enumerate(dataset.examples.values):
             look = style.look(f"M = {count}", index)
             panel.plot(
@@ -110,7 +109,7 @@ STUDY = Study(
     "the same prior, under Li et al.'s mask. Each curve is a closed form, averaged over the tasks.",
     run=_run,
     draw=_draw,
-    panels=lambda _: (1, len(METRICS)),
+    panels=lambda _: (1, len(OBJECTIVES)),
     claims=_claims,
     tables=_tables,
 )

@@ -8,10 +8,9 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Array
 
+from iccl_jax._src.harness.study import Context, Study
 from iccl_jax._src.report import style
-from iccl_jax._src.report.study import Study
 from iccl_jax._src.studies.lee2025.setup import DIMS, EXAMPLES, MEAN, MEAN_NORM, PRIOR, SETTING, TASK_STD
-from iccl_jax._src.studies.li2026.setup import Bench
 from iccl_jax._src.theory.two_parameter import best_test_time, flow, losses
 
 
@@ -40,7 +39,7 @@ def _arrays(grid: dict[str, Array]) -> dict[str, Array]:
     }
 
 
-def _run(_: Bench) -> xr.Dataset:
+def _run(_: Context) -> xr.Dataset:
     grid = {
         "time": np.append(0, np.geomspace(1e-3, 5, 120)),
         "alpha": np.linspace(-1, 0.2, 41),
@@ -53,7 +52,7 @@ def _run(_: Bench) -> xr.Dataset:
     return xr.Dataset({name: (dims[values.ndim], np.asarray(values)) for name, values in _arrays(grid).items()}, grid)
 
 
-def _draw(dataset: xr.Dataset, axes: Any) -> None:
+def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     least = dataset.isel(time=int(dataset.path_test_loss.argmin("time")))
     for panel, name, color in zip(axes[0], ("train", "test"), (style.RED, style.BLUE), strict=False):
         loss = dataset[f"{name}_loss"]

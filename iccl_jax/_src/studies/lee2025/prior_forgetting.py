@@ -1,6 +1,9 @@
 """Prior forgetting and in-context overfitting (Lee 2025), in three models."""
 
-from collections.abc import Callable, Iterable, Sequence
+import dataclasses
+import functools
+import json
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,24 +13,44 @@ import optax
 import xarray as xr
 from jaxtyping import Array, PRNGKeyArray
 
-from iccl_jax._src.base.keys import Stream, seeded_key
+from iccl_jax._src.base.keys import Stream, derived_seed, seeded_key
+from iccl_jax._src.base.pytrees import digest
 from iccl_jax._src.evaluation.strengths import strengths
+from iccl_jax._src.harness.study import Context, Study, made_with, recorded
 from iccl_jax._src.learners import two_parameter
+from iccl_jax._src.learners.gpt2 import GPT2
 from iccl_jax._src.learners.interface import Learner
 from iccl_jax._src.report import claims, style
 from iccl_jax._src.report.claims import Claim, Statement
-from iccl_jax._src.report.results import summarized
-from iccl_jax._src.report.study import Study, noted, recorded
+from iccl_jax._src.report.exhibit import noted
+from iccl_jax._src.report.results import along, summarized
 from iccl_jax._src.studies.lee2025.setup import DIMS, EXAMPLES, MEAN, PRIOR, SETTING, TASK_STD
-from iccl_jax._src.studies.li2026.setup import Bench, along
 from iccl_jax._src.tasks.noncentral import sample_prompts
 from iccl_jax._src.theory.two_parameter import flow, losses
 from iccl_jax._src.training.layer import descend
 from iccl_jax._src.training.loop import trajectories
 from iccl_jax._src.training.settings import TrainSettings
 
-_SEEDS, _STEPS, _BATCH, _PROMPTS = 6, 800, 64, 512
-_MEASURED = (0, 2, 4, 6, 9, 13, 18, 25, 35, 50, 70, 100, 140, 200, 280, 400, 560, _STEPS)
+
+@dataclasses.dataclass(frozen=True)
+class _Design:
+    """`training` is GPT-2's. All three models are trained up to the last of `measured_steps`."""
+
+    training: TrainSettings
+    runs: int
+    measured_steps: tuple[int, ...]
+    num_prompts: int
+
+
+_STEPS, _BATCH = 800, 64
+_TASKS = TrainSettings(dims=DIMS, points=EXAMPLES + 1, task_mean=tuple(MEAN.tolist()), task_std=TASK_STD)
+_FULL = _Design(
+    dataclasses.replace(_TASKS, steps=_STEPS, query_key_gain=1.0),
+    runs=6,
+    measured_steps=(0, 2, 4, 6, 9, 13, 18, 25, 35, 50, 70, 100, 140, 200, 280, 400, 560, _STEPS),
+    num_prompts=512,
+)
+_TINY = _Design(dataclasses.replace(_TASKS, layers=1, width=8, steps=2, recipe="garg"), 2, (0, 2), 64)
 _FLOW_RATE, _LAYER_RATE, _LAYER_SCALE = 0.002, 0.003, 0.05
 _LOSSES = {
     "train_loss": "good demonstrations (training loss)",
@@ -47,61 +70,75 @@ _STATEMENTS = {
 }
 
 
-def _measured(models: Iterable[tuple[int, int, Learner]], seeds: Sequence[int]) -> xr.Dataset:
-    names = [*_LOSSES, *_STRENGTHS]
+def _measured(runs: Mapping[int, Sequence[Learner]], design: _Design) -> xr.Dataset:
+    """`runs` holds each seed's learner at every measured step."""
     rows = [
-        strengths(model, **PRIOR, num_examples=EXAMPLES, num_prompts=_PROMPTS, seed=seed) for seed, _, model in models
+        [
+            strengths(learner, **PRIOR, num_examples=EXAMPLES, num_prompts=design.num_prompts, seed=seed)
+            for learner in run
+        ]
+        for seed, run in runs.items()
     ]
-    values = np.reshape([[row[name] for row in rows] for name in names], (len(names), len(seeds), len(_MEASURED)))
-    return xr.Dataset(
-        {name: (("replicate", "step"), own) for name, own in zip(names, values, strict=True)}, {"step": list(_MEASURED)}
-    )
+    variables = {
+        name: (("replicate", "step"), [[float(found[name]) for found in row] for row in rows])
+        for name in (*_LOSSES, *_STRENGTHS)
+    }
+    return xr.Dataset(variables, {"step": list(design.measured_steps)})
 
 
 def _linear_model(
-    make: Callable[[Any], Learner], start: Callable[[PRNGKeyArray], Any], rate: float, seeds: Sequence[int]
+    make: Callable[[Array], Learner],
+    start: Callable[[PRNGKeyArray], Array],
+    rate: float,
+    seeds: Sequence[int],
+    design: _Design,
 ) -> xr.Dataset:
-    def loss(parameters: Any, key: PRNGKeyArray) -> Array:
+    def loss(parameters: Array, key: PRNGKeyArray) -> Array:
         xs, ys = sample_prompts(key, **PRIOR, train_length=EXAMPLES, num_prompts=_BATCH)
         return jnp.mean((make(parameters)(xs, ys)[:, -1] - ys[:, -1]) ** 2)
 
     @jax.jit
-    def learners(key: PRNGKeyArray) -> list[Learner]:
+    def path(key: PRNGKeyArray) -> Array:
         start_key, training_key = jax.random.split(key)
-        path = descend(training_key, loss, start(start_key), optax.sgd(rate), _STEPS + 1)[1]
-        return [make(path[step]) for step in _MEASURED]
+        return descend(training_key, loss, start(start_key), optax.sgd(rate), design.measured_steps[-1] + 1)[1]
 
-    return _measured(((seed, 0, one) for seed in seeds for one in learners(seeded_key(seed, Stream.TRAINING))), seeds)
-
-
-def _gpt2(bench: Bench, seeds: Sequence[int]) -> xr.Dataset:
-    if bench.settings.anew:
-        settings = TrainSettings(
-            dims=DIMS,
-            points=EXAMPLES + 1,
-            task_mean=tuple(MEAN.tolist()),
-            task_std=TASK_STD,
-            steps=_STEPS,
-            query_key_gain=1.0,
-        )
-        return _measured(trajectories(settings, seeds, _MEASURED), seeds)
-    log = recorded("prior_forgetting").sel(learner="gpt2_noncentral", drop=True)
-    return xr.Dataset({name: log[f"{name}_replicates"] for name in (*_LOSSES, *_STRENGTHS)})
+    paths = {seed: np.asarray(path(seeded_key(seed, Stream.TRAINING))) for seed in seeds}
+    at_step = jax.jit(make)
+    return _measured({seed: [at_step(paths[seed][step]) for step in design.measured_steps] for seed in seeds}, design)
 
 
-def _run(bench: Bench) -> xr.Dataset:
-    seeds = [bench.settings.seed ^ index for index in range(_SEEDS)]
+def _gpt2(context: Context, seeds: Sequence[int], design: _Design) -> tuple[xr.Dataset, dict[str, str]]:
+    """Returns the measurements, and the fingerprints of the trained models."""
+    if not context.settings.rerun_recorded:
+        log = recorded("prior_forgetting")
+        own = log.sel(learner="gpt2_noncentral", drop=True)
+        curves = xr.Dataset({name: own[f"{name}_replicates"] for name in (*_LOSSES, *_STRENGTHS)})
+        return curves, json.loads(log.attrs.get("fingerprints", "{}"))
+    runs: dict[int, list[GPT2]] = {seed: [] for seed in seeds}
+    for seed, _, model in trajectories(design.training, seeds, design.measured_steps):
+        runs[seed].append(model)
+    return _measured(runs, design), {f"seed {seed}": digest(run[-1].params) for seed, run in runs.items()}
+
+
+def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
+    seeds = [derived_seed(context.settings.seed, Stream.RUNS, run) for run in range(design.runs)]
+    gpt2, fingerprints = _gpt2(context, seeds, design)
     models = {
         "two_parameter": _linear_model(
-            lambda theta: two_parameter.learner(theta[0], theta[1], MEAN), lambda _: jnp.zeros(2), _FLOW_RATE, seeds
+            lambda theta: two_parameter.learner(theta[0], theta[1], MEAN),
+            lambda _: jnp.zeros(2),
+            _FLOW_RATE,
+            seeds,
+            design,
         ),
         "full_layer": _linear_model(
             lambda pair: two_parameter.layer(*pair),
             lambda key: _LAYER_SCALE * jax.random.normal(key, (2, DIMS + 1, DIMS + 1)),
             _LAYER_RATE,
             seeds,
+            design,
         ),
-        "gpt2_noncentral": _gpt2(bench, seeds),
+        "gpt2_noncentral": gpt2,
     }
     steps = np.append(0, np.geomspace(0.5, _STEPS, 100))
     theta = jax.jit(flow)(_FLOW_RATE * steps, **PRIOR, train_length=EXAMPLES)
@@ -111,11 +148,12 @@ def _run(bench: Bench) -> xr.Dataset:
     dataset = dataset.merge(
         xr.Dataset({f"exact_{k}": ("fine_step", np.asarray(v)) for k, v in curves.items()}, {"fine_step": steps})
     )
-    remark = "Recorded: GPT-2's curves come from a shipped log. experiments/prior_forgetting.py makes them anew."
-    return dataset if bench.settings.anew else noted(dataset, remark)
+    dataset = made_with(dataset, design, fingerprints)
+    remark = "Recorded: GPT-2's curves come from a shipped log. experiments/prior_forgetting.py makes them again."
+    return dataset if context.settings.rerun_recorded else noted(dataset, remark)
 
 
-def _draw(dataset: xr.Dataset, axes: Any) -> None:
+def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     for row, names, offset, label in zip(
         axes, (_LOSSES, _STRENGTHS), (0, len(_LOSSES)), ("MSE", "regression coefficient"), strict=True
     ):
@@ -180,11 +218,12 @@ STUDY = Study(
     title="Prior forgetting and in-context overfitting",
     caption=f"Three models trained on tasks that share a mean, at {SETTING}. The linear ones use plain SGD, and the "
     "tiny GPT-2 the fast recipe. Strengths are the coefficients of the prediction on mu . x and w . x. Bars are one "
-    f"standard error over {_SEEDS} seeds, each measured on its own prompts. A seed's peak is read at the step that the "
-    "other seeds choose.",
+    f"standard error over {_FULL.runs} seeds, each measured on its own prompts. A seed's peak is read at the "
+    "step that the other seeds choose.",
     run=_run,
     draw=_draw,
     panels=lambda dataset: (2, dataset.sizes["learner"]),
     claims=_claims,
     flags=("seed",),
+    trial=functools.partial(_run, design=_TINY),
 )

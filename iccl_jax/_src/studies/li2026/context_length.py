@@ -2,14 +2,14 @@
 
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
+from iccl_jax._src.harness.study import MEASURING_FLAGS, Context, Study
 from iccl_jax._src.report import claims, plots, style
 from iccl_jax._src.report.claims import Claim, Statement
 from iccl_jax._src.report.page import Table
-from iccl_jax._src.report.results import summarized
-from iccl_jax._src.report.study import Study
-from iccl_jax._src.studies.li2026.setup import MEASURING_FLAGS, Bench, along
+from iccl_jax._src.report.results import along, summarized
 
 _GEOMETRIES = ("independent", "clusters")
 _FIRST_TASK = Statement("first_task_improves", "More examples lower the first task's error.", "Table 1; section 5.1")
@@ -34,15 +34,17 @@ _THEORY = Statement(
 )
 
 
-def _run(bench: Bench) -> xr.Dataset:
+def _run(context: Context) -> xr.Dataset:
+    setup = context.setup
+
     def curve(geometry: str) -> xr.Dataset:
-        tasks = bench.tasks(geometry)
-        return along("examples", bench.examples, (bench.measure(tasks, count) for count in bench.examples))
+        tasks = setup.tasks(geometry)
+        return along("examples", setup.examples, (context.measurements.on(tasks, count) for count in setup.examples))
 
-    return bench.described(summarized(along("geometry", _GEOMETRIES, map(curve, _GEOMETRIES))[["generalization"]]))
+    return setup.described(summarized(along("geometry", _GEOMETRIES, map(curve, _GEOMETRIES))[["generalization"]]))
 
 
-def _draw(dataset: xr.Dataset, axes: Any) -> None:
+def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     for row, geometry in zip(axes, _GEOMETRIES, strict=True):
         plots.by_position(row, dataset.sel(geometry=geometry), "generalization", "examples", f"Task {{}}, {geometry}")
         row[0].set_ylim(0, 2.6 * dataset.attrs["dims"])
@@ -79,7 +81,7 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
 def _tables(dataset: xr.Dataset) -> list[Table]:
     rows = [(style.look(name).label, f"{miss['miss']:.1%}") for name, (_, miss) in _misses(dataset).items() if miss]
     caption = "The theory's miss: sum |theory - measured| / sum measured, sampling noise included"
-    return [Table(caption, ("Learner", "Miss"), rows)]
+    return [Table(caption, ("Learner", "HeldOutError"), rows)]
 
 
 STUDY = Study(

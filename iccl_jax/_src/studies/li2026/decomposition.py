@@ -5,13 +5,14 @@ from typing import Any
 import jax
 import numpy as np
 import xarray as xr
+from matplotlib.axes import Axes
 from matplotlib.colors import SymLogNorm
 
+from iccl_jax._src.base.statistics import is_clearly_positive
+from iccl_jax._src.harness.study import MEASURING_FLAGS, Context, Study
 from iccl_jax._src.report import claims, plots, style
 from iccl_jax._src.report.claims import Claim, Statement
-from iccl_jax._src.report.results import summarized
-from iccl_jax._src.report.study import Study
-from iccl_jax._src.studies.li2026.setup import MEASURING_FLAGS, Bench, along
+from iccl_jax._src.report.results import along, summarized
 
 _PARTS = {"irreducible": style.GREY, "variance": style.SKY, "bias": style.PINK}
 _MAPS = ("theory", "gpt2", "gpt2_labelled")
@@ -26,36 +27,39 @@ _THRESHOLD = Statement(
 )
 
 
-def _run(bench: Bench) -> xr.Dataset:
-    angles, grid = bench.settings.degrees, bench.examples
+def _run(context: Context) -> xr.Dataset:
+    setup = context.setup
+    angles, grid = context.settings.degrees, setup.examples
     coarse = sorted({grid[index] for index in (0, len(grid) // 4, len(grid) // 2, -1)})
-    cells = (along("examples", coarse, (bench.at_angle(angle, count) for count in coarse)) for angle in angles)
+    cells = (
+        along("examples", coarse, (context.measurements.at_angle(angle, count) for count in coarse)) for angle in angles
+    )
     dataset = summarized(along("degrees", angles, cells)[["transfer", "generalization"]].isel(position=-1, drop=True))
 
     def exact(angle: Any, count: Any) -> dict[str, Any]:
-        tasks = bench.tasks(bench.angle_geometry, angle)
-        risk = bench.predictor.generalization(tasks, count)
+        tasks = setup.tasks(setup.angle_geometry, angle)
+        risk = setup.layer_theory.generalization(tasks, count)
         parts = {name: getattr(risk, name)[-1] for name in _PARTS}
-        return parts | {"exact_transfer": bench.predictor.transfer(tasks, count).total[-1]}
+        return parts | {"exact_transfer": setup.layer_theory.transfer(tasks, count).total[-1]}
 
     fine = {
         "fine_degrees": np.linspace(angles[0], max(angles[-1], angles[0] + 1e-3), _FINE_STEPS),
         "fine_examples": np.linspace(grid[0], max(grid[-1], grid[0] + 1), _FINE_STEPS),
     }
     values = jax.jit(jax.vmap(jax.vmap(exact, (None, 0)), (0, None)))(*fine.values())
-    return bench.described(
+    return setup.described(
         dataset.merge(xr.Dataset({k: (tuple(fine), np.asarray(v)) for k, v in values.items()}, fine))
     )
 
 
-def _draw_parts(axes: Any, dataset: xr.Dataset, angle: float) -> None:
+def _draw_parts(axes: Axes, dataset: xr.Dataset, angle: float) -> None:
     exact, measured = dataset.interp(fine_degrees=angle), dataset.sel(degrees=angle, learner=["attention"])
     labels = [name.capitalize() for name in _PARTS]
     axes.stackplot(exact.fine_examples, *(exact[name] for name in _PARTS), colors=_PARTS.values(), labels=labels)
     plots.learners_against(axes, measured, "generalization", "examples", f"Last task, {angle:g} degrees")
 
 
-def _draw_map(axes: Any, dataset: xr.Dataset, learner: str) -> Any:
+def _draw_map(axes: Axes, dataset: xr.Dataset, learner: str) -> Any:
     exact, dims = dataset.exact_transfer, dataset.attrs["dims"]
     colors = {"cmap": "RdBu", "norm": SymLogNorm(dims / 10, vmin=-dims, vmax=dims)}
     if learner == "theory":
@@ -64,7 +68,8 @@ def _draw_map(axes: Any, dataset: xr.Dataset, learner: str) -> Any:
         cells = dataset[["transfer", "transfer_se"]].sel(learner=learner).stack(cell=("degrees", "examples"))
         shown = axes.scatter(cells.examples, cells.degrees, 150, cells.transfer, "s", edgecolors=style.GREY, **colors)
         for x, y, value, error in zip(cells.examples, cells.degrees, cells.transfer, cells.transfer_se, strict=True):
-            sign = "?" if abs(value) <= 3 * error else "+" if value > 0 else "-"
+            is_clear = is_clearly_positive(abs(value), error, dataset.sizes["replicate"])
+            sign = ("+" if value > 0 else "-") if is_clear else "?"
             axes.text(x, y, sign, ha="center", va="center", color="white" if abs(value) > dims / 4 else "black")
         axes.use_sticky_edges = False
         axes.margins(0.07)
@@ -76,7 +81,7 @@ def _draw_map(axes: Any, dataset: xr.Dataset, learner: str) -> Any:
     return shown
 
 
-def _draw(dataset: xr.Dataset, axes: Any) -> None:
+def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     for panel, index in zip(axes[0], (0, dataset.sizes["degrees"] // 2, -1), strict=True):
         _draw_parts(panel, dataset, float(dataset.degrees[index]))
         panel.sharey(axes[0, 0])
@@ -104,7 +109,7 @@ STUDY = Study(
     title="The parts of the error, and where transfer changes sign",
     caption="Above, Theorem 4.3 for the last task; these noiseless linear tasks have no irreducible error. Below, that "
     "task's transfer: blue where the earlier tasks help, red where they hurt. The black line is the theory's zero, in "
-    "every panel, and a ? marks a sign within three standard errors of 0.",
+    "every panel, and a ? marks a sign within about three standard errors of 0.",
     run=_run,
     draw=_draw,
     panels=lambda _: (2, 3),

@@ -1,27 +1,41 @@
 """Does the error peak at intermediate M (Li et al. 2026, section 5.1) sit where a prompt holds about d points?"""
 
-from typing import Any
+import dataclasses
+import functools
+from collections.abc import Sequence
 
 import numpy as np
 import xarray as xr
 
+from iccl_jax._src.base.pytrees import digest
+from iccl_jax._src.evaluation.beside_theory import replicates
 from iccl_jax._src.evaluation.lengths import Lengths
+from iccl_jax._src.harness.study import Context, Study, made_with
 from iccl_jax._src.learners.gpt2 import GPT2
 from iccl_jax._src.report import claims, plots, style
 from iccl_jax._src.report.claims import Claim, Statement
 from iccl_jax._src.report.page import Table
-from iccl_jax._src.report.results import summarized
-from iccl_jax._src.report.study import Study
+from iccl_jax._src.report.results import along, summarized
 from iccl_jax._src.storage.models import load_model
-from iccl_jax._src.studies.li2026.setup import Bench, along, replicates
 from iccl_jax._src.tasks.prior import prior_tasks
 from iccl_jax._src.training.loop import train
 from iccl_jax._src.training.settings import TrainSettings
 
-_SMALL = TrainSettings(dims=5, points=64, steps=3000, query_key_gain=1.0)
-_TASKS = 5
-# With M = 0 the earlier tasks still bring their queries, and that is how a fifth task at d = 5 gets below d points.
-_GRIDS = {5: range(11), 20: (*range(11), 13, 16, 20)}
+
+@dataclasses.dataclass(frozen=True)
+class _Design:
+    """The model that is trained at d = 5, and the grids of M for it and for iccl:linear."""
+
+    training: TrainSettings
+    # With M = 0 the earlier tasks still bring their queries, and that is how a fifth task at d = 5 gets below d points.
+    grids: tuple[tuple[int, ...], ...]
+
+
+_FULL = _Design(
+    TrainSettings(dims=5, points=64, steps=3000, query_key_gain=1.0), (tuple(range(11)), (*range(11), 13, 16, 20))
+)
+_TINY = _Design(TrainSettings(dims=5, points=11, layers=1, width=8, steps=2, recipe="garg"), ((0, 1), (0, 1)))
+_TASKS, _DIMS = 5, (5, 20)
 _LAYOUTS = {"gpt2": "zero", "gpt2_labelled": "labelled"}
 _TESTED_POSITION = 2
 _MOVES = Statement(
@@ -32,22 +46,27 @@ _MOVES = Statement(
 )
 
 
-def _measure(model: GPT2, bench: Bench) -> xr.Dataset:
-    tasks, grid = prior_tasks(np.zeros((_TASKS, model.dims), np.float32)), list(_GRIDS[model.dims])
+def _measure(model: GPT2, grid: Sequence[int], context: Context) -> xr.Dataset:
+    tasks = prior_tasks(np.zeros((_TASKS, model.dims), np.float32))
 
     def at(count: int) -> xr.Dataset:
         layouts = {n: Lengths(_TASKS, [model]).layout(count, past, largest=grid[-1]) for n, past in _LAYOUTS.items()}
-        return xr.concat([replicates({n: model}, tasks, layouts[n], bench.settings) for n in layouts], "learner")
+        return xr.concat([replicates({n: model}, tasks, layouts[n], context.settings) for n in layouts], "learner")
 
     return along("examples", grid, map(at, grid))[["generalization"]]
 
 
-def _run(bench: Bench) -> xr.Dataset:
-    models = [train(bench.folder / "runs" / "linear-d5", _SMALL), load_model("iccl:linear")]
-    return summarized(along("dims", [model.dims for model in models], (_measure(model, bench) for model in models)))
+def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
+    models = {
+        "trained at d = 5": train(context.folder / "runs" / "linear-d5", design.training),
+        "iccl:linear": load_model("iccl:linear"),
+    }
+    parts = (_measure(model, grid, context) for model, grid in zip(models.values(), design.grids, strict=True))
+    fingerprints = {name: digest(model.params) for name, model in models.items()}
+    return made_with(summarized(along("dims", _DIMS, parts)), design, fingerprints)
 
 
-def _draw(dataset: xr.Dataset, axes: Any) -> None:
+def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     for row, dims in zip(axes, dataset["dims"].values, strict=True):
         plots.by_position(
             row, dataset.sel(dims=dims).dropna("examples"), "generalization", "examples", f"Task {{}}, d = {dims}"
@@ -60,7 +79,7 @@ def _draw(dataset: xr.Dataset, axes: Any) -> None:
 def _claims(dataset: xr.Dataset) -> list[Claim]:
     def moves(errors: xr.DataArray) -> claims.Contrasts:
         choice, test = claims.halves(errors.dropna("examples"))
-        early, late = (choice.sel(dims=dims).idxmax("examples").item() for dims in _GRIDS)
+        early, late = (choice.sel(dims=dims).idxmax("examples").item() for dims in _DIMS)
         gap = test.sel(examples=early) - test.sel(examples=late)
         return {
             f"the peak's M at d = 20 ({late}) minus that at d = 5 ({early})": float(late - early),
@@ -76,7 +95,7 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
     rows = [
         [str(dims), style.look(name).label]
         + [f"{(t + 1) * (top.sel(dims=dims, learner=name, position=t).item() + 1) - 1:g}" for t in positions]
-        for dims in _GRIDS
+        for dims in _DIMS
         for name in _LAYOUTS
     ]
     header = ["d", "Learner", *(f"Task {position + 1}" for position in positions)]
@@ -95,4 +114,5 @@ STUDY = Study(
     tables=_tables,
     flags=("num_prompts", "num_probes", "seed"),
     is_recorded=True,
+    trial=functools.partial(_run, design=_TINY),
 )

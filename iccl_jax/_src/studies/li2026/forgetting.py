@@ -1,15 +1,12 @@
 """Figure 5 of Li et al. (2026): forgetting against M and against the angle."""
 
-from typing import Any
-
 import numpy as np
 import xarray as xr
 
+from iccl_jax._src.harness.study import MEASURING_FLAGS, Context, Study
 from iccl_jax._src.report import claims, plots
 from iccl_jax._src.report.claims import Claim, Statement
-from iccl_jax._src.report.results import summarized
-from iccl_jax._src.report.study import Study
-from iccl_jax._src.studies.li2026.setup import MEASURING_FLAGS, Bench, along
+from iccl_jax._src.report.results import along, summarized
 
 _LARGE_EXAMPLES = (1e4, 1e5)
 _RATE = Statement(
@@ -34,31 +31,32 @@ _SIMILAR = Statement(
 )
 
 
-def _run(bench: Bench) -> xr.Dataset:
-    angles = bench.settings.degrees
+def _run(context: Context) -> xr.Dataset:
+    setup = context.setup
+    angles = context.settings.degrees
     ends = {"aligned": angles[0], "misaligned": angles[-1]}
     curves = (
-        along("examples", bench.examples, (bench.at_angle(a, m, transfer=False) for m in bench.examples))
+        along("examples", setup.examples, (context.measurements.at_angle(a, m, transfer=False) for m in setup.examples))
         for a in ends.values()
     )
     parts = {
         "by_examples": along("tasks", list(ends), curves).forgetting,
         "by_degrees": along(
-            "degrees", angles, (bench.at_angle(a, bench.fixed_examples, transfer=False) for a in angles)
+            "degrees", angles, (context.measurements.at_angle(a, setup.fixed_examples, transfer=False) for a in angles)
         ).forgetting,
     }
     measured = xr.Dataset(
         {f"first_{name}": values.isel(position=0, drop=True) for name, values in parts.items()}
         | {f"mean_{name}": values.mean("position", skipna=False) for name, values in parts.items()}
     )
-    dataset, tasks = summarized(measured), bench.tasks(bench.angle_geometry, angles[-1])
-    large = [bench.predictor.forgetting(tasks, count).mean() for count in _LARGE_EXAMPLES]
+    dataset, tasks = summarized(measured), setup.tasks(setup.angle_geometry, angles[-1])
+    large = [setup.layer_theory.forgetting(tasks, count).mean() for count in _LARGE_EXAMPLES]
     dataset["variance_part"] = ("large_examples", [float(f.variance) for f in large])
     dataset["mean_part"] = ("large_examples", [float(f.total - f.variance) for f in large])
-    return bench.described(dataset.assign_coords(large_examples=list(_LARGE_EXAMPLES)))
+    return setup.described(dataset.assign_coords(large_examples=list(_LARGE_EXAMPLES)))
 
 
-def _draw(dataset: xr.Dataset, axes: Any) -> None:
+def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     for row, (which, name) in zip(axes, {"first": "First task", "mean": "Mean over tasks"}.items(), strict=True):
         for panel, tasks, angle in zip(row, dataset.tasks.values, dataset.degrees.values[[0, -1]], strict=False):
             curves = dataset.sel(tasks=tasks)

@@ -1,17 +1,21 @@
 """Table 2 and section 5.5 of Li et al. (2026), on a real language model."""
 
+import dataclasses
+import functools
 from collections.abc import Iterator
-from typing import Any
 
+import numpy as np
 import xarray as xr
 
+from iccl_jax._src.base.statistics import grouped_interval
+from iccl_jax._src.harness.study import Context, Study, made_with
 from iccl_jax._src.llm import accuracy, page
 from iccl_jax._src.llm.run import evaluate_llm
 from iccl_jax._src.llm.settings import LLMSettings
 from iccl_jax._src.report.claims import Claim, Statement
+from iccl_jax._src.report.exhibit import noted
 from iccl_jax._src.report.page import Table
-from iccl_jax._src.report.study import Study, noted
-from iccl_jax._src.studies.li2026.setup import Bench
+from iccl_jax._src.storage import files
 
 _CONTROLLED = 5
 # Table 2 of Li, Ding and Hu (2026): SST-2 alone and final, AG News alone and in sequence.
@@ -35,19 +39,24 @@ _DEMONSTRATIONS = Statement(
 )
 
 
-def _run(bench: Bench) -> xr.Dataset:
-    settings = LLMSettings(
-        model=bench.settings.language_model,
-        tasks=bench.settings.text_tasks,
-        examples=tuple(_PRINTED),
-        queries=201,
-        scoring=("likelihood", "generation"),
-        stop_at_line_break=True,
-        controls=("all",),
-        control_examples=(_CONTROLLED,),
-        seed=bench.settings.seed,
-    )
-    dataset = evaluate_llm(bench.folder / "runs" / "language_model", settings).outcomes
+_FULL = LLMSettings(
+    examples=tuple(_PRINTED),
+    queries=201,
+    scoring=("likelihood", "generation"),
+    stop_at_line_break=True,
+    controls=("all",),
+    control_examples=(_CONTROLLED,),
+)
+_TINY = dataclasses.replace(_FULL, examples=(1, _CONTROLLED), queries=2, draws=2, max_new_tokens=2)
+
+
+def _run(context: Context, design: LLMSettings = _FULL) -> xr.Dataset:
+    chosen, folder = context.settings, context.folder / "runs" / "language_model"
+    settings = dataclasses.replace(design, model=chosen.language_model, tasks=chosen.text_tasks, seed=chosen.seed)
+    outcomes = evaluate_llm(folder, settings).outcomes
+    stored = files.read_manifest(folder, "llm")["settings"]
+    fingerprints = {settings.model: stored["model_fingerprint"], settings.tasks: stored["data_fingerprint"]}
+    dataset = made_with(outcomes, settings, fingerprints)
     return noted(
         dataset, f"The model is {settings.model}; the paper's is Qwen2.5-1.5B-Instruct. {dataset.attrs['note']}"
     )
@@ -79,10 +88,11 @@ def _verdicts(dataset: xr.Dataset) -> Iterator[Claim]:
             *pairs,
             (_DEMONSTRATIONS, {"good minus none": good - none, "bad minus halfway": bad - (good + none) / 2}),
         ):
-            yield statement.judge_intervals(name, {key: accuracy.interval(v, dataset.draw) for key, v in own.items()})
+            intervals = {key: functools.partial(grouped_interval, gap, dataset.draw) for key, gap in own.items()}
+            yield statement.judge_intervals(name, intervals)
 
 
-def _draw(dataset: xr.Dataset, axes: Any) -> None:
+def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     page.draw_accuracies(dataset, accuracy.summary(dataset), axes)
 
 
@@ -118,4 +128,5 @@ STUDY = Study(
     as_table=accuracy.summary,
     flags=("language_model", "text_tasks", "seed"),
     is_recorded=True,
+    trial=functools.partial(_run, design=_TINY),
 )

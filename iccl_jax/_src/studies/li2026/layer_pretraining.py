@@ -7,22 +7,23 @@ import jax
 import numpy as np
 import xarray as xr
 
+from iccl_jax._src.base.devices import float64_on_host
 from iccl_jax._src.base.keys import Stream, seeded_key
+from iccl_jax._src.evaluation.beside_theory import replicates, theory_like
+from iccl_jax._src.harness.study import Context, Study
 from iccl_jax._src.learners.layers import optimal_weights
 from iccl_jax._src.learners.linear_attention import linear_attention
 from iccl_jax._src.predictors.one_layer import one_layer
 from iccl_jax._src.report import claims, plots, style
 from iccl_jax._src.report.claims import Claim, Statement
 from iccl_jax._src.report.results import summarized
-from iccl_jax._src.report.study import Study
-from iccl_jax._src.studies.li2026.setup import Bench, replicates, theory_like
 from iccl_jax._src.tasks.prompts import sequence_layout
 from iccl_jax._src.tasks.tasks import linear_tasks
 from iccl_jax._src.training.layer import gradient_flow, initial_weights, train_layer
 
 _DIMS, _LENGTH, _TASKS, _EXAMPLES, _SCALE = 4, 20, 5, 10, 0.3
 _COVARIANCE = 0.4 ** np.abs(np.subtract.outer(np.arange(_DIMS), np.arange(_DIMS)))
-_METRICS = ("generalization", "forgetting")
+_PANELS = ("generalization", "forgetting")
 _FLOW = Statement("flow_reaches_optimum", "Gradient flow reaches W* and V*; here, to within 1e-6.", "Theorem A.2")
 _TRAINED = Statement(
     "training_finds_gamma",
@@ -36,8 +37,8 @@ _CHAIN = Statement(
 )
 
 
-def _run(bench: Bench) -> xr.Dataset:
-    generator, times = np.random.default_rng(bench.settings.seed), np.linspace(0, 100, 101)
+def _run(context: Context) -> xr.Dataset:
+    generator, times = np.random.default_rng(context.settings.seed), np.linspace(0, 100, 101)
     theta = np.eye(_DIMS) + 0.3 * generator.normal(size=(_DIMS, _DIMS))
 
     @jax.jit
@@ -47,17 +48,17 @@ def _run(bench: Bench) -> xr.Dataset:
         limit = optimal_weights(covariance, train_length=_LENGTH)
         return gradient_flow(times, *start, covariance, train_length=_LENGTH), limit
 
-    with jax.enable_x64(True):
+    with float64_on_host():
         path, limit = jax.device_get(solve())
     trained = train_layer(
-        seeded_key(bench.settings.seed, Stream.TRAINING),
+        seeded_key(context.settings.seed, Stream.TRAINING),
         *initial_weights(theta, scale=_SCALE),
         _COVARIANCE,
         train_length=_LENGTH,
     )
     found, inverse = (np.asarray(w)[-1, -1] * np.asarray(v)[:-1, :-1] for w, v in (trained, limit))
     tasks = linear_tasks(generator.normal(size=(_TASKS, _DIMS)).astype(np.float32), covariance=_COVARIANCE)
-    sampling = dataclasses.replace(bench.settings, num_prompts=8 * bench.settings.num_prompts)
+    sampling = dataclasses.replace(context.settings, num_prompts=8 * context.settings.num_prompts)
     measured = replicates(
         {"full_layer": linear_attention(*trained)}, tasks, sequence_layout(_TASKS, _EXAMPLES), sampling
     )
@@ -67,23 +68,23 @@ def _run(bench: Bench) -> xr.Dataset:
         for name, own, end in zip("wv", path, limit, strict=True)
     }
     gap = np.linalg.norm(found - inverse) / np.linalg.norm(inverse)
-    return summarized(both[list(_METRICS)]).assign(distances).assign(product_gap=gap).assign_coords(time=times)
+    return summarized(both[list(_PANELS)]).assign(distances).assign(product_gap=gap).assign_coords(time=times)
 
 
-def _draw(dataset: xr.Dataset, axes: Any) -> None:
+def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     for name, color, line in (("w", style.RED, "-"), ("v", style.SKY, "--")):
         axes[0, 0].plot(
             dataset.time, dataset[f"{name}_distance"], line, color=color, label=f"{name.upper()} from {name.upper()}*"
         )
     axes[0, 0].set(xlabel="time of the flow", ylabel="largest entry of the difference", title="Exact gradient flow")
     style.log_scale(axes[0, 0])
-    for panel, metric in zip(axes[0, 1:], _METRICS, strict=True):
+    for panel, metric in zip(axes[0, 1:], _PANELS, strict=True):
         plots.learners_against(panel, dataset, metric, "position", "The layer that Optax trained")
 
 
 def _claims(dataset: xr.Dataset) -> list[Claim]:
     left = max(float(dataset[f"{name}_distance"][-1]) for name in "wv")
-    errors = dataset[[f"{metric}_replicates" for metric in _METRICS]].to_dataarray("metric")
+    errors = dataset[[f"{metric}_replicates" for metric in _PANELS]].to_dataarray("metric")
     contrasts, miss = claims.within(errors.sel(learner="theory"), errors.sel(learner="full_layer"), 0.1)
     return [
         _FLOW.judge("theory", {"1 minus the distance in millionths": 1 - 1e6 * left}, distance=float(f"{left:.2g}")),

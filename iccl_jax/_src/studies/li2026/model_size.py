@@ -1,17 +1,18 @@
 """Whether the tiny and the standard GPT-2 agree (Li et al. 2026, section 5)."""
 
 import dataclasses
-from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.evaluation.beside_theory import replicates
+from iccl_jax._src.harness.study import MEASURING_FLAGS, Context, Study
 from iccl_jax._src.report import claims, plots
 from iccl_jax._src.report.claims import Claim, Statement
-from iccl_jax._src.report.results import summarized
-from iccl_jax._src.report.study import Study, noted
+from iccl_jax._src.report.exhibit import noted
+from iccl_jax._src.report.results import along, summarized
 from iccl_jax._src.storage.models import load_model
-from iccl_jax._src.studies.li2026.setup import MEASURING_FLAGS, Bench, along, replicates
 
 _AGREE = Statement(
     "model_sizes_agree", "The tiny and the standard GPT-2 agree; here, to within 10% in all.", "Section 5"
@@ -23,28 +24,29 @@ _UNDECIDED = (
 )
 
 
-def _run(bench: Bench) -> xr.Dataset:
-    tasks, settings = bench.tasks("independent"), bench.settings
-    measured = along("examples", bench.examples, (bench.measure(tasks, count) for count in bench.examples))
+def _run(context: Context) -> xr.Dataset:
+    setup = context.setup
+    tasks, settings = setup.tasks("independent"), context.settings
+    measured = along("examples", setup.examples, (context.measurements.on(tasks, count) for count in setup.examples))
     measured = measured[["generalization"]].sel(learner=["gpt2"])
     if settings.standard_model is None:
-        command = _UNDECIDED.format(dims=bench.dims, points=bench.stored.model.trained_points, model=settings.model)
-        return noted(bench.described(summarized(measured)), command)
+        command = _UNDECIDED.format(dims=setup.dims, points=setup.stored.model.trained_points, model=settings.model)
+        return noted(setup.described(summarized(measured)), command)
     standard = load_model(settings.standard_model, allow_longer=settings.allow_longer)
-    if standard.dims != bench.dims:
-        raise InputError(f"--standard_model has d={standard.dims}, but --model has d={bench.dims}. They must agree.")
-    lengths = dataclasses.replace(bench.lengths, models=[bench.stored.model, standard])
-    counts = lengths.fitting(bench.examples)
+    if standard.dims != setup.dims:
+        raise InputError(f"--standard_model has d={standard.dims}, but --model has d={setup.dims}. They must agree.")
+    lengths = dataclasses.replace(setup.lengths, models=[setup.stored.model, standard])
+    counts = lengths.fitting(setup.examples)
     layouts = (lengths.layout(count, "zero", largest=counts[-1]) for count in counts)
     larger = along(
         "examples", counts, (replicates({"gpt2_standard": standard}, tasks, one, settings) for one in layouts)
     )
     both = xr.concat([measured.sel(examples=counts), larger[["generalization"]]], "learner")
-    sizes = " and ".join(f"{m.architecture.layers} layers of width {m.architecture.width}" for m in lengths.models)
-    return noted(bench.described(summarized(both)), f"The models have {sizes}.", *lengths.notes(bench.examples))
+    sizes = " and ".join(model.description for model in lengths.models)
+    return noted(setup.described(summarized(both)), f"The models are {sizes}.", *lengths.notes(setup.examples))
 
 
-def _draw(dataset: xr.Dataset, axes: Any) -> None:
+def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     plots.by_position(axes[0], dataset, "generalization", "examples")
 
 

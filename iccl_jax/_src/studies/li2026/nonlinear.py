@@ -10,18 +10,18 @@ import xarray as xr
 from jaxtyping import Array, PRNGKeyArray
 
 from iccl_jax._src.base.keys import Stream, seeded_key
-from iccl_jax._src.evaluation.evaluate import REPLICATES
+from iccl_jax._src.base.statistics import REPLICATES
+from iccl_jax._src.evaluation.beside_theory import replicates
 from iccl_jax._src.evaluation.lengths import Lengths
+from iccl_jax._src.harness.study import RECORDED, Context, Study
 from iccl_jax._src.learners.layers import optimal_weights
 from iccl_jax._src.learners.linear_attention import linear_attention
 from iccl_jax._src.predictors.one_layer import generalization
 from iccl_jax._src.report import claims, plots, style
 from iccl_jax._src.report.claims import Claim, Statement
 from iccl_jax._src.report.page import Table, with_error
-from iccl_jax._src.report.results import summarized
-from iccl_jax._src.report.study import RECORDED, Study
+from iccl_jax._src.report.results import along, summarized
 from iccl_jax._src.storage.models import load_model, open_model
-from iccl_jax._src.studies.li2026.setup import Bench, along, replicates
 from iccl_jax._src.tasks.distribution import TaskDistribution
 from iccl_jax._src.tasks.families import ReluFamily
 from iccl_jax._src.tasks.prior import prior_tasks
@@ -49,10 +49,10 @@ def _relu_theory(key: PRNGKeyArray, counts: Array, units: int) -> Array:
     return jax.vmap(lambda count: generalization(tasks, count, train_length=_TRAIN_LENGTH).total)(counts)
 
 
-def _theory(distribution: TaskDistribution, counts: np.ndarray, bench: Bench) -> np.ndarray:
+def _theory(distribution: TaskDistribution, counts: np.ndarray, context: Context) -> np.ndarray:
     """Returns replicates of the exact error, averaged over the family."""
     if distribution.family == "relu":
-        keys = jax.random.split(seeded_key(bench.settings.seed, Stream.TASKS), bench.settings.num_prompts)
+        keys = jax.random.split(seeded_key(context.settings.seed, Stream.TASKS), context.settings.num_prompts)
         draws = np.stack([_relu_theory(key, counts, distribution.hidden_units) for key in keys])
         return draws.reshape(REPLICATES, -1, len(counts), _TASKS).mean(axis=1)
     # The error is quadratic in the weights, so Gaussian ones of the same covariance give the same mean.
@@ -61,7 +61,7 @@ def _theory(distribution: TaskDistribution, counts: np.ndarray, bench: Bench) ->
     return np.broadcast_to(exact, (REPLICATES, *exact.shape))
 
 
-def _measure(family: str, counts: np.ndarray, bench: Bench) -> xr.Dataset:
+def _measure(family: str, counts: np.ndarray, context: Context) -> xr.Dataset:
     stored = open_model(f"iccl:{family}")
     layer = linear_attention(*optimal_weights(np.eye(_DIMS), train_length=_TRAIN_LENGTH))
     control = {"gpt2_short": load_model("iccl:sparse-41", allow_longer=True)} if family == "sparse" else {}
@@ -69,22 +69,22 @@ def _measure(family: str, counts: np.ndarray, bench: Bench) -> xr.Dataset:
         "zero": {"attention": layer, "gpt2": stored.model, **control},
         "labelled": {"gpt2_labelled": stored.model},
     }
-    tasks, lengths = stored.distribution.tasks(_TASKS), Lengths(_TASKS, [stored.model])
+    tasks, lengths = stored.measured_on.tasks(_TASKS), Lengths(_TASKS, [stored.model])
 
     def at(count: int) -> xr.Dataset:
         # Padded as the other studies' prompts are by default, which shares their compilations.
         layouts = {name: lengths.layout(count, name, largest=20) for name in by_layout}
-        return xr.concat([replicates(by_layout[n], tasks, layouts[n], bench.settings) for n in by_layout], "learner")
+        return xr.concat([replicates(by_layout[n], tasks, layouts[n], context.settings) for n in by_layout], "learner")
 
     errors = along("examples", counts.tolist(), map(at, counts.tolist())).generalization
     template = errors.isel(learner=0).transpose("replicate", "examples", "position")
-    theory = template.copy(data=_theory(stored.distribution, counts, bench)).assign_coords(learner="theory")
+    theory = template.copy(data=_theory(stored.measured_on, counts, context)).assign_coords(learner="theory")
     return xr.concat([theory.expand_dims("learner"), errors], "learner").to_dataset()
 
 
-def _run(bench: Bench) -> xr.Dataset:
+def _run(context: Context) -> xr.Dataset:
     printed = _printed()
-    parts = [_measure(family, printed.examples.values, bench) for family in _NAMES]
+    parts = [_measure(family, printed.examples.values, context) for family in _NAMES]
     dataset = summarized(along("family", list(_NAMES), parts).sel(learner=parts[0].learner))
     cells = ("examples", "position")
     low, high = dataset.generalization.min(cells), dataset.generalization.max(cells)
@@ -92,7 +92,7 @@ def _run(bench: Bench) -> xr.Dataset:
     return dataset.assign(scaled=scaled, scaled_se=dataset.generalization_se / (high - low), printed=printed)
 
 
-def _draw(dataset: xr.Dataset, axes: Any) -> None:
+def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     for (raw, scaled), (family, name) in zip(axes.reshape(2, 2, -1), _NAMES.items(), strict=True):
         part = dataset.sel(family=family)
         plots.by_position(raw, part, "generalization", "examples", f"Task {{}}, {name}")

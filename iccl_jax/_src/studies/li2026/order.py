@@ -1,18 +1,15 @@
 """Figure 3 of Li et al. (2026): forgetting by a task's place, and under permutations of the same tasks."""
 
-from typing import Any
-
 import numpy as np
 import xarray as xr
 
+from iccl_jax._src.harness.study import MEASURING_FLAGS, Context, Study
 from iccl_jax._src.predictors.one_layer import unmasked_error
 from iccl_jax._src.report import claims, plots
 from iccl_jax._src.report.claims import Claim, Statement
-from iccl_jax._src.report.results import summarized
-from iccl_jax._src.report.study import Study
-from iccl_jax._src.studies.li2026.setup import MEASURING_FLAGS, Bench, along
+from iccl_jax._src.report.results import along, summarized
 
-_METRICS = ("forgetting", "error_increase", "final_error")
+_ROWS = ("forgetting", "error_increase", "final_error")
 _EARLIER = Statement("earlier_tasks_forget_more", "Among unrelated tasks, earlier ones forget more.", "Section 5.3")
 _GENUINE = Statement(
     "first_task_gets_worse", "The first task's error is higher at the end than at its own query.", "Section 5.3"
@@ -32,24 +29,27 @@ _ERROR = Statement(
 _UNMASKED = Statement("unmasked_ignores_order", "Without a mask, no order changes any task's error.", "Lemma 4.1")
 
 
-def _run(bench: Bench) -> xr.Dataset:
-    clusters, index = bench.tasks("clusters"), np.arange(bench.settings.num_tasks)
+def _run(context: Context) -> xr.Dataset:
+    setup = context.setup
+    clusters, index = setup.tasks("clusters"), np.arange(context.settings.num_tasks)
     orders = {"alternating": index, "A first": np.argsort(index % 2, kind="stable")}
     orders["B first"] = orders["A first"][::-1]
-    sequences = {"unrelated": bench.tasks("independent")} | {name: clusters[order] for name, order in orders.items()}
-    measured = along("sequence", list(sequences), (bench.measure(t, bench.fixed_examples) for t in sequences.values()))
+    sequences = {"unrelated": setup.tasks("independent")} | {name: clusters[order] for name, order in orders.items()}
+    measured = along(
+        "sequence", list(sequences), (context.measurements.on(t, setup.fixed_examples) for t in sequences.values())
+    )
     unmasked = [
-        unmasked_error(clusters[order], bench.fixed_examples, train_length=bench.train_length).total[np.argsort(order)]
+        unmasked_error(clusters[order], setup.fixed_examples, train_length=setup.train_length).total[np.argsort(order)]
         for order in orders.values()
     ]
-    dataset = summarized(measured[["generalization", *_METRICS]])
+    dataset = summarized(measured[["generalization", *_ROWS]])
     dataset["unmasked_change"] = np.max(np.ptp(unmasked, axis=0) / np.mean(unmasked, axis=0))
     letters = ["", *("".join("AB"[task % 2] for task in order) for order in orders.values())]
-    return bench.described(dataset.assign_coords(letters=("sequence", letters)))
+    return setup.described(dataset.assign_coords(letters=("sequence", letters)))
 
 
-def _draw(dataset: xr.Dataset, axes: Any) -> None:
-    for row, metric in zip(axes, _METRICS, strict=True):
+def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
+    for row, metric in zip(axes, _ROWS, strict=True):
         for panel, name, letters in zip(row, dataset.sequence.values, dataset.letters.values, strict=True):
             title = f"Order {letters}" if letters else "Unrelated tasks"
             plots.learners_against(panel, dataset.sel(sequence=name), metric, "position", title)
@@ -86,7 +86,7 @@ STUDY = Study(
     "be negative where forgetting is large. A and B are two orthogonal tasks.",
     run=_run,
     draw=_draw,
-    panels=lambda dataset: (len(_METRICS), dataset.sizes["sequence"]),
+    panels=lambda dataset: (len(_ROWS), dataset.sizes["sequence"]),
     claims=_claims,
     flags=(*MEASURING_FLAGS, "fixed_examples"),
 )

@@ -1,14 +1,12 @@
 """Figure 2 of Li et al. (2026): each task's error against the angle between the tasks."""
 
-from typing import Any
-
+import numpy as np
 import xarray as xr
 
+from iccl_jax._src.harness.study import MEASURING_FLAGS, Context, Study
 from iccl_jax._src.report import claims, plots
 from iccl_jax._src.report.claims import Claim, Statement
-from iccl_jax._src.report.results import summarized
-from iccl_jax._src.report.study import Study
-from iccl_jax._src.studies.li2026.setup import MEASURING_FLAGS, Bench, along
+from iccl_jax._src.report.results import along, summarized
 
 _SIMILARITY = Statement(
     "similarity_lowers_error", "The later tasks' error rises with the angle between the tasks.", "Table 1; section 5.2"
@@ -17,13 +15,16 @@ _POSITIVE = Statement("positive_transfer", "At the smallest angle, earlier tasks
 _NEGATIVE = Statement("negative_transfer", "At the widest angle, earlier tasks hurt the later ones.", "Section 5.2")
 
 
-def _run(bench: Bench) -> xr.Dataset:
-    angles = bench.settings.degrees
-    measured = along("degrees", angles, (bench.at_angle(angle, bench.fixed_examples) for angle in angles))
-    return bench.described(summarized(measured[["generalization", "error_alone", "transfer"]]))
+def _run(context: Context) -> xr.Dataset:
+    setup = context.setup
+    angles = context.settings.degrees
+    measured = along(
+        "degrees", angles, (context.measurements.at_angle(angle, setup.fixed_examples) for angle in angles)
+    )
+    return setup.described(summarized(measured[["generalization", "error_alone", "transfer"]]))
 
 
-def _draw(dataset: xr.Dataset, axes: Any) -> None:
+def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     title = f"Task {{}}, M = {dataset.attrs['fixed_examples']}"
     for row, metric in zip(axes, ("generalization", "transfer"), strict=True):
         plots.by_position(row, dataset, metric, "degrees", title)

@@ -1,15 +1,14 @@
 """The effect of N, the length of the pretraining prompts (Li et al. 2026, section 4.1 and Table 1)."""
 
-from typing import Any
-
+import numpy as np
 import xarray as xr
 
+from iccl_jax._src.evaluation.beside_theory import replicates, theory_like
+from iccl_jax._src.harness.study import MEASURING_FLAGS, Context, Study
 from iccl_jax._src.predictors.one_layer import one_layer
 from iccl_jax._src.report import claims, plots, style
 from iccl_jax._src.report.claims import Claim, Statement
-from iccl_jax._src.report.results import summarized
-from iccl_jax._src.report.study import Study
-from iccl_jax._src.studies.li2026.setup import MEASURING_FLAGS, Bench, along, replicates, theory_like
+from iccl_jax._src.report.results import along, summarized
 
 _MULTIPLES_OF_DIMS = tuple(2.0**power for power in range(-3, 8))
 _PANELS = {
@@ -29,21 +28,22 @@ _FADES = Statement(
 )
 
 
-def _run(bench: Bench) -> xr.Dataset:
-    tasks, examples = bench.tasks("independent"), bench.fixed_examples
+def _run(context: Context) -> xr.Dataset:
+    setup = context.setup
+    tasks, examples = setup.tasks("independent"), setup.fixed_examples
 
     def at(length: float) -> xr.Dataset:
-        layer = {"attention": bench.attention(length)}
-        measured = replicates(layer, tasks, bench.layout(examples, "zero"), bench.settings)
+        layer = {"attention": setup.attention(length)}
+        measured = replicates(layer, tasks, setup.layout(examples, "zero"), context.settings)
         return xr.concat([theory_like(measured, one_layer(train_length=length), tasks, examples), measured], "learner")
 
-    lengths = [multiple * bench.dims for multiple in _MULTIPLES_OF_DIMS]
-    return bench.described(
+    lengths = [multiple * setup.dims for multiple in _MULTIPLES_OF_DIMS]
+    return setup.described(
         summarized(along("train_length", lengths, map(at, lengths))[["generalization", "forgetting"]])
     )
 
 
-def _draw(dataset: xr.Dataset, axes: Any) -> None:
+def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     for panel, ((metric, position), name) in zip(axes[0], _PANELS.items(), strict=True):
         title = f"{name}, M = {dataset.attrs['fixed_examples']}"
         plots.learners_against(panel, dataset.isel(position=position), metric, "train_length", title)

@@ -1,18 +1,15 @@
 """Figure 4 of Li et al. (2026), from the logs of the shipped models."""
 
-from typing import Any
-
 import numpy as np
 import xarray as xr
 
-from iccl_jax._src.evaluation.evaluate import REPLICATES
+from iccl_jax._src.base.statistics import REPLICATES
+from iccl_jax._src.harness.study import Context, Study
 from iccl_jax._src.report import claims, style
 from iccl_jax._src.report.claims import Claim, Statement
-from iccl_jax._src.report.results import summarized
-from iccl_jax._src.report.study import Study
+from iccl_jax._src.report.results import along, summarized
 from iccl_jax._src.storage import logs
 from iccl_jax._src.storage.models import model_folder
-from iccl_jax._src.studies.li2026.setup import Bench, along
 from iccl_jax._src.training.curves import binned_loss
 
 _MODELS = ("iccl:linear", "iccl:sparse", "iccl:sparse-41", "iccl:relu")
@@ -49,11 +46,11 @@ def _read(name: str) -> xr.Dataset:
     )
 
 
-def _run(_: Bench) -> xr.Dataset:
+def _run(_: Context) -> xr.Dataset:
     return along("learner", _MODELS, map(_read, _MODELS))
 
 
-def _draw(dataset: xr.Dataset, axes: Any) -> None:
+def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     for panel, name in zip(axes[0], _MODELS, strict=True):
         curve = dataset.sel(learner=name)
         panel.plot(curve.step, curve.loss, color=style.RED, label="Training loss")

@@ -1,11 +1,11 @@
-"""What a study is: settings give a Dataset, and the Dataset alone gives a figure, tables and claims."""
+"""A part of a page: a Dataset alone gives its figure, tables and claims."""
 
 import dataclasses
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
@@ -15,35 +15,27 @@ from iccl_jax._src.report.claims import Claim
 from iccl_jax._src.report.page import Section, Table
 from iccl_jax._src.report.results import long_table, save_dataset
 
-RECORDED = Path(__file__).parents[2] / "recorded"
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Study:
+class Exhibit:
     """One figure or table of a page.
 
     Attributes:
-        run: Takes a `Bench`, and returns the Dataset. Only the report's studies have it.
         draw: Draws the Dataset on a `[rows, columns]` array of axes.
         panels: That array's shape.
         finding: What it shows that the papers lack, in a sentence or two made from its numbers.
         as_table: Gives the rows of its CSV file.
-        flags: The settings that it reads, which its own binary offers.
-        is_recorded: Whether it is so slow that the report shows its shipped results.
     """
 
     name: str
     title: str
     caption: str
-    run: Callable[[Any], xr.Dataset] | None = None
-    draw: Callable[[xr.Dataset, Any], None]
+    draw: Callable[[xr.Dataset, np.ndarray], None]
     panels: Callable[[xr.Dataset], tuple[int, int]]
     claims: Callable[[xr.Dataset], Sequence[Claim]] = lambda _: ()
     tables: Callable[[xr.Dataset], Sequence[Table]] = lambda _: ()
     finding: Callable[[xr.Dataset], str] = lambda _: ""
     as_table: Callable[[xr.Dataset], pd.DataFrame] = long_table
-    flags: tuple[str, ...] = ()
-    is_recorded: bool = False
 
     def figure(self, dataset: xr.Dataset) -> Figure:
         rows, columns = self.panels(dataset)
@@ -53,7 +45,7 @@ class Study:
         return figure
 
     def publish(self, dataset: xr.Dataset, folder: Path) -> Section:
-        """Writes the study's files, and returns its part of the page."""
+        """Writes its files, and returns its part of the page."""
         saved = save_dataset(dataset.assign_attrs(study=self.name), folder / self.name, self.as_table)
         style.save_figure(self.figure(saved), folder / self.name)
         return Section(
@@ -65,10 +57,6 @@ class Study:
             self.claims(saved),
             finding=self.finding(saved),
         )
-
-
-def recorded(name: str) -> xr.Dataset:
-    return xr.load_dataset(RECORDED / f"{name}.nc", engine="scipy")
 
 
 def notes_of(dataset: xr.Dataset) -> list[str]:

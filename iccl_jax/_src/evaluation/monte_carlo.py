@@ -1,0 +1,86 @@
+"""The one Monte Carlo loop: a measurement of many prompts, chunk by chunk, in constant memory."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+
+import jax
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from iccl_jax._src.base.keys import Stream, seeded_key
+from iccl_jax._src.base.progress import progress
+from iccl_jax._src.base.statistics import REPLICATES, Replicates
+from iccl_jax._src.tasks.prompts import Layout, Prompts, prompts_from_keys
+from iccl_jax._src.tasks.tasks import Tasks
+
+# Each learner's name, with its values for a chunk's prompts along the first axis.
+Chunk = Mapping[str, Array | np.ndarray]
+
+
+class NonFiniteWarning(RuntimeWarning):
+    """A learner gave NaN or infinity, which its results now hold."""
+
+
+def chunk_size(layout: Layout, num_probes: int) -> int:
+    """Returns how many prompts to measure at once: on a CPU, as many as stay in its caches."""
+    points_at_once = 2**11 if jax.default_backend() == "cpu" else 2**16
+    fitting = max(1, points_at_once // (layout.points + num_probes))
+    return 1 << (fitting.bit_length() - 1)
+
+
+def monte_carlo(measure: Callable[[int], Chunk], *, num_prompts: int, size: int) -> Iterator[np.ndarray]:
+    """Yields float64 arrays `[prompts, learners, ...]` that together hold `num_prompts` prompts.
+
+    Args:
+        measure: Takes the number of a chunk's first prompt, and measures `size` prompts from there on. All chunks
+            have that size, so that one compiled program serves them; the last one's extra prompts are dropped.
+        num_prompts: The prompts in all.
+        size: The prompts in a chunk.
+    """
+    not_finite: dict[str, int] = {}
+    ahead = measure(0)
+    for first in progress(range(0, num_prompts, size), "measuring"):
+        # The device works on the next chunk while the host reduces this one.
+        chunk, ahead = ahead, measure(first + size) if first + size < num_prompts else {}
+        values = np.stack(jax.device_get(list(chunk.values())), axis=1, dtype=float)[: num_prompts - first]
+        is_spoiled = ~np.isfinite(values).reshape(*values.shape[:2], -1).all(axis=2)
+        for name, count in zip(chunk, is_spoiled.sum(axis=0).tolist(), strict=True):
+            not_finite[name] = not_finite.get(name, 0) + count
+        yield values
+    for name, count in not_finite.items():
+        if count:
+            message = (
+                f"{name or 'The learner'} gave NaN or infinity on {count:,} of {num_prompts:,} prompts, so some of its "
+                "results are not finite. Check its predictions, and the scale of the tasks."
+            )
+            warnings.warn(message, NonFiniteWarning, stacklevel=3)
+
+
+@jax.jit(static_argnames=("size", "num_probes"))
+def _numbered_prompts(
+    key: PRNGKeyArray, first: Array, tasks: Tasks, layout: Layout, size: int, num_probes: int
+) -> Prompts:
+    keys = jax.vmap(jax.random.fold_in, in_axes=(None, 0))(key, first + np.arange(size, dtype=np.uint32))
+    return prompts_from_keys(keys, tasks, layout, num_probes)
+
+
+def over_prompts(
+    measure: Callable[[Prompts], Chunk], tasks: Tasks, layout: Layout, *, num_prompts: int, num_probes: int, seed: int
+) -> Iterator[np.ndarray]:
+    """`monte_carlo` on prompts of `tasks`, each of which depends only on `seed` and its own number."""
+    key, size = seeded_key(seed, Stream.EVALUATION), min(num_prompts, chunk_size(layout, num_probes))
+
+    def measure_from(first: int) -> Chunk:
+        return measure(_numbered_prompts(key, np.uint32(first), tasks, layout, size, num_probes))
+
+    return monte_carlo(measure_from, num_prompts=num_prompts, size=size)
+
+
+def replicated_means(
+    measure: Callable[[Prompts], Chunk], tasks: Tasks, layout: Layout, *, num_prompts: int, num_probes: int, seed: int
+) -> np.ndarray:
+    """Returns `[replicates, learners, ...]`: the means of `measure` over up to 32 disjoint groups of prompts."""
+    replicates = Replicates(min(REPLICATES, num_prompts))
+    for values in over_prompts(measure, tasks, layout, num_prompts=num_prompts, num_probes=num_probes, seed=seed):
+        replicates = replicates.add(values)
+    return replicates.means

@@ -1,0 +1,25 @@
+"""What a flag names as `file.py:name`."""
+
+import runpy
+import sys
+from pathlib import Path
+
+from iccl_jax._src.base.errors import InputError
+
+
+def names_python_file(text: str) -> bool:
+    return text.rpartition(":")[0].endswith(".py")
+
+
+def load(text: str, flag: str) -> object:
+    """Runs the file, and returns what it defines under that name."""
+    file, _, name = text.rpartition(":")
+    path = Path(file).expanduser()
+    if not path.is_file():
+        raise InputError(f"There is no file {path}, which {flag}={text} names.")
+    # As when Python runs a script, its neighbours can be imported. They stay so, for imports made in a later call.
+    sys.path.insert(0, str(path.resolve().parent))
+    defined = runpy.run_path(str(path), run_name=path.stem)
+    if name not in defined:
+        raise InputError(f"{path} defines no {name}, which {flag} names.")
+    return defined[name]

@@ -2,21 +2,23 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.settings import setting
-from iccl_jax._src.tables import cells, tables
-from iccl_jax._src.tables.margins import TASK_NAMES
-from iccl_jax._src.tables.sheets import MAX_BYTES, Sheet, TableFormat, read_sheet
-from iccl_jax._src.tasks.fit import fit_tasks
+from iccl_jax._src.tables import cells, files
+from iccl_jax._src.tables.columns import data_columns, has_numbers, is_id, rises_evenly
+from iccl_jax._src.tables.numeric import MAX_BYTES, MAX_DIMS, numbers, read_numeric_table
+from iccl_jax._src.tables.options import TableFormat
+from iccl_jax._src.tables.reader import Table
+from iccl_jax._src.tasks.fit import DataWarning, fit_tasks
 from iccl_jax._src.tasks.tasks import Tasks, linear_tasks
 
-_MAX_DIMS, _MAX_TASKS = 4096, 4096
-_TARGET_NAMES = re.compile("y|target|label|response|outcome", re.I)
+_is_target_header = re.compile("y|target|label|response|outcome", re.I).fullmatch
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,133 +29,195 @@ class TaskSource(TableFormat):
     data: str | None = setting(None, help="A table of examples: a task column, features and a target.")
     task_column: str | None = setting(None, help="--data: a name or 0-based number. Default: `task`, or the first.")
     target_column: str | None = setting(None, help="--data: a name or 0-based number. Default: `y`, or the last.")
+    columns: tuple[str, ...] | None = setting(None, help="The weights or features, by name or 0-based number.")
+    ignore_columns: tuple[str, ...] | None = setting(None, help="Columns to leave out, by name or 0-based number.")
+    intercept: bool = setting(False, help="--data: fit each task with an intercept, by centring its rows.")
 
 
 @dataclasses.dataclass(frozen=True)
 class NamedTasks:
-    """`summary` says what was read and what was skipped."""
+    """`summary` says what was read and what was left out."""
 
     tasks: Tasks
     names: tuple[str, ...]
     summary: str
 
 
-def _check_size(path: Path, num_tasks: int, dims: int) -> None:
-    if not (0 < num_tasks <= _MAX_TASKS and 0 < dims <= _MAX_DIMS):
+def _check_size(path: Path, num_tasks: int, dims: int, max_tasks: int) -> None:
+    if not 0 < num_tasks <= max_tasks:
+        raise InputError(f"{path} has {num_tasks:,} tasks, but must have from 1 to {max_tasks:,}.")
+    if not 0 < dims <= MAX_DIMS:
         raise InputError(
-            f"{path} has {num_tasks:,} tasks of {dims:,} dimensions, but each must be from 1 to {_MAX_DIMS:,}. "
-            "If its columns were not told apart, give --delimiter."
+            f"{path} has {dims:,} columns of weights or features, but must have from 1 to {MAX_DIMS:,}, with one number "
+            "in each cell. If its columns were not told apart, give --delimiter."
         )
 
 
-def _skipped(parts: Sequence[str]) -> str:
-    return f" Skipped: {'; '.join(parts)}." if parts else ""
+def _find(table: Table, given: str | int, flag: str) -> int:
+    name = str(given)
+    return table.find(int(name) if name.isdecimal() and name not in (table.header or ()) else name, flag)
 
 
-def _npy_weights(path: Path) -> np.ndarray:
-    tables.require_file(path, MAX_BYTES)
+def _choice(table: Table, source: TaskSource) -> tuple[list[int], list[int]]:
+    """Returns the columns that are not ignored, and those of them that --columns lists."""
+    ignored = {_find(table, given, "--ignore_columns") for given in source.ignore_columns or ()}
+    listed = dict.fromkeys(_find(table, given, "--columns") for given in source.columns or ())
+    if both := ignored & set(listed):
+        raise InputError(f"{table.column_name(min(both))} is in both --columns and --ignore_columns. Keep it in one.")
+    filled = [i for i, column in enumerate(table.columns) if any(column) or (table.header and table.header[i])]
+    return [index for index in filled if index not in ignored], list(listed)
+
+
+def _names(table: Table, indices: Sequence[int]) -> str:
+    shown = ", ".join(map(table.column_name, indices[:40]))
+    return shown + (f" and {len(indices) - 40:,} more" if len(indices) > 40 else "")
+
+
+def _left_out(table: Table, used: Sequence[int]) -> str:
+    parts = [f"{kind} (row {', '.join(map(str, rows)):.60})" for kind, rows in table.left_out.items() if rows]
+    for index in sorted(set(_choice(table, TaskSource())[0]) - set(used)):
+        parts.append(table.column_name(index) + ("" if has_numbers(table.columns[index]) else " (no numbers)"))
+    return f" Left out: {'; '.join(parts):.1000}." if parts else ""
+
+
+def _read_npy(path: Path, source: TaskSource, max_tasks: int) -> tuple[np.ndarray, list[str], str]:
+    if source.columns or source.ignore_columns:
+        raise InputError(f"--columns and --ignore_columns need a table. Save {path} as CSV, or with fewer columns.")
+    files.read_bytes(path, MAX_BYTES)
     try:
         array = np.lib.format.open_memmap(path, mode="r")
     except (OSError, ValueError) as error:
         raise InputError(f"{path} is not a .npy file of numbers: {error}") from error
     if array.ndim != 2 or array.dtype.kind not in "iuf":
-        raise InputError(
-            f"{path} must hold real numbers of shape [tasks, dims], but has {array.dtype} of {array.shape}."
-        )
+        raise InputError(f"{path} must hold real numbers as [tasks, dims], but has {array.dtype} of {array.shape}.")
+    _check_size(path, len(array), array.shape[1], max_tasks)
     for row, column in np.argwhere(~np.isfinite(array))[:1]:
         raise InputError(f"{path}, row {row + 1}, column {column + 1}: {array[row, column]} is not a finite number.")
-    return np.array(array, float)
+    return np.array(array, float), [""] * len(array), "."
 
 
-def _holds_names(sheet: Sheet, index: int) -> bool:
-    column = sheet.column(index)
-    if sheet.header and TASK_NAMES.fullmatch(sheet.header[index]):
-        return not any(map(cells.has_fraction, column)) or any(map(cells.is_word, column))
-    return not any(map(cells.is_number, column)) and any(map(cells.is_word, column))
+def _read_weights(path: Path, source: TaskSource, max_tasks: int) -> tuple[np.ndarray, list[str], str]:
+    """Returns the weights, the tasks' names, and the end of the summary."""
+    table = read_numeric_table(path, source, max_rows=max_tasks)
+    kept, listed = _choice(table, source)
+    used = listed or data_columns(table, kept, source.row_names)
+    _check_size(path, len(table.row_numbers), len(used), max_tasks)
+    rest = sorted(set(kept) - set(used))
+    worded = [index for index in rest if any(map(cells.is_word, table.columns[index]))]
+    ids = [index for index in rest if has_numbers(table.columns[index]) and is_id(table, index, source.row_names)]
+    titled = [index for index in worded + ids if cells.is_task_header(table.column_name(index))]
+    naming = (titled + worded + ids)[:1]
+    names = list(map(cells.name, table.columns[naming[0]])) if naming else [""] * len(table.row_numbers)
+    details = f": {_names(table, used)}." + (f" Names: {_names(table, naming)}." if naming else "")
+    return numbers(table, used, source), names, details + _left_out(table, used + naming)
 
 
-def _label_columns(sheet: Sheet) -> list[int]:
-    """Returns the columns of row numbers, and last that of names, which stands first after those or ends the table."""
-    counters = [i for i in range(sheet.width) if not _holds_names(sheet, i) and sheet.counts_rows(i)]
-    others = [index for index in range(sheet.width) if index not in counters]
-    # In a single row, a word at the end is more likely a slip than a name.
-    places = [others[0], others[-1]][: len(sheet.rows)] if len(others) > 1 else []
-    return counters + [index for index in places if _holds_names(sheet, index)][:1]
-
-
-def _read_weights(path: Path, source: TaskSource, noise_std: Sequence[float] | float) -> NamedTasks:
-    names, skipped = None, []
-    if path.suffix.lower() == ".npy":
-        weights = _npy_weights(path)
-    else:
-        sheet = read_sheet(path, source)
-        labels = [] if source.row_names is False else _label_columns(sheet)
-        _check_size(path, len(sheet.rows), sheet.width - len(labels))
-        weights = sheet.numbers([index for index in range(sheet.width) if index not in labels])
-        names = sheet.column(labels[-1]) if labels else None
-        skipped = [*sheet.skipped, *(f"names or row numbers (column {index + 1})" for index in labels)]
-    _check_size(path, *weights.shape)
-    summary = f"Read {len(weights)} tasks of {weights.shape[1]} weights from {path}.{_skipped(skipped)}"
-    shown = tuple(" ".join(name.split()) or f"task {index}" for index, name in enumerate(names or [""] * len(weights)))
-    return NamedTasks(linear_tasks(weights, noise_std=noise_std), shown, summary)
-
-
-def _data_column(sheet: Sheet, given: str | None, flag: str, usual: re.Pattern, default: int) -> int:
-    if given is not None:
-        by_number = given.isdigit() and given not in (sheet.header or ())
-        return tables.find_column(sheet.path, sheet.header, sheet.width, int(given) if by_number else given, flag)
-    found = [index for index, name in enumerate(sheet.header or ()) if usual.fullmatch(name)]
+def _only(table: Table, found: Sequence[int], flag: str) -> int | None:
     if len(found) > 1:
         raise InputError(
-            f"{sheet.path} has both {sheet.column_name(found[0])} and {sheet.column_name(found[1])}. Give {flag}."
+            f"{table.path} has both {_names(table, found[:1])} and {_names(table, found[1:2])}. Give {flag}."
         )
-    return found[0] if found else default
+    return found[0] if found else None
 
 
-def _read_data(path: Path, source: TaskSource) -> NamedTasks:
-    sheet = read_sheet(path, source)
-    counters = [index for index in range(sheet.width) if sheet.counts_rows(index)]
-    columns = [index for index in range(sheet.width) if index not in counters]
-    if len(columns) < 3:
-        raise InputError(f"{path} needs a task column, a feature and a target, but has {len(columns)} columns of data.")
-    worded = [index for index in columns if not any(map(cells.is_number, sheet.column(index)))]
-    task = _data_column(sheet, source.task_column, "--task_column", TASK_NAMES, (worded or columns)[0])
-    others = [index for index in columns if index != task]
-    target = _data_column(sheet, source.target_column, "--target_column", _TARGET_NAMES, others[-1])
-    features = [index for index in others if index != target]
+def _named_column(table: Table, kept: list[int], given: str | None, flag: str, is_usual: Callable) -> int | None:
+    if given is not None:
+        return _find(table, given, flag)
+    return _only(table, [index for index in kept if is_usual(table.column_name(index))], flag)
+
+
+def _unnamed_task_column(table: Table, kept: list[int], row_names: bool | None) -> int:
+    """Returns the column of words that repeat, or else the first one of numbers that is no index."""
+    worded = [i for i in kept if not has_numbers(table.columns[i]) and any(map(cells.is_word, table.columns[i]))]
+    repeating = [index for index in worded if len(set(table.columns[index])) <= len(table.row_numbers) / 2]
+    if (found := _only(table, repeating, "--task_column")) is not None:
+        return found
+    for index in (index for index in kept if has_numbers(table.columns[index])):
+        column = table.columns[index]
+        is_plain_index = index == 0 and (row_names or (table.header and not table.header[0]))
+        if is_id(table, index, row_names) and (is_plain_index or len(set(column)) == len(column)):
+            continue
+        if rises_evenly(column):
+            break
+        return index
+    raise InputError(f"Cannot tell which column of {table.path} names the tasks. Give --task_column.")
+
+
+def _rows_by_task(table: Table, task: int) -> dict[str, list[int]]:
+    column = table.columns[task]
+    if len(spellings := set(column)) > len(column) / 2:
+        raise InputError(
+            f"{table.path}: {table.column_name(task)} hardly repeats, so it names no tasks. Give --task_column."
+        )
+    names = {cell: re.sub(r"^(\d+)[.,]0+$", r"\1", cells.name(cell)) for cell in spellings}
+    groups: dict[str, list[int]] = {}
+    for row, cell in enumerate(column):
+        groups.setdefault(names[cell], []).append(row)
+    if "" in groups:
+        raise InputError(
+            f"{table.path}, row {table.row_numbers[groups[''][0]]}, column {task + 1}: the task is missing."
+        )
+    seen: dict[str, str] = {}
+    for name in groups:
+        if (twin := seen.setdefault(re.sub("[ _]", "", name.casefold()), name)) != name:
+            message = f"{table.path}: {twin!r} and {name!r} are read as two tasks. If they are one, spell them alike."
+            warnings.warn(message, DataWarning, stacklevel=2)
+    return groups
+
+
+def _read_data(path: Path, source: TaskSource, max_tasks: int) -> NamedTasks:
+    table = read_numeric_table(path, source)
+    kept, listed = _choice(table, source)
+    if len(kept) < 3:
+        raise InputError(f"{path} needs a task column, a feature and a target, but has {len(kept)} columns of data.")
+    task = _named_column(table, kept, source.task_column, "--task_column", cells.is_task_header)
+    task = _unnamed_task_column(table, kept, source.row_names) if task is None else task
+    groups = _rows_by_task(table, task)
+    target = _named_column(table, kept, source.target_column, "--target_column", _is_target_header)
     if task == target:
         raise InputError("--task_column and --target_column name the same column.")
-    members: dict[str, list[int]] = {}
-    for index, row in enumerate(sheet.rows):
-        if not row.cells[task]:
-            raise InputError(f"{path}, row {row.number}, column {task + 1}: the task is missing.")
-        members.setdefault(re.sub(r"^(\d+)[.,]0+$", r"\1", " ".join(row.cells[task].split())), []).append(index)
-    values = sheet.numbers([*features, target])
-    if len(members) > len(sheet.rows) / 2:
-        raise InputError(f"{path}: {sheet.column_name(task)} hardly repeats, so it names no tasks. Give --task_column.")
-    _check_size(path, len(members), len(features))
+    others = [index for index in kept if index not in (task, target)]
+    if target is None:
+        verdicts = ((index, is_id(table, index, source.row_names, groups.values())) for index in reversed(others))
+        target, verdict = next((pair for pair in verdicts if not pair[1]), (task, None))
+        if verdict is None or target in listed or not has_numbers(table.columns[target]):
+            raise InputError(
+                f"{path}: the last column, {table.column_name(target)}, may not be the target. Give --target_column."
+            )
+    features = listed or data_columns(table, others, source.row_names, groups.values())
+    features = [index for index in features if index not in (task, target)]
+    _check_size(path, len(groups), len(features), max_tasks)
+    values = numbers(table, [*features, target], source)
     tasks = fit_tasks(
-        [values[rows, :-1] for rows in members.values()],
-        [values[rows, -1] for rows in members.values()],
-        task_names=list(members),
-        feature_names=[sheet.column_name(index) for index in features],
+        [values[rows, :-1] for rows in groups.values()],
+        [values[rows, -1] for rows in groups.values()],
+        task_names=list(groups),
+        feature_names=list(map(table.column_name, features)),
+        intercept=source.intercept,
     )
     summary = (
-        f"Read {len(values):,} examples of {len(members)} tasks from {path}: the task is {sheet.column_name(task)}, "
-        f"the target is {sheet.column_name(target)}, and there are {len(features)} features."
+        f"Read {len(values):,} examples of {len(groups)} tasks from {path}: the task is {table.column_name(task)}, the "
+        f"target is {table.column_name(target)}, and there are {len(features)} features: {_names(table, features)}."
     )
-    return NamedTasks(
-        tasks,
-        tuple(members),
-        summary + _skipped([*sheet.skipped, *(f"row numbers (column {index + 1})" for index in counters)]),
-    )
+    return NamedTasks(tasks, tuple(groups), summary + _left_out(table, [task, target, *features]))
 
 
-def read_tasks(source: TaskSource, noise_std: Sequence[float] | float | None = None) -> NamedTasks:
+def read_tasks(
+    source: TaskSource, noise_std: Sequence[float] | float | None = None, *, max_tasks: int = 4096
+) -> NamedTasks:
+    """Reads `source.weights` or `source.data`, and refuses more than `max_tasks` tasks before it reads their numbers."""
     if (source.weights is None) == (source.data is None):
         raise InputError("Give either --weights or --data.")
-    if source.weights is not None:
-        return _read_weights(Path(source.weights).expanduser(), source, 0.0 if noise_std is None else noise_std)
-    if noise_std is not None:
-        raise InputError("--data fits each task's noise, so it takes no --noise_std.")
-    return _read_data(Path(str(source.data)).expanduser(), source)
+    path = Path(source.weights or source.data or "").expanduser()
+    if source.data is not None:
+        if noise_std is not None:
+            raise InputError("--data fits each task's noise, so it takes no --noise_std.")
+        return _read_data(path, source, max_tasks)
+    if source.intercept:
+        raise InputError("--intercept needs --data: --weights are not fitted.")
+    weights, names, details = (_read_npy if path.suffix.lower() == ".npy" else _read_weights)(path, source, max_tasks)
+    return NamedTasks(
+        linear_tasks(weights, noise_std=0.0 if noise_std is None else noise_std),
+        tuple(name or f"task {index}" for index, name in enumerate(names)),
+        f"Read {len(weights)} tasks of {weights.shape[1]} weights from {path}{details}",
+    )

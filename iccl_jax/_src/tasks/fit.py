@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import special
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
@@ -18,7 +17,7 @@ class DataWarning(UserWarning):
     """The data break an assumption of the theory, so its numbers may not describe them."""
 
 
-def _checked_samples(name: str, xs: Numeric, ys: Numeric) -> tuple[np.ndarray, np.ndarray]:
+def _checked_samples(name: str, xs: Numeric, ys: Numeric, intercept: bool) -> tuple[np.ndarray, np.ndarray]:
     inputs, labels = (
         np.asarray(checks.real_array(f"{kind} of {name}", v), float) for kind, v in (("xs", xs), ("ys", ys))
     )
@@ -29,9 +28,24 @@ def _checked_samples(name: str, xs: Numeric, ys: Numeric) -> tuple[np.ndarray, n
     if not (np.isfinite(inputs).all() and np.isfinite(labels).all()):
         raise InputError(f"The xs and ys of {name} must be finite, but hold NaN or infinity.")
     rows, dims = inputs.shape
-    if rows <= dims:
-        raise InputError(f"{name} has {rows} rows, but {dims} weights and a noise level need at least {dims + 1}.")
+    if rows <= dims + intercept:
+        unknowns = f"{dims} weights{', an intercept' if intercept else ''} and a noise level"
+        raise InputError(f"{name} has {rows} rows, but {unknowns} need at least {dims + intercept + 1}.")
+    if intercept:
+        # Rounding must not leave a constant feature a little off 0, where it would get a weight.
+        return np.where(np.ptp(inputs, axis=0) > 0, inputs - inputs.mean(axis=0), 0), labels - labels.mean()
     return inputs, labels
+
+
+def _needs_intercept(inputs: np.ndarray, labels: np.ndarray, residuals: np.ndarray) -> bool:
+    """Whether an intercept would shrink the residuals by a tenth, and by far more than chance (p of about 1e-5)."""
+    design = np.column_stack([inputs, np.ones(len(inputs))])
+    design /= np.linalg.norm(design, axis=0)
+    without, freedom = np.linalg.norm(residuals), len(design) - design.shape[1]
+    if freedom == 0 or without <= 1e-6 * np.linalg.norm(labels):
+        return False
+    remaining = np.linalg.norm(residuals - design @ np.linalg.lstsq(design, residuals)[0])
+    return bool(remaining < without * min(0.9, 1e-5 ** (1 / freedom)))
 
 
 def _check_conditioning(name: str, inputs: np.ndarray, features: Sequence[str]) -> None:
@@ -56,6 +70,8 @@ def _check_conditioning(name: str, inputs: np.ndarray, features: Sequence[str]) 
 
 def _check_shared_moment(names: Sequence[str], inputs: Sequence[np.ndarray], pooled: np.ndarray) -> None:
     """Box's (1949) likelihood ratio, against its exact mean and variance for Gaussian inputs."""
+    from scipy import special  # Slow to import, and a plan from weights does without it.
+
     dims, counts = len(pooled), np.array([len(rows) for rows in inputs], float)
 
     def log_det_moments(count: float) -> tuple[float, float]:
@@ -86,17 +102,20 @@ def fit_tasks(
     *,
     task_names: Sequence[str] | None = None,
     feature_names: Sequence[str] | None = None,
+    intercept: bool = False,
 ) -> Tasks:
     """Returns linear tasks whose weights and noise are least-squares fits to samples. It cannot be traced.
 
-    The covariance is the second moment of all inputs together, and there is no intercept. It warns (`DataWarning`)
-    where the tasks plainly do not share that moment, or where a fit is ill-conditioned.
+    The covariance is the second moment of all inputs together. It warns (`DataWarning`) where the tasks plainly do
+    not share that moment, where a fit is ill-conditioned, and where it plainly lacks an intercept.
 
     Args:
         xs: One `[rows, d]` array for each task, with more rows than d.
         ys: One `[rows]` array for each task.
         task_names: Used in messages.
         feature_names: Used in messages.
+        intercept: Centre each task's xs and ys first, which gives the weights and noise of a fit with an intercept.
+            The tasks then describe the centred data.
 
     Examples:
         >>> tasks = fit_tasks([[[1.0], [2.0]], [[2.0], [1.0]]], [[2.0, 4.0], [-2.0, -1.0]])
@@ -106,16 +125,25 @@ def fit_tasks(
     if len(xs) != len(ys) or len(xs) == 0:
         raise InputError(f"xs and ys must each hold one array a task, but hold {len(xs)} and {len(ys)}.")
     names = [f"task {name}" for name in task_names or range(len(xs))]
-    inputs, labels = zip(*map(_checked_samples, names, xs, ys), strict=True)
+    inputs, labels = zip(*map(_checked_samples, names, xs, ys, [intercept] * len(xs)), strict=True)
     dims = inputs[0].shape[1]
-    weights, noise = [], []
+    weights, noise, offset = [], [], []
     for name, rows, targets in zip(names, inputs, labels, strict=True):
         if rows.shape[1] != dims:
             raise InputError(f"xs of {name} has {rows.shape[1]} features, but that of {names[0]} has {dims}.")
         _check_conditioning(name, rows, feature_names or [f"feature {index}" for index in range(dims)])
         norms = np.linalg.norm(rows, axis=0)
         weights.append(np.linalg.lstsq(rows / norms, targets)[0] / norms)
-        noise.append(np.linalg.norm(targets - rows @ weights[-1]) / np.sqrt(len(rows) - dims))
+        residuals = targets - rows @ weights[-1]
+        noise.append(np.linalg.norm(residuals) / np.sqrt(len(rows) - dims - intercept))
+        if not intercept and _needs_intercept(rows, targets, residuals):
+            offset.append(name)
+    if offset:
+        message = (
+            f"The targets of {', '.join(offset):.200} plainly have an offset, which distorts weights and noise that are "
+            "fitted without an intercept. Give --intercept, or intercept=True in Python."
+        )
+        warnings.warn(message, DataWarning, stacklevel=2)
     pooled = np.sum([rows.T @ rows for rows in inputs], axis=0) / sum(map(len, inputs))
     _check_shared_moment(names, inputs, pooled)
     return linear_tasks(np.stack(weights), covariance=pooled, noise_std=np.array(noise))

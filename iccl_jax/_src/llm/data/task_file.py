@@ -10,9 +10,10 @@ from typing import Any
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.llm.data.examples import Example, Source, label_key, read_examples
+from iccl_jax._src.llm.data.examples import MAX_BYTES, Example, Source, label_key, read_examples
 from iccl_jax._src.llm.data.template import Template
-from iccl_jax._src.tables import tables
+from iccl_jax._src.tables import files
+from iccl_jax._src.tables.options import DELIMITERS
 
 _PRESETS = Path(__file__).parents[3] / "text_tasks"
 _COLUMN = (str, int)
@@ -105,7 +106,7 @@ def _source(where: str, folder: Path, task: dict[str, Any], role: str) -> Source
     if not text or any(type(column) not in _COLUMN for column in text):
         raise InputError(f"{where}: text must list columns by name or 0-based number, but is {entry['text']!r}.")
     if "delimiter" in entry:
-        checks.one_of(f"{where}: delimiter", entry["delimiter"], tables.DELIMITERS)
+        checks.one_of(f"{where}: delimiter", entry["delimiter"], DELIMITERS)
     return Source(
         path=folder / Path(entry["path"].replace("\\", "/")).expanduser() if "path" in entry else None,
         split=entry.get("split", role),
@@ -158,7 +159,7 @@ def read_task_file(name_or_path: str | os.PathLike) -> TaskFile:
         presets = {f"iccl:{preset.stem}": preset for preset in sorted(_PRESETS.glob("*.toml"))}
         path = presets[checks.one_of("A built-in task file", os.fspath(name_or_path), presets)]
     try:
-        content = tomllib.loads(tables.decode(path, option="plain letters"))
+        content = tomllib.loads(files.read_text(path, MAX_BYTES, None, "plain letters"))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}. Use straight quotes, and / in paths.") from error
     if isinstance(content.get("task"), dict) or not content.get("task"):

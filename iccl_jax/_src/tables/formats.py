@@ -1,0 +1,168 @@
+"""A file of any format as rows of strings. Cells stay text: a parser's guesses would turn `NA` into a gap."""
+
+import dataclasses
+import io
+import itertools
+import json
+import re
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.progress import note
+from iccl_jax._src.tables import cells, files
+from iccl_jax._src.tables.options import DELIMITERS, Contents, TableFormat
+
+# Sniffing takes seconds a megabyte, so it sees only about this many characters.
+_SAMPLE = 2**16
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    """Rows are parsed only when asked for, so that an oversize table is refused early.
+
+    `header` is given where the format names its columns. `comments` fills, by row number, as the rows are read.
+    """
+
+    rows: Iterable[list[str]]
+    header: list[str] | None = None
+    delimiter: str = ""
+    comments: dict[int, str] = dataclasses.field(default_factory=dict)
+
+
+def _strings(values: Iterable[Any], layout: TableFormat) -> list[str]:
+    def string(value: Any) -> str:
+        if isinstance(value, float) and layout.decimal == "comma":
+            return str(value).replace(".", ",")  # Otherwise its point would be taken to separate thousands.
+        return "" if value is None or value != value else str(value)
+
+    return list(map(string, values))
+
+
+def _lines(text: str, layout: TableFormat, contents: Contents, comments: dict[int, str]) -> Iterator[str]:
+    """Yields lines with padded columns one space apart. Comments become empty, so that rows keep their numbers."""
+    for number, line in enumerate(io.StringIO(text), 1):
+        if not contents.has_texts and (" " in line or "#" in line):
+            line = " ".join(filter(None, line.rstrip("\n").split(" "))) + "\n"
+            if line[0] == "#" and layout.comments is not False and not cells.is_gap(re.split(r"[,;\s]", line)[0]):
+                comments[number], line = line.strip(), "\n"
+        yield line
+
+
+def _delimited(path: Path, text: str, layout: TableFormat, contents: Contents) -> Grid:
+    import clevercsv
+
+    if hint := re.match("sep=.$", text, re.MULTILINE):  # The line that tells Excel the delimiter.
+        text = text[hint.end() :]
+    lines, sample = _lines(text, layout, contents, {}), ""
+    while len(sample) < _SAMPLE and (line := next(lines, "")):
+        sample += line[: 2 * _SAMPLE] if line != "\n" else ""
+    if contents.has_texts or '"' not in sample:
+        # Only lines with quotes show how cells are quoted, and they may come late.
+        quoted = (line for line in lines if '"' in line) if '"' in text else ()
+        sample += "".join(itertools.islice(quoted, 500))[:_SAMPLE]
+    if not sample.strip():
+        raise InputError(f"{path} holds no rows.")
+    delimiters = ",;\t" if contents.has_texts else ";\t " if layout.decimal == "comma" and '"' not in text else ",;\t "
+    with_commas = [line for line in sample.split("\n") if "," in line]
+    is_two_ways = with_commas and all(re.fullmatch(r"[+-]?\d+,\d+([eE][+-]?\d+)?", line) for line in with_commas)
+    if is_two_ways and not (contents.has_texts or layout.delimiter or layout.decimal):
+        raise InputError(
+            f"{path} holds rows such as {with_commas[0]!r}: one column with decimal commas, or two of whole numbers? "
+            "Give --decimal=comma or --delimiter=comma."
+        )
+    dialect = clevercsv.Detector().detect(sample.strip("\n"), DELIMITERS.get(layout.delimiter or "", delimiters))
+    if dialect is None:
+        raise InputError(f"Cannot tell what separates the cells of {path}. Save it as CSV, or name its delimiter.")
+    # Tables quote with " or not at all, and double it to escape it. Apostrophes and backslashes are text.
+    has_quotes = dialect.quotechar == '"' if contents.quotes is None else contents.quotes
+    dialect.quotechar, dialect.escapechar = '"' if has_quotes else "", ""
+    comments: dict[int, str] = {}
+
+    def rows() -> Iterator[list[str]]:
+        try:
+            yield from clevercsv.reader(_lines(text, layout, contents, comments), dialect)
+        except clevercsv.Error as error:
+            raise InputError(f"Cannot parse {path}: {error}. Look for a quote that is never closed.") from error
+
+    return Grid(rows(), None, dialect.delimiter or "", comments)
+
+
+def _json(path: Path, text: str, layout: TableFormat, has_lines: bool) -> Grid:
+    remedy = 'Give a list of rows, or one row on each line, as pandas does with orient="records".'
+
+    def parsed(source: str, where: str) -> Any:
+        try:
+            return json.loads(source) if source.strip() else None
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{where} is not JSON: {error}. {remedy}") from error
+
+    if has_lines or re.match(r"\s*\{.*\}[ \t]*$", text, re.MULTILINE):
+        records = [parsed(line, f"{path}, row {number},") for number, line in enumerate(io.StringIO(text), 1)]
+    else:
+        records = parsed(text, str(path))
+    kinds = set(map(type, records)) - {type(None)} if isinstance(records, list) else None
+    if kinds == {list}:
+        return Grid(_strings(record or (), layout) for record in records)
+    if kinds != {dict}:
+        raise InputError(f"{path} holds no rows that are all objects or all lists. {remedy}")
+    names = list(dict.fromkeys(itertools.chain.from_iterable(filter(None, records))))
+    return Grid((_strings(map((record or {}).get, names), layout) for record in records), names)
+
+
+def _parquet(path: Path, layout: TableFormat, limit: int) -> Grid:
+    import pyarrow.parquet
+
+    content = files.read_bytes(path, limit)
+    try:
+        file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content))
+        # A repeated value packs into almost nothing, so count what the cells would take as text, at the least.
+        files.require_size(path, 2 * file.metadata.num_rows * file.metadata.num_columns, limit)
+        table = file.read()
+    except (OSError, pyarrow.ArrowException) as error:
+        raise InputError(f"Cannot read {path} as Parquet: {error}") from error
+    batches = ([column.to_pylist() for column in batch.columns] for batch in table.to_batches(256))
+    return Grid((_strings(row, layout) for batch in batches for row in zip(*batch, strict=True)), table.column_names)
+
+
+def _workbook(path: Path, layout: TableFormat, limit: int) -> Grid:
+    import python_calamine as calamine
+
+    content = files.read_bytes(path, limit)
+    try:
+        archive = zipfile.ZipFile(io.BytesIO(content))
+        files.require_size(path, sum(part.file_size for part in archive.infolist()), limit)
+        # One cell far from the rest would make the library lay out all those in between.
+        for part in archive.infolist():
+            if corner := re.search(rb'<dimension ref="\w+:([A-Z]+)(\d+)"', archive.open(part).read(4096)):
+                width = sum((letter - ord("A") + 1) * 26**place for place, letter in enumerate(corner[1][::-1]))
+                files.require_size(path, width * int(corner[2]), limit)
+        book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(content))
+        names = [sheet.name for sheet in book.sheets_metadata if sheet.visible == calamine.SheetVisibleEnum.Visible]
+        sheets = [sheet for sheet in map(book.get_sheet_by_name, names) if sheet.height]
+    except (zipfile.BadZipFile, zlib.error, calamine.CalamineError) as error:
+        raise InputError(f"Cannot read {path} as a workbook: {error}. Save its sheet as CSV.") from error
+    if len(sheets) > 1:
+        note(f"Reading only the first sheet of {path}, {sheets[0].name!r}. To read another, move it to the front.")
+    rows = sheets[0].to_python(skip_empty_area=False) if sheets else []
+    # A workbook keeps every number as a float, but shows 3 and not 3.0.
+    return Grid(_strings((int(v) if isinstance(v, float) and v.is_integer() else v for v in r), layout) for r in rows)
+
+
+def read_grid(path: Path, layout: TableFormat, contents: Contents) -> Grid:
+    """The ending of the file's name tells its format."""
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in (".npy", ".npz", ".xls", ".xlsb", ".ods", ".numbers", ".zip"):
+        raise InputError(f"{path} must be a table saved as CSV, .xlsx, JSON, JSON Lines or Parquet, not as {suffix}.")
+    if suffix in (".parquet", ".pq"):
+        return _parquet(path, layout, contents.max_parquet_bytes)
+    if suffix in (".xlsx", ".xlsm"):
+        return _workbook(path, layout, contents.max_bytes)
+    option = "`encoding` in the task" if contents.has_texts else "--encoding"
+    text = files.read_text(path, contents.max_bytes, layout.encoding, option)
+    if suffix in (".json", ".jsonl", ".ndjson"):
+        return _json(path, text, layout, has_lines=suffix != ".json")
+    return _delimited(path, text, layout, contents)

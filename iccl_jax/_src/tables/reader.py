@@ -1,0 +1,143 @@
+"""The one reader of users' tables, of numbers or of texts. It finds the header and the rows among titles and notes."""
+
+import dataclasses
+import itertools
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.tables import cells
+from iccl_jax._src.tables.formats import Grid, read_grid
+from iccl_jax._src.tables.options import Contents, TableFormat
+
+# The most rows or columns that may surround a table. Its shape is judged from this many rows too.
+_SURROUNDINGS = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """Columns of equal length. Rows are numbered from 1, as in a spreadsheet, and `left_out` has those of the rest."""
+
+    path: Path
+    header: list[str] | None
+    columns: list[tuple[str, ...]]
+    row_numbers: list[int]
+    delimiter: str
+    comments: dict[int, str]
+    left_out: dict[str, list[int]]
+
+    def column_name(self, index: int) -> str:
+        return self.header[index] if self.header and self.header[index] else f"column {index + 1}"
+
+    def find(self, column: str | int, option: str) -> int:
+        """Returns the index of a column that `option` gave by its name or its 0-based number."""
+        if isinstance(column, int):
+            if not 0 <= column < len(self.columns):
+                raise InputError(f"{option} is column {column}, but {self.path} has only 0 to {len(self.columns) - 1}.")
+            return column
+        names, wanted = self.header or [], cells.name(column)
+        matches = [index for index, name in enumerate(names) if name == wanted]
+        matches = matches or [index for index, name in enumerate(names) if name.casefold() == wanted.casefold()]
+        if len(matches) != 1:
+            found = f"its columns are {', '.join(map(repr, names)):.300}" if names else "it has no header"
+            count = f"{len(matches)} columns" if matches else "no column"
+            raise InputError(f"{self.path} has {count} named {column!r}; {found}. Give {option} a name or a number.")
+        return matches[0]
+
+
+def _extent(row: Sequence[str]) -> int:
+    """Returns the number of cells up to the last one that is filled."""
+    return next((size for size in range(len(row), 0, -1) if row[size - 1]), 0)
+
+
+def _filled_rows(path: Path, grid: Grid, contents: Contents) -> tuple[list[int], list[list[str]]]:
+    numbers, rows = [], []
+    for number, row in enumerate(grid.rows, 1):
+        if len(row) > contents.max_columns + _SURROUNDINGS:
+            raise InputError(f"{path} has {len(row):,} columns, but the limit is {contents.max_columns:,}. Keep fewer.")
+        if any(row := list(map(str.strip, row))):
+            numbers.append(number)
+            rows.append(row)
+            if len(rows) > contents.max_rows + _SURROUNDINGS:
+                raise InputError(f"{path} has too many rows: the limit is {contents.max_rows:,} tasks. Keep fewer.")
+    if not rows:
+        raise InputError(f"{path} holds no rows.")
+    return numbers, rows
+
+
+def _span(numbers: list[int], rows: list[list[str]], delimiter: str, contents: Contents) -> tuple[int, int]:
+    """Returns where the table starts, below any titles, and where it stops, above any notes."""
+    top = rows[:_SURROUNDINGS]
+    width = max(statistics.multimode(_extent(row) for row in top if any(map(contents.is_value, row))) or [len(top[0])])
+
+    def follows_gap(index: int) -> bool:
+        return index < len(rows) and numbers[index] > numbers[index - 1] + 1
+
+    def is_prose(index: int) -> bool:
+        row = rows[index]
+        words = [cell for cell in row if cell and not contents.is_value(cell)]
+        if delimiter == " " and len(words) > 1 and len(row) not in (width, width - 1):
+            # Spaces cut a sentence into cells. If it ends like a row of data, it is one whose name holds a space.
+            return width < 3 or not all(map(contents.is_value, row[1 - width :]))
+        if len(words) < sum(map(bool, row)):
+            return False
+        if width == 1:
+            return follows_gap(index + 1)
+        # A header may lack one cell, above a column of names.
+        return _extent(row) < width - 1 or (len(words) == 1 and bool(row[0] or width > 2))
+
+    start = next((index for index in range(len(top)) if not is_prose(index)), 0)
+    # A title that holds the delimiter shows only by the header below it, which fits the table better.
+    fitting = next((i for i, row in enumerate(top) if _extent(row) == width and all(row[1:width])), 0)
+    if fitting > start and contents.is_header(top[fitting], top[fitting + 1 :]):
+        start = fitting
+    # A note must follow an empty row: right under the table it may be a row that lacks its values.
+    last_rows = itertools.takewhile(is_prose, range(len(rows) - 1, start, -1))
+    return start, min(filter(follows_gap, last_rows), default=len(rows))
+
+
+def _with_row_names(header: list[str], rows: list[list[str]], contents: Contents) -> list[str]:
+    """R gives its column of row names no cell in the header. Adds that cell."""
+    if not all(_extent(row) == len(header) + 1 for row in rows):
+        return header
+    if contents.has_texts:
+        return ["", *header] if all(row[0].isdigit() for row in rows) else header
+    is_data = cells.is_task_header(header[0]) or any(cells.has_fraction(row[0]) for row in rows)
+    return header if is_data else ["", *header]
+
+
+def read_table(path: Path, layout: TableFormat, contents: Contents) -> Table:
+    grid = read_grid(path, layout, contents)
+    numbers, rows = _filled_rows(path, grid, contents)
+    header, left_out = grid.header, {"comment": list(grid.comments)}
+    if header is None:
+        if not contents.has_texts and not any(row[0] for row in rows):
+            indent = min(next(index for index, cell in enumerate(row) if cell) for row in rows)
+            rows = [row[indent:] for row in rows]
+        start, stop = _span(numbers, rows, grid.delimiter, contents)
+        below = rows[start + 1 : min(stop, start + _SURROUNDINGS)]
+        has_header = contents.is_header(rows[start], below) if layout.header is None else layout.header
+        if has_header is None:
+            remedy = "Set header = true or false." if contents.has_texts else "Give --header=true or --header=false."
+            raise InputError(f"{path}, row {numbers[start]}, may name the columns, or may be data. {remedy}")
+        left_out["title or note"] = numbers[:start] + numbers[stop:]
+        if has_header:
+            left_out["header"] = [numbers[start]]
+            header = rows[start] if contents.has_texts else rows[start][: _extent(rows[start])]
+            header, start = _with_row_names(header, rows[start + 1 : stop], contents), start + 1
+        numbers, rows = numbers[start:stop], rows[start:stop]
+    if not rows:
+        raise InputError(f"{path} holds no rows of data. Check the options for its delimiter and header.")
+    width = len(header or rows[0])
+    for number, row in zip(numbers, rows, strict=True):
+        if len(row) > width and any(row[width:]):
+            for_texts = "Put quotes round a text that holds the delimiter, and set quotes = true."
+            for_numbers = "Look for an unquoted decimal comma or thousands separator, or give --delimiter."
+            remedy = for_texts if contents.has_texts else for_numbers
+            raise InputError(f"{path}, row {number}, has {_extent(row)} cells, but the first row has {width}. {remedy}")
+        row += [""] * (width - len(row))
+    columns = list(itertools.islice(zip(*rows, strict=False), width))
+    return Table(
+        path, header and list(map(cells.name, header)), columns, numbers, grid.delimiter, grid.comments, left_out
+    )

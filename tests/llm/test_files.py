@@ -1,6 +1,7 @@
 """Task files, prompts, grading and intervals, none of which needs a model."""
 
 import csv
+import gzip
 import io
 import os
 from collections import Counter
@@ -46,12 +47,29 @@ def without_model(**settings):
         ("a.csv", ROWS.to_csv(lineterminator=",\n").replace(",\n", "\n", 1), BY_NAME),
         ("a.jsonl", ROWS.to_json(orient="records", lines=True), BY_NAME),
         ("a.parquet", ROWS.to_parquet(), BY_NAME),
+        ("a.json", ROWS.to_json(orient="records", indent=2), BY_NAME),
+        ("a.json", ROWS.to_json(orient="records", lines=True), BY_NAME),
+        ("a.csv.gz", gzip.compress(ROWS.to_csv().encode()), BY_NAME),
+        ("a.csv", "My data, from May\n" + ROWS.assign(source="web").to_csv(), BY_NAME),
+        ("a.csv", ROWS.set_index([ROWS.index, ROWS.index]).to_csv(), BY_NAME),
     ],
-    ids=range(8),
+    ids=range(13),
 )
 def test_every_format_gives_the_same_rows(tmp_path, name, content, columns):
     rows = read_task_file(task_file(tmp_path, name, content, columns)).tasks[0].train
     assert rows == tuple(zip(ROWS.text, ROWS.label.map({0: "No", 1: "Yes"}), strict=True))
+
+
+def test_a_workbook_gives_the_same_rows(tmp_path):
+    ROWS.to_excel(content := io.BytesIO(), startrow=2)
+    rows = read_task_file(task_file(tmp_path, "a.xlsx", content.getvalue())).tasks[0].train
+    assert rows == tuple(zip(ROWS.text, ROWS.label.map({0: "No", 1: "Yes"}), strict=True))
+
+
+def test_quotes_that_come_late_in_a_long_file_are_read(tmp_path):
+    texts = ["a plain text of some length, and no more"] * 2000 + ['she said "no"', "cafe\u0301"]
+    content = pd.DataFrame({"text": texts, "label": 1}).to_csv(index=False, sep="\t")
+    assert [row.text for row in read_task_file(task_file(tmp_path, "a.tsv", content)).tasks[0].train] == texts
 
 
 def test_stray_quotes_join_no_rows(tmp_path):

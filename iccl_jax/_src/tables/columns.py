@@ -1,7 +1,7 @@
-"""Which columns of a table of numbers are data, and which are names, ids or notes."""
+"""What each column of a table of numbers is for: data, names, ids, notes or the target."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -17,15 +17,17 @@ _WHOLE = re.compile(r"([+-]?\d+)([.,]0+)?")
 # Such as 12%, $3, 1.5 kg and [1, 2]. To leave them out as words would lose data.
 _DRESSED_NUMBER = re.compile(r"[-+]?[$€£¥\[(] ?[-+]?\.?\d.*|[-+]?[\d.,]+ ?[%$€£¥]|[-+]?\d*[.,]\d+ ?[^\d.,]+")
 _MIN_RUN = 4
+is_target_header = re.compile("y|target|label|response|outcome", re.I).fullmatch
+# The rows of each task.
+Groups = Collection[Sequence[int]]
 
 
 def has_numbers(column: Sequence[str]) -> bool:
-    return (
-        any(map(cells.is_number, column)) or all(map(_DRESSED_NUMBER.fullmatch, filter(None, column))) and any(column)
-    )
+    is_dressed = any(column) and all(_DRESSED_NUMBER.fullmatch(cell) for cell in column if not cells.is_gap(cell))
+    return any(map(cells.is_number, column)) or (is_dressed and any(map(cells.is_word, column)))
 
 
-def rises_evenly(column: Sequence[str], groups: Collection[Sequence[int]] = ()) -> bool:
+def rises_evenly(column: Sequence[str], groups: Groups = ()) -> bool:
     """Whether whole numbers rise in equal steps, down the table or in each group of rows. They may start again."""
     if not all(map(_WHOLE.fullmatch, column)):
         return False
@@ -41,7 +43,7 @@ def rises_evenly(column: Sequence[str], groups: Collection[Sequence[int]] = ()) 
     return longest_run(values) >= _MIN_RUN or (all(runs) and max(runs, default=0) >= _MIN_RUN)
 
 
-def is_id(table: Table, index: int, row_names: bool | None, groups: Collection[Sequence[int]] = ()) -> bool | None:
+def is_id(table: Table, index: int, row_names: bool | None, groups: Groups = ()) -> bool | None:
     """Whether a column with numbers in it names or counts the rows. None if it may, or may be data."""
     column = table.columns[index]
     if index == 0 and row_names is not None:
@@ -63,9 +65,7 @@ def is_id(table: Table, index: int, row_names: bool | None, groups: Collection[S
     return None if rises_evenly(column, groups) else False
 
 
-def data_columns(
-    table: Table, candidates: Sequence[int], row_names: bool | None, groups: Collection[Sequence[int]] = ()
-) -> list[int]:
+def data_columns(table: Table, candidates: Sequence[int], row_names: bool | None, groups: Groups = ()) -> list[int]:
     """Returns the candidates that hold data, and refuses one that may be an id."""
     found = []
     for index in candidates:
@@ -78,9 +78,60 @@ def data_columns(
         if verdict is None:
             remedy = "Give --row_names=true or --row_names=false. Or give" if index == 0 else "Give"
             raise InputError(
-                f"{table.path}: {table.column_name(index)} ({', '.join(table.columns[index][:4]):.60}) may hold ids, or "
-                f"data. {remedy} --ignore_columns={index} to leave it out, or list the columns of data in --columns."
+                f"{table.path}: {table.column_name(index)} ({', '.join(table.columns[index][:4]):.60}) may hold ids, "
+                f"or data. {remedy} --ignore_columns={table.key(index)} to leave it out, or list the data in --columns."
             )
         if not verdict:
             found.append(index)
     return found
+
+
+def names_column(table: Table, candidates: Sequence[int], row_names: bool | None) -> int | None:
+    """Returns the candidate that best names the rows: by its header, else by its words, else by its ids."""
+    worded = [index for index in candidates if any(map(cells.is_word, table.columns[index]))]
+    ids = [index for index in candidates if has_numbers(table.columns[index]) and is_id(table, index, row_names)]
+    titled = [index for index in worded + ids if cells.is_task_header(table.column_name(index))]
+    return next(iter(titled + worded + ids), None)
+
+
+def _at_most_one(table: Table, found: Sequence[int], flag: str) -> int | None:
+    if len(found) > 1:
+        first, second = map(table.column_name, found[:2])
+        raise InputError(f"{table.path} has both {first} and {second}. Give {flag}.")
+    return found[0] if found else None
+
+
+def by_header(table: Table, candidates: Sequence[int], is_usual: Callable[[str], object], flag: str) -> int | None:
+    return _at_most_one(table, [index for index in candidates if is_usual(table.column_name(index))], flag)
+
+
+def task_column(table: Table, candidates: Sequence[int], row_names: bool | None) -> int:
+    """Returns the column headed `task`, else that of words which repeat, else the first of numbers that is no index."""
+    if (found := by_header(table, candidates, cells.is_task_header, "--task_column")) is not None:
+        return found
+    numeric = [index for index in candidates if has_numbers(table.columns[index])]
+    worded = [index for index in candidates if index not in numeric and any(map(cells.is_word, table.columns[index]))]
+    repeating = [index for index in worded if len(set(table.columns[index])) <= len(table.row_numbers) / 2]
+    if (found := _at_most_one(table, repeating, "--task_column")) is not None:
+        return found
+    for index in numeric:
+        column = table.columns[index]
+        is_plain_index = index == 0 and (row_names or (table.header and not table.header[0]))
+        if is_id(table, index, row_names) and (is_plain_index or len(set(column)) == len(column)):
+            continue
+        # 0, 1, 2, 3, 0, 1, 2, 3 may be tasks that take turns, or an index that starts again for each task.
+        if not rises_evenly(column):
+            return index
+        break
+    raise InputError(f"Cannot tell which column of {table.path} names the tasks. Give --task_column.")
+
+
+def last_as_target(table: Table, candidates: Sequence[int], features: Sequence[int], groups: Groups) -> int:
+    """Returns the last column that is no id. Before a column of notes, a target and a feature look alike."""
+    for index in reversed(candidates):
+        verdict = is_id(table, index, None, groups)
+        if verdict is False and index not in features and has_numbers(table.columns[index]):
+            return index
+        if not verdict:
+            break
+    raise InputError(f"The last column of {table.path} may not be the target. Give --target_column.")

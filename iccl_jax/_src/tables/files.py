@@ -15,11 +15,15 @@ def require_size(path: Path, size: int, limit: int) -> None:
         raise InputError(f"{path} is too large: the limit is {limit >> 20:,} MB, unpacked. Keep fewer rows.")
 
 
-def read_bytes(path: Path, limit: int) -> bytes:
-    """Returns a file's content, unpacked if its name ends in .gz."""
+def require_file(path: Path, limit: int) -> None:
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
     require_size(path, path.stat().st_size, limit)
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    """Returns a file's content, unpacked if its name ends in .gz."""
+    require_file(path, limit)
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             content = file.read(limit + 1)

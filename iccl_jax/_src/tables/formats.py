@@ -24,7 +24,7 @@ _SAMPLE = 2**16
 class Grid:
     """Rows are parsed only when asked for, so that an oversize table is refused early.
 
-    `header` is given where the format names its columns. `comments` fills, by row number, as the rows are read.
+    `header` is for formats that name their columns. It and `comments`, by row number, fill as the rows are read.
     """
 
     rows: Iterable[list[str]]
@@ -42,9 +42,11 @@ def _strings(values: Iterable[Any], layout: TableFormat) -> list[str]:
     return list(map(string, values))
 
 
-def _lines(text: str, layout: TableFormat, contents: Contents, comments: dict[int, str]) -> Iterator[str]:
+def _lines(path: Path, text: str, layout: TableFormat, contents: Contents, comments: dict[int, str]) -> Iterator[str]:
     """Yields lines with padded columns one space apart. Comments become empty, so that rows keep their numbers."""
     for number, line in enumerate(io.StringIO(text), 1):
+        if len(line) > 100 * contents.max_columns:  # Even to split such a line would take seconds.
+            raise InputError(f"{path}, row {number}, is too long: the limit is {contents.max_columns:,} columns.")
         if not contents.has_texts and (" " in line or "#" in line):
             line = " ".join(filter(None, line.rstrip("\n").split(" "))) + "\n"
             if line[0] == "#" and layout.comments is not False and not cells.is_gap(re.split(r"[,;\s]", line)[0]):
@@ -57,7 +59,7 @@ def _delimited(path: Path, text: str, layout: TableFormat, contents: Contents) -
 
     if hint := re.match("sep=.$", text, re.MULTILINE):  # The line that tells Excel the delimiter.
         text = text[hint.end() :]
-    lines, sample = _lines(text, layout, contents, {}), ""
+    lines, sample = _lines(path, text, layout, contents, {}), ""
     while len(sample) < _SAMPLE and (line := next(lines, "")):
         sample += line[: 2 * _SAMPLE] if line != "\n" else ""
     if contents.has_texts or '"' not in sample:
@@ -84,33 +86,42 @@ def _delimited(path: Path, text: str, layout: TableFormat, contents: Contents) -
 
     def rows() -> Iterator[list[str]]:
         try:
-            yield from clevercsv.reader(_lines(text, layout, contents, comments), dialect)
+            yield from clevercsv.reader(_lines(path, text, layout, contents, comments), dialect)
         except clevercsv.Error as error:
             raise InputError(f"Cannot parse {path}: {error}. Look for a quote that is never closed.") from error
 
     return Grid(rows(), None, dialect.delimiter or "", comments)
 
 
-def _json(path: Path, text: str, layout: TableFormat, has_lines: bool) -> Grid:
+def _json(path: Path, text: str, layout: TableFormat) -> Grid:
     remedy = 'Give a list of rows, or one row on each line, as pandas does with orient="records".'
+    names: list[str] = []
 
     def parsed(source: str, where: str) -> Any:
         try:
-            return json.loads(source) if source.strip() else None
+            return json.loads(source) if source.strip() else {}
         except (ValueError, RecursionError) as error:
             raise InputError(f"{where} is not JSON: {error}. {remedy}") from error
 
-    if has_lines or re.match(r"\s*\{.*\}[ \t]*$", text, re.MULTILINE):
-        records = [parsed(line, f"{path}, row {number},") for number, line in enumerate(io.StringIO(text), 1)]
-    else:
-        records = parsed(text, str(path))
-    kinds = set(map(type, records)) - {type(None)} if isinstance(records, list) else None
-    if kinds == {list}:
-        return Grid(_strings(record or (), layout) for record in records)
-    if kinds != {dict}:
-        raise InputError(f"{path} holds no rows that are all objects or all lists. {remedy}")
-    names = list(dict.fromkeys(itertools.chain.from_iterable(filter(None, records))))
-    return Grid((_strings(map((record or {}).get, names), layout) for record in records), names)
+    def rows(records: Iterable[Any]) -> Iterator[list[str]]:
+        known: set[str] = set()
+        for number, record in enumerate(records, 1):
+            if isinstance(record, dict):
+                names.extend(key for key in record if key not in known)
+                known.update(record)
+                yield _strings(map(record.get, names), layout)
+            elif isinstance(record, list) and not names:
+                yield _strings(record, layout)
+            else:
+                raise InputError(f"{path}, row {number}, is not a JSON object. {remedy}")
+
+    # In JSON Lines the first line is a whole object, or a list with another below it.
+    if re.match(r"\s*(\{.*\}[ \t]*$|\[.*\]\s*^\[)", text, re.MULTILINE):
+        lines = enumerate(io.StringIO(text), 1)
+        return Grid(rows(parsed(line, f"{path}, row {number},") for number, line in lines), names)
+    if not isinstance(document := parsed(text, str(path)), list):
+        raise InputError(f"{path} holds no list of rows. {remedy}")
+    return Grid(rows(document), names)
 
 
 def _parquet(path: Path, layout: TableFormat, limit: int) -> Grid:
@@ -139,7 +150,10 @@ def _workbook(path: Path, layout: TableFormat, limit: int) -> Grid:
         for part in archive.infolist():
             if corner := re.search(rb'<dimension ref="\w+:([A-Z]+)(\d+)"', archive.open(part).read(4096)):
                 width = sum((letter - ord("A") + 1) * 26**place for place, letter in enumerate(corner[1][::-1]))
-                files.require_size(path, width * int(corner[2]), limit)
+                if width * int(corner[2]) > limit:
+                    raise InputError(
+                        f"{path} reaches to cell {b''.join(corner.groups()).decode()}. Delete stray cells."
+                    )
         book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(content))
         names = [sheet.name for sheet in book.sheets_metadata if sheet.visible == calamine.SheetVisibleEnum.Visible]
         sheets = [sheet for sheet in map(book.get_sheet_by_name, names) if sheet.height]
@@ -149,7 +163,8 @@ def _workbook(path: Path, layout: TableFormat, limit: int) -> Grid:
         note(f"Reading only the first sheet of {path}, {sheets[0].name!r}. To read another, move it to the front.")
     rows = sheets[0].to_python(skip_empty_area=False) if sheets else []
     # A workbook keeps every number as a float, but shows 3 and not 3.0.
-    return Grid(_strings((int(v) if isinstance(v, float) and v.is_integer() else v for v in r), layout) for r in rows)
+    shown = ([int(cell) if isinstance(cell, float) and cell.is_integer() else cell for cell in row] for row in rows)
+    return Grid(_strings(row, layout) for row in shown)
 
 
 def read_grid(path: Path, layout: TableFormat, contents: Contents) -> Grid:
@@ -164,5 +179,5 @@ def read_grid(path: Path, layout: TableFormat, contents: Contents) -> Grid:
     option = "`encoding` in the task" if contents.has_texts else "--encoding"
     text = files.read_text(path, contents.max_bytes, layout.encoding, option)
     if suffix in (".json", ".jsonl", ".ndjson"):
-        return _json(path, text, layout, has_lines=suffix != ".json")
+        return _json(path, text, layout)
     return _delimited(path, text, layout, contents)

@@ -11,11 +11,11 @@ import numpy as np
 
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.tables import cells
-from iccl_jax._src.tables.options import DECIMAL_MARKS, Contents, TableFormat
+from iccl_jax._src.tables.options import DECIMAL_MARKS, Contents, Row, TableFormat
 from iccl_jax._src.tables.reader import Table, read_table
 
 MAX_BYTES, MAX_DIMS = 32 * 2**20, 4096
-_SUMMARY = re.compile(
+SUMMARY_NAME = re.compile(
     r"(grand |sub)?total(s|\b.*)|(sum|summe|gesamt|means?|average|avg|median|std\W*(dev)?|st\W*dev|sd|variance"
     r"|standard (deviation|error))\W*",
     re.I,
@@ -28,8 +28,7 @@ def counts_up(values: Sequence[str]) -> bool:
     return any(all(value == str(number) for number, value in enumerate(values, start)) for start in (0, 1))
 
 
-def _is_header(first: list[str], below: Sequence[list[str]]) -> bool | None:
-    first = first[: max(map(len, below), default=len(first))]
+def _is_header(first: Row, below: Sequence[Row]) -> bool | None:
     corner, first_column = first[0], [row[0] for row in below]
     if corner and corner not in first_column and (cells.is_task_header(corner) or cells.is_index_header(corner)):
         return True
@@ -45,22 +44,25 @@ def _is_header(first: list[str], below: Sequence[list[str]]) -> bool | None:
     has_blank_corner = not corner or all(len(row) == len(first) + 1 for row in below)
     if has_blank_corner and (counts_up(first_column) or all(map(cells.is_word, first_column))):
         return True
-    if len(numbers) < 2 or not all(map(str.isdecimal, numbers)):
+    if not all(map(str.isdecimal, numbers)):
         return False
     # pandas names columns 0, 1, 2, and writes every float with a point.
     has_whole_numbers = any(cell.lstrip("-").isdigit() for row in below for cell in row[0 if corner else 1 :])
-    if counts_up(numbers) and corner in ("0", "") and numbers[0] == "0" and not has_whole_numbers:
-        return True
-    # Lags and years stand in order, and are whole numbers above fractions. Two small ones do so by chance.
+    if numbers[0] == "0" and counts_up(numbers) and not has_whole_numbers:
+        return True if corner in ("0", "") and len(numbers) > 1 else None
+    # Lags and years stand in order, as whole numbers above fractions. Two small ones often do so by chance.
     values = list(map(float, numbers))
-    is_in_order = sorted(set(values)) in (values, values[::-1]) and (len(values) > 2 or max(values) > 5)
-    stands_out = all(any(map(cells.has_fraction, row)) for row in below) or all(1900 < v < 2100 for v in values)
-    return None if (is_in_order and stands_out) or (len(values) > 2 and counts_up(numbers)) else False
+    is_in_order = sorted(set(values)) in (values, values[::-1])
+    is_telling = len(values) > 2 or (len(values) == 2 and max(values) > 6)
+    stands_out = all(any(map(cells.has_fraction, row)) for row in below) or all(1900 < year < 2100 for year in values)
+    return None if is_telling and is_in_order and (stands_out or counts_up(numbers)) else False
 
 
 def _ends_in_sums(table: Table) -> bool:
     is_telling = False
-    for column in (column for column in table.columns if all(map(cells.is_number, column))):
+    for column in table.columns:
+        if not all(map(cells.is_number, column)):
+            continue
         *values, total = (cells.number(cell.replace(",", "."), ".") for cell in column)
         # A spreadsheet sums before it rounds, so the digits that it saves can be a little off.
         decimals = max(map(len, re.findall(r"[.,](\d+)", " ".join(column))), default=0)
@@ -73,12 +75,17 @@ def _ends_in_sums(table: Table) -> bool:
 
 
 def _without_totals(table: Table, totals_row: bool | None) -> Table:
+    """Returns the table without its last rows of totals or statistics, and refuses where the user has not said."""
+
     def is_named(row: int, pattern: re.Pattern[str]) -> bool:
-        return any(pattern.fullmatch(column[row]) and column[row] != column[row - 1] for column in table.columns[:2])
+        outer_columns = table.columns[:2] + table.columns[-1:]
+        return any(pattern.fullmatch(column[row]) and column[row] != column[row - 1] for column in outer_columns)
 
     upwards = range(len(table.row_numbers) - 1, 0, -1)
-    ending = list(itertools.takewhile(lambda row: is_named(row, _SUMMARY) or is_named(row, _BESIDE_SUMMARY), upwards))
-    has_summary = any(is_named(row, _SUMMARY) for row in ending)
+    ending = list(
+        itertools.takewhile(lambda row: is_named(row, SUMMARY_NAME) or is_named(row, _BESIDE_SUMMARY), upwards)
+    )
+    has_summary = any(is_named(row, SUMMARY_NAME) for row in ending)
     stop = min(ending) if has_summary else len(table.row_numbers) - 1
     if totals_row is None and (has_summary or _ends_in_sums(table)):
         raise InputError(
@@ -96,13 +103,13 @@ def _without_totals(table: Table, totals_row: bool | None) -> Table:
 
 
 def read_numeric_table(path: Path, layout: TableFormat, max_rows: int = MAX_BYTES) -> Table:
-    limits = {"max_bytes": MAX_BYTES, "max_parquet_bytes": MAX_BYTES, "max_rows": max_rows, "max_columns": MAX_DIMS}
     contents = Contents(
         is_value=lambda cell: bool(cell) and not cells.is_word(cell),
         is_header=_is_header,
-        quotes=None,
-        has_texts=False,
-        **limits,
+        max_bytes=MAX_BYTES,
+        max_parquet_bytes=MAX_BYTES,
+        max_rows=max_rows,
+        max_columns=MAX_DIMS,
     )
     table = read_table(path, layout, contents)
     for number, line in table.comments.items():
@@ -152,7 +159,7 @@ def numbers(table: Table, indices: Sequence[int], layout: TableFormat) -> np.nda
     index = indices[position]
     cell, name = table.columns[index][row], f" ({table.header[index]})" if table.header else ""
     found = f"{cell!r:.60} is not a finite number" if cell else "the value is missing"
-    remedy = f"Mend the cell, or give --ignore_columns={index}."
+    remedy = f"Mend the cell, or give --ignore_columns={table.key(index)}."
     if row == 0:
         remedy += " If that row names the columns, give --header, and start any line above it with #."
     if index == 0 and cell:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.settings import setting
 
+Row = tuple[str, ...]
 DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "space": " "}
 DECIMAL_MARKS = {"point": ".", "comma": ","}
 
@@ -36,7 +37,7 @@ class Contents:
     # Whether a cell shows that its row is data, as a number or a known label does.
     is_value: Callable[[str], bool]
     # Whether a row, given some rows below it, names the columns. None if it may or may not.
-    is_header: Callable[[list[str], Sequence[list[str]]], bool | None]
+    is_header: Callable[[Row, Sequence[Row]], bool | None]
     # Among texts, spaces and # mean nothing, and options are keys of a task file instead of flags.
     has_texts: bool = False
     quotes: bool | None = None

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import operator
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.tables import cells
 from iccl_jax._src.tables.formats import Grid, read_grid
-from iccl_jax._src.tables.options import Contents, TableFormat
+from iccl_jax._src.tables.options import Contents, Row, TableFormat
 
 # The most rows or columns that may surround a table. Its shape is judged from this many rows too.
 _SURROUNDINGS = 100
@@ -29,6 +30,17 @@ class Table:
 
     def column_name(self, index: int) -> str:
         return self.header[index] if self.header and self.header[index] else f"column {index + 1}"
+
+    def key(self, index: int) -> str | int:
+        """Returns how a user can name the column in an option."""
+        return self.header[index] if self.header and self.header[index].isidentifier() else index
+
+    def left_out_rows(self) -> list[str]:
+        return [
+            f"{kind} (row {', '.join(map(str, rows[:10]))}{', ...' if rows[10:] else ''})"
+            for kind, rows in self.left_out.items()
+            if rows
+        ]
 
     def find(self, column: str | int, option: str) -> int:
         """Returns the index of a column that `option` gave by its name or its 0-based number."""
@@ -51,14 +63,14 @@ def _extent(row: Sequence[str]) -> int:
     return next((size for size in range(len(row), 0, -1) if row[size - 1]), 0)
 
 
-def _filled_rows(path: Path, grid: Grid, contents: Contents) -> tuple[list[int], list[list[str]]]:
+def _filled_rows(path: Path, grid: Grid, contents: Contents) -> tuple[list[int], list[Row]]:
     numbers, rows = [], []
     for number, row in enumerate(grid.rows, 1):
         if len(row) > contents.max_columns + _SURROUNDINGS:
             raise InputError(f"{path} has {len(row):,} columns, but the limit is {contents.max_columns:,}. Keep fewer.")
-        if any(row := list(map(str.strip, row))):
+        if any(stripped := tuple(map(str.strip, row))):
             numbers.append(number)
-            rows.append(row)
+            rows.append(stripped)
             if len(rows) > contents.max_rows + _SURROUNDINGS:
                 raise InputError(f"{path} has too many rows: the limit is {contents.max_rows:,} tasks. Keep fewer.")
     if not rows:
@@ -66,10 +78,11 @@ def _filled_rows(path: Path, grid: Grid, contents: Contents) -> tuple[list[int],
     return numbers, rows
 
 
-def _span(numbers: list[int], rows: list[list[str]], delimiter: str, contents: Contents) -> tuple[int, int]:
+def _span(numbers: list[int], rows: list[Row], delimiter: str, contents: Contents) -> tuple[int, int]:
     """Returns where the table starts, below any titles, and where it stops, above any notes."""
     top = rows[:_SURROUNDINGS]
-    width = max(statistics.multimode(_extent(row) for row in top if any(map(contents.is_value, row))) or [len(top[0])])
+    extents = [_extent(row) for row in top if any(map(contents.is_value, row))]
+    width = max(statistics.multimode(extents), default=len(top[0]))
 
     def follows_gap(index: int) -> bool:
         return index < len(rows) and numbers[index] > numbers[index - 1] + 1
@@ -80,10 +93,10 @@ def _span(numbers: list[int], rows: list[list[str]], delimiter: str, contents: C
         if delimiter == " " and len(words) > 1 and len(row) not in (width, width - 1):
             # Spaces cut a sentence into cells. If it ends like a row of data, it is one whose name holds a space.
             return width < 3 or not all(map(contents.is_value, row[1 - width :]))
+        if width == 1:
+            return row[0] in words and follows_gap(index + 1)
         if len(words) < sum(map(bool, row)):
             return False
-        if width == 1:
-            return follows_gap(index + 1)
         # A header may lack one cell, above a column of names.
         return _extent(row) < width - 1 or (len(words) == 1 and bool(row[0] or width > 2))
 
@@ -97,21 +110,23 @@ def _span(numbers: list[int], rows: list[list[str]], delimiter: str, contents: C
     return start, min(filter(follows_gap, last_rows), default=len(rows))
 
 
-def _with_row_names(header: list[str], rows: list[list[str]], contents: Contents) -> list[str]:
+def _with_row_names(header: Row, rows: list[Row], contents: Contents) -> Row:
     """R gives its column of row names no cell in the header. Adds that cell."""
-    if not all(_extent(row) == len(header) + 1 for row in rows):
+    if not rows or _extent(rows[0]) <= _extent(header):
         return header
     if contents.has_texts:
-        return ["", *header] if all(row[0].isdigit() for row in rows) else header
-    is_data = cells.is_task_header(header[0]) or any(cells.has_fraction(row[0]) for row in rows)
-    return header if is_data else ["", *header]
+        names, has_row_names = header, all(row[0].isdigit() for row in rows)
+    else:
+        names = header[: _extent(header)]
+        has_row_names = not (cells.is_task_header(header[0]) or any(cells.has_fraction(row[0]) for row in rows))
+    return ("", *names) if has_row_names and all(_extent(row) == len(names) + 1 for row in rows) else header
 
 
 def read_table(path: Path, layout: TableFormat, contents: Contents) -> Table:
     grid = read_grid(path, layout, contents)
     numbers, rows = _filled_rows(path, grid, contents)
-    header, left_out = grid.header, {"comment": list(grid.comments)}
-    if header is None:
+    header, left_out = tuple(grid.header or ()), {"comment": list(grid.comments)}
+    if not header:
         if not contents.has_texts and not any(row[0] for row in rows):
             indent = min(next(index for index, cell in enumerate(row) if cell) for row in rows)
             rows = [row[indent:] for row in rows]
@@ -124,20 +139,19 @@ def read_table(path: Path, layout: TableFormat, contents: Contents) -> Table:
         left_out["title or note"] = numbers[:start] + numbers[stop:]
         if has_header:
             left_out["header"] = [numbers[start]]
-            header = rows[start] if contents.has_texts else rows[start][: _extent(rows[start])]
-            header, start = _with_row_names(header, rows[start + 1 : stop], contents), start + 1
+            header, start = _with_row_names(rows[start], rows[start + 1 : stop], contents), start + 1
         numbers, rows = numbers[start:stop], rows[start:stop]
     if not rows:
         raise InputError(f"{path} holds no rows of data. Check the options for its delimiter and header.")
     width = len(header or rows[0])
     for number, row in zip(numbers, rows, strict=True):
-        if len(row) > width and any(row[width:]):
+        if any(row[width:]):
             for_texts = "Put quotes round a text that holds the delimiter, and set quotes = true."
             for_numbers = "Look for an unquoted decimal comma or thousands separator, or give --delimiter."
             remedy = for_texts if contents.has_texts else for_numbers
             raise InputError(f"{path}, row {number}, has {_extent(row)} cells, but the first row has {width}. {remedy}")
-        row += [""] * (width - len(row))
-    columns = list(itertools.islice(zip(*rows, strict=False), width))
-    return Table(
-        path, header and list(map(cells.name, header)), columns, numbers, grid.delimiter, grid.comments, left_out
-    )
+    rows = [row if len(row) >= width else row + ("",) * (width - len(row)) for row in rows]
+    columns = [tuple(map(operator.itemgetter(index), rows)) for index in range(width)]
+    if numbers[-1] - numbers[0] >= len(numbers):
+        left_out["empty"] = sorted(set(range(numbers[0], numbers[-1])) - {*numbers, *grid.comments})
+    return Table(path, list(map(cells.name, header)) or None, columns, numbers, grid.delimiter, grid.comments, left_out)

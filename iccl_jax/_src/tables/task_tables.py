@@ -3,22 +3,19 @@
 import dataclasses
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.settings import setting
-from iccl_jax._src.tables import cells, files
-from iccl_jax._src.tables.columns import data_columns, has_numbers, is_id, rises_evenly
-from iccl_jax._src.tables.numeric import MAX_BYTES, MAX_DIMS, numbers, read_numeric_table
+from iccl_jax._src.tables import cells, columns, files
+from iccl_jax._src.tables.numeric import MAX_BYTES, MAX_DIMS, SUMMARY_NAME, numbers, read_numeric_table
 from iccl_jax._src.tables.options import TableFormat
 from iccl_jax._src.tables.reader import Table
 from iccl_jax._src.tasks.fit import DataWarning, fit_tasks
 from iccl_jax._src.tasks.tasks import Tasks, linear_tasks
-
-_is_target_header = re.compile("y|target|label|response|outcome", re.I).fullmatch
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,8 +45,8 @@ def _check_size(path: Path, num_tasks: int, dims: int, max_tasks: int) -> None:
         raise InputError(f"{path} has {num_tasks:,} tasks, but must have from 1 to {max_tasks:,}.")
     if not 0 < dims <= MAX_DIMS:
         raise InputError(
-            f"{path} has {dims:,} columns of weights or features, but must have from 1 to {MAX_DIMS:,}, with one number "
-            "in each cell. If its columns were not told apart, give --delimiter."
+            f"{path} has {dims:,} columns of weights or features, but must have from 1 to {MAX_DIMS:,}, with one "
+            "number in each cell. If its columns were not told apart, give --delimiter."
         )
 
 
@@ -58,14 +55,19 @@ def _find(table: Table, given: str | int, flag: str) -> int:
     return table.find(int(name) if name.isdecimal() and name not in (table.header or ()) else name, flag)
 
 
+def _filled_columns(table: Table) -> list[int]:
+    return [
+        index for index, column in enumerate(table.columns) if any(column) or (table.header and table.header[index])
+    ]
+
+
 def _choice(table: Table, source: TaskSource) -> tuple[list[int], list[int]]:
     """Returns the columns that are not ignored, and those of them that --columns lists."""
     ignored = {_find(table, given, "--ignore_columns") for given in source.ignore_columns or ()}
     listed = dict.fromkeys(_find(table, given, "--columns") for given in source.columns or ())
     if both := ignored & set(listed):
         raise InputError(f"{table.column_name(min(both))} is in both --columns and --ignore_columns. Keep it in one.")
-    filled = [i for i, column in enumerate(table.columns) if any(column) or (table.header and table.header[i])]
-    return [index for index in filled if index not in ignored], list(listed)
+    return [index for index in _filled_columns(table) if index not in ignored], list(listed)
 
 
 def _names(table: Table, indices: Sequence[int]) -> str:
@@ -73,17 +75,17 @@ def _names(table: Table, indices: Sequence[int]) -> str:
     return shown + (f" and {len(indices) - 40:,} more" if len(indices) > 40 else "")
 
 
-def _left_out(table: Table, used: Sequence[int]) -> str:
-    parts = [f"{kind} (row {', '.join(map(str, rows)):.60})" for kind, rows in table.left_out.items() if rows]
-    for index in sorted(set(_choice(table, TaskSource())[0]) - set(used)):
-        parts.append(table.column_name(index) + ("" if has_numbers(table.columns[index]) else " (no numbers)"))
+def _left_out(table: Table, used: Sequence[int | None]) -> str:
+    parts = table.left_out_rows()
+    for index in sorted(set(_filled_columns(table)).difference(used)):
+        parts.append(table.column_name(index) + ("" if columns.has_numbers(table.columns[index]) else " (no numbers)"))
     return f" Left out: {'; '.join(parts):.1000}." if parts else ""
 
 
 def _read_npy(path: Path, source: TaskSource, max_tasks: int) -> tuple[np.ndarray, list[str], str]:
     if source.columns or source.ignore_columns:
         raise InputError(f"--columns and --ignore_columns need a table. Save {path} as CSV, or with fewer columns.")
-    files.read_bytes(path, MAX_BYTES)
+    files.require_file(path, MAX_BYTES)
     try:
         array = np.lib.format.open_memmap(path, mode="r")
     except (OSError, ValueError) as error:
@@ -100,56 +102,27 @@ def _read_weights(path: Path, source: TaskSource, max_tasks: int) -> tuple[np.nd
     """Returns the weights, the tasks' names, and the end of the summary."""
     table = read_numeric_table(path, source, max_rows=max_tasks)
     kept, listed = _choice(table, source)
-    used = listed or data_columns(table, kept, source.row_names)
+    used = listed or columns.data_columns(table, kept, source.row_names)
     _check_size(path, len(table.row_numbers), len(used), max_tasks)
-    rest = sorted(set(kept) - set(used))
-    worded = [index for index in rest if any(map(cells.is_word, table.columns[index]))]
-    ids = [index for index in rest if has_numbers(table.columns[index]) and is_id(table, index, source.row_names)]
-    titled = [index for index in worded + ids if cells.is_task_header(table.column_name(index))]
-    naming = (titled + worded + ids)[:1]
-    names = list(map(cells.name, table.columns[naming[0]])) if naming else [""] * len(table.row_numbers)
-    details = f": {_names(table, used)}." + (f" Names: {_names(table, naming)}." if naming else "")
-    return numbers(table, used, source), names, details + _left_out(table, used + naming)
+    naming = columns.names_column(table, sorted(set(kept) - set(used)), source.row_names)
+    names = [""] * len(table.row_numbers) if naming is None else list(map(cells.name, table.columns[naming]))
+    for number, name in zip(table.row_numbers, names, strict=True):
+        if source.totals_row is None and SUMMARY_NAME.fullmatch(name):
+            raise InputError(
+                f"{path}, row {number}: {name!r} may sum up other rows. Remove it, or give --totals_row=false."
+            )
+    details = f": {_names(table, used)}." + ("" if naming is None else f" Names: {table.column_name(naming)}.")
+    return numbers(table, used, source), names, details + _left_out(table, [*used, naming])
 
 
-def _only(table: Table, found: Sequence[int], flag: str) -> int | None:
-    if len(found) > 1:
-        raise InputError(
-            f"{table.path} has both {_names(table, found[:1])} and {_names(table, found[1:2])}. Give {flag}."
-        )
-    return found[0] if found else None
-
-
-def _named_column(table: Table, kept: list[int], given: str | None, flag: str, is_usual: Callable) -> int | None:
-    if given is not None:
-        return _find(table, given, flag)
-    return _only(table, [index for index in kept if is_usual(table.column_name(index))], flag)
-
-
-def _unnamed_task_column(table: Table, kept: list[int], row_names: bool | None) -> int:
-    """Returns the column of words that repeat, or else the first one of numbers that is no index."""
-    worded = [i for i in kept if not has_numbers(table.columns[i]) and any(map(cells.is_word, table.columns[i]))]
-    repeating = [index for index in worded if len(set(table.columns[index])) <= len(table.row_numbers) / 2]
-    if (found := _only(table, repeating, "--task_column")) is not None:
-        return found
-    for index in (index for index in kept if has_numbers(table.columns[index])):
-        column = table.columns[index]
-        is_plain_index = index == 0 and (row_names or (table.header and not table.header[0]))
-        if is_id(table, index, row_names) and (is_plain_index or len(set(column)) == len(column)):
-            continue
-        if rises_evenly(column):
-            break
-        return index
-    raise InputError(f"Cannot tell which column of {table.path} names the tasks. Give --task_column.")
-
-
-def _rows_by_task(table: Table, task: int) -> dict[str, list[int]]:
+def _rows_by_task(table: Table, task: int, max_tasks: int) -> dict[str, list[int]]:
     column = table.columns[task]
     if len(spellings := set(column)) > len(column) / 2:
         raise InputError(
             f"{table.path}: {table.column_name(task)} hardly repeats, so it names no tasks. Give --task_column."
         )
     names = {cell: re.sub(r"^(\d+)[.,]0+$", r"\1", cells.name(cell)) for cell in spellings}
+    _check_size(table.path, len(set(names.values())), 1, max_tasks)
     groups: dict[str, list[int]] = {}
     for row, cell in enumerate(column):
         groups.setdefault(names[cell], []).append(row)
@@ -170,21 +143,22 @@ def _read_data(path: Path, source: TaskSource, max_tasks: int) -> NamedTasks:
     kept, listed = _choice(table, source)
     if len(kept) < 3:
         raise InputError(f"{path} needs a task column, a feature and a target, but has {len(kept)} columns of data.")
-    task = _named_column(table, kept, source.task_column, "--task_column", cells.is_task_header)
-    task = _unnamed_task_column(table, kept, source.row_names) if task is None else task
-    groups = _rows_by_task(table, task)
-    target = _named_column(table, kept, source.target_column, "--target_column", _is_target_header)
+    if source.task_column is None:
+        task = columns.task_column(table, kept, source.row_names)
+    else:
+        task = _find(table, source.task_column, "--task_column")
+    groups = _rows_by_task(table, task, max_tasks)
+    others = [index for index in kept if index != task]
+    if source.target_column is not None:
+        target = _find(table, source.target_column, "--target_column")
+    elif (found := columns.by_header(table, others, columns.is_target_header, "--target_column")) is not None:
+        target = found
+    else:
+        target = columns.last_as_target(table, others, listed, groups.values())
     if task == target:
         raise InputError("--task_column and --target_column name the same column.")
-    others = [index for index in kept if index not in (task, target)]
-    if target is None:
-        verdicts = ((index, is_id(table, index, source.row_names, groups.values())) for index in reversed(others))
-        target, verdict = next((pair for pair in verdicts if not pair[1]), (task, None))
-        if verdict is None or target in listed or not has_numbers(table.columns[target]):
-            raise InputError(
-                f"{path}: the last column, {table.column_name(target)}, may not be the target. Give --target_column."
-            )
-    features = listed or data_columns(table, others, source.row_names, groups.values())
+    candidates = [index for index in others if index != target]
+    features = listed or columns.data_columns(table, candidates, source.row_names, groups.values())
     features = [index for index in features if index not in (task, target)]
     _check_size(path, len(groups), len(features), max_tasks)
     values = numbers(table, [*features, target], source)
@@ -205,7 +179,7 @@ def _read_data(path: Path, source: TaskSource, max_tasks: int) -> NamedTasks:
 def read_tasks(
     source: TaskSource, noise_std: Sequence[float] | float | None = None, *, max_tasks: int = 4096
 ) -> NamedTasks:
-    """Reads `source.weights` or `source.data`, and refuses more than `max_tasks` tasks before it reads their numbers."""
+    """Reads `source.weights` or `source.data`. More than `max_tasks` tasks are refused before any is converted."""
     if (source.weights is None) == (source.data is None):
         raise InputError("Give either --weights or --data.")
     path = Path(source.weights or source.data or "").expanduser()
@@ -215,7 +189,8 @@ def read_tasks(
         return _read_data(path, source, max_tasks)
     if source.intercept:
         raise InputError("--intercept needs --data: --weights are not fitted.")
-    weights, names, details = (_read_npy if path.suffix.lower() == ".npy" else _read_weights)(path, source, max_tasks)
+    read = _read_npy if path.suffix.lower() == ".npy" else _read_weights
+    weights, names, details = read(path, source, max_tasks)
     return NamedTasks(
         linear_tasks(weights, noise_std=0.0 if noise_std is None else noise_std),
         tuple(name or f"task {index}" for index, name in enumerate(names)),

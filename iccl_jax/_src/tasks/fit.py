@@ -140,8 +140,8 @@ def fit_tasks(
             offset.append(name)
     if offset:
         message = (
-            f"The targets of {', '.join(offset):.200} plainly have an offset, which distorts weights and noise that are "
-            "fitted without an intercept. Give --intercept, or intercept=True in Python."
+            f"The targets of {', '.join(offset):.200} plainly have an offset, which distorts weights and noise that "
+            "are fitted without an intercept. Give --intercept, or intercept=True in Python."
         )
         warnings.warn(message, DataWarning, stacklevel=2)
     pooled = np.sum([rows.T @ rows for rows in inputs], axis=0) / sum(map(len, inputs))

@@ -12,7 +12,7 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.extras import optional_module
 from iccl_jax._src.base.progress import note
 from iccl_jax._src.tables import cells
-from iccl_jax._src.tables.options import Contents, TableFormat
+from iccl_jax._src.tables.options import Contents, Row, TableFormat
 from iccl_jax._src.tables.reader import read_table
 
 MAX_BYTES = 64 * 2**20
@@ -70,11 +70,11 @@ def _hub_files(dataset: str, subset: str | None, split: str) -> list[Path]:
     return paths
 
 
-def _is_header(source: Source, row: list[str], below: Sequence[list[str]]) -> bool | None:
+def _is_header(source: Source, row: Row, below: Sequence[Row]) -> bool | None:
     if names := {cells.name(column).casefold() for column in (*source.text, source.label) if isinstance(column, str)}:
         has_names = names <= {cells.name(cell).casefold() for cell in row}
         return has_names or not any(label_key(cell) in source.labels for cell in row)
-    if row == [str(number) for number in range(len(row))] or {"text", "sentence"} & set(map(str.casefold, row)):
+    if row == tuple(map(str, range(len(row)))) or {"text", "sentence"} & set(map(str.casefold, row)):
         return True
     label = label_key(row[int(source.label)]) if 0 <= int(source.label) < len(row) else ""
     if label in source.labels or not re.search(r"[^\W\d]", label):
@@ -98,8 +98,8 @@ def _read_file(path: Path, source: Source) -> list[Example]:
     text_columns, label_column = [table.find(name, "text") for name in source.text], table.find(source.label, "label")
     if label_column in text_columns:
         raise InputError(f"text and label are both column {label_column} of {path}, which gives the answer away.")
-    if skipped := table.left_out.get("title or note"):
-        note(f"Left out of {path}: title or note (row {', '.join(map(str, skipped))}).")
+    if table.left_out.get("title or note") or table.left_out.get("empty"):
+        note(f"Left out of {path}: {'; '.join(table.left_out_rows())}.")
     examples = []
     for number, *row in zip(table.row_numbers, *table.columns, strict=True):
         # A swallowed row leaves a delimiter and a label at the end of a line within one cell.

@@ -41,6 +41,12 @@ def pytree(cls: _Class) -> _Class:
     return cls
 
 
+def is_numeric_tree(value: object) -> bool:
+    return all(
+        isinstance(leaf, jax.Array | np.ndarray | np.generic | numbers.Number) for leaf in jax.tree.leaves(value)
+    )
+
+
 def _same(value: _Value) -> _Value:
     return value
 
@@ -50,9 +56,14 @@ def jit_argument(value: _Value) -> Callable[[], _Value]:
 
     A pytree of numbers is traced. Anything else is compiled in, afresh for each packing, as it may have changed.
     """
-    if all(isinstance(leaf, jax.Array | np.ndarray | np.generic | numbers.Number) for leaf in jax.tree.leaves(value)):
+    if is_numeric_tree(value):
         return jax.tree_util.Partial(_same, value)
     return jax.tree_util.Partial(lambda: value)
+
+
+def as_partial(function: Callable) -> Callable:
+    """Returns a function in a form that can be an argument of `jit`."""
+    return function if isinstance(function, jax.tree_util.Partial) else jax.tree_util.Partial(function)
 
 
 def short_hash(content: bytes) -> str:

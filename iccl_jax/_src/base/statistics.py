@@ -44,7 +44,8 @@ class Moments:
         share = other.count / count
         with np.errstate(invalid="ignore"):
             squares = self.squares + other.squares + (other.mean - self.mean) ** 2 * self.count * share
-        return type(self)(count, self.mean * (1 - share) + other.mean * share, squares)
+            # Weighted, not shifted: an infinite mean then stays infinite.
+            return type(self)(count, self.mean * (1 - share) + other.mean * share, squares)
 
     def add(self, samples: ArrayLike) -> Self:
         """Returns the moments with the samples along the first axis added."""

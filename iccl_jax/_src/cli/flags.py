@@ -77,11 +77,16 @@ def _boolean(text: str) -> bool:
         raise argparse.ArgumentTypeError(f"{text!r} is neither true nor false") from error
 
 
+def _first_option(annotation: Any) -> Any:
+    """A flag is read as the first type of a union. The others are for callers in Python."""
+    is_union = typing.get_origin(annotation) in (types.UnionType, typing.Union)
+    return typing.get_args(annotation)[0] if is_union else annotation
+
+
 def _reader(annotation: Any) -> Callable[[str], Any]:
-    if typing.get_origin(annotation) in (types.UnionType, typing.Union):
-        annotation = typing.get_args(annotation)[0]
+    annotation = _first_option(annotation)
     if typing.get_origin(annotation) is tuple:
-        return functools.partial(parse_list, typing.get_args(annotation)[0])
+        return functools.partial(parse_list, _first_option(typing.get_args(annotation)[0]))
     return _boolean if annotation is bool else functools.partial(_scalar, annotation)
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from iccl_jax._src.base.progress import note
+from iccl_jax._src.base.statistics import is_clearly_positive
 from iccl_jax._src.evaluation import resemblance
 from iccl_jax._src.evaluation.calibration import calibrate
 from iccl_jax._src.evaluation.influence import influence
@@ -18,40 +18,53 @@ from iccl_jax._src.report.page import Section, Table, with_error
 from iccl_jax._src.report.results import along
 from iccl_jax._src.storage import kernels
 from iccl_jax._src.storage.models import StoredModel
+from iccl_jax._src.tasks.distribution import TaskDistribution
 
 _STRETCHES, _IGNORED_SHARE = 5, 0.2
 
 
-def ignored_stretches(found: xr.Dataset) -> Iterator[tuple[int, int]]:
-    """Yields the first and last point of each fifth of a prompt that clearly has under a fifth of an even share."""
-    even = float(found.influence.mean())
-    for points in np.array_split(found.point.values, min(_STRETCHES, found.sizes["point"])):
-        part = found.sel(point=points)
-        if part.influence.mean() + 3 * np.sqrt((part.influence_se**2).sum()) / len(points) < _IGNORED_SHARE * even:
-            yield int(points[0]) + 1, int(points[-1]) + 1
+def ignored_stretches(found: xr.Dataset, num_prompts: int) -> Iterator[tuple[int, int]]:
+    """Yields the first and last example, from 1, of each stretch that clearly has under a fifth of an even share.
+
+    Fifths of the prompt are tested, whose means are precise, and single examples, which a fifth's mean would hide.
+    """
+    shares, errors = found.influence.values, found.influence_se.values
+    least = _IGNORED_SHARE * shares.mean()
+    is_ignored = is_clearly_positive(least - shares, errors, num_prompts)
+    for points in np.array_split(np.arange(len(shares)), min(_STRETCHES, len(shares))):
+        error = np.linalg.norm(errors[points]) / len(points)
+        is_ignored[points] |= is_clearly_positive(least - shares[points].mean(), float(error), num_prompts)
+    edges = np.flatnonzero(np.diff(is_ignored, prepend=False, append=False))
+    for start, stop in edges.reshape(-1, 2).tolist():
+        yield start + 1, stop
 
 
-def _influences(models: Sequence[StoredModel], sampling: Sampling) -> xr.Dataset:
-    options: dict[str, Any] = {
-        "family": models[0].distribution.function_family(),
-        "num_prompts": sampling.num_prompts,
-        "seed": sampling.seed,
-    }
-    parts = [influence(one.model, dims=one.model.dims, num_examples=one.train_length, **options) for one in models]
-    remarks = [
-        f"{one.name} nearly ignores the examples {', '.join(f'{first} to {last}' for first, last in stretches)} of "
-        f"{one.train_length}. "
-        + (
-            "It was trained on changing tasks, so that may be by design."
-            if one.settings.get("change_rate")
-            else "It cannot see a task that stands there."
+def _warning(stored: StoredModel, stretches: Sequence[tuple[int, int]]) -> str:
+    shown = ", ".join(str(first) if first == last else f"{first} to {last}" for first, last in stretches)
+    has_newest = stretches[-1][1] == stored.train_length
+    if (stored.settings or {}).get("change_rate") and not has_newest:
+        remark = "It was trained on changing tasks, so that may be by design."
+    else:
+        remark = "It cannot see what stands there" + (", which includes its newest example." if has_newest else ".")
+    return f"{stored.name} nearly ignores the examples {shown} of {stored.train_length}. {remark}"
+
+
+def influences(models: Sequence[StoredModel], distribution: TaskDistribution, sampling: Sampling) -> xr.Dataset:
+    parts, warnings = [], []
+    for one in models:
+        found = influence(
+            one.model,
+            dims=one.dims,
+            num_examples=one.train_length,
+            family=distribution.function_family(),
+            num_prompts=sampling.num_prompts,
+            seed=sampling.seed,
         )
-        for one, part in zip(models, parts, strict=True)
-        if (stretches := list(ignored_stretches(part)))
-    ]
-    for remark in remarks:
-        note(f"warning: {remark}")
-    return noted(along("model", [one.name for one in models], parts), *remarks)
+        parts.append(found)
+        if stretches := list(ignored_stretches(found, sampling.num_prompts)):
+            warnings.append(_warning(one, stretches))
+            note(f"warning: {warnings[-1]}")
+    return noted(along("model", [one.name for one in models], parts), *warnings)
 
 
 def _draw_influence(dataset: xr.Dataset, axes: np.ndarray) -> None:
@@ -94,39 +107,27 @@ def _resemblance_tables(dataset: xr.Dataset) -> Iterator[Table]:
         yield Table(f"{name}: {verdict}", ["Learner", "Tuned to", "Mean squared difference", "Share"], rows)
 
 
-STUDIES = (
-    Exhibit(
-        name="influence",
-        title="Each example's influence",
-        caption="One task with standard normal inputs, at the trained length. Least squares takes an equal share from "
-        "every example; a model that ignores a stretch takes none from it.",
-        draw=_draw_influence,
-        panels=lambda _: (1, 1),
-    ),
-    Exhibit(
-        name="nearest_learner",
-        title="Which learner it resembles",
-        caption="Predictions at each task's own query, at the largest M and with true labels. Each classical learner's "
-        "parameter is tuned for nearness on other prompts.",
-        draw=_draw_resemblance,
-        panels=lambda _: (1, 1),
-        tables=lambda dataset: list(_resemblance_tables(dataset)),
-    ),
+INFLUENCE = Exhibit(
+    name="influence",
+    title="Each example's influence",
+    caption="One task with standard normal inputs, at the trained length, or at 2 d examples where that is not known. "
+    "Least squares takes an equal share from every example; a model that ignores a stretch takes none from it.",
+    draw=_draw_influence,
+    panels=lambda _: (1, 1),
+)
+NEAREST_LEARNER = Exhibit(
+    name="nearest_learner",
+    title="Which learner it resembles",
+    caption="Predictions at each task's own query, at the largest M and with true labels. Each classical learner's "
+    "parameter is tuned for nearness on other prompts.",
+    draw=_draw_resemblance,
+    panels=lambda _: (1, 1),
+    tables=lambda dataset: list(_resemblance_tables(dataset)),
 )
 
 
-def sections(models: Sequence[StoredModel], sampling: Sampling, examples: int, folder: Path) -> list[Section]:
-    tasks, named = models[0].distribution.tasks(sampling.num_tasks), {one.name: one.model for one in models}
-    options = {"num_prompts": sampling.num_prompts, "seed": sampling.seed}
-    datasets = (
-        _influences(models, sampling),
-        resemblance.distances(named, tasks, examples, past_queries="labelled", **options),
-    )
-    return [study.publish(dataset, folder) for study, dataset in zip(STUDIES, datasets, strict=True)]
-
-
 def calibration_section(stored: StoredModel, sampling: Sampling, examples: int, folder: Path) -> Section:
-    noise, shape = stored.distribution.noise_std or 0.0, {"dims": stored.model.dims, "num_tasks": sampling.num_tasks}
+    noise, shape = stored.measured_on.noise_std or 0.0, {"dims": stored.dims, "num_tasks": sampling.num_tasks}
     kernel = calibrate(
         stored.model,
         **shape,

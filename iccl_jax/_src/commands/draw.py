@@ -1,33 +1,32 @@
 """Any saved result's figure, drawn again from its Dataset."""
 
+from typing import Any
+
 import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.commands import context_use
-from iccl_jax._src.commands import evaluate as comparison
+from iccl_jax._src.commands import evaluate
 from iccl_jax._src.commands.catalog import STUDIES
-from iccl_jax._src.harness.study import Study
+from iccl_jax._src.report.exhibit import Exhibit
 from iccl_jax._src.storage import files
-from iccl_jax._src.sweeps import summary
+from iccl_jax._src.sweeps import figure
 
-_SWEEP = Study(name="sweep", title="", caption="", draw=summary.draw, panels=summary.panels)
-_OTHERS = (*comparison.SEQUENCE_STUDIES.values(), comparison.SINGLE_TASK_STUDY, *context_use.STUDIES, _SWEEP)
+_EXHIBITS: dict[str, Exhibit] = {**STUDIES, **evaluate.EXHIBITS, figure.EXHIBIT.name: figure.EXHIBIT}
 
 
-def draw(dataset: xr.Dataset, axes: np.ndarray = None) -> Figure:
+def draw(dataset: xr.Dataset, axes: Any = None) -> Figure:
     """Draws the figure of a `.nc` file that one of the commands wrote, and returns it.
 
     Args:
         dataset: From `xarray.load_dataset`.
         axes: Your own Matplotlib axes, as many as the figure has panels. By default a new figure with a legend.
     """
-    studies = STUDIES | {study.name: study for study in _OTHERS}
-    if not isinstance(dataset, xr.Dataset) or dataset.attrs.get("study") not in studies:
+    if not isinstance(dataset, xr.Dataset) or dataset.attrs.get("study") not in _EXHIBITS:
         raise InputError("dataset must be loaded from a .nc file of iccl reproduce, evaluate, sweep or llm.")
     files.require_known_version("The dataset", dataset.attrs.get("format_version"))
-    study = studies[dataset.attrs["study"]]
+    study = _EXHIBITS[dataset.attrs["study"]]
     if axes is None:
         return study.figure(dataset)
     rows, columns = study.panels(dataset)

@@ -1,46 +1,42 @@
 """`iccl evaluate`: trained models on the same prompts, with runs that differ only in their seed grouped."""
 
 import dataclasses
+import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import xarray as xr
 
+from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.progress import note
 from iccl_jax._src.base.settings import as_json, setting
 from iccl_jax._src.commands import context_use
-from iccl_jax._src.evaluation import single_task
-from iccl_jax._src.evaluation.beside_theory import replicates, theory_like, without_heavy_tails
+from iccl_jax._src.commands.error_exhibits import SEQUENCES, SINGLE_TASK, Groups, grouped, sequence_errors
+from iccl_jax._src.commands.publishing import Job, Page, write_as_ready
+from iccl_jax._src.evaluation import resemblance, single_task
 from iccl_jax._src.evaluation.calibration import MAX_TASKS
 from iccl_jax._src.evaluation.lengths import Lengths
 from iccl_jax._src.evaluation.sampling import Sampling
-from iccl_jax._src.learners.baselines import least_squares
 from iccl_jax._src.learners.interface import fingerprint
-from iccl_jax._src.predictors.one_layer import one_layer
-from iccl_jax._src.report import plots, style
-from iccl_jax._src.report.exhibit import Exhibit, noted
-from iccl_jax._src.report.page import Table, with_error, write_page
-from iccl_jax._src.report.results import along, summarized
+from iccl_jax._src.report import style
+from iccl_jax._src.report.exhibit import noted
 from iccl_jax._src.storage import files
-from iccl_jax._src.storage.models import StoredModel, open_model
-from iccl_jax._src.tasks.distribution import TaskDistribution
-from iccl_jax._src.tasks.prior import prior_tasks
-from iccl_jax._src.tasks.tasks import Tasks
+from iccl_jax._src.storage.models import StoredModel
 
-_METRICS = ("generalization", "forgetting", "final_error", "error_increase")
-_MAX_PANELS = 5
-_SPREADS = "Bars are one standard error over prompts. A band is one standard deviation over a group's seeds."
-Groups = dict[str, list[str]]
+EXHIBITS = {
+    exhibit.name: exhibit
+    for exhibit in (SINGLE_TASK, *SEQUENCES.values(), context_use.INFLUENCE, context_use.NEAREST_LEARNER)
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EvaluateSettings(Sampling):
     model: tuple[str, ...] = setting(help="One or more models: shipped names, runs' folders, or file.py:function.")
     calibrate: bool = setting(False, help="Also save the model's kernel, at the largest M and with true labels.")
+    only: tuple[str, ...] | None = setting(None, help=f"Some of the page's parts: {', '.join(EXHIBITS)}.")
 
 
 def _label(name: str) -> str:
@@ -51,173 +47,88 @@ def _label(name: str) -> str:
 def _groups(models: Sequence[StoredModel]) -> Groups:
     by_recipe: dict[str, dict[Any, str]] = {}
     for stored in models:
-        recipe = json.dumps([stored.step, {k: v for k, v in stored.settings.items() if k != "seed"}], sort_keys=True)
-        by_recipe.setdefault(recipe, {}).setdefault(fingerprint(stored.model, stored.model.dims), _label(stored.name))
+        shared = {name: value for name, value in (stored.settings or {"name": stored.name}).items() if name != "seed"}
+        recipe = json.dumps([stored.step, shared], sort_keys=True)
+        by_recipe.setdefault(recipe, {}).setdefault(fingerprint(stored.model, stored.dims), _label(stored.name))
     groups = [list(members.values()) for members in by_recipe.values()]
     return {names[0] if len(names) == 1 else f"{', '.join(names)} ({len(names)} seeds)": names for names in groups}
 
 
-def _grouped(measured: xr.Dataset, groups: Groups) -> xr.Dataset:
-    """Adds `_seed_std`, the spread over a group's runs, and `_by_run`, each run's own mean."""
-    runs = [name for members in groups.values() for name in members]
-    everyone = groups | {name: [name] for name in measured.learner.values if name not in runs}
-    members = [measured.sel(learner=names) for names in everyone.values()]
-    dataset = summarized(along("learner", list(everyone), (group.mean("learner") for group in members)))
-    means = [group.mean("replicate") for group in members]
-    spreads = (m.std("learner", ddof=1) if m.sizes["learner"] > 1 else m.mean("learner") * np.nan for m in means)
-    by_run = measured.sel(learner=runs).mean("replicate").rename(learner="run")
-    extras = {"seed_std": along("learner", list(everyone), spreads), "by_run": by_run}
-    return dataset.assign({f"{name}_{end}": part[name] for end, part in extras.items() for name in measured.data_vars})
+def _remarks(everyone: Sequence[StoredModel], kept: Sequence[StoredModel], host: StoredModel) -> Iterator[str]:
+    for one in everyone:
+        if one.name not in {other.name for other in kept}:
+            yield f"{one.name} repeats another model's weights, and is left out."
+        elif one.distribution not in (None, host.measured_on):
+            yield f"{one.name} was trained on other tasks than these."
 
 
-def _solvable(distribution: TaskDistribution, num_tasks: int) -> Tasks | None:
-    """Returns Gaussian tasks with the same first two moments, which have the same mean errors under the layer."""
-    if not distribution.is_linear or distribution.pool_size is not None:
-        return None
-    dims = distribution.dims or 0
-    variance = distribution.sparsity / dims if distribution.family == "sparse" else distribution.task_std**2
-    return prior_tasks(
-        np.broadcast_to(np.array(distribution.task_mean, np.float32), (num_tasks, dims)),
-        weight_covariance=variance * np.eye(dims),
-        covariance=distribution.input_covariance(),
-        noise_std=distribution.noise_std or 0.0,
+def _introduction(host: StoredModel) -> str:
+    tasks = "standard tasks" if host.distribution is None else f"the tasks that {host.name} was trained on"
+    return (
+        f"All models get the same prompts, drawn from {tasks}: the family {host.measured_on.family}, at d = "
+        f"{host.dims}. The theory is for N = {host.train_length}. Errors are not divided by d."
     )
 
 
-def _sequences(models: dict[str, Any], first: StoredModel, settings: EvaluateSettings, past_queries: str) -> xr.Dataset:
-    lengths, distribution = Lengths(settings.num_tasks, list(models.values())), first.distribution
-    counts, tasks = lengths.fitting(settings.examples), distribution.tasks(settings.num_tasks)
-    solvable = _solvable(distribution, settings.num_tasks) if past_queries == "zero" else None
-    learners = models | ({"least_squares": least_squares()} if past_queries == "labelled" else {})
-    layer = one_layer(train_length=first.train_length)
+def _measurements(
+    kept: Sequence[StoredModel], host: StoredModel, groups: Groups, settings: EvaluateSettings
+) -> dict[str, Callable[[], xr.Dataset]]:
+    """Returns, for each exhibit, the function that measures its Dataset."""
+    models = {_label(one.name): one.model for one in kept}
+    lengths = Lengths(settings.num_tasks, list(models.values()))
 
-    def at(count: int) -> xr.Dataset:
-        measured = replicates(learners, tasks, lengths.layout(count, past_queries, largest=counts[-1]), settings)
-        if solvable is not None:
-            measured = xr.concat([measured, theory_like(measured, layer, solvable, count)], "learner")
-        return without_heavy_tails(measured, count, first.model.dims)
+    def one_task() -> xr.Dataset:
+        return grouped(single_task.single_task_errors(models, host.measured_on, settings).to_dataset(), groups)
 
-    return along("examples", counts, map(at, counts))
+    def sequences(past_queries: str) -> xr.Dataset:
+        dataset = grouped(sequence_errors(models, host, settings, past_queries), groups)
+        dataset = dataset.assign_attrs(most_trained_examples=lengths.most_trained_examples)
+        return noted(dataset, *lengths.notes(settings.examples))
 
+    def nearest_learner() -> xr.Dataset:
+        return resemblance.distances(
+            {one.name: one.model for one in kept},
+            host.measured_on.tasks(settings.num_tasks),
+            lengths.fitting(settings.examples)[-1],
+            past_queries="labelled",
+            num_prompts=settings.num_prompts,
+            seed=settings.seed,
+        )
 
-def _shown_positions(dataset: xr.Dataset) -> np.ndarray:
-    return np.unique(np.linspace(0, dataset.sizes["position"] - 1, _MAX_PANELS).round().astype(int))
-
-
-def _draw_sequences(dataset: xr.Dataset, axes: np.ndarray) -> None:
-    for row, metric in zip(axes, _METRICS, strict=True):
-        plots.by_position(row, dataset.sel(position=_shown_positions(dataset)), metric, "examples")
-
-
-def _sequence_tables(dataset: xr.Dataset) -> list[Table]:
-    largest, rows = dataset.isel(examples=-1), []
-    for name in largest.learner.values:
-        for position in largest.position.values:
-            cell = largest.sel(learner=name, position=position)
-            values = (
-                with_error(cell[m], cell[f"{m}_se"])
-                + ("" if np.isnan(s := float(cell[f"{m}_seed_std"])) else f" [{s:.3f}]")
-                for m in _METRICS
-            )
-            rows.append([style.look(str(name)).label, str(position + 1), *values])
-    caption = f"At M = {largest.examples.item()}: mean ± standard error over prompts [standard deviation over seeds]"
-    return [Table(caption, ["Learner", "Task", *(metric.replace("_", " ").capitalize() for metric in _METRICS)], rows)]
-
-
-def _sequence_study(name: str, title: str, caption: str) -> Exhibit:
-    return Exhibit(
-        name=name,
-        title=title,
-        caption=f"{caption} {_SPREADS}",
-        draw=_draw_sequences,
-        panels=lambda dataset: (len(_METRICS), len(_shown_positions(dataset))),
-        tables=_sequence_tables,
-    )
-
-
-SEQUENCE_STUDIES = {
-    "labelled": _sequence_study(
-        "sequences_labelled",
-        "Task sequences, with true labels",
-        "Every prompt draws unrelated tasks. Least squares is left out within three points of d, where its error has "
-        "tails too heavy for a mean.",
-    ),
-    "zero": _sequence_study(
-        "sequences_zero",
-        "Task sequences, with past queries labelled 0",
-        "The layout of Li et al. (2026); GPT-2 reads each 0 as data. For linear tasks the line is their one-layer "
-        "theory, at the first model's training length.",
-    ),
-}
-SINGLE_TASK_STUDY = Exhibit(
-    name="single_task",
-    title="One task",
-    caption=f"The error after some examples of one task, beside classical estimators. {_SPREADS}",
-    draw=lambda dataset, axes: plots.single_task_curves(axes[0, 0], dataset, ""),
-    panels=lambda _: (1, 1),
-    tables=lambda dataset: [plots.single_task_table(dataset, "MSE ± standard error over prompts")],
-)
-
-
-def _opened(settings: EvaluateSettings) -> list[StoredModel]:
-    models = [
-        open_model(name, allow_longer=settings.allow_longer, dims=settings.dims)
-        for name in dict.fromkeys(settings.model)
-    ]
-    for other in models[1:]:
-        if other.model.dims != models[0].model.dims:
-            raise InputError(
-                f"--model: {other.name} has d={other.model.dims}, but {models[0].name} has d={models[0].model.dims}. "
-                "Models share their prompts, so evaluate each d apart."
-            )
-    return models
+    return {
+        SINGLE_TASK.name: one_task,
+        **{exhibit.name: functools.partial(sequences, layout) for layout, exhibit in SEQUENCES.items()},
+        context_use.INFLUENCE.name: functools.partial(context_use.influences, kept, host.measured_on, settings),
+        context_use.NEAREST_LEARNER.name: nearest_learner,
+    }
 
 
 def compare_models(folder: Path, settings: EvaluateSettings) -> Path:
-    """Measures the models on the first one's tasks, and returns the page's path."""
-    stored = _opened(settings)
-    first, groups = stored[0], _groups(stored)
-    runs = [name for members in groups.values() for name in members]
-    models = {_label(one.name): one.model for one in stored if _label(one.name) in runs}
-    lengths = Lengths(settings.num_tasks, list(models.values()))
-    lengths.fitting(settings.examples)
-    first.distribution.tasks()
-    if settings.calibrate and (len(stored) > 1 or settings.num_tasks > MAX_TASKS):
+    """Measures the models on the tasks of the first whose training is known, and returns the page's path."""
+    chosen = [checks.one_of("--only", name, EXHIBITS) for name in settings.only or EXHIBITS]
+    everyone = open_models(settings.model, allow_longer=settings.allow_longer, dims=settings.dims)
+    host = next((one for one in everyone if one.distribution is not None), everyone[0])
+    groups = _groups(everyone)
+    kept = [one for one in everyone if any(_label(one.name) in members for members in groups.values())]
+    # Every mistake in the settings should show before any work is done.
+    lengths = Lengths(settings.num_tasks, [one.model for one in kept])
+    largest = lengths.fitting(settings.examples)[-1]
+    host.measured_on.tasks()
+    if settings.calibrate and (len(everyone) > 1 or settings.num_tasks > MAX_TASKS):
         raise InputError(f"--calibrate takes one --model at a time, and at most {MAX_TASKS} tasks.")
-    remarks = [
-        *lengths.notes(settings.examples),
-        *(
-            f"{one.name} was trained on other tasks than these."
-            for one in stored
-            if one.distribution != first.distribution
-        ),
-        *(
-            f"{one.name} repeats another model's weights, and is left out."
-            for one in stored
-            if _label(one.name) not in runs
-        ),
-    ]
+    remarks = [*lengths.notes(settings.examples), *_remarks(everyone, kept, host)]
     for remark in remarks:
         note(remark)
+    measure = _measurements(kept, host, groups, settings)
+    jobs = [Job.of(exhibit, measure[name], folder) for name, exhibit in EXHIBITS.items() if name in chosen]
+    if settings.calibrate:
+        calibrate = functools.partial(context_use.calibration_section, host, settings, largest, folder)
+        jobs.append(Job("kernel", calibrate, lambda section: section))
+    fingerprints = {_label(one.name): fingerprint(one.model, one.dims) for one in kept}
+    page = Page(f"Evaluation of {', '.join(groups)}", [_introduction(host), *remarks], as_json(settings) | fingerprints)
     with files.owned_folder(folder, "evaluate"):
         (folder / "index.html").unlink(missing_ok=True)
-        prints = {name: fingerprint(model, model.dims) for name, model in models.items()}
-        files.write_manifest(folder, "evaluate", as_json(settings), fingerprints=prints, groups=groups, notes=remarks)
-        errors = single_task.single_task_errors(models, first.distribution, settings)
-        sections = [SINGLE_TASK_STUDY.publish(_grouped(errors.to_dataset(), groups), folder)]
-        for past_queries, study in SEQUENCE_STUDIES.items():
-            dataset = _grouped(_sequences(models, first, settings, past_queries), groups)
-            dataset = dataset.assign_attrs(most_trained_examples=lengths.most_trained_examples)
-            sections.append(study.publish(noted(dataset, *lengths.notes(settings.examples)), folder))
-        largest = lengths.fitting(settings.examples)[-1]
-        sections += context_use.sections([one for one in stored if _label(one.name) in runs], settings, largest, folder)
-        if settings.calibrate:
-            sections.append(context_use.calibration_section(first, settings, largest, folder))
-        introduction = [
-            f"All models get the same prompts, drawn from the tasks that {first.name} was trained on: the family "
-            f"{first.distribution.family}, at d = {first.model.dims}. Errors are not divided by d.",
-            *remarks,
-        ]
-        return write_page(
-            folder, f"Evaluation of {', '.join(groups)}", introduction, sections, as_json(settings) | prints
-        )
+        more = {"fingerprints": fingerprints, "groups": groups, "notes": remarks}
+        files.write_manifest(folder, "evaluate", as_json(settings), **more)
+        write_as_ready(folder, page, jobs)
+    return folder / "index.html"

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -11,19 +10,16 @@ from jaxtyping import Array
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.base.pytrees import jit_argument
-from iccl_jax._src.predictors.predictor import Predictor, checked_objective, require_predictor
+from iccl_jax._src.base.pytrees import as_partial
+from iccl_jax._src.predictors.predictor import OrderErrors, Predictor, checked_objective, require_predictor
 from iccl_jax._src.tasks.tasks import Tasks, require_tasks
 
 MAX_TASKS = 128
 
 
-@jax.jit(static_argnames="objective")
-def _totals(predictor: Callable[[], Predictor], tasks: Tasks, counts: Array, orders: Array, objective: str) -> Array:
-    def total(counts: Array, order: Array) -> Array:
-        return predictor().predict(objective, tasks[order], counts[order]).total.sum()
-
-    return jax.vmap(total)(counts, orders)
+@jax.jit
+def _totals(errors: OrderErrors, orders: Array, counts: Array) -> Array:
+    return jax.vmap(errors)(orders, counts).sum(axis=1)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,11 +37,13 @@ class Problem:
 
     @property
     def chunk(self) -> int:
-        return int(np.clip(2**20 // (len(self.tasks) * (len(self.tasks) + self.tasks.dims)), 16, 512))
+        """How many layouts to price at once. T tasks span at most 2 T dimensions of a closed form."""
+        count = len(self.tasks)
+        return int(np.clip(2**20 // (count * (count + min(self.tasks.dims, 2 * count))), 16, 512))
 
     @functools.cached_property
-    def _packed_predictor(self) -> Callable[[], Predictor]:
-        return jit_argument(self.predictor)
+    def _in_any_order(self) -> OrderErrors:
+        return as_partial(self.predictor.in_any_order(self.objective, self.tasks))
 
     def by_position(self, order: np.ndarray) -> np.ndarray:
         """Returns the errors of one order. It runs outside a trace, where the predictor can refuse or warn."""
@@ -54,17 +52,15 @@ class Problem:
 
     def totals(self, orders: np.ndarray | None = None, counts: np.ndarray | None = None) -> np.ndarray:
         """Returns the cost of each row of `orders`, or of `counts`, which holds one value a task."""
-        rows = np.broadcast_arrays(self.counts if counts is None else counts, self.given if orders is None else orders)
+        orders, counts = np.broadcast_arrays(
+            self.given if orders is None else orders, self.counts if counts is None else counts.astype(float)
+        )
         parts = []
-        for start in range(0, len(rows[0]), self.chunk):
+        for start in range(0, len(orders), self.chunk):
             # The last chunk wraps round to the full size.
-            index = np.arange(start, start + self.chunk) % len(rows[0])
-            parts.append(
-                _totals(
-                    self._packed_predictor, self.tasks, rows[0][index].astype(float), rows[1][index], self.objective
-                )
-            )
-        return np.concatenate(parts, dtype=float)[: len(rows[0])]
+            rows = np.arange(start, start + self.chunk) % len(orders)
+            parts.append(_totals(self._in_any_order, orders[rows], counts[rows]))
+        return np.concatenate(parts, dtype=float)[: len(orders)]
 
 
 def checked_problem(tasks: Tasks, num_examples: Numeric, predictor: Predictor, objective: str) -> Problem:

@@ -10,6 +10,7 @@ from jaxtyping import Array
 
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.pytrees import as_partial
 from iccl_jax._src.planning.costs import Problem, checked_problem
 from iccl_jax._src.planning.search import MAX_BY_SETS, Extremes, search_orders, search_sets
 from iccl_jax._src.predictors.predictor import PlacementCost, Predictor
@@ -83,8 +84,7 @@ def _search(problem: Problem, with_worst: bool) -> Extremes:
     if not order_matters(problem):
         return Extremes(problem.given, problem.given, exact=True)
     if problem.predictor.ignores_earlier_order and count <= MAX_BY_SETS:
-        cost = problem.predictor.placement_cost(problem.tasks, problem.counts, problem.objective)
-        cost = cost if isinstance(cost, jax.tree_util.Partial) else jax.tree_util.Partial(cost)
+        cost = as_partial(problem.predictor.placement_cost(problem.objective, problem.tasks, problem.counts))
         return search_sets(lambda sets: _known(np.asarray(_last_place_costs(cost, sets, count, dtype))), count)
 
     return search_orders(

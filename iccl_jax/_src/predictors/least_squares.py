@@ -22,7 +22,7 @@ from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import matmul
 from iccl_jax._src.base.pytrees import pytree
-from iccl_jax._src.predictors.predictor import PlacementCost, Predictor
+from iccl_jax._src.predictors.predictor import OrderErrors, PlacementCost, Predictor
 from iccl_jax._src.tasks.prior import PriorTasks
 from iccl_jax._src.tasks.prompts import PAST_QUERIES
 from iccl_jax._src.tasks.tasks import LinearTasks, Tasks, require_solvable
@@ -128,9 +128,22 @@ def _at_own_queries(tasks: Tasks, blocks: Blocks) -> _Outcome:
 
 @jax.jit
 def _at_final_query(tasks: Tasks, blocks: Blocks) -> _Outcome:
-    own = jnp.eye(len(tasks), dtype=blocks.counts.dtype)
-    zeros = jnp.full(len(tasks), len(tasks) * blocks.zero_query)
-    return _outcome(_geometry(tasks), jnp.broadcast_to(blocks.labelled, own.shape), zeros, blocks.point, own)
+    return _after_all(_geometry(tasks), blocks)
+
+
+def _after_all(geometry: _Geometry, blocks: Blocks) -> _Outcome:
+    own = jnp.eye(len(blocks.counts), dtype=blocks.counts.dtype)
+    zeros = jnp.full(len(own), len(own) * blocks.zero_query)
+    return _outcome(geometry, jnp.broadcast_to(blocks.labelled, own.shape), zeros, blocks.point, own)
+
+
+def _generalization_in_order(geometry: _Geometry, blocks: Blocks, order: Array, counts: Array) -> Array:
+    own = jax.nn.one_hot(order, len(order), dtype=blocks.point.dtype)
+    return _cost_after(geometry, blocks.with_counts(counts), jnp.cumsum(own, axis=0) - own, own)
+
+
+def _final_error_in_order(geometry: _Geometry, blocks: Blocks, order: Array, counts: Array) -> Array:
+    return _after_all(geometry, blocks.with_counts(counts)).risk.total[order]
 
 
 @jax.jit
@@ -177,10 +190,15 @@ class PooledLeastSquares(Predictor):
     def infinity_cause(self, dims: int) -> str:
         return f"follows about d = {dims} points, where least squares has no finite mean"
 
-    def placement_cost(self, tasks: Tasks, num_examples: Numeric, objective: str) -> PlacementCost:
-        if objective == "final_error":
-            return super().placement_cost(tasks, num_examples, objective)
-        blocks = self._blocks(tasks, num_examples)
+    def in_any_order(self, metric: str, tasks: Tasks) -> OrderErrors:
+        blocks = self._blocks(tasks, np.zeros(len(tasks)))
+        errors = _final_error_in_order if metric == "final_error" else _generalization_in_order
+        return jax.tree_util.Partial(errors, _compressed_geometry(tasks), blocks)
+
+    def placement_cost(self, metric: str, tasks: Tasks, counts: Float[np.ndarray, " T"]) -> PlacementCost:
+        if metric == "final_error":
+            return super().placement_cost(metric, tasks, counts)
+        blocks = self._blocks(tasks, counts)
         return jax.tree_util.Partial(_cost_after, _compressed_geometry(tasks), blocks)
 
     def _blocks(self, tasks: Tasks, num_examples: Numeric) -> Blocks:

@@ -1,24 +1,26 @@
 """The errors of one pretrained layer of masked linear attention (Li et al. 2026, section 4)."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.linalg import matmul
+from iccl_jax._src.base.metrics import OBJECTIVES
 from iccl_jax._src.base.pytrees import pytree
-from iccl_jax._src.predictors.predictor import PlacementCost, Predictor
+from iccl_jax._src.predictors.predictor import GridErrors, OrderErrors, PlacementCost, Predictor
 from iccl_jax._src.tasks.prior import PriorTasks
 from iccl_jax._src.tasks.prompts import PAST_QUERIES
 from iccl_jax._src.tasks.tasks import Tasks
 from iccl_jax._src.theory import token_weights
-from iccl_jax._src.theory.over_examples import errors_over_examples
+from iccl_jax._src.theory.over_orders import any_errors, undecayed_errors
 from iccl_jax._src.theory.results import Forgetting, ForgettingSources, MeanFinalError, Risk, RiskDifference, difference
 from iccl_jax._src.theory.risk import Pretraining, Whitened, checked_pretraining, whiten
 from iccl_jax._src.theory.token_weights import Blocks
@@ -35,8 +37,11 @@ class _Errors(NamedTuple):
 
 @jax.jit
 def _errors(tasks: Tasks, pretraining: Pretraining, blocks: Blocks) -> _Errors:
-    """All at once: compiling one program takes far longer than running it, and an outer `jit` drops what is unused."""
-    whitened = whiten(tasks, pretraining)
+    """All at once: compiling takes far longer than running, and an outer `jit` drops what is unused."""
+    return _errors_of(whiten(tasks, pretraining), blocks)
+
+
+def _errors_of(whitened: Whitened, blocks: Blocks) -> _Errors:
     own = whitened.risk(token_weights.at_own_query(blocks))
     final = whitened.risk(token_weights.at_final_query(blocks))
     alone = whitened.risk(token_weights.alone(blocks))
@@ -64,6 +69,13 @@ def _mean_final_error(tasks: Tasks, pretraining: Pretraining, blocks: Blocks) ->
 @jax.jit
 def _compressed(tasks: Tasks, pretraining: Pretraining) -> Whitened:
     return whiten(tasks, pretraining).compressed()
+
+
+def _errors_in_order(metric: str, whitened: Whitened, blocks: Blocks, order: Array, counts: Array) -> Array:
+    return getattr(_errors_of(whitened.reordered(order), blocks.with_counts(counts[order])), metric).total
+
+
+_IN_ORDER = {metric: functools.partial(_errors_in_order, metric) for metric in OBJECTIVES}
 
 
 def _generalization_after(whitened: Whitened, blocks: Blocks, earlier: Array, own: Array) -> Array:
@@ -141,18 +153,24 @@ class OneLayer(Predictor):
     def ignores_earlier_order(self) -> bool:
         return not checks.is_traced(self.decay) and bool(np.asarray(self.decay) == 1)
 
-    def over_orders(
-        self, tasks: Tasks, examples: Float[Array, " M"], orders: Int[Array, "orders T"]
-    ) -> dict[str, Float[Array, "orders M T"]]:
-        if self.ignores_earlier_order and self.past_queries == "zero" and not isinstance(tasks, PriorTasks):
-            return errors_over_examples(whiten(tasks, self._pretraining(tasks)), examples, orders)
-        return super().over_orders(tasks, examples, orders)
+    def in_any_order(self, metric: str, tasks: Tasks) -> OrderErrors:
+        _, pretraining, blocks = self._checked(tasks, np.zeros(len(tasks)))
+        return jax.tree_util.Partial(_IN_ORDER[metric], _compressed(tasks, pretraining), blocks)
 
-    def placement_cost(self, tasks: Tasks, num_examples: Numeric, objective: str) -> PlacementCost:
-        if objective == "final_error":
-            return super().placement_cost(tasks, num_examples, objective)
-        tasks, pretraining, blocks = self._checked(tasks, num_examples)
-        cost = _forgetting_after if objective == "forgetting" else _generalization_after
+    def over_orders(self, tasks: Tasks, examples: Float[Array, " M"]) -> GridErrors:
+        if isinstance(tasks, PriorTasks):
+            return super().over_orders(tasks, examples)
+        whitened = whiten(tasks, self._pretraining(tasks))
+        if self.ignores_earlier_order and self.past_queries == "zero":
+            return lambda orders, _: undecayed_errors(whitened, examples, orders)
+        blocks = jax.vmap(lambda count: self._checked(tasks, count)[2])(examples)
+        return functools.partial(any_errors, whitened.compressed(), blocks)
+
+    def placement_cost(self, metric: str, tasks: Tasks, counts: Float[np.ndarray, " T"]) -> PlacementCost:
+        if metric == "final_error":
+            return super().placement_cost(metric, tasks, counts)
+        tasks, pretraining, blocks = self._checked(tasks, counts)
+        cost = _forgetting_after if metric == "forgetting" else _generalization_after
         return jax.tree_util.Partial(cost, _compressed(tasks, pretraining), blocks)
 
     def _pretraining(self, tasks: Tasks) -> Pretraining:

@@ -2,22 +2,28 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, Self, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+import numpy as np
+from jaxtyping import Array, Float
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.metrics import OBJECTIVES, RISKS
-from iccl_jax._src.base.pytrees import jit_argument, pytree
+from iccl_jax._src.base.pytrees import as_partial, jit_argument, pytree
 from iccl_jax._src.tasks.tasks import Tasks
 
 # 0-1 masks of the earlier tasks and of the task placed after them, both [sets, T] -> that task's cost, [sets].
 PlacementCost: TypeAlias = Callable[[Array, Array], Array]
+# An order and each task's examples, in the tasks' given order -> the error at each position.
+OrderErrors: TypeAlias = Callable[[Array, Array], Array]
+# Orders, [orders, T], and how many consecutive ones agree up to each position -> each metric as [orders, M, T].
+GridErrors: TypeAlias = Callable[[Array, tuple[int, ...]], dict[str, Array]]
 
 
 class Prediction(Protocol):
@@ -70,7 +76,7 @@ class Predictor(abc.ABC):
     """Predicts a learner's errors. The sweep and the planner know a predictor only through this class.
 
     A subclass sets `past_queries`, and defines `generalization` and `final_error` in code that JAX can trace. All else
-    has a default. As a frozen dataclass under `pytree`, it is compiled once for all values of its fields.
+    has a default, and the last three methods only make it faster.
 
     Attributes:
         past_queries: The layout that it predicts: past queries are `labelled`, have the label `zero`, or are `dropped`.
@@ -131,33 +137,51 @@ class Predictor(abc.ABC):
             raise InputError(f"{metric} must give one total for each of {len(tasks)} tasks, but gave {total.shape}.")
         return Estimate(total, getattr(found, "standard_error", None))
 
-    def over_orders(
-        self, tasks: Tasks, examples: Float[Array, " M"], orders: Int[Array, "orders T"]
-    ) -> dict[str, Float[Array, "orders M T"]]:
-        """Returns each of its `metrics` for every order and every M. Override it where those can share work."""
+    def in_any_order(self, metric: str, tasks: Tasks) -> OrderErrors:
+        """Returns a function from an order and each task's examples to the error at each position.
 
-        def cell(order: Array, count: Array) -> dict[str, Array]:
-            return {name: self.predict(name, tasks[order], count).total for name in self.metrics}
+        Override it to do once what no order changes. A `jax.tree_util.Partial` is compiled only once for each shape.
+        """
+        return jax.tree_util.Partial(_IN_ORDER[metric], jit_argument(self), tasks)
 
-        return jax.vmap(jax.vmap(cell, (None, 0)), (0, None))(orders, examples)
+    def over_orders(self, tasks: Tasks, examples: Float[Array, " M"]) -> GridErrors:
+        """Returns a function that gives each of its `metrics` as `[orders, M, T]`, for a block of a sweep.
 
-    def placement_cost(self, tasks: Tasks, num_examples: Numeric, objective: str) -> PlacementCost:
+        That function takes the orders, `[orders, T]`, and for each position how many consecutive ones agree up to it.
+        """
+        counts = jnp.broadcast_to(examples[:, None], (len(examples), len(tasks)))
+        cells = {name: jax.vmap(self.in_any_order(name, tasks), (None, 0)) for name in self.metrics}
+        return lambda orders, _: {name: jax.vmap(row, (0, None))(orders, counts) for name, row in cells.items()}
+
+    def placement_cost(self, metric: str, tasks: Tasks, counts: Float[np.ndarray, " T"]) -> PlacementCost:
         """With `ignores_earlier_order`: returns a function that prices placing a task after a set of others.
 
         It takes 0-1 masks of the earlier tasks and of the placed one, both `[sets, T]`, and returns `[sets]` costs.
         """
-        counts = jnp.broadcast_to(jnp.asarray(num_examples), len(tasks))
+        return jax.tree_util.Partial(_cost_in_some_order, as_partial(self.in_any_order(metric, tasks)), counts)
 
-        def cost(earlier: Array, own: Array) -> Array:
-            order = jnp.argsort(-2 * earlier - own)
-            return self.predict(objective, tasks[order], counts[order]).total[earlier.sum().astype(int)]
 
-        return jax.vmap(cost)
+def _errors_in_order(
+    metric: str, predictor: Callable[[], Predictor], tasks: Tasks, order: Array, counts: Array
+) -> Array:
+    return predictor().predict(metric, tasks[order], counts[order]).total
+
+
+# One function a metric, because `jit` tells a `Partial` by its function's identity.
+_IN_ORDER = {metric: functools.partial(_errors_in_order, metric) for metric in OBJECTIVES}
+
+
+def _cost_in_some_order(errors: OrderErrors, counts: Array, earlier: Array, own: Array) -> Array:
+    def cost(earlier: Array, own: Array) -> Array:
+        order = jnp.argsort(-2 * earlier - own)
+        return errors(order, counts)[earlier.sum().astype(int)]
+
+    return jax.vmap(cost)(earlier, own)
 
 
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Adapted(Predictor):
+class AdaptedPredictor(Predictor):
     """An object that has a predictor's two methods, and perhaps `forgetting`, without being a subclass."""
 
     own: Callable[[], Predictor]
@@ -189,7 +213,7 @@ def require_predictor(predictor: object) -> Predictor:
             "predictor must come from one_layer, pooled_least_squares or calibrate, or be your own subclass of "
             f"Predictor, but is {predictor!r:.60}."
         )
-    return _Adapted(jit_argument(cast(Predictor, predictor)), getattr(predictor, "past_queries", "labelled"))
+    return AdaptedPredictor(jit_argument(cast(Predictor, predictor)), getattr(predictor, "past_queries", "labelled"))
 
 
 def _no_forgetting() -> InputError:

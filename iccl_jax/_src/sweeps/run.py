@@ -1,99 +1,123 @@
 """`iccl sweep`."""
 
+import collections
 import contextlib
-import math
 import os
-import shutil
-from collections.abc import Mapping
+import signal
+from collections.abc import Generator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import jax
+import numpy as np
 import xarray as xr
 
 from iccl_jax._src.base import checks, devices
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.progress import note, progress
+from iccl_jax._src.base.settings import as_json
+from iccl_jax._src.base.signals import Interrupted, deferred_signals
 from iccl_jax._src.learners.interface import Learner
 from iccl_jax._src.report import style
 from iccl_jax._src.report.results import write_netcdf
 from iccl_jax._src.storage import files
-from iccl_jax._src.sweeps import compute, summary
-from iccl_jax._src.sweeps.grid import Grid, make_grid
+from iccl_jax._src.sweeps import compute, figure, limits, summary
+from iccl_jax._src.sweeps.build import make_grid
+from iccl_jax._src.sweeps.grid import Grid, Unit
+from iccl_jax._src.sweeps.identity import identity, keep_tasks, table_tasks
 from iccl_jax._src.sweeps.settings import SweepSettings
 from iccl_jax._src.sweeps.store import NAME, Store
+from iccl_jax._src.sweeps.summary import Tally
 
-_MAX_SECONDS, _MAX_SUMMARY_NUMBERS = 2 * 86400, 2**25
-# Rough speeds of two CPU cores, only to tell hours from days. An accelerator is counted as twenty times that.
-_NUMBERS_A_SECOND, _POINTS_A_SECOND, _SECONDS_A_CALL = 1e7, 5e4, 0.002
-_ALTERNATIVES = "Use --orders=sample:N or a coarser grid; `iccl plan` finds the best order without listing them all."
-
-
-def _size(count: int) -> str:
-    return f"{count:,}" if count < 10**15 else f"about 10^{round(math.log10(count))}"
+_SUMMARY = "summary.nc"
+_SAVES_UNDER_WAY = 6
 
 
-def _refuse_if_slow(grid: Grid) -> None:
-    numbers = min(grid.cells, 10**100) * grid.num_tasks
-    is_fast = compute.has_fast_path(grid.predictor) and grid.axes["decay"] == (1,)
-    work = numbers / _NUMBERS_A_SECOND * (1 if is_fast else 1 + grid.num_tasks / 2)
-    mean_points = sum(grid.axes["examples"]) / len(grid.axes["examples"]) + 8
-    measured = numbers / len(grid.axes["train_length"]) / len(grid.axes["decay"]) * len(grid.learners)
-    work += measured * mean_points * grid.settings.prompts / _POINTS_A_SECOND
-    speed = jax.process_count() * (1 if jax.default_backend() == "cpu" else 20 * jax.local_device_count())
-    settings = grid.cells // grid.orders.count
-    seconds = work / speed + settings / len(grid.axes["examples"]) * _SECONDS_A_CALL
-    if seconds > _MAX_SECONDS:
+def _require_numbers(grid: Grid, unit: Unit, found: Tally) -> None:
+    """Stops before the predictor's NaN, or an infinity that it has no cause for, is stored as a result."""
+    means = found.mean[:, 0, ..., -1]  # [metrics, degrees, M] of the theory
+    is_wrong = np.isnan(means) if grid.predictor.infinity_cause(grid.dims) else ~np.isfinite(means)
+    for metric, angle, count in np.argwhere(is_wrong)[:1]:
         raise InputError(
-            f"The grid has {_size(grid.cells)} cells over {_size(grid.orders.count)} orders, which would take "
-            f"{_size(round(seconds / 86400))} days or more, with --summary too. {_ALTERNATIVES}"
-        )
-    if settings * grid.num_tasks * len(grid.learner_names) > _MAX_SUMMARY_NUMBERS:
-        raise InputError(
-            f"Even one order has {settings:,} cells of {grid.num_tasks} tasks. Split the grid into several sweeps."
+            f"The predictor's {grid.metrics[metric]} is {means[metric, angle, count]} at M = "
+            f"{grid.axes['examples'][count]} and {grid.axes['degrees'][unit.degrees[angle]]:g} degrees. It has no "
+            "value there, or the errors overflow float32. Narrow the grid, or rescale the tasks, in a new --out."
         )
 
 
-def _refuse_if_large(grid: Grid, folder: Path) -> None:
-    arrays = len(grid.variables) * len(grid.learner_names)
-    needed = 0 if grid.settings.summary else 4 * arrays * grid.cells * grid.num_tasks
-    written = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-    free = shutil.disk_usage(next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())).free
-    if needed - written > free:
-        raise InputError(
-            f"The grid has {_size(grid.cells)} cells, which take {needed / 1e9:,.1f} GB, but the disk has "
-            f"{free / 1e9:,.1f} GB free. --summary keeps only the mean, spread, best and worst over orders. "
-            f"{_ALTERNATIVES}"
-        )
+def _open_units(store: Store) -> list[Unit]:
+    """Returns this host's share of the units that are not yet saved whole."""
+    own = list(store.grid.units(store.chunk_size))[jax.process_index() :: jax.process_count()]
+    waiting = [unit for unit in own if not store.is_done(unit)]
+    if damaged := sum(map(store.was_marked, waiting)):
+        note(f"{damaged} saved parts of {store.folder} are damaged, and are made again.")
+    if len(waiting) < len(own):
+        note(f"Resuming {store.folder}: {len(own) - len(waiting)} of {len(own)} parts are done.")
+    return waiting
+
+
+def _work(store: Store) -> Generator[bool, None, None]:
+    """Computes and saves this host's open units, and yields after each chunk."""
+    grid, make = store.grid, compute.chunk_maker(store.grid)
+    # One thread waits for the disk while this one computes. It saves in order, so a marker follows its chunks.
+    saving: collections.deque[Future] = collections.deque()
+    with ThreadPoolExecutor(1) as writer:
+        for unit in progress(_open_units(store), "sweeping"):
+            found = None
+            for start in unit.orders:
+                chunk = make(unit, start)
+                saving.append(writer.submit(store.write, unit, start, chunk))
+                new = summary.tally([chunk[name] for name in grid.metrics], start, by_position=grid.settings.summary)
+                found = summary.merged(found, new)
+                _require_numbers(grid, unit, new)
+                if start == unit.orders[-1]:
+                    saving.append(writer.submit(store.mark_done, unit, found))
+                while len(saving) > _SAVES_UNDER_WAY:
+                    saving.popleft().result()
+                yield True
+        for save in saving:
+            save.result()
 
 
 def _compute(store: Store) -> None:
-    """Does this host's share of the units that are still open."""
-    grid = store.grid
-    make = compute.chunk_maker(grid)
-    own = list(grid.units(store.chunk_size))[jax.process_index() :: jax.process_count()]
-    waiting = [unit for unit in own if not store.is_done(unit)]
-    if len(waiting) < len(own):
-        note(f"Resuming {store.folder}: {len(own) - len(waiting)} of {len(own)} parts are done.")
-    for unit in progress(waiting, "sweeping"):
-        found = None
-        for start in unit.orders:
-            chunk = make(unit, grid.orders.between(start, min(start + unit.orders.step, unit.orders.stop)))
-            if not grid.settings.summary:
-                store.write(unit, start, chunk)
-            found = summary.merged(
-                found, summary.tally([chunk[m] for m in grid.metrics], start, by_position=grid.settings.summary)
-            )
-        store.mark_done(unit, found)  # type: ignore[arg-type]
+    """Several hosts heed a signal together, between chunks, or those that did not get it would wait for ever."""
+    is_alone = jax.process_count() == 1
+    with contextlib.closing(_work(store)) as chunks, contextlib.ExitStack() as stack:
+        signals = [] if is_alone else stack.enter_context(deferred_signals())
+        is_working = True
+        while is_working:
+            with devices.together(), files.writing_to(store.folder):
+                has_more = next(chunks, False)
+            if devices.on_any_host(bool(signals)):
+                message = f"Stopped. The parts that are done stay in {store.folder}; run the same command again."
+                raise Interrupted(message, signals[0] if signals else signal.SIGTERM)
+            is_working = devices.on_any_host(has_more)
+
+
+def _publish(folder: Path, dataset: xr.Dataset) -> None:
+    write_netcdf(folder / _SUMMARY, dataset.assign_attrs(study="sweep"))
+    style.save_figure(figure.EXHIBIT.figure(dataset), folder / "sweep")
 
 
 def _finish(store: Store) -> None:
     dataset = store.summary()
-    write_netcdf(store.folder / "summary.nc", dataset.assign_attrs(study="sweep"))
-    with style.panels(*summary.panels(dataset), height=3.2) as (figure, axes):
-        summary.draw(dataset, axes)
-        style.shared_legend(figure)
-    style.save_figure(figure, store.folder / "sweep")
+    cause = store.grid.predictor.infinity_cause(store.grid.dims)
+    if cause and any(np.isinf(dataset[f"{name}_total_worst"]).any() for name in store.grid.metrics):
+        note(f"Some errors are infinite: their query {cause}.")
+    _publish(store.folder, dataset)
     store.finish(dataset)
+
+
+def _restore(store: Store) -> None:
+    """For a finished sweep: draws a missing figure again, and reopens the store if cells or their summary are gone."""
+    folder = store.folder
+    lacking = sum(not store.has_all_chunks(unit) for unit in store.grid.units(store.chunk_size))
+    has_summary = (folder / _SUMMARY).exists()
+    if lacking or not (has_summary or store.grid.settings.summary):
+        note(f"{folder} lacks {f'{lacking} parts' if lacking else _SUMMARY}. That is made again.")
+        store.reopen()
+    elif not (has_summary and (folder / "sweep.png").exists() and (folder / "sweep.pdf").exists()):
+        _publish(folder, xr.load_dataset(folder / _SUMMARY) if has_summary else xr.load_dataset(folder / NAME))
 
 
 def _note_missing(grid: Grid) -> None:
@@ -121,27 +145,31 @@ def sweep(
         learners: Any learners to measure beside the predictor and `settings.model`, by name.
         chunk_size: Orders at a time. It changes no value, and a resumed sweep keeps the one that it began with.
     """
-    folder, grid = Path(out).expanduser(), make_grid(settings, learners or {})
+    folder = files.local_path(out)
+    grid = make_grid(settings, table_tasks(folder, settings), learners or {})
     size = checks.whole_number("chunk_size", grid.default_chunk_size if chunk_size is None else chunk_size, most=2**20)
-    _refuse_if_slow(grid)
-    identity = grid.identity()
+    limits.refuse_if_slow(grid)
+    wanted = identity(grid)
     with contextlib.ExitStack() as stack:
         stack.enter_context(files.writing_to(folder))
-        with devices.together():
+        with devices.together(), files.writing_to(folder):
             if devices.is_lead_host():
-                _refuse_if_large(grid, folder)
+                limits.refuse_if_large(grid, folder)
                 if manifest := stack.enter_context(files.owned_folder(folder, "sweep")):
-                    files.require_same_settings(folder, manifest["settings"], identity)
+                    files.require_same_settings(folder, manifest, wanted)
                 else:
-                    files.write_manifest(folder, "sweep", identity, chunk_size=size)
-                if not (folder / NAME).exists():
-                    Store(folder, grid, manifest["chunk_size"] if manifest else size).create()
+                    files.write_manifest(folder, "sweep", as_json(wanted), chunk_size=size)
+                keep_tasks(folder, grid)
+                store = Store(folder, grid, manifest["chunk_size"] if manifest else size)
+                if store.is_finished:
+                    _restore(store)
+                if not store.is_finished:
+                    store.create()
                 _note_missing(grid)
-        if not (folder / NAME).exists():
-            store = Store(folder, grid, files.read_manifest(folder, "sweep")["chunk_size"])
+        store = Store(folder, grid, files.read_manifest(folder, "sweep")["chunk_size"])
+        if not store.is_finished:
+            _compute(store)
             with devices.together(), files.writing_to(folder):
-                _compute(store)
-            with devices.together():
                 if devices.is_lead_host():
                     _finish(store)
     return xr.open_dataset(folder / NAME, engine="zarr")

@@ -1,9 +1,11 @@
 """Regression tasks from a user's table of weights, or of examples."""
 
+import contextlib
 import dataclasses
+import itertools
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -24,10 +26,14 @@ class TaskSource(TableFormat):
 
     weights: str | None = setting(None, help="A table with a row of weights for each task, or a .npy file.")
     data: str | None = setting(None, help="A table of examples: a task column, features and a target.")
-    task_column: str | None = setting(None, help="--data: a name or 0-based number. Default: `task`, or the first.")
-    target_column: str | None = setting(None, help="--data: a name or 0-based number. Default: `y`, or the last.")
-    columns: tuple[str, ...] | None = setting(None, help="The weights or features, by name or 0-based number.")
-    ignore_columns: tuple[str, ...] | None = setting(None, help="Columns to leave out, by name or 0-based number.")
+    task_column: str | int | None = setting(
+        None, help="--data: a name or 0-based number. Default: `task`, or the first."
+    )
+    target_column: str | int | None = setting(None, help="--data: a name or 0-based number. Default: `y`, or the last.")
+    columns: tuple[str | int, ...] | None = setting(None, help="The weights or features, by name or 0-based number.")
+    ignore_columns: tuple[str | int, ...] | None = setting(
+        None, help="Columns to leave out, by name or 0-based number."
+    )
     intercept: bool = setting(False, help="--data: fit each task with an intercept, by centring its rows.")
 
 
@@ -51,8 +57,8 @@ def _check_size(path: Path, num_tasks: int, dims: int, max_tasks: int) -> None:
 
 
 def _find(table: Table, given: str | int, flag: str) -> int:
-    name = str(given)
-    return table.find(int(name) if name.isdecimal() and name not in (table.header or ()) else name, flag)
+    is_number = isinstance(given, int) or (given.isdecimal() and given not in (table.header or ()))
+    return table.find(int(given) if is_number else given, flag)
 
 
 def _filled_columns(table: Table) -> list[int]:
@@ -196,3 +202,28 @@ def read_tasks(
         tuple(name or f"task {index}" for index, name in enumerate(names)),
         f"Read {len(weights)} tasks of {weights.shape[1]} weights from {path}{details}",
     )
+
+
+def _possible_columns(table: Table, source: TaskSource) -> Iterator[TaskSource]:
+    """Yields `source` with all columns of numbers as data, and with each choice of its possible ids left out."""
+    numeric = [index for index, column in enumerate(table.columns) if columns.has_numbers(column)]
+    doubtful = [index for index in numeric if columns.is_id(table, index, source.row_names) is not False][:4]
+    has_named_target = source.target_column is not None or any(map(columns.is_target_header, table.header or ()))
+    for size in range(len(doubtful) + 1):
+        for left_out in itertools.combinations(doubtful, size):
+            if kept := tuple(index for index in numeric if index not in left_out):
+                target = source.target_column if has_named_target else kept[-1]
+                yield dataclasses.replace(source, columns=kept, target_column=target)
+
+
+def readings_with_ids(source: TaskSource, noise_std: float | None) -> Iterator[NamedTasks]:
+    """Yields the usual reading of a table, and then those in which ids, a header of numbers or totals count as data."""
+    path = Path(source.weights or source.data or "").expanduser()
+    with contextlib.suppress(InputError):
+        yield read_tasks(source, noise_std)
+    for header, totals_row in dict.fromkeys(itertools.product((source.header, False), (source.totals_row, False))):
+        layout = dataclasses.replace(source, header=header, totals_row=totals_row)
+        with contextlib.suppress(InputError):
+            for candidate in _possible_columns(read_numeric_table(path, layout), layout):
+                with contextlib.suppress(InputError):
+                    yield read_tasks(candidate, noise_std)

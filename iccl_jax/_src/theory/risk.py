@@ -6,11 +6,12 @@ For the prediction x' Gamma^-1 sum_i omega_i x_i y_i, with p_s and q_s the sums 
 """
 
 import dataclasses
-from typing import NamedTuple, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, Float, Int
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
@@ -23,12 +24,23 @@ from iccl_jax._src.theory.results import Forgetting, Risk
 from iccl_jax._src.theory.token_weights import TokenWeights
 
 
-class Pretraining(NamedTuple):
-    """The checked covariance, prompt length and label noise that a layer was pretrained with."""
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pretraining:
+    """The checked covariance, prompt length and label noise that a layer was pretrained with.
+
+    `is_diagonal` says that this covariance and the tasks' are known to be diagonal, which saves d^3 operations.
+    """
 
     covariance: Float[Array, "d d"]
     length: Float[Array, ""]
     noise_std: Float[Array, ""]
+    is_diagonal: bool = dataclasses.field(default=False, metadata={"static": True})
+
+
+def _is_diagonal(matrix: Array) -> bool:
+    """A traced matrix never counts: its gradient needs the entries off the diagonal."""
+    return not checks.is_traced(matrix) and np.count_nonzero(np.asarray(matrix)) == len(matrix)
 
 
 def _pretraining(covariance: Array, length: Numeric, noise_std: Numeric) -> Pretraining:
@@ -43,12 +55,13 @@ def checked_pretraining(
     covariance = require_solvable(tasks).covariance
     if train_covariance is not None:
         covariance = checks.symmetric_matrix("train_covariance", train_covariance, tasks.dims, covariance.dtype)
-    return _pretraining(covariance, train_length, train_noise_std)
+    is_diagonal = _is_diagonal(covariance) and _is_diagonal(tasks.covariance)
+    return dataclasses.replace(_pretraining(covariance, train_length, train_noise_std), is_diagonal=is_diagonal)
 
 
 @jax.jit
 def _gamma(pretraining: Pretraining) -> Float[Array, "d d"]:
-    covariance, length, noise = pretraining
+    covariance, length, noise = pretraining.covariance, pretraining.length, pretraining.noise_std
     identity = jnp.eye(len(covariance), dtype=covariance.dtype)
     return covariance + (covariance + (jnp.trace(covariance) + noise**2) * identity) / length
 
@@ -96,8 +109,15 @@ class Whitened:
 
     def compressed(self) -> Self:
         """Returns the same inner products in at most 2T dimensions. It has no gradient where tasks are dependent."""
+        if self.best.shape[1] <= 2 * len(self.best):
+            return self
         vectors = jnp.linalg.qr(jnp.concatenate([self.learned, self.best]).T, mode="r").T
         return dataclasses.replace(self, learned=vectors[: len(self.best)], best=vectors[len(self.best) :])
+
+    def reordered(self, order: Int[Array, " T"]) -> Self:
+        moved = {name: getattr(self, name)[order] for name in ("learned", "best", "variance", "irreducible")}
+        between = None if self.task_covariance is None else self.task_covariance[order][:, order]
+        return dataclasses.replace(self, **moved, task_covariance=between)
 
     def squared_distance(
         self, sums: Float[Array, "queries T"], targets: Float[Array, "queries T"]
@@ -140,8 +160,13 @@ def preconditioned(tasks: Tasks, pretraining: Pretraining) -> tuple[Float[Array,
 
 def whiten(tasks: Tasks, pretraining: Pretraining) -> Whitened:
     weights, covariance = tasks.linear_part(), tasks.covariance
-    factor, filtered = preconditioned(tasks, pretraining)
-    metric, to_learned = matmul(filtered, filtered.T), matmul(covariance, filtered)
+    if pretraining.is_diagonal:
+        variances = jnp.diag(covariance)
+        filtered = jnp.sqrt(variances) / jnp.diag(_gamma(pretraining))
+        factor, metric, to_learned = map(jnp.diag, (jnp.sqrt(variances), filtered**2, variances * filtered))
+    else:
+        factor, filtered = preconditioned(tasks, pretraining)
+        metric, to_learned = matmul(filtered, filtered.T), matmul(covariance, filtered)
     noise = tasks.noise_std**2
     variance = tasks.product_spread(metric) + noise * jnp.sum(metric * covariance)
     whitened = Whitened(matmul(weights, to_learned), matmul(weights, factor), variance, tasks.nonlinear_error() + noise)

@@ -98,6 +98,11 @@ class Blocks:
             unit, relative = xp.where(is_unit, m, 1), xp.where(is_unit, 1, m)
         return cls(checks.per_task("num_examples", relative, num_tasks), checks.on_device(1 / unit), rate, past_queries)
 
+    def with_counts(self, counts: Float[Array, " T"]) -> Self:
+        """Returns the same decay and layout, with each task's own number of examples."""
+        own = checked_counts(counts, len(self.counts), self.point.dtype)
+        return dataclasses.replace(self, counts=own, point=jnp.ones_like(self.point))
+
     @property
     def query(self) -> Array:
         """The length of a past query."""

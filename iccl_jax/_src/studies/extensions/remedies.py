@@ -7,7 +7,7 @@ import xarray as xr
 
 from iccl_jax._src.base.metrics import RISKS
 from iccl_jax._src.evaluation import ranking
-from iccl_jax._src.evaluation.ranking import DIMS, NOISE, RISKS
+from iccl_jax._src.evaluation.ranking import DIMS, NOISE
 from iccl_jax._src.harness.study import Context, Study
 from iccl_jax._src.report import plots, style
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement

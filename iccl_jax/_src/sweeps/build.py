@@ -1,0 +1,110 @@
+"""From a sweep's settings to its grid. Whatever is wrong with them shows here, before anything is written."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from iccl_jax._src.base import checks
+from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.learners.interface import Learner, dims_of
+from iccl_jax._src.planning.choice import choose_predictor, own_predictor
+from iccl_jax._src.predictors.predictor import Scope
+from iccl_jax._src.sweeps.grid import MAX_TASKS, THEORY, TUNED_AXES, Grid
+from iccl_jax._src.sweeps.settings import SweepSettings
+from iccl_jax._src.tasks.orders import parse_orders
+from iccl_jax._src.tasks.tasks import Tasks
+
+_MAX_AXIS, _MAX_DIMS = 10_000, 4096
+# Errors are sums of many squared labels, and the store holds them in float32.
+_LEAST_POWER, _MOST_POWER = 1e-24, 1e30
+
+
+def _axis(name: str, values: Any, default: Any) -> tuple:
+    array = checks.real_array(name, default if values is None else values).ravel()
+    if not 0 < len(array) <= _MAX_AXIS:
+        raise InputError(f"{name} must have 1 to {_MAX_AXIS:,} values, but has {len(array):,}.")
+    return tuple(dict.fromkeys((array if name == "examples" else array.astype(float)).tolist()))
+
+
+def _agreed(name: str, default: int, most: int, *values: int | None) -> int:
+    given = [value for value in values if value is not None]
+    if len(set(given)) > 1:
+        raise InputError(f"The flags, the table, the kernel and the models must agree on {name}, but have {given}.")
+    return checks.whole_number(name, given[0] if given else default, most=most)
+
+
+def _opened_models(settings: SweepSettings, dims: int | None) -> tuple[dict[str, Learner], int | None]:
+    """Returns the models by name, and the d that they take."""
+    if not settings.model:
+        return {}, None
+    # Imported here, because it loads Flax and Orbax, which a sweep of the theory does without.
+    from iccl_jax._src.storage.models import open_models
+
+    opened = open_models([settings.model] if isinstance(settings.model, str) else settings.model, dims=dims)
+    return {stored.name: stored.model for stored in opened}, opened[0].dims
+
+
+def _check_values(grid: Grid) -> None:
+    """Tries the ends of every axis concretely, so that a bad value is refused and not stored as NaN."""
+    for count in grid.axes["examples"]:
+        checks.whole_number("examples", count, 0)
+    checks.non_negative("noise_std", grid.axes["noise_std"], ndim=(1,))
+    checks.checked("degrees", grid.axes["degrees"])
+    checks.checked("train_length", grid.axes["train_length"], "above 0", lambda n: n > 0)
+    checks.checked("decay", grid.axes["decay"], "above 0 and at most 1", lambda g: (g > 0) & (g <= 1))
+    degrees, noise = grid.axes["degrees"], grid.axes["noise_std"]
+    grid.tasks_at(noise[0], min(degrees))
+    _check_scale(grid.tasks_at(max(noise), max(degrees)))
+    if grid.predictor.scope.noise_std is not None and len(noise) > 1:
+        raise InputError("A kernel holds only for its own noise_std.")
+    positive = [count for count in grid.axes["examples"] if count] or [0]
+    for count in {min(grid.axes["examples"]), min(positive), max(positive)}:
+        grid.predictor.predict("generalization", grid.tasks_at(noise[0], degrees[0]), count)
+
+
+def _check_scale(tasks: Tasks) -> None:
+    weights, covariance, noise = (
+        np.asarray(x, float) for x in (tasks.linear_part(), tasks.covariance, tasks.noise_std)
+    )
+    power = (np.sum(weights @ covariance * weights, axis=1) + noise**2).max()
+    if power and not _LEAST_POWER < power < _MOST_POWER:
+        raise InputError(
+            f"The labels have a mean square of {power:.1e}, but a sweep's float32 holds their errors only from "
+            f"{_LEAST_POWER:g} to {_MOST_POWER:g}. Rescale the weights, the target or the noise."
+        )
+
+
+def make_grid(settings: SweepSettings, own_tasks: Tasks | None, learners: Mapping[str, Learner]) -> Grid:
+    """`own_tasks` are those of the user's table, and `learners` are measured beside the models that are named."""
+    if own_tasks is not None and settings.degrees is not None:
+        raise InputError("Tasks from a table have their own angles, so they take no --degrees.")
+    own = own_predictor(settings.predictor)
+    scope = own.scope if own else Scope()
+    table_dims, table_tasks = (None, None) if own_tasks is None else (own_tasks.dims, len(own_tasks))
+    sizes = [settings.dims, table_dims, scope.dims, *map(dims_of, learners.values())]
+    models, model_dims = _opened_models(settings, next(filter(None, sizes), None))
+    learners = {**models, **learners}
+    if THEORY in learners:
+        raise InputError(f"The name {THEORY!r} is taken by the predictor. Call the learner something else.")
+    dims = _agreed("dims", 20, _MAX_DIMS, *sizes, model_dims)
+    scope_tasks = len(scope.num_examples) if scope.num_examples else None
+    count = _agreed("num_tasks", 5, MAX_TASKS, settings.num_tasks, table_tasks, scope_tasks)
+    first = {
+        name: None if (axis := getattr(settings, name)) is None else _axis(name, axis, ())[0] for name in TUNED_AXES
+    }
+    predictor = choose_predictor(own or settings.predictor, **first, past_queries=settings.past_queries, dims=dims)
+    has_angle = own_tasks is None and settings.geometry != "independent"
+    defaults = {
+        "noise_std": scope.noise_std or 0,
+        "train_length": predictor.tunable.get("train_length", 2 * dims),
+        "decay": predictor.tunable.get("decay", 1),
+        "degrees": np.arange(0, 91, 15) if has_angle else 0,
+        "examples": scope.num_examples[0] if scope.num_examples else np.arange(1, 21),
+    }
+    checks.whole_number("prompts", settings.prompts, 2)
+    axes = {name: _axis(name, getattr(settings, name), default) for name, default in defaults.items()}
+    orders = parse_orders(settings.orders, count, checks.whole_number("seed", settings.seed, 0, checks.MAX_SEED))
+    grid = Grid(settings, count, dims, orders, axes, predictor, own_tasks, learners)
+    _check_values(grid)
+    return grid

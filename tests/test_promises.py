@@ -24,6 +24,7 @@ def described(name, thing):
     yield name
     if inspect.ismodule(thing) or inspect.isclass(thing):
         fields = [field.name for field in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
+        fields += list(getattr(thing, "__annotations__", ())) if inspect.isabstract(thing) else []
         own = [n for n, member in vars(thing).items() if inspect.isfunction(member) or isinstance(member, property)]
         for member in sorted(n for n in getattr(thing, "__all__", {*fields, *own}) if not n.startswith("_")):
             if member in fields:

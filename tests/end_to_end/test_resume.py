@@ -110,7 +110,7 @@ def test_other_settings_and_a_second_writer_are_refused(halfway, capsys):
 def test_a_finished_run_is_left_as_it_is(unbroken, capsys):
     assert iccl_command(*training(unbroken)) == 0
     assert "already trained" in capsys.readouterr().err
-    assert checkpoints.saved_steps(unbroken) == [STEPS]
+    assert checkpoints.saved_steps(unbroken) == [STEPS - 10, STEPS]
 
 
 def test_a_non_finite_loss_keeps_the_last_checkpoint(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 from support import assert_within_errors, random_covariance
 
 import iccl_jax as iccl
-from iccl_jax._src.evaluation.errors import METRICS
+from iccl_jax._src.base.metrics import METRICS
 
 
 def assert_matches_theory(tasks, counts, covariance, decay=1.0, train_length=40):

@@ -49,7 +49,7 @@ def test_every_learner_is_causal_and_treats_rows_apart(rng, name):
 
 @pytest.mark.parametrize("name", LEARNERS)
 def test_probes_in_one_pass_equal_one_pass_each(rng, name):
-    learner, (xs, ys), probes = LEARNERS[name](), prompts(rng), prompts(rng, 2)[0]
+    learner, (xs, ys), probes = LEARNERS[name](), prompts(rng), prompts(rng, 6)[0].reshape(2, 3, 2, DIMS)
     arguments = tuple(map(jnp.asarray, (xs, ys, [0, 3, 6], probes)))
     each = predict_probes(lambda xs, ys: learner(xs, ys), *arguments)
     np.testing.assert_allclose(jax.jit(predict_probes)(learner, *arguments), each, atol=1e-4)

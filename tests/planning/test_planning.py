@@ -46,13 +46,13 @@ def test_the_best_order_against_brute_force(tasks, predictor, objective):
 
 @pytest.mark.parametrize("objective", ["generalization", "forgetting"])
 @pytest.mark.parametrize("past_queries", ["zero", "labelled", "dropped"])
-def test_the_programme_prices_a_placement_as_the_closed_form_does(tasks, objective, past_queries):
+def test_a_placement_is_priced_as_the_closed_form_does(tasks, objective, past_queries):
     layer, counts = iccl.one_layer(train_length=12, past_queries=past_queries), [3, 9, 4, 20, 6]
-    costs = layer._placement_cost(tasks, counts, objective)(jax.numpy.tri(5, k=-1), jax.numpy.eye(5))
+    costs = layer.placement_cost(objective, tasks, np.array(counts))(jax.numpy.tri(5, k=-1), jax.numpy.eye(5))
     np.testing.assert_allclose(costs, getattr(layer, objective)(tasks, counts).total, rtol=1e-4)
 
 
-def test_the_local_search_says_so_and_comes_near_the_programme(rng):
+def test_the_local_search_says_so_and_comes_near_the_exact_search(rng):
     tasks = iccl.linear_tasks(rng.normal(size=(10, 4)))
     exact, searched = (
         iccl.best_order(tasks, 9, predictor=iccl.one_layer(train_length=12, decay=g)) for g in (1, 1 - 1e-7)

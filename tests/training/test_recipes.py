@@ -79,7 +79,7 @@ def test_an_own_family_in_bfloat16_then_further_from_that_model(tmp_path):
     xs, ys = np.ones((1, 3, 2)), np.full((1, 3), 3.0)
     np.testing.assert_allclose(model(xs, ys), 3, atol=0.2)
     assert not np.allclose(iccl.load_model(tmp_path / "first", step=50)(xs, ys), model(xs, ys))
-    with pytest.raises(ValueError, match="50, 100, 150"):
+    with pytest.raises(ValueError, match="50, 100, 125, 150"):
         iccl.load_model(tmp_path / "first", step=75)
 
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator

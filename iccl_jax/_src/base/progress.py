@@ -1,6 +1,7 @@
 """Progress and notes, both on standard error."""
 
 import sys
+import threading
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,7 +10,8 @@ import tqdm
 
 def progress(items: Iterable[Any], description: str, **options: Any) -> tqdm.tqdm:
     """Wraps `items` in a bar that shows only on a terminal, and only once the work has lasted a second."""
-    return tqdm.tqdm(items, desc=description, disable=None, leave=False, delay=1, **options)
+    is_hidden = None if threading.current_thread() is threading.main_thread() else True
+    return tqdm.tqdm(items, desc=description, disable=is_hidden, leave=False, delay=1, **options)
 
 
 def note(message: str) -> None:

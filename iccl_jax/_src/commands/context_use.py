@@ -127,10 +127,11 @@ NEAREST_LEARNER = Exhibit(
 
 
 def calibration_section(stored: StoredModel, sampling: Sampling, examples: int, folder: Path) -> Section:
-    noise, shape = stored.measured_on.noise_std or 0.0, {"dims": stored.dims, "num_tasks": sampling.num_tasks}
+    noise = stored.measured_on.noise_std or 0.0
     kernel = calibrate(
         stored.model,
-        **shape,
+        dims=stored.dims,
+        num_tasks=sampling.num_tasks,
         num_examples=examples,
         noise_std=noise,
         seed=sampling.seed,
@@ -143,7 +144,5 @@ def calibration_section(stored: StoredModel, sampling: Sampling, examples: int, 
     )
     note(caption)
     rows = [[miss.geometries, f"{miss.value:.1%}", f"{miss.noise:.1%}"] for miss in kernel.misses]
-    table = Table(
-        "Its miss on ten geometries that it was not fitted to", ["Case", "HeldOutError", "Sampling noise"], rows
-    )
+    table = Table("Its miss on ten geometries that it was not fitted to", ["Case", "Miss", "Sampling noise"], rows)
     return Section("kernel", "Its kernel", caption, tables=[table], has_figure=False)

@@ -24,7 +24,7 @@ from iccl_jax._src.learners.interface import fingerprint
 from iccl_jax._src.report import style
 from iccl_jax._src.report.exhibit import noted
 from iccl_jax._src.storage import files
-from iccl_jax._src.storage.models import StoredModel
+from iccl_jax._src.storage.models import StoredModel, open_models
 
 EXHIBITS = {
     exhibit.name: exhibit
@@ -120,7 +120,7 @@ def compare_models(folder: Path, settings: EvaluateSettings) -> Path:
     for remark in remarks:
         note(remark)
     measure = _measurements(kept, host, groups, settings)
-    jobs = [Job.of(exhibit, measure[name], folder) for name, exhibit in EXHIBITS.items() if name in chosen]
+    jobs: list[Job] = [Job.of(exhibit, measure[name], folder) for name, exhibit in EXHIBITS.items() if name in chosen]
     if settings.calibrate:
         calibrate = functools.partial(context_use.calibration_section, host, settings, largest, folder)
         jobs.append(Job("kernel", calibrate, lambda section: section))
@@ -130,5 +130,5 @@ def compare_models(folder: Path, settings: EvaluateSettings) -> Path:
         (folder / "index.html").unlink(missing_ok=True)
         more = {"fingerprints": fingerprints, "groups": groups, "notes": remarks}
         files.write_manifest(folder, "evaluate", as_json(settings), **more)
-        write_as_ready(folder, page, jobs)
+        write_as_ready(folder, page, jobs, in_threads=not any(one.is_function for one in kept))
     return folder / "index.html"

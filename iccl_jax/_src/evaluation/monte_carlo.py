@@ -10,6 +10,7 @@ from jaxtyping import Array, PRNGKeyArray
 from iccl_jax._src.base.keys import Stream, seeded_key
 from iccl_jax._src.base.progress import progress
 from iccl_jax._src.base.statistics import REPLICATES, Replicates
+from iccl_jax._src.base.threads import stop_if_asked
 from iccl_jax._src.tasks.prompts import Layout, Prompts, prompts_from_keys
 from iccl_jax._src.tasks.tasks import Tasks
 
@@ -17,7 +18,7 @@ from iccl_jax._src.tasks.tasks import Tasks
 Chunk = Mapping[str, Array | np.ndarray]
 
 
-class NonFiniteWarning(RuntimeWarning):
+class NonFiniteWarning(UserWarning):
     """A learner gave NaN or infinity, which its results now hold."""
 
 
@@ -40,6 +41,7 @@ def monte_carlo(measure: Callable[[int], Chunk], *, num_prompts: int, size: int)
     not_finite: dict[str, int] = {}
     ahead = measure(0)
     for first in progress(range(0, num_prompts, size), "measuring"):
+        stop_if_asked()
         # The device works on the next chunk while the host reduces this one.
         chunk, ahead = ahead, measure(first + size) if first + size < num_prompts else {}
         values = np.stack(jax.device_get(list(chunk.values())), axis=1, dtype=float)[: num_prompts - first]

@@ -2,8 +2,8 @@
 
 import xarray as xr
 
-from iccl_jax._src.base.metrics import IN_SEQUENCE, METRICS
 from iccl_jax._src.base.pytrees import digest
+from iccl_jax._src.base.threads import Shared
 from iccl_jax._src.evaluation.beside_theory import replicates, theory_like, without_heavy_tails
 from iccl_jax._src.harness.setup import Setup
 from iccl_jax._src.learners.baselines import least_squares
@@ -16,14 +16,12 @@ class Measurements:
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        self._kept: dict[tuple[str, int], xr.Dataset] = {}
+        self._cells: Shared[xr.Dataset] = Shared()
 
     def on(self, tasks: Tasks, examples: int, *, transfer: bool = False) -> xr.Dataset:
         """Returns replicates of every error, over (`replicate`, `learner`, `position`)."""
-        key = digest(tasks), examples
-        if key not in self._kept or (transfer and "transfer" not in self._kept[key]):
-            self._kept[key] = self._measure(tasks, examples, transfer)
-        return self._kept[key][list(METRICS if transfer else IN_SEQUENCE)]
+        key = digest(tasks), examples, transfer
+        return self._cells.get(key, lambda: self._measure(tasks, examples, transfer))
 
     def at_angle(self, degrees: float, examples: int, *, transfer: bool = True) -> xr.Dataset:
         return self.on(self._setup.tasks(self._setup.angle_geometry, degrees), examples, transfer=transfer)

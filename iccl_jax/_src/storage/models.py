@@ -38,6 +38,11 @@ class StoredModel:
     settings: dict[str, Any] | None
 
     @property
+    def is_function(self) -> bool:
+        """Whether it is a user's own code, which may not bear being called from several threads."""
+        return self.settings is None
+
+    @property
     def train_length(self) -> int:
         """N, the examples in its longest training prompt, or 2 d where that is not known."""
         return max(1, self.model.trained_points - 1) if self.model.trained_points < MAX_POINTS else 2 * self.dims

@@ -91,7 +91,7 @@ def keep_tasks(folder: Path, grid: Grid) -> None:
         np.savez_compressed(
             scratch,
             **{name: np.asarray(values) for name, values in vars(grid.own_tasks).items()},  # type: ignore[arg-type]
-            file=files.checksum(_table_path(grid.settings)),
+            checksum=files.checksum(_table_path(grid.settings)),
             options=repr(_reading_options(grid.settings)),
         )
 
@@ -101,7 +101,7 @@ def _kept_tasks(folder: Path, settings: SweepSettings) -> Tasks | None:
     kept, path = files.read_arrays(folder / _TASKS), _table_path(settings)
     if kept is None or kept["options"] != repr(_reading_options(settings)):
         return None
-    if path.is_file() and kept["file"] != files.checksum(path):
+    if path.is_file() and kept["checksum"] != files.checksum(path):
         return None
     return LinearTasks(**{name: jax.device_put(kept[name]) for name in ("covariance", "noise_std", "weights")})
 

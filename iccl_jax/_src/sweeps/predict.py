@@ -141,4 +141,4 @@ class PredictedCells:
                 for name, one in found.items()
             }
 
-        return jax.vmap(jax.vmap(cell, (None, 0)), (0, None))(orders, self._examples)
+        return jax.vmap(jax.vmap(cell, (None, 0)), (0, None))(orders, jnp.asarray(self._examples))

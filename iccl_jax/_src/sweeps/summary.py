@@ -12,7 +12,7 @@ STATISTICS = ("mean", "std", "best", "worst")
 class Tally(NamedTuple):
     """Each field but `count` is `[metrics, learners, degrees, M, columns]`; the last column sums the positions."""
 
-    count: int
+    count: int  # type: ignore[assignment]
     mean: np.ndarray
     squares: np.ndarray
     best: np.ndarray

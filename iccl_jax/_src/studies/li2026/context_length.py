@@ -81,7 +81,7 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
 def _tables(dataset: xr.Dataset) -> list[Table]:
     rows = [(style.look(name).label, f"{miss['miss']:.1%}") for name, (_, miss) in _misses(dataset).items() if miss]
     caption = "The theory's miss: sum |theory - measured| / sum measured, sampling noise included"
-    return [Table(caption, ("Learner", "HeldOutError"), rows)]
+    return [Table(caption, ("Learner", "Miss"), rows)]
 
 
 STUDY = Study(

@@ -61,12 +61,14 @@ def _draw_parts(axes: Axes, dataset: xr.Dataset, angle: float) -> None:
 
 def _draw_map(axes: Axes, dataset: xr.Dataset, learner: str) -> Any:
     exact, dims = dataset.exact_transfer, dataset.attrs["dims"]
-    colors = {"cmap": "RdBu", "norm": SymLogNorm(dims / 10, vmin=-dims, vmax=dims)}
+    colors: dict[str, Any] = {"cmap": "RdBu", "norm": SymLogNorm(dims / 10, vmin=-dims, vmax=dims)}
     if learner == "theory":
-        shown = axes.pcolormesh(exact.fine_examples, exact.fine_degrees, exact, **colors, rasterized=True)
+        shown: Any = axes.pcolormesh(exact.fine_examples, exact.fine_degrees, exact, **colors, rasterized=True)
     else:
         cells = dataset[["transfer", "transfer_se"]].sel(learner=learner).stack(cell=("degrees", "examples"))
-        shown = axes.scatter(cells.examples, cells.degrees, 150, cells.transfer, "s", edgecolors=style.GREY, **colors)
+        shown = axes.scatter(
+            cells.examples, cells.degrees, s=150, c=cells.transfer, marker="s", edgecolors=style.GREY, **colors
+        )
         for x, y, value, error in zip(cells.examples, cells.degrees, cells.transfer, cells.transfer_se, strict=True):
             is_clear = is_clearly_positive(abs(value), error, dataset.sizes["replicate"])
             sign = ("+" if value > 0 else "-") if is_clear else "?"

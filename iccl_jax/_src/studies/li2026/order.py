@@ -4,10 +4,10 @@ import numpy as np
 import xarray as xr
 
 from iccl_jax._src.harness.study import MEASURING_FLAGS, Context, Study
-from iccl_jax._src.predictors.one_layer import unmasked_error
 from iccl_jax._src.report import claims, plots
 from iccl_jax._src.report.claims import Claim, Statement
 from iccl_jax._src.report.results import along, summarized
+from iccl_jax._src.theory.lemmas import unmasked_error
 
 _ROWS = ("forgetting", "error_increase", "final_error")
 _EARLIER = Statement("earlier_tasks_forget_more", "Among unrelated tasks, earlier ones forget more.", "Section 5.3")

@@ -4,13 +4,16 @@ OUT ?= results/report
 # Tests need no GPU build of torch, which is several gigabytes; BUILD.md says how to get a CPU one.
 TORCH ?= torch==2.13.0
 
-.PHONY: reproduce test lint docs wheel benchmark
+.PHONY: reproduce test quick lint docs wheel benchmark
 
 reproduce: .venv/.core
 	$(BIN)/iccl reproduce --out=$(OUT)
 
 test: .venv/.dev
 	$(BIN)/pytest -q --numprocesses=2 --dist=loadfile
+
+quick: .venv/.dev
+	$(BIN)/pytest -q --numprocesses=2 --dist=loadfile -m "not slow"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

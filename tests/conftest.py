@@ -1,12 +1,27 @@
+import http.server
 import os
 import tempfile
+import threading
 
 import jax
 import numpy as np
 import pytest
+import shapes
+from hypothesis import settings
+from scripted_server import Handler
 
 import iccl_jax as iccl
 from iccl_jax._src.cli.main import QUICK_COMPILATION
+
+shapes.enforce()
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name == "end_to_end" or "small_runs" in getattr(item, "fixturenames", ()):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_configure(config):
@@ -43,3 +58,31 @@ def small_runs(tmp_path_factory):
         shape = {"dims": 3, "points": 12, "positions": 20, "layers": 1, "width": 16}
         iccl.train(folder, iccl.TrainSettings(**shape, steps=10, batch_size=8, seed=seed))
     return folders
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "secret-of-this-test")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
+        running.requests, running.status, running.can_score = [], lambda _: 200, True
+        running.address = f"http://127.0.0.1:{running.server_port}/v1"
+        threading.Thread(target=running.serve_forever).start()
+        yield running
+        running.shutdown()
+
+
+@pytest.fixture(scope="session")
+def tiny_language_model(tmp_path_factory):
+    """The folder of a random GPT-2 whose tokens are bytes."""
+    import tokenizers
+    import transformers
+
+    folder, alphabet = tmp_path_factory.mktemp("model"), sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({token: n for n, token in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
+    shape = {"n_embd": 8, "n_layer": 1, "n_head": 1, "n_positions": 4096}
+    config = transformers.GPT2Config(vocab_size=257, bos_token_id=256, eos_token_id=256, **shape)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    return str(folder)

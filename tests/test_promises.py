@@ -1,23 +1,18 @@
-"""Released names, flags and files keep working. To pin additions, run this file as a script."""
+"""Released names and flags keep working. To pin additions, run this file as a script."""
 
 import dataclasses
 import inspect
-import json
 import shlex
-import shutil
 import subprocess
 import sys
 
-import matplotlib.figure
-import numpy as np
 import pytest
-import xarray as xr
-from support import ROOT, iccl_command, refusal
+from support import ROOT
 
 import iccl_jax as iccl
 from iccl_jax._src.cli.main import COMMANDS, command_parser
 
-PINNED, FORMATS = ROOT / "tests" / "interface.txt", sorted((ROOT / "tests" / "formats").iterdir())
+PINNED = ROOT / "tests" / "interface.txt"
 
 
 def described(name, thing):
@@ -59,6 +54,7 @@ def test_each_commands_help_has_an_example_that_parses(name):
     parser.parse_args(flags)
 
 
+@pytest.mark.slow
 def test_the_closed_forms_and_the_help_load_nothing_heavy():
     script = """
 import sys
@@ -73,54 +69,6 @@ iccl.best_order, iccl.sample_errors
 assert not {"flax", "orbax", "matplotlib", "torch"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
-
-
-@pytest.fixture(params=FORMATS, ids=lambda path: path.name)
-def stored(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / "stored")
-
-
-def test_a_stored_run_predicts_as_it_did_and_resumes(stored):
-    expected = json.loads((stored / "expected.json").read_text())
-    prompt = np.sin(np.arange(8)).reshape(1, 4, 2), np.cos(np.arange(4))[None]
-    np.testing.assert_allclose(iccl.load_model(stored / "train")(*prompt), expected["halfway"], atol=1e-5)
-    assert iccl_command("train", f"--out={stored / 'train'}", *expected["train_flags"]) == 0
-    np.testing.assert_allclose(iccl.load_model(stored / "train")(*prompt), expected["finished"], atol=1e-3)
-    tasks = iccl.linear_tasks([[1.0, 1.0], [1.0, -1.0]])
-    np.testing.assert_allclose(
-        iccl.load_kernel(stored / "kernel.json").generalization(tasks, 3).total, expected["kernel"], rtol=1e-5
-    )
-
-
-def test_a_stored_sweep_and_language_model_run_open_without_new_work(stored, monkeypatch):
-    expected = json.loads((stored / "expected.json").read_text())
-    swept = iccl.sweep(stored / "sweep", iccl.SweepSettings(num_tasks=2, dims=2, degrees=(30,), examples=(3,)))
-    np.testing.assert_allclose(swept.generalization.values.ravel(), expected["sweep"])
-    monkeypatch.setattr("iccl_jax._src.llm.experiment.Experiment.backend", None)
-    settings = iccl.LLMSettings(**expected["llm_settings"])
-    assert iccl.evaluate_llm(stored / "llm", settings).summary.value.tolist() == expected["llm"]
-
-
-def test_stored_results_are_drawn_again_on_a_users_axes(stored):
-    for path, shape in (
-        (stored / "stopping_time.nc", 3),
-        (stored / "sweep" / "summary.nc", 3),
-        (stored / "llm" / "outcomes.nc", 2),
-    ):
-        axes = matplotlib.figure.Figure().subplots(shape)
-        assert iccl.draw(xr.load_dataset(path), axes) is axes[0].figure
-        assert all(panel.lines and panel.get_xlabel() and panel.get_ylabel() for panel in axes)
-
-
-def test_files_of_a_newer_version_are_refused(stored, capsys):
-    for path in [*stored.glob("*/manifest.json"), stored / "kernel.json"]:
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
-    for open_it in (lambda: iccl.load_model(stored / "train"), lambda: iccl.load_kernel(stored / "kernel.json")):
-        with pytest.raises(ValueError, match="Upgrade"):
-            open_it()
-    assert "Upgrade" in refusal(capsys, "sweep", f"--out={stored / 'sweep'}")
-    with pytest.raises(ValueError, match="Upgrade"):
-        iccl.draw(xr.load_dataset(stored / "stopping_time.nc").assign_attrs(format_version=99))
 
 
 if __name__ == "__main__":

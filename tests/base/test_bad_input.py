@@ -50,3 +50,8 @@ def test_the_message_names_the_cause(name, call):
     with pytest.raises(ValueError, match=name) as raised:
         call()
     assert isinstance(raised.value, iccl.InputError)
+
+
+def test_moment_tasks_quotes_the_value_that_was_given():
+    with pytest.raises(iccl.InputError, match=r"label_power of task 0 is 1\.5, but must be at least 4"):
+        iccl.moment_tasks([[2.0]], [[[1.0]]], 1.5)

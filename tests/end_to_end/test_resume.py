@@ -107,10 +107,39 @@ def test_other_settings_and_a_second_writer_are_refused(halfway, capsys):
         assert "Another process" in finish(start(*training(halfway)), 2)[1]
 
 
-def test_a_finished_run_is_left_as_it_is(unbroken, capsys):
-    assert iccl_command(*training(unbroken)) == 0
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_finished_run_is_left_as_it_is_even_with_logs_from_a_spreadsheet(unbroken, tmp_path, capsys):
+    folder = shutil.copytree(unbroken, tmp_path / "run")
+    for log in folder.glob("*.csv"):
+        log.write_text(log.read_text().replace(",", ";").replace(".", ","))
+    before = contents(folder)
+    assert iccl_command(*training(folder)) == 0
     assert "already trained" in capsys.readouterr().err
-    assert checkpoints.saved_steps(unbroken) == [STEPS - 10, STEPS]
+    assert contents(folder) == before
+    assert checkpoints.saved_steps(folder) == [STEPS - 10, STEPS]
+    assert f"--init_from={folder}" in refusal(capsys, *training(folder, f"--steps={2 * STEPS}"))
+
+
+def test_a_finished_run_makes_again_what_it_lacks(unbroken, tmp_path):
+    folder = shutil.copytree(unbroken, tmp_path / "run")
+    for name in ("training.png", "evaluation.csv"):
+        (folder / name).unlink()
+    assert iccl_command(*training(folder)) == 0
+    assert (folder / "training.png").exists()
+    np.testing.assert_allclose(logs.EVALUATION.read(folder), logs.EVALUATION.read(unbroken), rtol=1e-3)
+
+
+def test_going_back_to_step_0_is_said_and_edited_logs_are_kept(halfway, unbroken, capsys):
+    for record in halfway.glob("checkpoints/*/checkpoint.json"):
+        record.write_text("{")
+    (halfway / "loss.csv").write_text("step;loss\n1;0,5\n")
+    assert iccl_command(*training(halfway)) == 0
+    assert "again from step 0" in capsys.readouterr().err
+    assert (halfway / "loss_edited_1.csv").read_text() == "step;loss\n1;0,5\n"
+    assert_same_losses(halfway, unbroken)
 
 
 def test_a_non_finite_loss_keeps_the_last_checkpoint(tmp_path):

@@ -70,3 +70,9 @@ def test_the_core_is_differentiable():
 def test_influence_of_least_squares(examples):
     shares = iccl.influence(iccl.least_squares(), dims=4, num_examples=examples)
     assert_within_errors(shares.influence, shares.influence_se, 1 / max(examples, 4))
+
+
+def test_a_nan_is_counted_and_named():
+    learners = {"fine": iccl.averaging(), "broken": lambda xs, ys: jax.numpy.log(xs[..., 0])}
+    with pytest.warns(iccl.NonFiniteWarning, match=r"^broken gave NaN or infinity on \d+ of 64 prompts"):
+        iccl.evaluate(learners, iccl.linear_tasks([[1.0]]), 1, num_prompts=64, transfer=False)

@@ -121,3 +121,10 @@ def test_jit_cannot_mistake_one_learner_for_another():
     kinds = [type(make()) for make in LEARNERS.values()]
     for (one, one_kind), (other, other_kind) in itertools.combinations(zip(structures, kinds, strict=True), 2):
         assert one_kind is other_kind or one != other
+
+
+@pytest.mark.parametrize("units", [[1e3, 1e-3], [1e-6, 1e6], [1e-15, 1e-15]])
+def test_least_squares_is_blind_to_the_features_units(rng, units):
+    features = rng.normal(size=(1, 30, 2))
+    xs, ys = (features * units).astype(np.float32), features.sum(axis=-1).astype(np.float32)
+    np.testing.assert_allclose(iccl.least_squares()(xs, ys)[0, 3:], ys[0, 3:], atol=1e-4)

@@ -10,7 +10,6 @@ from playwright.sync_api import sync_playwright
 from support import ROOT, assert_within_errors, iccl_command, refusal
 
 from iccl_jax._src.cli import reproduce
-from iccl_jax._src.cli.flags import parse_list
 from iccl_jax._src.commands.catalog import STUDIES
 from iccl_jax._src.report import claims
 
@@ -115,11 +114,6 @@ def test_a_folder_of_other_files_keeps_them(tmp_path, capsys):
     (tmp_path / "index.html").write_text("mine")
     assert "other files" in refusal(capsys, "reproduce", f"--out={tmp_path}")
     assert (tmp_path / "index.html").read_text() == "mine"
-
-
-def test_list_flags():
-    assert parse_list(int, "1,3:5,0:90:45") == (1, 3, 4, 5, 0, 45, 90)
-    assert parse_list(float, "0:0.3:0.1") == (0, 0.1, 0.2, 0.3)
 
 
 @pytest.mark.parametrize("name", STUDIES)

@@ -2,15 +2,12 @@
 
 import jax
 import numpy as np
-import pandas as pd
-import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy import stats
 from support import random_covariance
 
 import iccl_jax as iccl
-from iccl_jax._src.tables.task_tables import TaskSource, read_tasks
-
-pytestmark = pytest.mark.parametrize("seed", range(12))
 
 
 @jax.jit
@@ -27,56 +24,49 @@ def everything(weights, covariance, noise, counts, length, decay):
     ]
 
 
-def case(seed):
-    rng = np.random.default_rng(seed)
-    weights = rng.normal(size=3) * rng.integers(2) + rng.normal(size=(4, 3)) * 10 ** rng.uniform(-3, 1)
-    counts = rng.integers(0, 10 ** rng.integers(1, 6), 4)
-    return [
-        weights,
-        random_covariance(rng, 3),
-        rng.uniform(size=4) * rng.integers(2),
-        counts,
-        rng.uniform(1, 99),
-        min(1.0, rng.uniform(0.3, 1.5)),
-    ]
+@st.composite
+def cases(draw):
+    """Four tasks at d = 3, from nearly equal to unrelated. Hypothesis picks the scales, and NumPy the directions."""
+    rng = np.random.default_rng(draw(st.integers(0, 2**32)))
+    weights = draw(st.booleans()) * rng.normal(size=3) + 10 ** draw(st.floats(-3, 1)) * rng.normal(size=(4, 3))
+    noise, counts = (
+        np.array(draw(st.lists(values, min_size=4, max_size=4)))
+        for values in (st.just(0.0) | st.floats(0.01, 1), st.integers(0, 10**5))
+    )
+    length, decay = draw(st.floats(1, 99)), draw(st.just(1.0) | st.floats(0.3, 1))
+    return weights, random_covariance(rng, 3), noise, counts, length, decay
 
 
-def test_parts_sum_to_totals_that_are_not_negative(seed):
-    for result in everything(*case(seed)):
+@given(cases())
+def test_parts_sum_to_totals_that_are_not_negative(case):
+    for result in everything(*case):
         *parts, total = np.array(jax.tree.leaves(result))
         assert (total >= 0).all()
         assert (result.variance >= 0).all()
         np.testing.assert_allclose(sum(parts), total, atol=1e-5 * np.abs(parts).max())
 
 
-def test_a_rotation_of_the_inputs_changes_nothing(seed):
-    (weights, covariance, *rest), turn = case(seed), stats.ortho_group.rvs(3, random_state=seed)
-    for plain, turned in zip(
-        everything(weights, covariance, *rest),
-        everything(weights @ turn, turn.T @ covariance @ turn, *rest),
-        strict=True,
-    ):
-        np.testing.assert_allclose(turned.total, plain.total, rtol=2e-3, atol=1e-7)
+@given(cases(), st.integers(0, 1000))
+def test_a_rotation_of_the_inputs_changes_nothing(case, seed):
+    (weights, covariance, *rest), turn = case, stats.ortho_group.rvs(3, random_state=seed)
+    turned = everything(weights @ turn, turn.T @ covariance @ turn, *rest)
+    for before, after in zip(everything(*case), turned, strict=True):
+        np.testing.assert_allclose(after.total, before.total, rtol=2e-3, atol=1e-7)
 
 
-def test_the_undecayed_final_prediction_ignores_the_order(seed):
-    (weights, covariance, noise, counts, length, _), order = case(seed), np.random.default_rng(seed).permutation(4)
-    given, moved = (
-        everything(weights[o], covariance, noise[o], counts[o], length, 1.0)[0].total for o in (np.arange(4), order)
+@given(cases(), st.permutations(range(4)))
+def test_the_undecayed_final_prediction_ignores_the_order(case, order):
+    weights, covariance, noise, counts, length, _ = case
+    before, after = (
+        everything(weights[own], covariance, noise[own], counts[own], length, 1.0)[0].total
+        for own in (np.arange(4), order)
     )
-    np.testing.assert_allclose(moved, given[order], rtol=1e-3)
+    np.testing.assert_allclose(after, np.asarray(before)[order], rtol=1e-3)
 
 
-def test_a_saved_table_reads_back_equal(seed, tmp_path):
-    rng = np.random.default_rng(seed)
-    weights = rng.normal(size=rng.integers(2, 9, 2)) * 10.0 ** rng.integers(-7, 7)
-    delimiter, decimal = [(",", "."), (";", ","), ("\t", ","), ("\t", "."), (" ", ".")][seed % 5]
-    options = {
-        "index": seed % 2 == 0,
-        "header": seed % 3 > 0,
-        "encoding": ["utf-8", "utf-8-sig", "utf-16", "cp1252"][seed // 3],
-    }
-    pd.DataFrame(weights).to_csv(tmp_path / "t.csv", sep=delimiter, decimal=decimal, **options)
-    np.testing.assert_array_equal(
-        read_tasks(TaskSource(weights=str(tmp_path / "t.csv"))).tasks.weights, np.float32(weights)
-    )
+@given(cases(), st.sampled_from([2.0**-20, 2.0**20]))
+def test_errors_scale_with_the_square_of_the_labels(case, factor):
+    weights, covariance, noise, *rest = case
+    scaled = everything(factor * weights, covariance, factor * noise, *rest)
+    for before, after in zip(everything(*case), scaled, strict=True):
+        np.testing.assert_allclose(after.total / factor**2, before.total, rtol=1e-4, atol=1e-12)

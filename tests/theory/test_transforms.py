@@ -97,3 +97,13 @@ def test_a_traced_bad_value_gives_nan(bad):
         ).total
 
     assert np.isnan(errors(**({"examples": 1.0, "decay": 1.0, "length": 4.0, "order": np.array([0, 1])} | bad))).all()
+
+
+@pytest.mark.parametrize("predictor", [iccl.pooled_least_squares(), iccl.one_layer(train_length=8)])
+def test_the_float32_gradient_by_a_large_number_of_examples(x64, rng, predictor):
+    def total(examples, weights):
+        return predictor.generalization(iccl.linear_tasks(weights), examples).total.sum()
+
+    weights, exact = rng.normal(size=(3, 4)), jax.jit(total)
+    found = jax.jit(jax.grad(total))(np.float32(1e6), weights.astype(np.float32))
+    np.testing.assert_allclose(found, (exact(1e6 + 1e3, weights) - exact(1e6 - 1e3, weights)) / 2e3, rtol=1e-3)

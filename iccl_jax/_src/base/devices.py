@@ -54,6 +54,17 @@ def sharding(*axes: bool) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(*("data" if split else None for split in axes)))
 
 
+def microbatches(rows: int, row_size: int, size: int) -> int:
+    """Returns into how many equal parts to cut a batch so that each has about `size`; on an accelerator, one.
+
+    Small parts stay in a CPU's caches, while it pays for a large scratch buffer's pages at every call.
+    """
+    if jax.default_backend() != "cpu":
+        return 1
+    counts = (count for count in range(1, rows + 1) if rows % count == 0)
+    return min(counts, key=lambda count: abs(rows // count * row_size - size))
+
+
 def is_lead_host() -> bool:
     return jax.process_index() == 0
 

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from iccl_jax._src.base.checks import MAX_SEED, whole_number
+from iccl_jax._src.base.compiling import formula_jit
 
 
 class Stream(enum.IntEnum):
@@ -26,7 +27,7 @@ def seeded_key(seed: int, stream: Stream) -> PRNGKeyArray:
     return _stream_key(np.uint32(whole_number("seed", seed, 0, MAX_SEED)), np.uint32(stream))
 
 
-@jax.jit
+@formula_jit
 def _stream_key(seed: Array, stream: Array) -> PRNGKeyArray:
     return jax.random.fold_in(jax.random.key(seed), stream)
 
@@ -36,6 +37,6 @@ def derived_seed(seed: int, stream: Stream, index: int = 0) -> int:
     return int(_folded_bits(seeded_key(seed, stream), index))
 
 
-@jax.jit
+@formula_jit
 def _folded_bits(key: PRNGKeyArray, index: int) -> Array:
     return jax.random.bits(jax.random.fold_in(key, index), dtype=np.uint32)

@@ -1,6 +1,11 @@
-"""Linear algebra at full precision: by default a GPU multiplies float32 as TF32, and a TPU as bfloat16."""
+"""Linear algebra at full precision: by default a GPU multiplies float32 as TF32, and a TPU as bfloat16.
+
+On a CPU, jaxlib 0.10 hangs for good if each of its threads begins a large batch of factorisations at the same time.
+So no program here has two that could run side by side, and learners, which threads share, have no such batch at all.
+"""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +19,25 @@ einsum = functools.partial(jnp.einsum, precision="highest")
 _RANK_ROUNDINGS = 30
 
 
+def map_factorising(function: Callable[..., Array], *batches: Array) -> Array:
+    """`vmap` for a function that factorises a matrix. A CPU takes the rows one by one."""
+    if jax.default_backend() == "cpu":
+        return jax.lax.map(lambda row: function(*row), batches)
+    return jax.vmap(function)(*batches)
+
+
+def solve_positive_definite(matrix: Float[Array, "d d"], vector: Float[Array, " d"]) -> Float[Array, " d"]:
+    """Gauss-Jordan elimination, which needs no pivoting here. Under `vmap` it beats LAPACK on small matrices."""
+
+    def eliminate(rows: Array, pivot: Array) -> tuple[Array, None]:
+        unit = rows[pivot] / rows[pivot, pivot]
+        return jnp.where(
+            (jnp.arange(len(rows)) == pivot)[:, None], unit[None], rows - jnp.outer(rows[:, pivot], unit)
+        ), None
+
+    return jax.lax.scan(eliminate, jnp.column_stack([matrix, vector]), jnp.arange(len(vector)))[0][:, -1]
+
+
 @jax.custom_jvp
 def pseudo_inverse(matrix: Float[Array, "rows d"]) -> Float[Array, "d rows"]:
     """`jnp.linalg.pinv`, but blind to the columns' units: a column of small numbers is not taken for rounding."""
@@ -25,10 +49,12 @@ def pseudo_inverse(matrix: Float[Array, "rows d"]) -> Float[Array, "d rows"]:
         # A solution w has right @ (scales * w) = left' y / values. A QR factorisation gives the shortest such w, and
         # keeps the digits of small rows if the large ones come first.
         order = jnp.argsort(-largest)
-        q, r = jnp.linalg.qr((right.T * largest[:, None] * in_rank[None])[order])
+        reflectors, factors = jnp.linalg.qr((right.T * largest[:, None] * in_rank[None])[order], mode="raw")
+        r = jnp.triu(reflectors.T)[: len(values)]
         targets = left.T * (in_rank / jnp.where(in_rank, values, 1))[:, None]
         solved = jax.scipy.linalg.solve_triangular(r + jnp.diag(~in_rank).astype(r.dtype), targets, trans="T")
-    return matmul(q[jnp.argsort(order)], solved)
+        padded = jnp.pad(solved, ((0, len(order) - len(values)), (0, 0)))
+        return jax.lax.linalg.ormqr(reflectors.T, factors, padded)[jnp.argsort(order)]
 
 
 @pseudo_inverse.defjvp
@@ -41,3 +67,16 @@ def _pseudo_inverse_derivative(primals: tuple[Array], tangents: tuple[Array]) ->
     direct = -matmul(matmul(inverse, change), inverse)
     through_residual = matmul(matmul(inverse, inverse.T), off_columns)
     return inverse, direct + through_residual + matmul(matmul(off_rows, inverse.T), inverse)
+
+
+@jax.custom_jvp
+def shortest_solution(matrix: Float[Array, "rows d"], labels: Float[Array, " rows"]) -> Float[Array, " d"]:
+    """Returns `pseudo_inverse(matrix) @ labels`, sooner: a QR factorisation first cuts the rows to d."""
+    rows = jnp.linalg.qr(jnp.column_stack([matrix, labels]), mode="r")[: matrix.shape[1]]
+    return matmul(pseudo_inverse(rows[:, :-1]), rows[:, -1])
+
+
+@shortest_solution.defjvp
+def _shortest_solution_derivative(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    # QR has no derivative where the columns are dependent.
+    return jax.jvp(lambda matrix, labels: matmul(pseudo_inverse(matrix), labels), primals, tangents)

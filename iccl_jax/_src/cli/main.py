@@ -22,8 +22,9 @@ COMMANDS = {
     "plan": "Find the best order of your tasks, and what else would help.",
     "llm": "Measure a language model's transfer and forgetting on text tasks.",
 }
-# The report runs hundreds of small programs a few times each, so compiling them quickly saves more than it costs.
+# These commands run many small programs a few times each, so compiling them quickly saves more than it costs.
 QUICK_COMPILATION = "--xla_backend_optimization_level=1"
+_COMPILED_QUICKLY = ("reproduce", "evaluate", "plan")
 _OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|out of memory|can('t|not) allocate memory", re.IGNORECASE)
 
 
@@ -43,6 +44,7 @@ def run(command: Callable[[], None]) -> int:
     """Runs a command and returns its exit status. A user's mistake gets one message; a bug keeps its traceback."""
     # Read when JAX is imported. Compiled programs are kept for the next run, unless the user has chosen otherwise.
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(platformdirs.user_cache_path("iccl_jax") / "compiled"))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
@@ -79,7 +81,7 @@ def _dispatch(arguments: Sequence[str]) -> None:
     parser = Parser(prog="iccl", description="In-context continual learning, in JAX.", epilog=f"commands:\n{listing}")
     parser.add_argument("command", choices=list(COMMANDS), help="`iccl COMMAND --help` lists its flags.")
     name = parser.parse_args(arguments[:1]).command
-    if name == "reproduce":
+    if name in _COMPILED_QUICKLY:
         os.environ.setdefault("XLA_FLAGS", QUICK_COMPILATION)
     flags = command_parser(name).parse_args(arguments[1:])
     flags.run(flags)

@@ -68,7 +68,9 @@ def sequence_errors(
     layer = one_layer(train_length=first.train_length)
 
     def at(count: int) -> xr.Dataset:
-        measured = replicates(learners, tasks, lengths.layout(count, past_queries, largest=counts[-1]), settings)
+        measured = replicates(
+            learners, tasks, lengths.standard_layout(count, past_queries, largest=counts[-1]), settings
+        )
         if solvable is not None:
             measured = xr.concat([measured, theory_like(measured, layer, solvable, count)], "learner")
         return without_heavy_tails(measured, count, first.dims)

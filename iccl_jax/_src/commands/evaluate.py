@@ -86,11 +86,11 @@ def _measurements(
         return noted(dataset, *lengths.notes(settings.examples))
 
     def nearest_learner() -> xr.Dataset:
+        largest = lengths.fitting(settings.examples)[-1]
         return resemblance.distances(
             {one.name: one.model for one in kept},
             host.measured_on.tasks(settings.num_tasks),
-            lengths.fitting(settings.examples)[-1],
-            past_queries="labelled",
+            lengths.standard_layout(largest, "labelled", largest=largest),
             num_prompts=settings.num_prompts,
             seed=settings.seed,
         )

@@ -12,6 +12,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.keys import Stream, seeded_key
 from iccl_jax._src.base.metrics import RISKS
@@ -20,7 +21,7 @@ from iccl_jax._src.evaluation.errors import prompt_errors
 from iccl_jax._src.evaluation.geometries import held_out_geometries, rotated, varied_weights
 from iccl_jax._src.evaluation.kernel_fit import fitted_arrays
 from iccl_jax._src.evaluation.monte_carlo import Chunk, chunk_size, monte_carlo
-from iccl_jax._src.learners.interface import Learner, as_pytree, fingerprint
+from iccl_jax._src.learners.interface import Learner, as_pytree, fingerprint, learner_jit
 from iccl_jax._src.predictors.kernel import CalibrationWarning, Kernel
 from iccl_jax._src.predictors.predictor import HeldOutError, Predictor
 from iccl_jax._src.tasks.prompts import Layout, prompts_from_keys, sequence_layout
@@ -30,7 +31,7 @@ MAX_TASKS = 12
 _PROBES, _LARGE_MISS = 8, 0.15
 
 
-@jax.jit
+@learner_jit
 def _errors(learner: Learner, key: PRNGKeyArray, weights: Array, noise_std: Array, layout: Layout) -> Array:
     tasks = jax.vmap(lambda own: linear_tasks(own, noise_std=noise_std))(weights)
     prompts = prompts_from_keys(jax.random.split(key, len(weights)), tasks, layout, _PROBES)
@@ -55,7 +56,7 @@ def errors_on(
     return errors.reshape(*weights.shape[:-2], *errors.shape[1:])
 
 
-@jax.jit
+@formula_jit
 def predicted_errors(predictor: Predictor, weights: Array, noise_std: float, num_examples: Array) -> Array:
     """The counterpart of `errors_on`, for `[sequences, T, d]` weights."""
 

@@ -1,14 +1,18 @@
 """The evaluator's core: a learner and a batch of prompts give each prompt's predictions and errors."""
 
 import dataclasses
+import functools
+import math
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from iccl_jax._src.base.pytrees import pytree
-from iccl_jax._src.learners.interface import Learner, as_pytree, predict_probes
+from iccl_jax._src.learners.interface import Learner, Model, as_pytree, learner_jit, predict_probes
 from iccl_jax._src.tasks.prompts import Prompts, Role
+
+_MOST_LENGTHS, _LEAST_SAVED_POINTS = 4, 24
 
 
 @pytree
@@ -37,7 +41,8 @@ class PromptErrors:
     transfer: Float[Array, "batch T"] | None = None
 
 
-def _predict_alone(learner: Learner, prompts: Prompts) -> Float[Array, "batch T probes"]:
+@learner_jit
+def errors_alone(learner: Learner, prompts: Prompts) -> Float[Array, "batch T"]:
     layout = prompts.layout
 
     def predict(task: Array) -> Array:
@@ -47,7 +52,23 @@ def _predict_alone(learner: Learner, prompts: Prompts) -> Float[Array, "batch T 
         xs, ys, probes = prompts.xs[:, own], prompts.ys[:, own], prompts.probes_of(task)
         return predict_probes(learner, xs, ys, is_own.sum()[None], probes[:, None])[:, 0]
 
-    return jax.lax.map(predict, jnp.arange(layout.num_tasks)).swapaxes(0, 1)
+    predictions = jax.lax.map(predict, jnp.arange(layout.num_tasks)).swapaxes(0, 1)
+    return prompts.loss(predictions, prompts.targets).mean(axis=-1)
+
+
+def _predict_in_sequence(learner: Learner, prompts: Prompts, positions: Array, probes: Array) -> Array:
+    """A network is slow enough to be worth skipping most of a padding. One program holds each length."""
+
+    def cut_to(points: int) -> Array:
+        return predict_probes(learner, prompts.xs[:, :points], prompts.ys[:, :points], positions, probes)
+
+    layout = prompts.layout
+    if not (layout.is_padded and isinstance(learner, Model)):
+        return cut_to(layout.points)
+    count = min(math.ceil(layout.points / _LEAST_SAVED_POINTS), _MOST_LENGTHS)
+    lengths = [math.ceil(layout.points * part / count) for part in range(1, count + 1)]
+    too_short = jnp.sum(jnp.array(lengths) <= layout.final_position)
+    return jax.lax.switch(too_short, [functools.partial(cut_to, points) for points in lengths])
 
 
 def prompt_errors(learner: Learner, prompts: Prompts, *, transfer: bool = True) -> PromptErrors:
@@ -64,14 +85,14 @@ def prompt_errors(learner: Learner, prompts: Prompts, *, transfer: bool = True) 
     return _prompt_errors(as_pytree(learner), prompts, bool(transfer))
 
 
-@jax.jit(static_argnames="transfer")
+@functools.partial(learner_jit, static_argnames=("transfer",))
 def _prompt_errors(learner: Learner, prompts: Prompts, transfer: bool) -> PromptErrors:
     layout, probes = prompts.layout, prompts.probe_sets
     # Tasks that share their probes also share one final query.
     count, final_queries = layout.num_tasks, probes.shape[1]
     positions = jnp.append(layout.query_position, jnp.full(final_queries, layout.final_position))
     asked = probes if final_queries == 1 else jnp.concatenate([probes, probes], axis=1)
-    own, final = jnp.split(predict_probes(learner, prompts.xs, prompts.ys, positions, asked), [count], axis=1)
+    own, final = jnp.split(_predict_in_sequence(learner, prompts, positions, asked), [count], axis=1)
 
     def error(predictions: Array) -> Array:
         return prompts.loss(predictions, prompts.targets).mean(axis=-1)
@@ -86,5 +107,5 @@ def _prompt_errors(learner: Learner, prompts: Prompts, transfer: bool) -> Prompt
     )
     if not transfer:
         return errors
-    alone = error(_predict_alone(learner, prompts))
+    alone = errors_alone(learner, prompts)
     return dataclasses.replace(errors, error_alone=alone, transfer=alone - errors.generalization)

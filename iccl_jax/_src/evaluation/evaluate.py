@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import xarray as xr
@@ -11,12 +10,13 @@ from jaxtyping import Array
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.metrics import IN_SEQUENCE, METRICS
 from iccl_jax._src.base.statistics import REPLICATES, Moments, Replicates
-from iccl_jax._src.evaluation.errors import prompt_errors
+from iccl_jax._src.evaluation.errors import errors_alone, prompt_errors
 from iccl_jax._src.evaluation.monte_carlo import Chunk, over_prompts
-from iccl_jax._src.learners.interface import Learner, as_pytree
+from iccl_jax._src.learners.interface import Learner, as_pytree, learner_jit
 from iccl_jax._src.tasks.prompts import Layout, Prompts, sequence_layout
 from iccl_jax._src.tasks.tasks import Tasks, require_tasks
 
@@ -42,10 +42,22 @@ class Evaluation:
     replicates: xr.Dataset
 
 
-@jax.jit(static_argnames="metrics")
-def _measure(learner: Learner, prompts: Prompts, metrics: tuple[str, ...]) -> Array:
-    errors = prompt_errors(learner, prompts, transfer="transfer" in metrics)
-    return jnp.stack([getattr(errors, name) for name in metrics], axis=1)
+@learner_jit
+def _in_sequence(learner: Learner, prompts: Prompts) -> Array:
+    errors = prompt_errors(learner, prompts, transfer=False)
+    return jnp.stack([getattr(errors, name) for name in IN_SEQUENCE], axis=1)
+
+
+@formula_jit
+def _with_transfer(in_sequence: Array, alone: Array) -> Array:
+    """Adds the last two of `METRICS`. Apart from the first four, they leave those one program for both cases."""
+    generalization = in_sequence[:, IN_SEQUENCE.index("generalization")]
+    return jnp.concatenate([in_sequence, jnp.stack([alone, alone - generalization], axis=1)], axis=1)
+
+
+def _measure(learner: Learner, prompts: Prompts, transfer: bool) -> Array:
+    errors = _in_sequence(learner, prompts)
+    return _with_transfer(errors, errors_alone(learner, prompts)) if transfer else errors
 
 
 def _dataset(metrics: Sequence[str], dims: Sequence[str], coords: dict, moments: Moments) -> xr.Dataset:
@@ -99,7 +111,7 @@ def evaluate(
     metrics = METRICS if transfer else IN_SEQUENCE
 
     def measure(prompts: Prompts) -> Chunk:
-        return {name: _measure(learner, prompts, metrics) for name, learner in pytrees.items()}
+        return {name: _measure(learner, prompts, transfer) for name, learner in pytrees.items()}
 
     by_task = averaged = differences = Moments()
     groups = Replicates(min(REPLICATES, num_prompts))

@@ -8,6 +8,8 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.learners.interface import Model
 from iccl_jax._src.tasks.prompts import Layout, sequence_layout
 
+ROUND_POINTS = 128
+
 
 @dataclasses.dataclass(frozen=True)
 class Lengths:
@@ -54,8 +56,11 @@ class Lengths:
         return notes
 
     def layout(self, examples: int, past_queries: str, *, largest: int) -> Layout:
-        """Returns a layout padded to one of two lengths, as each length costs a compilation."""
-        longest = self.points(largest)
-        short = math.ceil(0.4 * longest)
+        """Returns a layout padded to the length at M = `largest`, as each length costs a compilation."""
+        return sequence_layout(self.num_tasks, examples, past_queries=past_queries).padded(self.points(largest))
+
+    def standard_layout(self, examples: int, past_queries: str, *, largest: int) -> Layout:
+        """Pads further, to a length that other values of `largest` share. A later run then compiles nothing."""
+        points = math.ceil(self.points(largest) / ROUND_POINTS) * ROUND_POINTS
         layout = sequence_layout(self.num_tasks, examples, past_queries=past_queries)
-        return layout.padded(short if layout.points <= short else longest)
+        return layout.padded(min(points, *(model.usable_points for model in self.models)))

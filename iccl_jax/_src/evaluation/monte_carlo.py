@@ -1,5 +1,6 @@
 """The one Monte Carlo loop: a measurement of many prompts, chunk by chunk, in constant memory."""
 
+import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 
@@ -7,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
+from iccl_jax._src.base.compiling import light_jit
 from iccl_jax._src.base.keys import Stream, seeded_key
 from iccl_jax._src.base.progress import progress
 from iccl_jax._src.base.statistics import REPLICATES, Replicates
@@ -58,7 +60,7 @@ def monte_carlo(measure: Callable[[int], Chunk], *, num_prompts: int, size: int)
             warnings.warn(message, NonFiniteWarning, stacklevel=3)
 
 
-@jax.jit(static_argnames=("size", "num_probes"))
+@functools.partial(light_jit, static_argnames=("size", "num_probes"))
 def _numbered_prompts(
     key: PRNGKeyArray, first: Array, tasks: Tasks, layout: Layout, size: int, num_probes: int
 ) -> Prompts:

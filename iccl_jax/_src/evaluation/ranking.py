@@ -6,11 +6,11 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.keys import Stream, derived_seed
 from iccl_jax._src.base.metrics import RISKS
@@ -99,7 +99,7 @@ def tuned_remedies(counts: PromptCounts) -> Remedies:
     return Remedies(learners, tuned)
 
 
-@jax.jit
+@formula_jit
 def _exact_limits() -> dict[str, Any]:
     tasks, best = independent_tasks(), functools.partial(best_token_weights, train_length=TRAIN_LENGTH)
     # At task t's query the earlier tasks also have their own queries' labels.

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
 
-import jax
 import numpy as np
 import xarray as xr
 from jaxtyping import Array
@@ -14,11 +13,11 @@ from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.keys import Stream, derived_seed
 from iccl_jax._src.evaluation.monte_carlo import Chunk, replicated_means
 from iccl_jax._src.learners import baselines, recurrent
-from iccl_jax._src.learners.interface import Learner, as_pytree, predict_probes
+from iccl_jax._src.learners.interface import Learner, as_pytree, learner_jit, predict_probes
 from iccl_jax._src.learners.layers import optimal_weights
 from iccl_jax._src.learners.linear_attention import linear_attention
 from iccl_jax._src.report.results import summarized
-from iccl_jax._src.tasks.prompts import Prompts, sequence_layout
+from iccl_jax._src.tasks.prompts import Layout, Prompts, sequence_layout
 from iccl_jax._src.tasks.tasks import Tasks, require_tasks
 
 # A learner fits if it accounts for all but this share of the model's mean squared prediction.
@@ -66,7 +65,7 @@ def classical_learners(tasks: Tasks) -> dict[str, Tunable]:
     }
 
 
-@jax.jit
+@learner_jit
 def _predictions(learner: Learner, prompts: Prompts) -> Array:
     return predict_probes(learner, prompts.xs, prompts.ys, prompts.layout.query_position, prompts.probe_sets)
 
@@ -74,14 +73,12 @@ def _predictions(learner: Learner, prompts: Prompts) -> Array:
 def distances(
     models: Mapping[str, Learner],
     tasks: Tasks,
-    num_examples: Numeric,
+    layout: Layout,
     *,
-    past_queries: str,
     num_prompts: int,
     seed: int,
 ) -> xr.Dataset:
     """Does the work of `resemblance` for several models, which share the classical learners' predictions."""
-    layout = sequence_layout(len(require_tasks(tasks)), num_examples, past_queries=past_queries)
     families, num_prompts = classical_learners(tasks), checks.whole_number("num_prompts", num_prompts, 32)
     candidates = [(name, *pair) for name, family in families.items() for pair in family.learners.items()]
     family_names, values, learners = zip(*candidates, strict=True)
@@ -139,5 +136,6 @@ def resemblance(
         Over `learner`: `difference`, the mean squared difference; `share`, that over the mean squared prediction; their
         standard errors; and `tuned_value`. `.attrs["verdict"]` names the nearest, or is `none` past a share of 0.1.
     """
-    found = distances({"": learner}, tasks, num_examples, past_queries=past_queries, num_prompts=num_prompts, seed=seed)
+    layout = sequence_layout(len(require_tasks(tasks)), num_examples, past_queries=past_queries)
+    found = distances({"": learner}, tasks, layout, num_prompts=num_prompts, seed=seed)
     return found.isel(model=0, drop=True).assign_attrs(verdict=nearest(found.isel(model=0)))

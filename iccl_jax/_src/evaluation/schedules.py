@@ -1,5 +1,6 @@
 """Every task's error along a schedule of blocks, and the oracle that is told which points belong to the asked task."""
 
+import dataclasses
 from collections.abc import Mapping
 
 import jax
@@ -13,13 +14,13 @@ from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.evaluation.monte_carlo import replicated_means
 from iccl_jax._src.learners.baselines import ridge
-from iccl_jax._src.learners.interface import Learner, as_pytree, predict_probes
+from iccl_jax._src.learners.interface import Learner, as_pytree, learner_jit, predict_probes
 from iccl_jax._src.report.results import summarized
 from iccl_jax._src.tasks.prompts import Prompts, Role, schedule_layout, sequence_layout
 from iccl_jax._src.tasks.tasks import Tasks, require_tasks
 
 
-@jax.jit
+@learner_jit
 def errors_at(learner: Learner, prompts: Prompts, positions: Array) -> Float[Array, "batch positions T"]:
     """Returns the error on every task of a fresh query at each of `positions`."""
     batch, sets, count, dims = prompts.probe_sets.shape
@@ -55,7 +56,8 @@ def forgetting_curve(
     means = replicated_means(
         lambda prompts: {name: errors_at(learner, prompts, ends) for name, learner in pytrees.items()},
         tasks,
-        layout.with_tasks(count),
+        # No task is run alone, and schedules of one length should share their programs.
+        dataclasses.replace(layout.with_tasks(count), alone_points=1),
         num_prompts=checks.whole_number("num_prompts", num_prompts, 2),
         num_probes=checks.whole_number("num_probes", num_probes, most=1024),
         seed=seed,
@@ -64,7 +66,7 @@ def forgetting_curve(
     return summarized(xr.Dataset({"error": (("replicate", *coords), means)}, coords))
 
 
-@jax.jit
+@learner_jit
 def _oracle_errors(learner: Learner, prompts: Prompts) -> Array:
     layout = prompts.layout
 

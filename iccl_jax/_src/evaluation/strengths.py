@@ -16,7 +16,7 @@ from iccl_jax._src.base.keys import Stream, seeded_key
 from iccl_jax._src.base.linalg import einsum, matmul
 from iccl_jax._src.base.statistics import Moments
 from iccl_jax._src.evaluation.monte_carlo import Chunk, monte_carlo
-from iccl_jax._src.learners.interface import Learner, as_pytree, predict_probes
+from iccl_jax._src.learners.interface import Learner, as_pytree, learner_jit, predict_probes
 from iccl_jax._src.tasks.noncentral import checked_spreads, draw_two_tasks
 from iccl_jax._src.tasks.prompts import MAX_POINTS
 
@@ -24,7 +24,7 @@ _CHUNK, _PROBES = 64, 8
 _LOSSES = ("train_loss", "test_loss", "no_demonstrations_loss")
 
 
-@functools.partial(jax.jit, static_argnames="count")
+@functools.partial(learner_jit, static_argnames=("count",))
 def _measure(learner: Learner, key: PRNGKeyArray, first: int, prior: tuple[Array, Array, Array], count: int) -> Array:
     """Returns nine numbers a prompt: its three losses, and the 2 by 2 matrix and the vector of the regression."""
     xs, clean, ys = draw_two_tasks(jax.random.fold_in(key, first), *prior, _CHUNK, count + _PROBES)

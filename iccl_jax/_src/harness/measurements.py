@@ -5,6 +5,8 @@ import xarray as xr
 from iccl_jax._src.base.pytrees import digest
 from iccl_jax._src.base.threads import Shared
 from iccl_jax._src.evaluation.beside_theory import replicates, theory_like, without_heavy_tails
+from iccl_jax._src.evaluation.errors import errors_alone
+from iccl_jax._src.evaluation.monte_carlo import replicated_means
 from iccl_jax._src.harness.setup import Setup
 from iccl_jax._src.learners.baselines import least_squares
 from iccl_jax._src.learners.interface import Learner
@@ -16,25 +18,43 @@ class Measurements:
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        self._cells: Shared[xr.Dataset] = Shared()
+        self._in_sequence: Shared[xr.Dataset] = Shared()
+        self._alone: Shared[xr.DataArray] = Shared()
 
     def on(self, tasks: Tasks, examples: int, *, transfer: bool = False) -> xr.Dataset:
         """Returns replicates of every error, over (`replicate`, `learner`, `position`)."""
-        key = digest(tasks), examples, transfer
-        return self._cells.get(key, lambda: self._measure(tasks, examples, transfer))
+        key = digest(tasks), examples
+        measured = self._in_sequence.get(key, lambda: self._measure_in_sequence(tasks, examples))
+        if transfer:
+            alone = self._alone.get(key, lambda: self._measure_alone(tasks, examples))
+            measured = measured.assign(error_alone=alone, transfer=alone - measured.generalization)
+        theory = theory_like(measured, self._setup.layer_theory, tasks, examples)
+        return without_heavy_tails(xr.concat([theory, measured], "learner"), examples, self._setup.dims)
 
     def at_angle(self, degrees: float, examples: int, *, transfer: bool = True) -> xr.Dataset:
         return self.on(self._setup.tasks(self._setup.angle_geometry, degrees), examples, transfer=transfer)
 
-    def _measure(self, tasks: Tasks, examples: int, transfer: bool) -> xr.Dataset:
+    def _measure_in_sequence(self, tasks: Tasks, examples: int) -> xr.Dataset:
         setup = self._setup
         by_layout: dict[str, dict[str, Learner]] = {
             "zero": {"attention": setup.attention(), "gpt2": setup.stored.model},
             "labelled": {"gpt2_labelled": setup.stored.model, "least_squares": least_squares()},
         }
         parts = [
-            replicates(learners, tasks, setup.layout(examples, name), setup.settings, transfer=transfer)
+            replicates(learners, tasks, setup.layout(examples, name), setup.settings)
             for name, learners in by_layout.items()
         ]
-        joined = xr.concat([theory_like(parts[0], setup.layer_theory, tasks, examples), *parts], "learner")
-        return without_heavy_tails(joined, examples, setup.dims)
+        return xr.concat(parts, "learner")
+
+    def _measure_alone(self, tasks: Tasks, examples: int) -> xr.DataArray:
+        """A task alone has no past queries, so GPT-2 is measured once for both layouts."""
+        setup = self._setup
+        learners = {"attention": setup.attention(), "gpt2": setup.stored.model, "least_squares": least_squares()}
+        means = replicated_means(
+            lambda prompts: {name: errors_alone(learner, prompts) for name, learner in learners.items()},
+            tasks,
+            setup.layout(examples, "zero"),
+            **setup.settings.counts,
+        )
+        names = ["attention", "gpt2", "gpt2_labelled", "least_squares"]
+        return xr.DataArray(means[:, [0, 1, 1, 2]], {"learner": names}, ("replicate", "learner", "position"))

@@ -1,6 +1,7 @@
 """Classical estimators as learners. Each is fitted anew to the points before a query, and predicts 0 from none."""
 
 import dataclasses
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,8 @@ from jaxtyping import Array, Bool, Float
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
-from iccl_jax._src.base.linalg import matmul, pseudo_inverse
+from iccl_jax._src.base.compiling import light_jit
+from iccl_jax._src.base.linalg import map_factorising, matmul, shortest_solution
 from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.learners.interface import Learner, ProbingLearner, checked_prompts
 
@@ -16,6 +18,9 @@ _MAX_LASSO_STEPS = 200_000
 
 
 class _Estimator(ProbingLearner):
+    is_light = True
+    _factorises: ClassVar[bool] = False
+
     def __call__(self, xs: Numeric, ys: Numeric) -> Float[Array, "batch points"]:
         return _predict_each_point(self, *checked_prompts(xs, ys))
 
@@ -26,7 +31,11 @@ class _Estimator(ProbingLearner):
     def _predict_at(self, xs: Array, ys: Array, position: Array, probes: Array) -> Float[Array, "batch probes"]:
         seen = jnp.arange(xs.shape[1]) < position
         xs, ys = jnp.where(seen[None, :, None], xs, 0), jnp.where(seen[None], ys, 0)
-        return jax.vmap(self._predict, in_axes=(0, 0, None, 0))(xs, ys, seen, probes)
+
+        def predict(xs: Array, ys: Array, probes: Array) -> Array:
+            return self._predict(xs, ys, seen, probes)
+
+        return map_factorising(predict, xs, ys, probes) if self._factorises else jax.vmap(predict)(xs, ys, probes)
 
     def _predict(self, xs: Array, ys: Array, seen: Bool[Array, " points"], probes: Array) -> Float[Array, " probes"]:
         return matmul(probes, self._fit(xs, ys, jnp.maximum(seen.sum(), 1).astype(xs.dtype)))
@@ -36,7 +45,7 @@ class _Estimator(ProbingLearner):
         raise NotImplementedError
 
 
-@jax.jit
+@light_jit
 def _predict_each_point(estimator: _Estimator, xs: Array, ys: Array) -> Array:
     return jax.lax.map(lambda i: estimator._predict_at(xs, ys, i, xs[:, i, None])[:, 0], jnp.arange(xs.shape[1])).T
 
@@ -44,14 +53,17 @@ def _predict_each_point(estimator: _Estimator, xs: Array, ys: Array) -> Array:
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class _LeastSquares(_Estimator):
+    _factorises = True
+
     def _fit(self, xs: Array, ys: Array, count: Array) -> Array:
-        return matmul(pseudo_inverse(xs), ys)
+        return shortest_solution(xs, ys)
 
 
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Ridge(_Estimator):
     penalty: Array
+    _factorises = True
 
     def _fit(self, xs: Array, ys: Array, count: Array) -> Array:
         # QR of the stacked problem; the normal equations would square the condition number.
@@ -109,6 +121,7 @@ class _Lasso(_Estimator):
 @dataclasses.dataclass(frozen=True, eq=False)
 class _ReluKernel(_Estimator):
     noise_variance: Array
+    _factorises = True
 
     def _predict(self, xs: Array, ys: Array, seen: Array, probes: Array) -> Array:
         def kernel(rows: Array) -> Array:

@@ -6,12 +6,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from iccl_jax._src.base import devices
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.learners.interface import Model, checked_prompts
 from iccl_jax._src.networks import gpt2
 from iccl_jax._src.networks.gpt2 import Architecture, Params, Precision
+
+_CPU_MICROBATCH_TOKENS = 600
 
 
 @pytree
@@ -53,8 +56,15 @@ class GPT2(Model):
 
     def predict_probes(self, xs: Array, ys: Array, positions: Array, probes: Array) -> Array:
         xs, ys = self._checked(xs, ys)
+
+        def predict(part: tuple[Array, Array, Array]) -> Array:
+            return gpt2.predict_probes(self.params, part[0], part[1], positions, part[2], self.architecture)
+
+        tokens = 2 * xs.shape[1] + probes.shape[1] * probes.shape[2]
+        count = devices.microbatches(len(xs), tokens, _CPU_MICROBATCH_TOKENS)
+        parts = tuple(array.reshape(count, -1, *array.shape[1:]) for array in (xs, ys, probes.astype(xs.dtype)))
         with jax.default_matmul_precision("highest"):
-            return gpt2.predict_probes(self.params, xs, ys, positions, probes.astype(xs.dtype), self.architecture)
+            return jax.lax.map(predict, parts).reshape(probes.shape[:3])
 
     def _checked(self, xs: Numeric, ys: Numeric) -> tuple[Array, Array]:
         inputs, labels = checked_prompts(xs, ys, self.dims, jnp.float32)

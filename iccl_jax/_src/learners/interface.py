@@ -1,8 +1,8 @@
 """What a learner is, and how any learner is asked about inputs that are not in its prompt."""
 
 import abc
-from collections.abc import Callable
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.compiling import LIGHT, Options, jit_choosing
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.pytrees import digest, short_hash
 from iccl_jax._src.tasks.prompts import MAX_POINTS
@@ -18,10 +19,14 @@ from iccl_jax._src.tasks.prompts import MAX_POINTS
 # (xs [batch, points, d], ys [batch, points]) -> predictions [batch, points].
 # Prediction i sees xs[:, :i + 1] and ys[:, :i], and no other row of the batch.
 Learner: TypeAlias = Callable[[Array, Array], Array]
+_Function = TypeVar("_Function", bound=Callable)
 
 
 class ProbingLearner(abc.ABC):
     """A learner that answers many queries in one pass. Any other learner takes one pass for each."""
+
+    # Whether compiling it takes longer than running it, as with a classical estimator.
+    is_light: ClassVar[bool] = False
 
     @abc.abstractmethod
     def __call__(self, xs: Numeric, ys: Numeric) -> Float[Array, "batch points"]:
@@ -101,6 +106,15 @@ def as_pytree(learner: Learner) -> Learner:
         raise InputError(f"A learner must be a function (xs, ys) -> predictions, but got {learner!r}.")
     is_plain = jax.tree_util.treedef_is_leaf(jax.tree.structure(learner)) and jax.tree.leaves(learner)
     return jax.tree_util.Partial(learner) if is_plain else learner
+
+
+def learner_jit(function: _Function, static_argnames: Sequence[str] = ()) -> _Function:
+    """`jit` for a function whose first argument is a learner. Only one that may be a network is fully optimised."""
+
+    def choose(learner: Learner, *_: Any) -> Options | None:
+        return LIGHT if isinstance(learner, ProbingLearner) and learner.is_light else None
+
+    return jit_choosing(choose, function, static_argnames)
 
 
 def call(learner: Learner, xs: Array, ys: Array) -> Float[Array, "batch points"]:

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import einsum, matmul
 from iccl_jax._src.theory.risk import regularized_covariance
@@ -49,7 +50,7 @@ def linear_self_attention(
     return _unmasked(tokens, w, v, rho)
 
 
-@jax.jit
+@formula_jit
 def _unmasked(tokens: Array, w: Array, v: Array, rho: Array) -> Array:
     return tokens + einsum("ab,bi,ci,cd,dj->aj", w, tokens, tokens, v, tokens) / rho
 
@@ -65,7 +66,7 @@ def masked_linear_self_attention(
     return _masked(tokens, w, v, log_decay(decay, tokens.dtype))
 
 
-@jax.jit
+@formula_jit
 def _masked(tokens: Array, w: Array, v: Array, rate: Array) -> Array:
     index = jnp.arange(tokens.shape[1], dtype=tokens.dtype)
     mask = jnp.triu(jnp.exp(jnp.abs(index[None] - index[:, None]) * rate))
@@ -84,14 +85,14 @@ def causal_softmax_attention(
     return _softmax_attention(*_operands(prompt, 3, values=values, queries=queries, keys=keys))
 
 
-@jax.jit
+@formula_jit
 def _softmax_attention(tokens: Array, values: Array, queries: Array, keys: Array) -> Array:
     scores = einsum("hai,haj->hij", matmul(keys, tokens), matmul(queries, tokens))
     weights = jax.nn.softmax(scores, axis=1, where=jnp.tri(tokens.shape[1], dtype=bool).T[None])
     return tokens + einsum("hai,hij->aj", matmul(values, tokens), weights)
 
 
-@jax.jit
+@formula_jit
 def block_weights(label_gain: Array, preconditioner: Float[Array, "d d"]) -> LayerWeights:
     """Returns W with only its last entry, and V with only its input block."""
     v = jnp.pad(preconditioner, (0, 1))
@@ -109,7 +110,7 @@ def optimal_weights(
     return _optimal_weights(gamma)
 
 
-@jax.jit
+@formula_jit
 def _optimal_weights(gamma: Array) -> LayerWeights:
     # Cholesky, because a TPU has no LU in float64.
     identity = jnp.eye(len(gamma), dtype=gamma.dtype)

@@ -2,12 +2,12 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.compiling import light_jit
 from iccl_jax._src.base.linalg import einsum, matmul
 from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.learners.interface import Learner, ProbingLearner, checked_prompts
@@ -23,6 +23,7 @@ class LinearAttention(ProbingLearner):
     v: Float[Array, "d+1 d+1"]
     decay: Float[Array, ""]
     attends_to_query: bool = dataclasses.field(default=True, metadata={"static": True})
+    is_light = True
 
     def __call__(self, xs: Numeric, ys: Numeric) -> Float[Array, "batch points"]:
         inputs, labels = checked_prompts(xs, ys, len(self.v) - 1)
@@ -32,7 +33,7 @@ class LinearAttention(ProbingLearner):
         xs, ys = checked_prompts(xs, ys, len(self.v) - 1)
         return self._attend(xs, ys, positions, probes)
 
-    @jax.jit
+    @light_jit
     def _attend(self, xs: Array, ys: Array, positions: Array, asked: Float[Array, "batch queries probes d"]) -> Array:
         value_row, v, decay = (array.astype(xs.dtype) for array in (self.w[-1], self.v, self.decay))
         keys = jnp.concatenate([xs, ys[..., None]], axis=-1)

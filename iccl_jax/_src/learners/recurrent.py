@@ -5,12 +5,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.compiling import light_jit
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.base.linalg import einsum, matmul
+from iccl_jax._src.base.linalg import einsum, matmul, solve_positive_definite
 from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.learners.interface import Learner, ProbingLearner, checked_prompts
 
@@ -19,29 +21,41 @@ _MAX_FILTER_ENTRIES = 2**26
 
 
 class _Recurrent(ProbingLearner):
+    is_light = True
+
     def __call__(self, xs: Numeric, ys: Numeric) -> Float[Array, "batch points"]:
         inputs, labels = checked_prompts(xs, ys)
-        return jnp.sum(_weights_before_each_point(self, inputs, labels) * inputs, axis=-1)
+        return jnp.sum(_weights_before(self, inputs, labels, None) * inputs, axis=-1)
 
     def predict_probes(self, xs: Array, ys: Array, positions: Array, probes: Array) -> Array:
-        return einsum("bqd,bqkd->bqk", _weights_before_each_point(self, xs, ys)[:, positions], probes)
+        return einsum("bqd,bqkd->bqk", _weights_before(self, xs, ys, positions), probes)
 
     def _start(self, xs: Float[Array, "points d"]) -> Any:
         raise NotImplementedError
 
-    def _step(self, state: Any, x: Float[Array, " d"], y: Array) -> tuple[Any, Float[Array, " d"]]:
-        """Returns the state after a point, and the linear weights from before it."""
+    def _step(self, state: Any, x: Float[Array, " d"], y: Array) -> Any:
+        """Returns the state after a point."""
+        raise NotImplementedError
+
+    def _weights(self, state: Any) -> Float[Array, " d"]:
+        """Returns the linear weights that a state predicts with."""
         raise NotImplementedError
 
 
-@jax.jit
-def _weights_before_each_point(learner: _Recurrent, xs: Array, ys: Array) -> Float[Array, "batch points d"]:
+@light_jit
+def _weights_before(
+    learner: _Recurrent, xs: Array, ys: Array, positions: Array | None
+) -> Float[Array, "batch positions d"]:
+    """Returns the weights at some positions, or at all. Making them can cost far more than a step does."""
     learner = jax.tree.map(lambda leaf: leaf.astype(xs.dtype), learner)
+    is_asked = np.ones(xs.shape[1], bool) if positions is None else jnp.isin(jnp.arange(xs.shape[1]), positions)
 
-    def run(xs: Array, ys: Array) -> Array:
-        return jax.lax.scan(lambda state, point: learner._step(state, *point), learner._start(xs), (xs, ys))[1]
+    def step(state: Any, point: tuple[Array, Array, Array]) -> tuple[Any, Array]:
+        x, y, asked = point
+        return learner._step(state, x, y), jax.lax.cond(asked, learner._weights, lambda _: jnp.zeros_like(x), state)
 
-    return jax.vmap(run)(xs, ys)
+    weights = jax.vmap(lambda xs, ys: jax.lax.scan(step, learner._start(xs), (xs, ys, is_asked))[1])(xs, ys)
+    return weights if positions is None else weights[:, positions]
 
 
 @pytree
@@ -52,9 +66,12 @@ class _DeltaRule(_Recurrent):
     def _start(self, xs: Array) -> Array:
         return jnp.zeros_like(xs[0])
 
-    def _step(self, state: Array, x: Array, y: Array) -> tuple[Array, Array]:
+    def _step(self, state: Array, x: Array, y: Array) -> Array:
         norm = jnp.sum(x**2)
-        return state + self.rate * (y - matmul(state, x)) * x / jnp.where(norm == 0, 1, norm), state
+        return state + self.rate * (y - matmul(state, x)) * x / jnp.where(norm == 0, 1, norm)
+
+    def _weights(self, state: Array) -> Array:
+        return state
 
 
 @pytree
@@ -66,9 +83,12 @@ class _RecursiveLeastSquares(_Recurrent):
     def _start(self, xs: Array) -> Array:
         return jnp.zeros((xs.shape[1], xs.shape[1] + 1), xs.dtype)
 
-    def _step(self, state: Array, x: Array, y: Array) -> tuple[Array, Array]:
-        gram = state[:, :-1] + self.penalty * jnp.eye(len(x), dtype=x.dtype)
-        return self.factor * state + jnp.outer(x, jnp.append(x, y)), jnp.linalg.solve(gram, state[:, -1])
+    def _step(self, state: Array, x: Array, y: Array) -> Array:
+        return self.factor * state + jnp.outer(x, jnp.append(x, y))
+
+    def _weights(self, state: Array) -> Array:
+        gram = state[:, :-1] + self.penalty * jnp.eye(len(state), dtype=state.dtype)
+        return solve_positive_definite(gram, state[:, -1])
 
 
 @pytree
@@ -90,7 +110,7 @@ class _ChangePoint(_Recurrent):
         roots = jnp.broadcast_to(self.task_std * jnp.eye(dims, dtype=xs.dtype), (points, dims, dims))
         return jnp.zeros(points, xs.dtype).at[0].set(1), jnp.zeros_like(xs), roots
 
-    def _step(self, state: tuple[Array, Array, Array], x: Array, y: Array) -> tuple[Any, Array]:
+    def _step(self, state: tuple[Array, Array, Array], x: Array, y: Array) -> tuple[Array, ...]:
         beliefs, means, roots = state
         # Potter's square-root form of the Kalman update, which stays positive in float32 at small noise.
         projected = einsum("rij,i->rj", roots, x)
@@ -105,8 +125,11 @@ class _ChangePoint(_Recurrent):
             roots - damping[:, None, None] * gains[:, :, None] * projected[:, None, :],
         )
         fresh = (self.change_rate, means[0], roots[0])
-        following = tuple(jnp.concatenate([new[None], old[:-1]]) for new, old in zip(fresh, aged, strict=True))
-        return following, matmul(beliefs, means) / (1 if self.hedges else 1 - self.change_rate)
+        return tuple(jnp.concatenate([new[None], old[:-1]]) for new, old in zip(fresh, aged, strict=True))
+
+    def _weights(self, state: tuple[Array, Array, Array]) -> Array:
+        beliefs, means, _ = state
+        return matmul(beliefs, means) / (1 if self.hedges else 1 - self.change_rate)
 
 
 def delta_rule(rate: Numeric) -> Learner:

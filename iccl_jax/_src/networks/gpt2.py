@@ -1,6 +1,8 @@
 """The GPT-2 network for regression, as Garg et al. (2022) use it, in Flax NNX."""
 
 import dataclasses
+import functools
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -9,6 +11,8 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 Params: TypeAlias = dict[str, Any]
+# Fewer blocks than this compile just as fast one after the other, and then run faster.
+_FEWEST_SCANNED = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +73,16 @@ class _Block(nnx.Module):
         return stream.reshape(batch, -1, width)
 
 
+def _scanned(blocks: Sequence[_Block], stream: Array, visible: Array | None) -> Array:
+    """Applies the blocks in turn, in a loop that is traced and compiled only once."""
+    structure, weights = nnx.graphdef(blocks[0]), [nnx.to_pure_dict(nnx.state(block)) for block in blocks]
+
+    def apply(stream: Array, own: Params) -> tuple[Array, None]:
+        return nnx.merge(structure, own)(stream, visible, slice(None)), None
+
+    return jax.lax.scan(apply, stream, jax.tree.map(lambda *leaves: jnp.stack(leaves), *weights))[0]
+
+
 class _Network(nnx.Module):
     def __init__(self, shape: Architecture, precision: Precision, rngs: nnx.Rngs) -> None:
         self.read_in = nnx.Linear(shape.dims, shape.width, rngs=rngs)
@@ -77,15 +91,19 @@ class _Network(nnx.Module):
         self.final_norm = nnx.LayerNorm(shape.width, epsilon=1e-5, rngs=rngs)
         self.read_out = nnx.Linear(shape.width, 1, rngs=rngs)
 
-    def __call__(self, tokens: Array, slots: Array, visible: Array | None, read: slice) -> Array:
+    def __call__(self, tokens: Array, slots: Array, visible: Array | None, read: slice, scans: bool = False) -> Array:
         stream = self.read_in(tokens) + self.position(jnp.atleast_2d(slots))
         *early, last = (self.blocks[f"block{index}"] for index in range(len(self.blocks)))
-        for block in early:
-            stream = block(stream, visible, slice(None))
+        if scans and len(early) >= _FEWEST_SCANNED:
+            stream = _scanned(early, stream, visible)
+        else:
+            for block in early:
+                stream = block(stream, visible, slice(None))
         # Nothing attends to the last block's output, so it is computed only where it is read.
         return self.read_out(self.final_norm(last(stream, visible, read)))[..., 0]
 
 
+@functools.cache
 def _abstract(shape: Architecture, precision: Precision) -> tuple[Any, Any]:
     return nnx.split(nnx.eval_shape(lambda: _Network(shape, precision, nnx.Rngs(0))))
 
@@ -138,5 +156,5 @@ def predict_probes(
     slots = jnp.concatenate([jnp.arange(length), jnp.repeat(2 * positions, probes.shape[2])])
     index = jnp.arange(len(slots))
     visible = (index[None, :] < slots[:, None]) | (index[None, :] == index[:, None])
-    outputs = _network(params, shape, Precision())(tokens, slots, visible, slice(length, None))
+    outputs = _network(params, shape, Precision())(tokens, slots, visible, slice(length, None), scans=True)
     return outputs.reshape(len(xs), len(positions), -1)

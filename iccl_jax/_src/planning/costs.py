@@ -9,6 +9,7 @@ from jaxtyping import Array
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.compiling import light_jit
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.pytrees import as_partial
 from iccl_jax._src.predictors.predictor import OrderErrors, Predictor, checked_objective, require_predictor
@@ -17,7 +18,7 @@ from iccl_jax._src.tasks.tasks import Tasks, require_tasks
 MAX_TASKS = 128
 
 
-@jax.jit
+@light_jit
 def _totals(errors: OrderErrors, orders: Array, counts: Array) -> Array:
     return jax.vmap(errors)(orders, counts).sum(axis=1)
 

@@ -1,6 +1,7 @@
 """The order of tasks with the least summed error."""
 
 import dataclasses
+import functools
 import math
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.compiling import light_jit
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.pytrees import as_partial
 from iccl_jax._src.planning.costs import Problem, checked_problem
@@ -32,7 +34,7 @@ class Plan:
     exact: bool
 
 
-@jax.jit(static_argnames=("count", "dtype"))
+@functools.partial(light_jit, static_argnames=("count", "dtype"))
 def _last_place_costs(cost: PlacementCost, sets: Array, count: int, dtype: np.dtype) -> Array:
     members = (sets[:, None] >> jnp.arange(count, dtype=sets.dtype)[None] & 1).astype(dtype)
 

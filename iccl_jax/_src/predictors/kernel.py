@@ -12,13 +12,13 @@ import dataclasses
 import warnings
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import einsum, matmul
 from iccl_jax._src.base.pytrees import pytree
@@ -53,7 +53,7 @@ def correction_features(gram: Any, xp: Any = jnp) -> Any:
     return xp.concatenate([distances / (distances + _STEP_WIDTH), squares**2], axis=-1)
 
 
-@jax.jit
+@formula_jit
 def _estimate(
     weights: Array,
     norm: float,

@@ -19,6 +19,7 @@ from jaxtyping import Array, Float
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import matmul
 from iccl_jax._src.base.pytrees import pytree
@@ -120,13 +121,13 @@ def _cost_after(geometry: _Geometry, blocks: Blocks, earlier: Array, own: Array)
     return _after(geometry, blocks, earlier, own).risk.total
 
 
-@jax.jit
+@formula_jit
 def _at_own_queries(tasks: Tasks, blocks: Blocks) -> _Outcome:
     own = jnp.eye(len(tasks), dtype=blocks.counts.dtype)
     return _after(_geometry(tasks), blocks, jnp.tril(jnp.ones_like(own), -1), own)
 
 
-@jax.jit
+@formula_jit
 def _at_final_query(tasks: Tasks, blocks: Blocks) -> _Outcome:
     return _after_all(_geometry(tasks), blocks)
 
@@ -146,7 +147,7 @@ def _final_error_in_order(geometry: _Geometry, blocks: Blocks, order: Array, cou
     return _after_all(geometry, blocks.with_counts(counts)).risk.total[order]
 
 
-@jax.jit
+@formula_jit
 def _compressed_geometry(tasks: Tasks) -> _Geometry:
     geometry = _geometry(tasks)
     return dataclasses.replace(geometry, weights=jnp.linalg.qr(geometry.weights.T, mode="r").T)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.linalg import matmul
 from iccl_jax._src.base.metrics import OBJECTIVES
 from iccl_jax._src.base.pytrees import pytree
@@ -35,7 +36,7 @@ class _Errors(NamedTuple):
     error_increase: RiskDifference
 
 
-@jax.jit
+@formula_jit
 def _errors(tasks: Tasks, pretraining: Pretraining, blocks: Blocks) -> _Errors:
     """All at once: compiling takes far longer than running, and an outer `jit` drops what is unused."""
     return _errors_of(whiten(tasks, pretraining), blocks)
@@ -49,7 +50,7 @@ def _errors_of(whitened: Whitened, blocks: Blocks) -> _Errors:
     return _Errors(own, final, alone, forgetting, difference(alone, own), difference(final, own))
 
 
-@jax.jit
+@formula_jit
 def _forgetting_sources(tasks: Tasks, pretraining: Pretraining, blocks: Blocks) -> ForgettingSources:
     whitened, change = whiten(tasks, pretraining), token_weights.change(blocks)
     past = whitened.forgetting(jax.tree.map(jnp.tril, change))
@@ -58,7 +59,7 @@ def _forgetting_sources(tasks: Tasks, pretraining: Pretraining, blocks: Blocks) 
     return ForgettingSources(past, later, total - past.total - later.total, total)
 
 
-@jax.jit
+@formula_jit
 def _mean_final_error(tasks: Tasks, pretraining: Pretraining, blocks: Blocks) -> MeanFinalError:
     whitened, weights = whiten(tasks, pretraining), token_weights.at_final_query(blocks)
     mean, centre = whitened.risk(weights).mean(), jnp.full_like(weights.sums, 1 / len(tasks))
@@ -66,7 +67,7 @@ def _mean_final_error(tasks: Tasks, pretraining: Pretraining, blocks: Blocks) ->
     return MeanFinalError(mean.irreducible, mean.variance, offset, whitened.spread(), mean.total)
 
 
-@jax.jit
+@formula_jit
 def _compressed(tasks: Tasks, pretraining: Pretraining) -> Whitened:
     return whiten(tasks, pretraining).compressed()
 

@@ -3,6 +3,7 @@
 import base64
 import collections
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -63,13 +64,18 @@ def _tally(sections: Sequence[Section]) -> list[tuple[str, collections.Counter]]
     return [(learner, found) for learner, found in counts.items() if found.total() >= fewest]
 
 
+@functools.cache
+def _template() -> jinja2.Template:
+    loader = jinja2.PackageLoader(__package__ or "", "templates")
+    return jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined).get_template(
+        "page.html"
+    )
+
+
 def write_page(
     folder: Path, title: str, introduction: Sequence[str], sections: Sequence[Section], settings: Mapping[str, Any]
 ) -> Path:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__ or "", "templates"), autoescape=True, undefined=jinja2.StrictUndefined
-    )
-    page = environment.get_template("page.html").render(
+    page = _template().render(
         title=title,
         introduction=introduction,
         sections=sections,

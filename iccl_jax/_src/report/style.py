@@ -18,7 +18,7 @@ BLACK, ORANGE, SKY, GREEN, BLUE, RED, PINK = "#000000", "#E69F00", "#56B4E9", "#
 PALETTE = (RED, BLUE, ORANGE, PINK, SKY, GREEN, BLACK)
 MARKERS = "os^DvPX"
 GREY = "#767676"
-_LEGEND_CHARACTERS = 180
+_LEGEND_CHARACTERS, _DOTS_AN_INCH = 180, 130
 
 
 class Look(NamedTuple):
@@ -67,7 +67,11 @@ _RC: Any = {
     "axes.spines.right": False,
     "axes.spines.top": False,
     "axes.titlesize": 10,
+    # A fixed height saves measuring every axis for it, at each pass.
+    "axes.titley": 1.0,
     "axes.prop_cycle": cycler(color=PALETTE),
+    "figure.autolayout": False,
+    "figure.constrained_layout.use": False,
     "font.size": 9,
     "grid.alpha": 0.25,
     "legend.frameon": False,
@@ -147,7 +151,12 @@ def shared_legend(figure: Figure) -> None:
 
 
 def save_figure(figure: Figure, stem: Path, formats: Sequence[str] = ("png", "pdf")) -> None:
+    """Fixes the figure's layout, which takes longer than drawing does, and saves it in each format."""
     with mpl.rc_context(_RC):
+        figure.set_dpi(_DOTS_AN_INCH)
+        if engine := figure.get_layout_engine():
+            engine.execute(figure)
+        figure.set_layout_engine(None)
         for extension in formats:
             with files.atomic(stem.with_name(f"{stem.name}.{extension}")) as scratch:
-                figure.savefig(scratch, dpi=130)
+                figure.savefig(scratch, dpi=_DOTS_AN_INCH)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from iccl_jax._src.evaluation.evaluate import evaluate
+from iccl_jax._src.evaluation.lengths import ROUND_POINTS
 from iccl_jax._src.learners.interface import longest_prompt
 from iccl_jax._src.sweeps.grid import Grid, Unit
 from iccl_jax._src.sweeps.predict import PredictedCells
@@ -28,9 +29,9 @@ def _measure(grid: Grid, tasks: Tasks, examples: int) -> dict[str, np.ndarray]:
     found = {name: np.full((len(grid.learners), grid.num_tasks), np.nan, np.float32) for name in grid.variables}
     for index, (name, learner) in enumerate(grid.learners.items()):
         if fits(grid, name, examples):
-            layout = sequence_layout(grid.num_tasks, examples, past_queries=grid.predictor.past_queries)
             # Each length costs a compilation, so lengths are rounded up.
-            layout = layout.padded(min(math.ceil(layout.points / 32) * 32, longest_prompt(learner)))
+            layout = sequence_layout(grid.num_tasks, examples, past_queries=grid.predictor.past_queries)
+            layout = layout.padded(min(math.ceil(layout.points / ROUND_POINTS) * ROUND_POINTS, longest_prompt(learner)))
             options: dict[str, Any] = {
                 "num_prompts": grid.settings.prompts,
                 "num_probes": _PROBES,

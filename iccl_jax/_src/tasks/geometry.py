@@ -1,5 +1,6 @@
 """Task weights with chosen angles between them."""
 
+import functools
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import matmul
 
@@ -79,13 +81,13 @@ def task_weights(
     return _at_angles(key, angle, length, geometry, (num_tasks, dims))
 
 
-@jax.jit(static_argnames=("shape", "dtype"))
+@functools.partial(formula_jit, static_argnames=("shape", "dtype"))
 def _independent(key: PRNGKeyArray, length: Array | None, shape: tuple[int, int], dtype: Any) -> Array:
     draws = jax.random.normal(key, shape, dtype)
     return draws if length is None else length * draws / jnp.linalg.norm(draws, axis=1, keepdims=True)
 
 
-@jax.jit(static_argnames=("geometry", "shape"))
+@functools.partial(formula_jit, static_argnames=("geometry", "shape"))
 def _at_angles(key: PRNGKeyArray, degrees: Array, length: Array, geometry: str, shape: tuple[int, int]) -> Array:
     (num_tasks, dims), radians, dtype = shape, jnp.radians(degrees), degrees.dtype
     if geometry == "equiangular":

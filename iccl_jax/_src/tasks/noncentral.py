@@ -1,11 +1,14 @@
 """The prompts of Lee (2025): tasks share a mean, and the query's task may not be the demonstrations'."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.compiling import light_jit
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import einsum
 from iccl_jax._src.tasks.prompts import MAX_POINTS
@@ -18,7 +21,7 @@ def checked_mean(mean: Numeric) -> Float[Array, " d"]:
     return vector
 
 
-@jax.jit(static_argnames=("batch", "points"))
+@functools.partial(light_jit, static_argnames=("batch", "points"))
 def draw_two_tasks(
     key: PRNGKeyArray, mean: Array, task_std: Array, noise_std: Array, batch: int, points: int
 ) -> tuple[Array, ...]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 from typing import Self
 
 import jax
@@ -11,6 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.compiling import light_jit
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import matmul
 from iccl_jax._src.base.pytrees import pytree
@@ -40,6 +42,7 @@ class Layout:
         query_position: Where each task's own query stands.
         final_position: Where the final query stands.
         alone_points: A length that holds any one task's examples and a query.
+        is_padded: Whether points may follow the final query.
     """
 
     task: Int[Array, " points"]
@@ -47,6 +50,7 @@ class Layout:
     query_position: Int[Array, " T"]
     final_position: Int[Array, ""]
     alone_points: int = dataclasses.field(metadata={"static": True})
+    is_padded: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def points(self) -> int:
@@ -77,6 +81,7 @@ class Layout:
             task=jax.device_put(np.pad(self.task, (0, extra), mode="edge")),
             role=jax.device_put(np.pad(self.role, (0, extra), mode="edge")),
             alone_points=max(self.alone_points, (points - 1) // self.num_tasks),
+            is_padded=True,
         )
 
 
@@ -196,7 +201,7 @@ def _draw_prompt(key: PRNGKeyArray, tasks: Tasks, layout: Layout, num_probes: in
     return xs, ys, probes, targets
 
 
-@jax.jit(static_argnames="num_probes")
+@functools.partial(light_jit, static_argnames=("num_probes",))
 def prompts_from_keys(keys: PRNGKeyArray, tasks: Tasks, layout: Layout, num_probes: int) -> Prompts:
     """Draws one prompt from each key."""
     if layout.num_tasks != len(tasks):

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import einsum, matmul
 from iccl_jax._src.base.pytrees import pytree
@@ -83,7 +84,7 @@ class Tasks:
         raise InputError(f"{type(self).__name__} defines no product_spread, so it has no closed form.")
 
 
-@jax.jit
+@formula_jit
 def _selected(tasks: Tasks, indices: Array) -> Tasks:
     """JAX would clamp a traced index that is out of range, so that gives NaN here."""
     valid = jnp.all((indices >= 0) & (indices < len(tasks)))

@@ -6,6 +6,7 @@ from jaxtyping import Array, Float
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import matmul
 from iccl_jax._src.tasks.prior import PriorTasks
@@ -39,7 +40,7 @@ def unmasked_error(
     return _unmasked_error(tasks, pretraining, token_weights.checked_counts(num_examples, len(tasks), dtype), rho)
 
 
-@jax.jit
+@formula_jit
 def _unmasked_error(tasks: Tasks, pretraining: Pretraining, counts: Array, rho: Array | None) -> Risk:
     rho = jnp.where(counts.mean() == 0, 1, counts.mean()) if rho is None else rho
     return whiten(tasks, pretraining).risk(TokenWeights(counts[None] / rho, counts[None] / rho / rho))
@@ -72,7 +73,7 @@ def stationary_train_lengths(tasks: Tasks, num_examples: Numeric, *, decay: Nume
     return _stationary_train_lengths(tasks, blocks)
 
 
-@jax.jit
+@formula_jit
 def _stationary_train_lengths(tasks: Tasks, blocks: Blocks) -> Array:
     sums = token_weights.at_own_query(blocks).sums
     values, vectors = jnp.linalg.eigh(_with_distinct_eigenvalues(tasks.covariance))

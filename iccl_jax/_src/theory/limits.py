@@ -1,6 +1,7 @@
 """What no attention, and no learner at all, can get below."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ from jaxtyping import Array, Float
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import matmul
 from iccl_jax._src.base.pytrees import pytree
@@ -52,7 +54,7 @@ def best_token_weights(
     return _best_token_weights(tasks, pretraining, counts, checks.one_of("query", query, ("own", "final")))
 
 
-@jax.jit(static_argnames="query")
+@functools.partial(formula_jit, static_argnames=("query",))
 def _best_token_weights(tasks: Tasks, pretraining: Pretraining, counts: Array, query: str) -> BestWeights:
     whitened, seen = whiten(tasks, pretraining), jnp.ones((len(tasks), len(tasks)), counts.dtype)
     seen = jnp.tril(seen) if query == "own" else seen
@@ -86,7 +88,7 @@ def final_error_floor(tasks: Tasks) -> Array:
     return _floor(tasks, checked_pretraining(tasks, 1, None))
 
 
-@jax.jit
+@formula_jit
 def _floor(tasks: Tasks, pretraining: Pretraining) -> Array:
     whitened = whiten(tasks, pretraining)
     return whitened.irreducible.mean() + whitened.spread()

@@ -1,11 +1,11 @@
 """The population loss of one linear attention layer in pretraining (Li et al. 2026, Theorem A.2)."""
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.linalg import einsum, matmul
 
 
@@ -25,7 +25,7 @@ def population_loss(w: Numeric, v: Numeric, covariance: Numeric, *, train_length
     return _population_loss(values, scores, cov, checks.checked_train_length(train_length, values.dtype))
 
 
-@jax.jit
+@formula_jit
 def _population_loss(values: Array, scores: Array, cov: Array, length: Array) -> Array:
     inverse_length = 1 / length
     p, k, big_q, q = values[-1, :-1], values[-1, -1], scores[:-1, :-1], scores[-1, :-1]

@@ -6,11 +6,12 @@ from typing import Self
 import jax
 from jaxtyping import Array, Float
 
+from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.pytrees import pytree
 
 
 class _ByTask:
-    @jax.jit
+    @formula_jit
     def mean(self) -> Self:
         """Averages every part over the tasks."""
         return jax.tree.map(lambda part: part.mean(axis=-1), self)
@@ -104,7 +105,7 @@ class SequenceErrors(_ByTask):
     final_error: Float[Array, "... T"]
 
 
-@jax.jit
+@formula_jit
 def difference(first: Risk, second: Risk) -> RiskDifference:
     variance, bias = first.variance - second.variance, first.bias - second.bias
     return RiskDifference(variance, bias, variance + bias)

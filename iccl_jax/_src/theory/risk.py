@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import einsum, matmul
 from iccl_jax._src.base.pytrees import pytree
@@ -59,7 +60,7 @@ def checked_pretraining(
     return dataclasses.replace(_pretraining(covariance, train_length, train_noise_std), is_diagonal=is_diagonal)
 
 
-@jax.jit
+@formula_jit
 def _gamma(pretraining: Pretraining) -> Float[Array, "d d"]:
     covariance, length, noise = pretraining.covariance, pretraining.length, pretraining.noise_std
     identity = jnp.eye(len(covariance), dtype=covariance.dtype)
@@ -210,6 +211,6 @@ def risk(
     return _risk_of_weights(tasks, pretraining, *weights)
 
 
-@jax.jit
+@formula_jit
 def _risk_of_weights(tasks: Tasks, pretraining: Pretraining, sums: Array, squares: Array) -> Risk:
     return whiten(tasks, pretraining).risk(TokenWeights(jnp.atleast_2d(sums), jnp.atleast_2d(squares)))

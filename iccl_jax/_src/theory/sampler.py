@@ -4,12 +4,15 @@ The layer sees a task only through S = sum_i x_i y_i. Given c = sum_i y_i^2, whi
 M degrees of freedom, S is Gaussian, with the mean c mu / Var y and the covariance c (Lambda - mu mu' / Var y).
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.compiling import light_jit
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import matmul
 from iccl_jax._src.tasks.tasks import LinearTasks, Tasks, require_tasks
@@ -47,7 +50,7 @@ def sample_errors(
     return _sample(key, tasks, counts, pretraining, checks.whole_number("num_samples", num_samples))
 
 
-@jax.jit(static_argnames="num_samples")
+@functools.partial(light_jit, static_argnames=("num_samples",))
 def _sample(
     key: PRNGKeyArray, tasks: Tasks, counts: Array, pretraining: Pretraining, num_samples: int
 ) -> SequenceErrors:

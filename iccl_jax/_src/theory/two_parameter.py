@@ -17,6 +17,7 @@ from jaxtyping import Array, Float
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.tasks.noncentral import checked_spreads
@@ -65,7 +66,7 @@ def checked_prior(mean: Numeric, task_std: Numeric, noise_std: Numeric) -> Prior
     return _prior(*checked_spreads(mean, task_std, noise_std))
 
 
-@jax.jit
+@formula_jit
 def _prior(mean: Array, task_std: Array, noise_std: Array) -> Prior:
     return Prior(jnp.sum(mean**2), len(mean) * task_std**2, noise_std**2, jnp.asarray(len(mean), mean.dtype))
 
@@ -142,7 +143,7 @@ def losses(
     return _losses(*checked_parameters(alpha, kappa, prior), prior, length)
 
 
-@jax.jit
+@formula_jit
 def _losses(alpha: Array, kappa: Array, prior: Prior, length: Array) -> Losses:
     (m, s, nu, _), (c, noise) = prior, _inflation(prior, length)
     both = alpha + kappa
@@ -165,7 +166,7 @@ def flow(
     return _flow(checks.checked("time", time, "at least 0", lambda t: t >= 0, dtype=length.dtype), prior, length)
 
 
-@jax.jit
+@formula_jit
 def _flow(time: Array, prior: Prior, length: Array) -> Parameters:
     modes = _modes(prior, length)
 
@@ -182,7 +183,7 @@ def minimizers(mean: Numeric, task_std: Numeric, *, train_length: Numeric, noise
     return _minimizers(*_checked_setting(mean, task_std, noise_std, train_length))
 
 
-@jax.jit
+@formula_jit
 def _minimizers(prior: Prior, length: Array) -> Minimizers:
     c, noise = _inflation(prior, length)
     both, stiffness = jnp.where(prior.shared == 0, 0, -1 / c), c * prior.own + noise
@@ -198,7 +199,7 @@ def peak_time(mean: Numeric, task_std: Numeric, *, train_length: Numeric, noise_
     return _peak_time(*_checked_setting(mean, task_std, noise_std, train_length))
 
 
-@jax.jit
+@formula_jit
 def _peak_time(prior: Prior, length: Array) -> Array:
     modes = _modes(prior, length)
     never = modes.along_slow[0] >= 0
@@ -215,7 +216,7 @@ def best_test_time(mean: Numeric, task_std: Numeric, *, train_length: Numeric, n
     return _best_test_time(*_checked_setting(mean, task_std, noise_std, train_length))
 
 
-@jax.jit
+@formula_jit
 def _best_test_time(prior: Prior, length: Array) -> Array:
     m, s, modes = prior.shared, prior.own, _modes(prior, length)
     pulls = s * modes.along_fast[1], s * modes.along_slow[1]

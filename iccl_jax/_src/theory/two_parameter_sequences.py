@@ -1,11 +1,11 @@
 """The two-parameter model of Lee (2025) on the task sequences of Li et al. (2026)."""
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.theory import token_weights
 from iccl_jax._src.theory.results import SequenceErrors
 from iccl_jax._src.theory.token_weights import Blocks, TokenWeights
@@ -33,7 +33,7 @@ def sequence_errors(
     return _sequence_errors(*checked_parameters(alpha, kappa, prior), prior, blocks)
 
 
-@jax.jit
+@formula_jit
 def _sequence_errors(alpha: Array, kappa: Array, prior: Prior, blocks: Blocks) -> SequenceErrors:
     (m, s, nu, d), dtype, num_tasks = prior, prior.own.dtype, len(blocks.counts)
     alpha, kappa = jnp.broadcast_arrays(alpha[..., None], kappa[..., None])

@@ -12,6 +12,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.compiling import light_jit
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import matmul
 from iccl_jax._src.learners.layers import LayerWeights, block_weights, linear_self_attention, prompt_matrix
@@ -51,7 +52,7 @@ def gradient_flow(
     return jax.tree.map(lambda leaf: checks.nan_unless(succeeded, leaf), path)
 
 
-@jax.jit
+@light_jit
 def _integrate(times: Array, start: LayerWeights, covariance: Array, length: Array) -> tuple[LayerWeights, Array]:
     descent = jax.grad(lambda weights: -population_loss(weights.w, weights.v, covariance, train_length=length))
     tolerance = 1e-11 if start.w.dtype == jnp.float64 else 1e-6
@@ -110,7 +111,7 @@ def train_layer(
     return _train(key, start, matrix, rate, *(checks.whole_number(name, size) for name, size in sizes.items()))
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+@functools.partial(light_jit, static_argnames=("length", "steps", "batch"))
 def _train(
     key: PRNGKeyArray, start: LayerWeights, covariance: Array, rate: Array, length: int, steps: int, batch: int
 ) -> LayerWeights:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple
 
 import chex
@@ -16,7 +17,6 @@ from iccl_jax._src.networks.gpt2 import Architecture, Params, Precision
 from iccl_jax._src.tasks.losses import Loss, SquaredLoss
 from iccl_jax._src.tasks.tasks import Tasks, sample_examples
 
-# A CPU pays for a large scratch buffer's pages at every call, so it takes a batch in parts of this many points.
 _CPU_MICROBATCH_POINTS = 400
 
 
@@ -66,11 +66,10 @@ class Stepper:
         return jnp.maximum(jax.random.randint(key, (self.batch_size,), -room, room + 1, jnp.int32), 0)
 
     def _microbatches(self, points: int) -> int:
-        if jax.default_backend() != "cpu":
-            return 1
+        # The parts must divide both a device's rows and the batch.
         rows = max(1, self.batch_size // jax.device_count())
-        counts = (count for count in range(1, rows + 1) if rows % count == 0 and self.batch_size % count == 0)
-        return min(counts, key=lambda count: abs(rows // count * points - _CPU_MICROBATCH_POINTS))
+        common = math.gcd(rows, self.batch_size)
+        return devices.microbatches(common, rows // common * points, _CPU_MICROBATCH_POINTS)
 
     def loss_and_gradient(
         self, params: Params, xs: Array, ys: Array, points: Array | int, starts: Array | None = None

@@ -5,6 +5,7 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Array
 
+from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.evaluation import ranking
 from iccl_jax._src.evaluation.schedules import forgetting_curve
 from iccl_jax._src.harness.study import Context, Study
@@ -38,7 +39,7 @@ _SPACING = Statement(
 _SPACING_ALL = Statement("spacing_helps_on_average", "It lowers the final error averaged over all tasks.", OUR_SOURCE)
 
 
-@jax.jit
+@formula_jit
 def _theory(schedule: Array, counts: Array) -> Array:
     """Every task's error after every block: tasks with no examples are appended, to be asked about."""
     tasks = ranking.independent_tasks(_TASKS)[jax.numpy.append(schedule, np.arange(_TASKS))]

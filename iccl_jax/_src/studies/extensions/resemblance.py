@@ -15,6 +15,7 @@ from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
 from iccl_jax._src.report.page import Table
 from iccl_jax._src.report.results import along
 from iccl_jax._src.tasks.prior import prior_tasks
+from iccl_jax._src.tasks.prompts import sequence_layout
 from iccl_jax._src.training.loop import trajectories
 from iccl_jax._src.training.settings import TrainSettings
 
@@ -54,7 +55,8 @@ def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
     seeds = [derived_seed(seed, Stream.RUNS, run) for run in range(design.runs)]
     models = {f"seed {one}, step {step}": model for one, step, model in trajectories(design.training, seeds, steps)}
     tasks = prior_tasks(np.zeros((_TASKS, 5), np.float32))
-    found = distances(models, tasks, _EXAMPLES, past_queries="labelled", num_prompts=design.num_prompts, seed=seed)
+    layout = sequence_layout(_TASKS, _EXAMPLES, past_queries="labelled")
+    found = distances(models, tasks, layout, num_prompts=design.num_prompts, seed=seed)
     names = np.reshape(list(models), (len(seeds), len(steps)))
     runs = (found.sel(model=own).rename(model="step").assign_coords(step=list(steps)) for own in names)
     fingerprints = {str(name): digest(models[name].params) for name in names[:, -1]}

@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Array
 
+from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.metrics import OBJECTIVES
 from iccl_jax._src.harness.study import Context, Study
 from iccl_jax._src.report import plots, style
@@ -34,7 +35,7 @@ _STOP_OWN = Statement(
 )
 
 
-@jax.jit
+@formula_jit
 def _errors(times: Array, counts: Array) -> Any:
     theta = flow(times, **PRIOR, train_length=EXAMPLES)
     return jax.vmap(
@@ -51,7 +52,7 @@ def _run(_: Context) -> xr.Dataset:
     return xr.Dataset(
         variables,
         {"examples": list(_GRID), "time": times},
-        {"peak_time": float(jax.jit(peak_time)(**PRIOR, train_length=EXAMPLES))},
+        {"peak_time": float(formula_jit(peak_time)(**PRIOR, train_length=EXAMPLES))},
     )
 
 

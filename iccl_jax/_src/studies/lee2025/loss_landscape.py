@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 from jaxtyping import Array
 
+from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.harness.study import Context, Study
 from iccl_jax._src.report import style
 from iccl_jax._src.studies.lee2025.setup import DIMS, EXAMPLES, MEAN, MEAN_NORM, PRIOR, SETTING, TASK_STD
@@ -20,7 +20,7 @@ def _depth(length: Array, norm: Array, spread: Array) -> Array:
     return -jnp.diff(losses(theta.alpha, theta.kappa, **options).test)[0]
 
 
-@jax.jit
+@formula_jit
 def _arrays(grid: dict[str, Array]) -> dict[str, Array]:
     path = flow(grid["time"], **PRIOR, train_length=EXAMPLES)
     plane = losses(grid["alpha"][None], grid["kappa"][:, None], **PRIOR, train_length=EXAMPLES)

@@ -13,6 +13,7 @@ import optax
 import xarray as xr
 from jaxtyping import Array, PRNGKeyArray
 
+from iccl_jax._src.base.compiling import formula_jit, light_jit
 from iccl_jax._src.base.keys import Stream, derived_seed, seeded_key
 from iccl_jax._src.base.pytrees import digest
 from iccl_jax._src.evaluation.strengths import strengths
@@ -97,13 +98,13 @@ def _linear_model(
         xs, ys = sample_prompts(key, **PRIOR, train_length=EXAMPLES, num_prompts=_BATCH)
         return jnp.mean((make(parameters)(xs, ys)[:, -1] - ys[:, -1]) ** 2)
 
-    @jax.jit
+    @light_jit
     def path(key: PRNGKeyArray) -> Array:
         start_key, training_key = jax.random.split(key)
         return descend(training_key, loss, start(start_key), optax.sgd(rate), design.measured_steps[-1] + 1)[1]
 
     paths = {seed: np.asarray(path(seeded_key(seed, Stream.TRAINING))) for seed in seeds}
-    at_step = jax.jit(make)
+    at_step = formula_jit(make)
     return _measured({seed: [at_step(paths[seed][step]) for step in design.measured_steps] for seed in seeds}, design)
 
 
@@ -141,8 +142,8 @@ def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
         "gpt2_noncentral": gpt2,
     }
     steps = np.append(0, np.geomspace(0.5, _STEPS, 100))
-    theta = jax.jit(flow)(_FLOW_RATE * steps, **PRIOR, train_length=EXAMPLES)
-    exact = jax.jit(losses)(theta.alpha, theta.kappa, **PRIOR, train_length=EXAMPLES)
+    theta = formula_jit(flow)(_FLOW_RATE * steps, **PRIOR, train_length=EXAMPLES)
+    exact = formula_jit(losses)(theta.alpha, theta.kappa, **PRIOR, train_length=EXAMPLES)
     curves = {"train_loss": exact.train, "test_loss": exact.test, "prior": -theta.alpha, "context": -theta.kappa}
     dataset = summarized(along("learner", list(models), models.values()))
     dataset = dataset.merge(

@@ -8,6 +8,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.colors import SymLogNorm
 
+from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.statistics import is_clearly_positive
 from iccl_jax._src.harness.study import MEASURING_FLAGS, Context, Study
 from iccl_jax._src.report import claims, plots, style
@@ -46,7 +47,7 @@ def _run(context: Context) -> xr.Dataset:
         "fine_degrees": np.linspace(angles[0], max(angles[-1], angles[0] + 1e-3), _FINE_STEPS),
         "fine_examples": np.linspace(grid[0], max(grid[-1], grid[0] + 1), _FINE_STEPS),
     }
-    values = jax.jit(jax.vmap(jax.vmap(exact, (None, 0)), (0, None)))(*fine.values())
+    values = formula_jit(jax.vmap(jax.vmap(exact, (None, 0)), (0, None)))(*fine.values())
     return setup.described(
         dataset.merge(xr.Dataset({k: (tuple(fine), np.asarray(v)) for k, v in values.items()}, fine))
     )

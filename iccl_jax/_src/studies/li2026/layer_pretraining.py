@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import xarray as xr
 
+from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.devices import float64_on_host
 from iccl_jax._src.base.keys import Stream, seeded_key
 from iccl_jax._src.evaluation.beside_theory import replicates, theory_like
@@ -41,7 +42,7 @@ def _run(context: Context) -> xr.Dataset:
     generator, times = np.random.default_rng(context.settings.seed), np.linspace(0, 100, 101)
     theta = np.eye(_DIMS) + 0.3 * generator.normal(size=(_DIMS, _DIMS))
 
-    @jax.jit
+    @formula_jit
     def solve() -> Any:
         # Copies, because JAX remembers each NumPy array's dtype across `enable_x64`.
         start, covariance = initial_weights(theta.copy(), scale=_SCALE), _COVARIANCE.copy()

@@ -9,6 +9,7 @@ import pandas as pd
 import xarray as xr
 from jaxtyping import Array, PRNGKeyArray
 
+from iccl_jax._src.base.compiling import formula_jit, light_jit
 from iccl_jax._src.base.keys import Stream, seeded_key
 from iccl_jax._src.base.statistics import REPLICATES
 from iccl_jax._src.evaluation.beside_theory import replicates
@@ -43,21 +44,25 @@ def _printed() -> xr.DataArray:
     return table.rename(columns=int).rename_axis(columns="position").stack().to_xarray().sel(family=list(_NAMES))
 
 
-@functools.partial(jax.jit, static_argnames="units")
-def _relu_theory(key: PRNGKeyArray, counts: Array, units: int) -> Array:
-    tasks = relu_tasks(*jax.vmap(lambda key: ReluFamily(units).weights(key, _DIMS))(jax.random.split(key, _TASKS)))
-    return jax.vmap(lambda count: generalization(tasks, count, train_length=_TRAIN_LENGTH).total)(counts)
+@functools.partial(light_jit, static_argnames=("units", "draws"))
+def _relu_theory(key: PRNGKeyArray, counts: Array, units: int, draws: int) -> Array:
+    def errors(key: PRNGKeyArray) -> Array:
+        networks = jax.vmap(lambda key: ReluFamily(units).weights(key, _DIMS))(jax.random.split(key, _TASKS))
+        tasks = relu_tasks(*networks)
+        return jax.vmap(lambda count: generalization(tasks, count, train_length=_TRAIN_LENGTH).total)(counts)
+
+    return jax.lax.map(errors, jax.random.split(key, draws))
 
 
 def _theory(distribution: TaskDistribution, counts: np.ndarray, context: Context) -> np.ndarray:
     """Returns replicates of the exact error, averaged over the family."""
     if distribution.family == "relu":
-        keys = jax.random.split(seeded_key(context.settings.seed, Stream.TASKS), context.settings.num_prompts)
-        draws = np.stack([_relu_theory(key, counts, distribution.hidden_units) for key in keys])
+        key = seeded_key(context.settings.seed, Stream.TASKS)
+        draws = np.asarray(_relu_theory(key, counts, distribution.hidden_units, context.settings.num_prompts))
         return draws.reshape(REPLICATES, -1, len(counts), _TASKS).mean(axis=1)
     # The error is quadratic in the weights, so Gaussian ones of the same covariance give the same mean.
     tasks = prior_tasks(np.zeros((_TASKS, _DIMS)), weight_covariance=np.eye(_DIMS) * distribution.sparsity / _DIMS)
-    exact = jax.jit(jax.vmap(lambda count: generalization(tasks, count, train_length=_TRAIN_LENGTH).total))(counts)
+    exact = formula_jit(jax.vmap(lambda count: generalization(tasks, count, train_length=_TRAIN_LENGTH).total))(counts)
     return np.broadcast_to(exact, (REPLICATES, *exact.shape))
 
 

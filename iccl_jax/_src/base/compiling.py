@@ -1,0 +1,56 @@
+"""`jax.jit` for programs that a CPU would take far longer to compile than to run."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar, cast
+
+import jax
+import numpy as np
+
+from iccl_jax._src.base.checks import is_traced
+
+Options: TypeAlias = Mapping[str, int | bool]
+_Function = TypeVar("_Function", bound=Callable)
+
+# The older code generator compiles twice as fast, but runs a network slower. JAX 0.11 no longer has it.
+_OLDER_GENERATOR = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+LIGHT: Options = {"xla_backend_optimization_level": 1, **_OLDER_GENERATOR}
+_LEAST: Options = {"xla_backend_optimization_level": 0, **_OLDER_GENERATOR}
+_SMALL_NUMBERS = 2**12
+
+
+def _runs_now_on_a_cpu(arguments: Any) -> bool:
+    """Only an outermost `jit` may have options. Inside another, even a constant comes back traced."""
+    is_outermost = not any(map(is_traced, [*jax.tree.leaves(arguments), jax.device_put(0)]))
+    return is_outermost and jax.default_backend() == "cpu"
+
+
+def jit_choosing(
+    choose: Callable[..., Options | None], function: _Function, static_argnames: Sequence[str] = ()
+) -> _Function:
+    """Returns `function` jitted, with the compiler's options that `choose` picks from the positional arguments."""
+
+    @functools.cache
+    def jitted(*options: tuple[str, int | bool]) -> Callable:
+        return jax.jit(function, static_argnames=static_argnames, compiler_options=dict(options) or None)
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **named: Any) -> Any:
+        options = choose(*arguments) if _runs_now_on_a_cpu((arguments, named)) else None
+        return jitted(*(options or {}).items())(*arguments, **named)
+
+    return cast(_Function, call)
+
+
+def light_jit(function: _Function, static_argnames: Sequence[str] = ()) -> _Function:
+    """For loops and samplers with no network in them: they run as fast, and compile in a fifth of the time."""
+    return jit_choosing(lambda *_: LIGHT, function, static_argnames)
+
+
+def formula_jit(function: _Function, static_argnames: Sequence[str] = ()) -> _Function:
+    """For closed forms. On a few numbers they take a millisecond at most, so they are not optimised at all."""
+
+    def choose(*arguments: Any) -> Options:
+        return _LEAST if sum(map(np.size, jax.tree.leaves(arguments))) <= _SMALL_NUMBERS else LIGHT
+
+    return jit_choosing(choose, function, static_argnames)

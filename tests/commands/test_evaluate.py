@@ -1,0 +1,37 @@
+import xarray as xr
+from support import iccl_command, refusal
+
+FUNCTIONS = """
+import numpy as np
+
+def averaging(xs, ys):
+    products = xs * ys[..., None]
+    return np.sum((np.cumsum(products, axis=1) - products) * xs, axis=-1) / np.maximum(np.arange(xs.shape[1]), 1)
+
+def blind_to_the_newest(xs, ys):
+    sums = np.cumsum(np.pad(xs * ys[..., None], ((0, 0), (2, 0), (0, 0))), axis=1)[:, :-2]
+    return np.sum(sums * xs, axis=-1) / np.maximum(np.arange(xs.shape[1]), 1)
+"""
+
+
+def test_nothing_is_claimed_of_a_function_and_it_takes_d_from_the_others(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text(FUNCTIONS)
+    flags = ["evaluate", "--model=mine.py:averaging,iccl:single-task-d5", "--num_prompts=32", "--out=out"]
+    assert iccl_command(*flags, "--only=single_task") == 0
+    page = (tmp_path / "out" / "index.html").read_text()
+    assert "d = 5" in page
+    assert not any(claim in page + capsys.readouterr().err for claim in ("other tasks", "GPT-2", "not complete"))
+    assert [path.name for path in (tmp_path / "out").glob("*.nc")] == ["single_task.nc"]
+    assert "1 of 1: single_task" in (tmp_path / "out" / "progress.log").read_text()
+    assert "--only must be one of" in refusal(capsys, *flags, "--only=other")
+
+
+def test_a_model_that_ignores_only_its_newest_example_gets_a_warning(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text(FUNCTIONS)
+    models = "--model=mine.py:averaging,mine.py:blind_to_the_newest"
+    assert iccl_command("evaluate", models, "--dims=10", "--only=influence", "--out=out") == 0
+    notes = xr.load_dataset("out/influence.nc").attrs["notes"]
+    assert "blind_to_the_newest nearly ignores the examples 20 of 20" in notes
+    assert "averaging" not in notes

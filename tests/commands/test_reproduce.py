@@ -1,0 +1,33 @@
+import dataclasses
+import json
+
+from support import iccl_command
+
+from iccl_jax._src.commands.catalog import STUDIES
+from iccl_jax._src.report.exhibit import Exhibit
+
+
+def test_a_stopped_run_keeps_its_studies_says_what_it_lacks_and_goes_on(tmp_path, monkeypatch):
+    names, publish, published = ["one", "other"], Exhibit.publish, []
+    for name in names:
+        monkeypatch.setitem(STUDIES, name, dataclasses.replace(STUDIES["stopping_time"], name=name))
+
+    def stop_at_the_second(study, dataset, folder):
+        published.append(study.name)
+        if len(published) == 2:
+            raise KeyboardInterrupt
+        return publish(study, dataset, folder)
+
+    monkeypatch.setattr(Exhibit, "publish", stop_at_the_second)
+    command = ["reproduce", f"--out={tmp_path}", f"--only={','.join(names)}"]
+    assert iccl_command(*command) == 130
+    first, second = published
+    page = (tmp_path / "index.html").read_text()
+    assert f'id="{first}"' in page
+    assert f"It lacks {second}" in page
+    assert len(json.loads((tmp_path / "claims.json").read_text())) == 3
+
+    monkeypatch.setitem(STUDIES, first, dataclasses.replace(STUDIES[first], run=None))
+    assert iccl_command(*command) == 0
+    assert "It lacks" not in (tmp_path / "index.html").read_text()
+    assert len(json.loads((tmp_path / "claims.json").read_text())) == 6

@@ -1,0 +1,38 @@
+"""The studies whose results ship with the package."""
+
+import json
+
+import pytest
+from support import ROOT
+
+import iccl_jax as iccl
+from iccl_jax._src.base.pytrees import digest
+from iccl_jax._src.commands.catalog import STUDIES
+from iccl_jax._src.harness.settings import ReportSettings
+from iccl_jax._src.harness.study import RECORDED, Context, recorded
+
+NAMES = sorted(path.stem for path in RECORDED.glob("*.nc"))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_file_says_how_it_was_made(name):
+    made = {part: json.loads(recorded(name).attrs[part]) for part in ("settings", "design", "fingerprints")}
+    assert made["design"]
+    assert made["fingerprints"]
+    assert set(made["settings"]) == set(STUDIES[name].flags) >= {"seed"}
+    for model, fingerprint in made["fingerprints"].items():
+        if model.startswith("iccl:"):
+            assert digest(iccl.load_model(model).params) == fingerprint
+    if tasks := made["settings"].get("text_tasks"):
+        assert (ROOT / "experiments" / tasks).is_file()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_its_code_still_runs(name, tmp_path, request):
+    settings = {"rerun_recorded": True, "num_prompts": 32, "num_probes": 1}
+    if name == "language_model":
+        settings |= {"language_model": request.getfixturevalue("tiny_language_model"), "text_tasks": "iccl:demo"}
+    study = STUDIES[name]
+    found, shipped = study.trial(Context.of(ReportSettings(**settings), tmp_path)), recorded(name)
+    assert {key: set(found[key].dims) for key in found} == {key: set(shipped[key].dims) for key in shipped}
+    assert len(json.loads(found.attrs["fingerprints"])) > 0

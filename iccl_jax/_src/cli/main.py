@@ -1,6 +1,7 @@
 """The `iccl` command. A subcommand's module is imported only when it is chosen, so that help is quick."""
 
 import errno
+import gc
 import importlib
 import os
 import re
@@ -25,6 +26,7 @@ COMMANDS = {
 # These commands run many small programs a few times each, so compiling them quickly saves more than it costs.
 QUICK_COMPILATION = "--xla_backend_optimization_level=1"
 _COMPILED_QUICKLY = ("reproduce", "evaluate", "plan")
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|out of memory|can('t|not) allocate memory", re.IGNORECASE)
 
 
@@ -45,6 +47,8 @@ def run(command: Callable[[], None]) -> int:
     # Read when JAX is imported. Compiled programs are kept for the next run, unless the user has chosen otherwise.
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(platformdirs.user_cache_path("iccl_jax") / "compiled"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    # JAX and Matplotlib make millions of objects that last, and at Python's default rate each is visited many times.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)

@@ -21,15 +21,21 @@ _Result = TypeVar("_Result")
 
 @dataclasses.dataclass(frozen=True)
 class Job(Generic[_Result]):
-    """One part of a page. `measure` may run in any thread; `publish` runs in the main one, as Matplotlib needs."""
+    """One part of a page. `measure` may run in any thread; `publish` runs in the main one, as Matplotlib needs.
+
+    Jobs whose results are at hand go first, so that the page soon has figures.
+    """
 
     name: str
     measure: Callable[[], _Result]
     publish: Callable[[_Result], Section]
+    is_at_hand: bool = False
 
     @staticmethod
-    def of(exhibit: Exhibit, measure: Callable[[], xr.Dataset], folder: Path) -> "Job[xr.Dataset]":
-        return Job(exhibit.name, measure, lambda dataset: exhibit.publish(dataset, folder))
+    def of(
+        exhibit: Exhibit, measure: Callable[[], xr.Dataset], folder: Path, is_at_hand: bool = False
+    ) -> "Job[xr.Dataset]":
+        return Job(exhibit.name, measure, lambda dataset: exhibit.publish(dataset, folder), is_at_hand)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +72,7 @@ def write_as_ready(
         note(lines[-1])
 
     report(f"{folder / 'index.html'} grows as the parts are done")
-    work = {job.name: job.measure for job in jobs}
+    work = {job.name: job.measure for job in sorted(jobs, key=lambda job: not job.is_at_hand)}
     one_by_one = ((name, measure()) for name, measure in work.items())
     with contextlib.closing(side_by_side(work) if in_threads else one_by_one) as results:
         for name, result in results:

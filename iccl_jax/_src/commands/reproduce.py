@@ -49,9 +49,12 @@ def _finished_before(earlier: Mapping[str, Any] | None, manifest: Mapping[str, A
     return finished if set(finished) != set(manifest["settings"]["only"]) else []
 
 
-def _dataset(study: Study, context: Context, finished: Collection[str]) -> xr.Dataset:
+def _job(study: Study, context: Context, finished: Collection[str]) -> Job:
     path = context.folder / f"{study.name}.nc"
-    return xr.load_dataset(path, engine="scipy") if study.name in finished and path.exists() else study.dataset(context)
+    if study.name in finished and path.exists():
+        return Job.of(study, functools.partial(xr.load_dataset, path, engine="scipy"), context.folder, is_at_hand=True)
+    is_at_hand = study.is_recorded and not context.settings.rerun_recorded
+    return Job.of(study, functools.partial(study.dataset, context), context.folder, is_at_hand)
 
 
 def reproduce(folder: Path, settings: ReportSettings, only: Sequence[str] | None = None) -> Path:
@@ -90,8 +93,7 @@ def reproduce(folder: Path, settings: ReportSettings, only: Sequence[str] | None
             claims = [dataclasses.asdict(claim) for section in sections for claim in section.claims]
             files.write_json(folder / "claims.json", claims)
 
-        studies = [study for name, study in STUDIES.items() if name in chosen]
-        jobs = [Job.of(study, functools.partial(_dataset, study, context, finished), folder) for study in studies]
+        jobs = [_job(study, context, finished) for name, study in STUDIES.items() if name in chosen]
         # Training and language models take every core, and must hear a Ctrl-C.
         in_threads = not (settings.rerun_recorded or setup.stored.is_function)
         write_as_ready(folder, page, jobs, in_threads=in_threads, record=record)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy import special
 
 from iccl_jax._src.predictors.kernel import correction_features, gram_features
 
@@ -35,7 +35,9 @@ def _chosen_regression(grams: np.ndarray, errors: np.ndarray) -> _Regression:
     plain, extra = gram_features(grams, np), correction_features(grams, np)
     corrected, count = _regress(np.hstack([plain, extra]), errors), extra.shape[1]
     root, values = corrected.root[:, -count:], corrected.free[-count:]
-    is_needed = stats.chi2.sf(values @ np.linalg.pinv(root.T @ root, hermitian=True) @ values, count) < _SIGNIFICANCE
+    is_needed = (
+        special.chdtrc(count, max(values @ np.linalg.pinv(root.T @ root, hermitian=True) @ values, 0)) < _SIGNIFICANCE
+    )
     return corrected if is_needed else _regress(plain, errors)
 
 

@@ -18,6 +18,8 @@ from iccl_jax._src.tasks.tasks import Tasks
 
 # Each learner's name, with its values for a chunk's prompts along the first axis.
 Chunk = Mapping[str, Array | np.ndarray]
+# Where no prompt depends on the chunks' size, larger ones save the host's time.
+_CHUNKS_AT_ONCE = 4
 
 
 class NonFiniteWarning(UserWarning):
@@ -25,7 +27,7 @@ class NonFiniteWarning(UserWarning):
 
 
 def chunk_size(layout: Layout, num_probes: int) -> int:
-    """Returns how many prompts to measure at once: on a CPU, as many as stay in its caches."""
+    """Returns how many prompts to measure at once. Calibration keys its prompts by chunk, so this must not change."""
     points_at_once = 2**11 if jax.default_backend() == "cpu" else 2**16
     fitting = max(1, points_at_once // (layout.points + num_probes))
     return 1 << (fitting.bit_length() - 1)
@@ -72,7 +74,7 @@ def over_prompts(
     measure: Callable[[Prompts], Chunk], tasks: Tasks, layout: Layout, *, num_prompts: int, num_probes: int, seed: int
 ) -> Iterator[np.ndarray]:
     """`monte_carlo` on prompts of `tasks`, each of which depends only on `seed` and its own number."""
-    key, size = seeded_key(seed, Stream.EVALUATION), min(num_prompts, chunk_size(layout, num_probes))
+    key, size = seeded_key(seed, Stream.EVALUATION), min(num_prompts, _CHUNKS_AT_ONCE * chunk_size(layout, num_probes))
 
     def measure_from(first: int) -> Chunk:
         return measure(_numbered_prompts(key, np.uint32(first), tasks, layout, size, num_probes))

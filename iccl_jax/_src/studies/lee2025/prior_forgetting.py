@@ -20,7 +20,7 @@ from iccl_jax._src.evaluation.strengths import strengths
 from iccl_jax._src.harness.study import Context, Study, made_with, recorded
 from iccl_jax._src.learners import two_parameter
 from iccl_jax._src.learners.gpt2 import GPT2
-from iccl_jax._src.learners.interface import Learner
+from iccl_jax._src.learners.interface import Learner, predict_probes
 from iccl_jax._src.report import claims, style
 from iccl_jax._src.report.claims import Claim, Statement
 from iccl_jax._src.report.exhibit import noted
@@ -96,7 +96,8 @@ def _linear_model(
 ) -> xr.Dataset:
     def loss(parameters: Array, key: PRNGKeyArray) -> Array:
         xs, ys = sample_prompts(key, **PRIOR, train_length=EXAMPLES, num_prompts=_BATCH)
-        return jnp.mean((make(parameters)(xs, ys)[:, -1] - ys[:, -1]) ** 2)
+        predictions = predict_probes(make(parameters), xs, ys, jnp.array([EXAMPLES]), xs[:, None, -1:])
+        return jnp.mean((predictions[:, 0, 0] - ys[:, -1]) ** 2)
 
     @light_jit
     def path(key: PRNGKeyArray) -> Array:

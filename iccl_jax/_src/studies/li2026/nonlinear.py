@@ -1,5 +1,6 @@
 """Table 3 of Li et al. (2026): sparse and ReLU tasks, and the control that explains its jump."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -15,6 +16,7 @@ from iccl_jax._src.base.statistics import REPLICATES
 from iccl_jax._src.evaluation.beside_theory import replicates
 from iccl_jax._src.evaluation.lengths import Lengths
 from iccl_jax._src.harness.study import RECORDED, Context, Study
+from iccl_jax._src.learners.gpt2 import GPT2
 from iccl_jax._src.learners.layers import optimal_weights
 from iccl_jax._src.learners.linear_attention import linear_attention
 from iccl_jax._src.predictors.one_layer import generalization
@@ -66,10 +68,15 @@ def _theory(distribution: TaskDistribution, counts: np.ndarray, context: Context
     return np.broadcast_to(exact, (REPLICATES, *exact.shape))
 
 
+def _short_model() -> GPT2:
+    """The weights that were trained on 41 points, let run to full length. So they share the other model's programs."""
+    return dataclasses.replace(load_model("iccl:sparse"), params=load_model("iccl:sparse-41").params)
+
+
 def _measure(family: str, counts: np.ndarray, context: Context) -> xr.Dataset:
     stored = open_model(f"iccl:{family}")
     layer = linear_attention(*optimal_weights(np.eye(_DIMS), train_length=_TRAIN_LENGTH))
-    control = {"gpt2_short": load_model("iccl:sparse-41", allow_longer=True)} if family == "sparse" else {}
+    control = {"gpt2_short": _short_model()} if family == "sparse" else {}
     by_layout: dict[str, Any] = {
         "zero": {"attention": layer, "gpt2": stored.model, **control},
         "labelled": {"gpt2_labelled": stored.model},

@@ -1,20 +1,23 @@
 """The sweep, the exact sampler, the planner and the calibration, each beside a peer."""
 
-import argparse
 import functools
+import itertools
 import math
-import tempfile
 import time
+from collections.abc import Callable
 
 import jax
 import numpy as np
-from timing import machine, median_seconds, whole_process
+from release import compare, released_checkout
+from timing import median_seconds, run_parts
 
 import iccl_jax as iccl
-from iccl_jax._src.sweeps import compute
-from iccl_jax._src.tasks.orders import Orders
+from iccl_jax._src.sweeps.build import make_grid
+from iccl_jax._src.sweeps.grid import Grid
+from iccl_jax._src.sweeps.predict import PredictedCells
 
 TASKS, DIMS, LENGTH = 8, 20, 40
+NAMES = ("generalization", "forgetting", "final_error")
 EXAMPLES = np.arange(1, 21, dtype=np.float32)
 REFERENCE = ["--num_tasks=8", "--dims=20", "--train_length=40", "--geometry=drift", "--orders=all", "--examples=1:20"]
 
@@ -32,38 +35,54 @@ def numpy_cell(weights: np.ndarray, count: float) -> np.ndarray:
     return np.transpose(errors)
 
 
+def by_public_methods(layer: iccl.Predictor, tasks: iccl.Tasks, orders: jax.Array) -> list[jax.Array]:
+    def cell(order: jax.Array, count: jax.Array) -> list[jax.Array]:
+        return [getattr(layer, name)(tasks[order], count).total for name in NAMES]
+
+    return jax.vmap(jax.vmap(cell, (None, 0)), (0, None))(orders, EXAMPLES)
+
+
+def all_cells(grid: Grid) -> Callable[[], list[dict[str, np.ndarray]]]:
+    """Returns a function that makes every order's cells in a sweep's chunks. No call reuses another's table."""
+    cells, angles, size = PredictedCells(grid), itertools.count(30), grid.default_chunk_size
+
+    def make() -> list[dict[str, np.ndarray]]:
+        angle, count = float(next(angles)), grid.orders.count
+        return [cells.between((0, 0, 0), angle, start, min(start + size, count)) for start in range(0, count, size)]
+
+    return make
+
+
 def inner_computation() -> None:
-    weights = iccl.task_weights(jax.random.key(0), "drift", num_tasks=TASKS, dims=DIMS, degrees=30)
-    tasks, layer, orders = (
-        iccl.linear_tasks(weights),
-        iccl.one_layer(train_length=LENGTH),
-        Orders(TASKS).between(0, 8192),
-    )
-    ours = functools.partial(compute.predict, layer, tasks, EXAMPLES, orders, (16, 128))
-    obvious, rows = jax.jit(compute.by_public_methods), np.asarray(weights, float)
-    cells, names = len(orders) * len(EXAMPLES), ("generalization", "forgetting", "final_error")
-    source = np.ones((3, cells, TASKS), np.float32)
-
-    def loop() -> np.ndarray:
-        return np.array([[numpy_cell(rows[order], float(m)) for m in EXAMPLES] for order in orders[::256]])
-
-    found = np.concatenate([np.stack([shard[name] for name in names], axis=2) for shard in ours()])
-    print(f"Largest relative gap to float64: {np.abs(found[::256] / loop() - 1).max():.1e}")
-    seconds = median_seconds(ours, 15)
-    print(f"Inner computation: {cells / seconds / 1e6:.1f} million cells a second")
-    print(
-        f"  {median_seconds(lambda: obvious(layer, tasks, EXAMPLES, orders)) / seconds:.1f} times faster than "
-        "jit(vmap(...))"
-    )
-    print(f"  {256 * median_seconds(loop, 3) / seconds:,.0f} times faster than a NumPy loop")
-    print(f"  {seconds / median_seconds(source.copy, 15):.1f} times slower than copying its output to fresh memory")
+    for decay in (1.0, 0.95):
+        grid = make_grid(
+            iccl.SweepSettings(num_tasks=TASKS, dims=DIMS, train_length=(LENGTH,), decay=(decay,)), None, {}
+        )
+        ours, tasks, orders = all_cells(grid), grid.tasks_at(0.0, 30.0), grid.orders.between(0, 8192)
+        chunks, share = ours(), len(orders) / grid.orders.count
+        seconds = median_seconds(ours, 15)
+        copying = median_seconds(functools.partial(jax.tree.map, np.array, chunks), 15)
+        obvious = median_seconds(functools.partial(jax.jit(by_public_methods), grid.predictor, tasks, orders)) / share
+        print(f"Decay {decay}: {grid.orders.count * len(EXAMPLES) / seconds / 1e6:.1f} million cells a second")
+        print(f"  {seconds / copying:.1f} times slower than copying its output")
+        print(f"  {obvious / seconds:.1f} times faster than jit(vmap(...))")
+        if decay == 1:
+            rows, start = np.asarray(tasks.linear_part(), float), time.perf_counter()
+            exact = np.array([[numpy_cell(rows[order], float(m)) for m in EXAMPLES] for order in orders[::256]])
+            print(f"  {256 * (time.perf_counter() - start) / share / seconds:,.0f} times faster than a NumPy loop")
+            found = np.stack([chunks[0][name][: len(orders) : 256] for name in NAMES], axis=2)
+            print(f"  largest relative gap to that loop's float64: {np.abs(found / exact - 1).max():.1e}")
 
 
 def whole_sweeps() -> None:
-    for name, degrees in (("The reference sweep", "0:90:15"), ("Ten times that", "0:69")):
-        with tempfile.TemporaryDirectory() as folder:
-            process = whole_process("-m", "iccl_jax", "sweep", f"--out={folder}", *REFERENCE, f"--degrees={degrees}")
-        print(f"{name}: {process.seconds:.1f} s, {process.peak_gigabytes:.2f} GB")
+    sweeps = {
+        "The reference sweep": ["--degrees=0:90:15"],
+        "Ten times the angles": ["--degrees=0:69"],
+        "The reference sweep with decay": ["--degrees=0:90:15", "--decay=0.95"],
+    }
+    with released_checkout() as released:
+        for name, flags in sweeps.items():
+            compare(name, released, "-m", "iccl_jax", "sweep", "--out={out}", *REFERENCE, *flags)
 
 
 def sampler() -> None:
@@ -107,21 +126,5 @@ def calibration() -> None:
         print(f"calibrate iccl:{name}: {time.perf_counter() - start:.0f} s")
 
 
-def report() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        process = whole_process("-m", "iccl_jax", "reproduce", f"--out={folder}")
-    print(f"iccl reproduce: {process.seconds:.0f} s, {process.peak_gigabytes:.2f} GB")
-
-
-def main() -> None:
-    parts = {part.__name__: part for part in (whole_sweeps, report, planner, inner_computation, sampler, calibration)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=list(parts), nargs="+", default=list(parts))
-    names = parser.parse_args().only
-    print(machine())
-    for name in names:
-        parts[name]()
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, whole_sweeps, inner_computation, planner, sampler, calibration)

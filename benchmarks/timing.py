@@ -1,5 +1,6 @@
 """Clocks that the benchmarks share."""
 
+import argparse
 import os
 import statistics
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -28,17 +30,30 @@ def median_seconds(work: Callable[[], Any], repeats: int = 5) -> float:
     return statistics.median(times[1:])
 
 
-def whole_process(*arguments: object) -> Process:
-    """Times a Python process from start to exit, with an empty compilation cache."""
-    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile("w+") as output:
-        start, environment = time.perf_counter(), os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
-        child = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=output, env=environment)
+def whole_process(*arguments: object, checkout: Path | None = None, cache: Path | None = None) -> Process:
+    """Times a Python process from start to exit. Unless `cache` is given, it has an empty compilation cache."""
+    with tempfile.TemporaryDirectory() as empty, tempfile.TemporaryFile("w+") as output:
+        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(cache or empty)}
+        environment |= {"PYTHONPATH": str(checkout)} if checkout else {}
+        start = time.perf_counter()
+        child = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=output, env=environment, cwd=checkout)
         _, status, usage = os.wait4(child.pid, 0)
         seconds, child.returncode = time.perf_counter() - start, os.waitstatus_to_exitcode(status)
         if child.returncode:
             raise subprocess.CalledProcessError(child.returncode, child.args)
         output.seek(0)
         return Process(seconds, usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6), output.read())
+
+
+def run_parts(description: str | None, *parts: Callable[[], None]) -> None:
+    """The `main` of a benchmark, whose `--only` picks some of its parts."""
+    by_name = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--only", choices=list(by_name), nargs="+", default=list(by_name))
+    names = parser.parse_args().only
+    print(machine(), flush=True)
+    for name in names:
+        by_name[name]()
 
 
 def machine() -> str:

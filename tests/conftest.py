@@ -20,7 +20,7 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.parent.name == "end_to_end" or "small_runs" in getattr(item, "fixturenames", ()):
+        if item.path.parent.name == "end_to_end" or {"small_runs", "report"} & set(getattr(item, "fixturenames", ())):
             item.add_marker(pytest.mark.slow)
 
 

@@ -1,3 +1,4 @@
+import jax
 import xarray as xr
 from support import iccl_command, refusal
 
@@ -35,3 +36,21 @@ def test_a_model_that_ignores_only_its_newest_example_gets_a_warning(tmp_path, m
     notes = xr.load_dataset("out/influence.nc").attrs["notes"]
     assert "blind_to_the_newest nearly ignores the examples 20 of 20" in notes
     assert "averaging" not in notes
+
+
+def test_a_nearby_number_of_examples_compiles_nothing(tmp_path, small_runs):
+    flags = ["evaluate", f"--model={small_runs[0]}", "--num_tasks=2", "--num_prompts=32", "--only=sequences_zero"]
+    assert iccl_command(*flags, "--examples=3", f"--out={tmp_path / 'first'}") == 0
+    compiled = []
+
+    def listen(event, *_, **__):
+        compiled.extend([event] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        assert iccl_command(*flags, "--examples=4", f"--out={tmp_path / 'second'}") == 0
+        assert not compiled
+        jax.jit(lambda x: x + 1)(1)
+        assert compiled
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

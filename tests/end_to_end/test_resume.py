@@ -76,6 +76,10 @@ def test_a_kill_during_a_save_and_a_ctrl_c_change_no_bit(tmp_path, unbroken):
     assert_same_run(tmp_path, unbroken)
 
 
+def test_the_manifest_says_what_auto_became(unbroken):
+    assert files.read_manifest(unbroken, "train")["computed_in"] == "float32"
+
+
 def test_a_damaged_checkpoint_is_named_and_passed_over(halfway, unbroken):
     latest = checkpoints.Checkpoint(halfway, checkpoints.saved_steps(halfway)[-1]).path
     victim = max((path for path in latest.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)

@@ -44,6 +44,7 @@ def test_no_two_streams_share_a_key():
     assert len(keys) == 4 * len(Stream)
 
 
+@pytest.mark.slow
 def test_the_fast_recipe_leaves_the_first_plateau_at_20_dimensions():
     settings = iccl.TrainSettings(points=128, seed=3).resolved()
     recipe, tasks = make_recipe(settings), settings.tasks()
@@ -56,17 +57,7 @@ def test_the_fast_recipe_leaves_the_first_plateau_at_20_dimensions():
     assert np.mean(losses[-50:]) < 0.8 * 5
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_bfloat16_lowers_for_accelerators(platform):
-    settings = iccl.TrainSettings(dims=3, layers=1).resolved()
-    recipe, params = make_recipe(settings), abstract_params(settings.architecture)
-    stepper = Stepper(settings.architecture, Precision("bfloat16"), recipe.optimizer, 8)
-    state = State(params, jax.eval_shape(recipe.optimizer.init, params))
-    traced = Stepper.step.trace(stepper, state, jax.random.key(0), settings.tasks(), 1, 3, 7, 7)
-    lines = traced.lower(lowering_platforms=(platform,)).as_text().splitlines()
-    assert any("dot_general" in line and "bf16" in line for line in lines)
-
-
+@pytest.mark.slow
 def test_an_own_family_in_bfloat16_then_further_from_that_model(tmp_path):
     def constant(key, xs):
         return 3 + 0 * xs[:, 0]

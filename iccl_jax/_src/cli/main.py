@@ -22,6 +22,7 @@ COMMANDS = {
     "sweep": "Map the errors over orders, angles, examples and more, or resume a sweep.",
     "plan": "Find the best order of your tasks, and what else would help.",
     "llm": "Measure a language model's transfer and forgetting on text tasks.",
+    "doctor": "Check this machine's devices against float64, and print their throughput.",
 }
 # These commands run many small programs a few times each, so compiling them quickly saves more than it costs.
 QUICK_COMPILATION = "--xla_backend_optimization_level=1"
@@ -42,7 +43,7 @@ def _shortage(error: Exception) -> str | None:
     return None
 
 
-def run(command: Callable[[], None]) -> int:
+def run(command: Callable[[], int | None]) -> int:
     """Runs a command and returns its exit status. A user's mistake gets one message; a bug keeps its traceback."""
     # Read when JAX is imported. Compiled programs are kept for the next run, unless the user has chosen otherwise.
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(platformdirs.user_cache_path("iccl_jax") / "compiled"))
@@ -52,7 +53,7 @@ def run(command: Callable[[], None]) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
-            command()
+            return command() or 0
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
@@ -64,7 +65,6 @@ def run(command: Callable[[], None]) -> int:
             raise
         print(f"error: {message} What was saved before is intact.", file=sys.stderr)
         return 2
-    return 0
 
 
 def command_parser(name: str) -> Parser:
@@ -80,7 +80,7 @@ def command_parser(name: str) -> Parser:
     return parser
 
 
-def _dispatch(arguments: Sequence[str]) -> None:
+def _dispatch(arguments: Sequence[str]) -> int | None:
     listing = "\n".join(f"  {name:<10} {summary}" for name, summary in COMMANDS.items())
     parser = Parser(prog="iccl", description="In-context continual learning, in JAX.", epilog=f"commands:\n{listing}")
     parser.add_argument("command", choices=list(COMMANDS), help="`iccl COMMAND --help` lists its flags.")
@@ -88,7 +88,7 @@ def _dispatch(arguments: Sequence[str]) -> None:
     if name in _COMPILED_QUICKLY:
         os.environ.setdefault("XLA_FLAGS", QUICK_COMPILATION)
     flags = command_parser(name).parse_args(arguments[1:])
-    flags.run(flags)
+    return flags.run(flags)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

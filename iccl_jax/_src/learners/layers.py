@@ -18,11 +18,11 @@ from iccl_jax._src.theory.token_weights import log_decay
 class LayerWeights(NamedTuple):
     """The paper's W, which projects values, and V, which scores a key against a query."""
 
-    w: Float[Array, "d+1 d+1"]
-    v: Float[Array, "d+1 d+1"]
+    w: Float[Array, "d_plus_1 d_plus_1"]
+    v: Float[Array, "d_plus_1 d_plus_1"]
 
 
-def prompt_matrix(xs: Numeric, ys: Numeric) -> Float[Array, "d+1 points"]:
+def prompt_matrix(xs: Numeric, ys: Numeric) -> Float[Array, "d_plus_1 points"]:
     """Returns P of equation 1 for one prompt: column i is `(xs[i], ys[i])`. Give queries the label 0."""
     inputs = checks.checked("xs", xs, ndim=(2,))
     labels = checks.checked("ys", ys, dtype=inputs.dtype)
@@ -43,7 +43,7 @@ def _operands(prompt: Numeric, rank: int, **matrices: Numeric) -> list[Array]:
 
 def linear_self_attention(
     prompt: Numeric, w: Numeric, v: Numeric, *, normalizer: Numeric
-) -> Float[Array, "d+1 points"]:
+) -> Float[Array, "d_plus_1 points"]:
     """Returns P + W P (P' V P) / rho. Every token sees every other, later ones included."""
     tokens, w, v = _operands(prompt, 2, w=w, v=v)
     rho = checks.positive("normalizer", normalizer, dtype=tokens.dtype)
@@ -57,7 +57,7 @@ def _unmasked(tokens: Array, w: Array, v: Array, rho: Array) -> Array:
 
 def masked_linear_self_attention(
     prompt: Numeric, w: Numeric, v: Numeric, *, decay: Numeric = 1.0
-) -> Float[Array, "d+1 points"]:
+) -> Float[Array, "d_plus_1 points"]:
     """Returns P + W P mask(P' V P). The mask keeps keys i <= j for query j, each with the weight 1 / j.
 
     With a `decay` g below 1 the weights are proportional to g^(j - i), and still sum to 1.

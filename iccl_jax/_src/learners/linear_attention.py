@@ -19,8 +19,8 @@ from iccl_jax._src.theory.token_weights import checked_decay
 class LinearAttention(ProbingLearner):
     """The layer's last output row. Point i asks as the column (x_i, 0), since its own label would leak."""
 
-    w: Float[Array, "d+1 d+1"]
-    v: Float[Array, "d+1 d+1"]
+    w: Float[Array, "d_plus_1 d_plus_1"]
+    v: Float[Array, "d_plus_1 d_plus_1"]
     decay: Float[Array, ""]
     attends_to_query: bool = dataclasses.field(default=True, metadata={"static": True})
     is_light = True

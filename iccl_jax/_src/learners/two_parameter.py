@@ -12,7 +12,9 @@ from iccl_jax._src.learners.linear_attention import LinearAttention
 from iccl_jax._src.tasks.noncentral import checked_mean
 
 
-def matrices(alpha: Numeric, kappa: Numeric, mean: Numeric) -> tuple[Float[Array, "d+1 d+1"], Float[Array, "d+1 d+1"]]:
+def matrices(
+    alpha: Numeric, kappa: Numeric, mean: Numeric
+) -> tuple[Float[Array, "d_plus_1 d_plus_1"], Float[Array, "d_plus_1 d_plus_1"]]:
     """Returns P, whose last row is `(alpha * mean, kappa)`, and Q, the identity on the inputs."""
     vector = checked_mean(mean)
     alpha, kappa = (

@@ -42,7 +42,7 @@ def _attend(
 ) -> Float[Array, "batch read heads size"]:
     # Heads first: on a CPU this is faster than the layout that jax.nn.dot_product_attention computes in.
     query, key, value = (array.swapaxes(1, 2) for array in (query * query.shape[-1] ** -0.5, key, value))
-    scores = jnp.einsum("bhqs,bhks->bhqk", query, key, preferred_element_type=jnp.float32)
+    scores = jnp.einsum("bhqs,bhks->bhqk", query, key, preferred_element_type=jnp.promote_types(key.dtype, "float32"))
     weights = jax.nn.softmax(scores + jnp.where(visible, 0, -jnp.inf).astype(scores.dtype))
     return jnp.einsum("bhqk,bhks->bhqs", weights.astype(value.dtype), value).swapaxes(1, 2)
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Real
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
@@ -196,7 +196,7 @@ class PooledLeastSquares(Predictor):
         errors = _final_error_in_order if metric == "final_error" else _generalization_in_order
         return jax.tree_util.Partial(errors, _compressed_geometry(tasks), blocks)
 
-    def placement_cost(self, metric: str, tasks: Tasks, counts: Float[np.ndarray, " T"]) -> PlacementCost:
+    def placement_cost(self, metric: str, tasks: Tasks, counts: Real[np.ndarray, " T"]) -> PlacementCost:
         if metric == "final_error":
             return super().placement_cost(metric, tasks, counts)
         blocks = self._blocks(tasks, counts)

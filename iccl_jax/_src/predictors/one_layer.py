@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Real
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
@@ -167,7 +167,7 @@ class OneLayer(Predictor):
         blocks = jax.vmap(lambda count: self._checked(tasks, count)[2])(examples)
         return functools.partial(any_errors, whitened.compressed(), blocks)
 
-    def placement_cost(self, metric: str, tasks: Tasks, counts: Float[np.ndarray, " T"]) -> PlacementCost:
+    def placement_cost(self, metric: str, tasks: Tasks, counts: Real[np.ndarray, " T"]) -> PlacementCost:
         if metric == "final_error":
             return super().placement_cost(metric, tasks, counts)
         tasks, pretraining, blocks = self._checked(tasks, counts)

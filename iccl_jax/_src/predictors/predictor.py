@@ -9,7 +9,7 @@ from typing import Any, Protocol, Self, TypeAlias, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Real
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
@@ -153,7 +153,7 @@ class Predictor(abc.ABC):
         cells = {name: jax.vmap(self.in_any_order(name, tasks), (None, 0)) for name in self.metrics}
         return lambda orders, _: {name: jax.vmap(row, (0, None))(orders, counts) for name, row in cells.items()}
 
-    def placement_cost(self, metric: str, tasks: Tasks, counts: Float[np.ndarray, " T"]) -> PlacementCost:
+    def placement_cost(self, metric: str, tasks: Tasks, counts: Real[np.ndarray, " T"]) -> PlacementCost:
         """With `ignores_earlier_order`: returns a function that prices placing a task after a set of others.
 
         It takes 0-1 masks of the earlier tasks and of the placed one, both `[sets, T]`, and returns `[sets]` costs.

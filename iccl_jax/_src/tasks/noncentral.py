@@ -48,7 +48,7 @@ def sample_prompts(
     num_prompts: int,
     noise_std: Numeric = 0.0,
     concept_shift: bool = False,
-) -> tuple[Float[Array, "batch n+1 d"], Float[Array, "batch n+1"]]:
+) -> tuple[Float[Array, "batch points d"], Float[Array, "batch points"]]:
     """Draws `xs` and `ys`: `train_length` demonstrations of a task from N(mean, task_std^2 I), and a query.
 
     The last label is the query's, which no learner reads. With `concept_shift` it comes from an independent task.

@@ -8,7 +8,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
@@ -202,7 +202,7 @@ def _draw_prompt(key: PRNGKeyArray, tasks: Tasks, layout: Layout, num_probes: in
 
 
 @functools.partial(light_jit, static_argnames=("num_probes",))
-def prompts_from_keys(keys: PRNGKeyArray, tasks: Tasks, layout: Layout, num_probes: int) -> Prompts:
+def prompts_from_keys(keys: Shaped[PRNGKeyArray, " batch"], tasks: Tasks, layout: Layout, num_probes: int) -> Prompts:
     """Draws one prompt from each key."""
     if layout.num_tasks != len(tasks):
         raise InputError(f"layout has {layout.num_tasks} tasks, but tasks has {len(tasks)}.")

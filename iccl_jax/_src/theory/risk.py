@@ -121,7 +121,7 @@ class Whitened:
         return dataclasses.replace(self, **moved, task_covariance=between)
 
     def squared_distance(
-        self, sums: Float[Array, "queries T"], targets: Float[Array, "queries T"]
+        self, sums: Float[Array, "#queries T"], targets: Float[Array, "queries T"]
     ) -> Float[Array, " queries"]:
         """Returns E |sum_s sums_s z_s - sum_s targets_s r_s|^2."""
         distance = jnp.sum((matmul(sums, self.learned) - matmul(targets, self.best)) ** 2, axis=-1)

@@ -1,0 +1,136 @@
+"""Every main path lowers for CUDA and TPU, without float64, and with float32 products at full precision."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import iccl_jax as iccl
+from iccl_jax._src.networks.gpt2 import Precision, abstract_params
+from iccl_jax._src.planning.order import _last_place_costs
+from iccl_jax._src.sweeps.build import make_grid
+from iccl_jax._src.sweeps.predict import PredictedCells, _gathered, _placements
+from iccl_jax._src.training.recipes import make_recipe
+from iccl_jax._src.training.step import State, Stepper
+
+WEIGHTS, COVARIANCE = np.arange(10, dtype=np.float32).reshape(2, 5), np.eye(5, dtype=np.float32) + 0.1
+LAYER = iccl.one_layer(train_length=8)
+PREDICTORS = {
+    "layer": LAYER,
+    "decayed": iccl.one_layer(train_length=8, decay=0.9),
+    "pooled": iccl.pooled_least_squares(),
+}
+LEARNERS = {
+    "attention": lambda: iccl.linear_attention(*iccl.layers.optimal_weights(np.eye(5), train_length=8), decay=0.9),
+    "gpt2": lambda: iccl.load_model("iccl:single-task-d5"),
+    "least_squares": iccl.least_squares,
+    "ridge": lambda: iccl.ridge(0.1),
+    "lasso": lambda: iccl.lasso(0.1),
+    "averaging": iccl.averaging,
+    "gradient_descent": lambda: iccl.gradient_descent(2, 0.1),
+    "nearest_neighbors": iccl.nearest_neighbors,
+    "delta_rule": lambda: iccl.delta_rule(0.5),
+    "recursive_least_squares": lambda: iccl.recursive_least_squares(0.9),
+    "change_point": lambda: iccl.change_point(0.1, noise_std=0.1),
+}
+
+
+def tasks(weights=WEIGHTS, covariance=COVARIANCE):
+    return iccl.linear_tasks(weights, covariance=covariance, noise_std=0.1)
+
+
+def closed_form(predictor):
+    def total(weights, covariance, examples):
+        return sum(
+            predictor.predict(name, tasks(weights, covariance), examples).total.sum() for name in predictor.metrics
+        )
+
+    return jax.value_and_grad(total, (0, 1, 2)), (WEIGHTS, COVARIANCE, 9.0)
+
+
+def planning(predictor):
+    cost = predictor.placement_cost("generalization", tasks(), np.array([9.0, 9.0]))
+    errors = predictor.in_any_order("generalization", tasks())
+    return (
+        lambda sets, order, counts: (_last_place_costs(cost, sets, 2, np.dtype("float32")), errors(order, counts)),
+        (np.arange(4), np.arange(2), np.full(2, 9.0)),
+    )
+
+
+def sweep(predictor):
+    grid = make_grid(iccl.SweepSettings(num_tasks=2, dims=5, predictor=predictor), None, {})
+    program, blocks = PredictedCells(grid).program, np.array([[[0, 1], [1, 0]]])
+
+    def cells(tasks, blocks, table):
+        return program({}, tasks, blocks, (1, 1)), _gathered({"error": table}, _placements(2)[2], blocks[0])
+
+    return cells, (tasks(), blocks, np.ones((4, 3)))
+
+
+def evaluation(make_learner):
+    def errors(key, learner):
+        prompts = iccl.sample_prompts(key, tasks(), iccl.sequence_layout(2, 3), num_prompts=2, num_probes=2)
+        return iccl.prompt_errors(learner, prompts), learner(prompts.xs, prompts.ys)
+
+    return errors, (jax.random.key(0), make_learner())
+
+
+def training(recipe_name, dtype="float32"):
+    settings = iccl.TrainSettings(dims=3, layers=1, recipe=recipe_name, change_rate=0.1).resolved()
+    recipe, params = make_recipe(settings), abstract_params(settings.architecture)
+    stepper = Stepper(settings.architecture, Precision(dtype), recipe.optimizer, 8, recipe.spread_over)
+    state = State(params, jax.eval_shape(recipe.optimizer.init, params))
+    return lambda state, key: stepper.step(state, key, settings.training_tasks(), 1, 3, 5, 5), (
+        state,
+        jax.random.key(0),
+    )
+
+
+def sampler():
+    return lambda key: iccl.sample_errors(key, tasks(), 9, train_length=8, num_samples=4), (jax.random.key(0),)
+
+
+def pretraining():
+    def both(key, w, v):
+        return (
+            iccl.pretraining.gradient_flow(np.array([1.0]), w, v, COVARIANCE, train_length=8),
+            iccl.pretraining.train_layer(key, w, v, COVARIANCE, train_length=8, steps=2, batch_size=2),
+        )
+
+    return both, (jax.random.key(0), *np.ones((2, 6, 6), np.float32))
+
+
+PATHS = {
+    **{f"closed form, {name}": functools.partial(closed_form, one) for name, one in PREDICTORS.items()},
+    **{f"sweep, {name}": functools.partial(sweep, one) for name, one in PREDICTORS.items()},
+    **{f"planning, {name}": functools.partial(planning, PREDICTORS[name]) for name in ("layer", "pooled")},
+    **{f"evaluation, {name}": functools.partial(evaluation, make) for name, make in LEARNERS.items()},
+    **{f"training, {name}": functools.partial(training, name) for name in ("fast", "garg")},
+    "sampler": sampler,
+    "pretraining": pretraining,
+}
+
+
+@pytest.fixture
+def lowered(monkeypatch):
+    def lines(function, arguments):
+        # The code picks some algorithms by the back end. No other test has these shapes, so none shares the traces.
+        with monkeypatch.context() as patch:
+            patch.setattr(jax, "default_backend", lambda: "gpu")
+            traced = jax.jit(function).trace(*arguments)
+            texts = [traced.lower(lowering_platforms=(platform,)).as_text() for platform in ("cuda", "tpu")]
+        return "\n".join(texts).splitlines()
+
+    return lines
+
+
+@pytest.mark.parametrize("name", PATHS)
+def test_a_main_path(lowered, name):
+    lines = lowered(*PATHS[name]())
+    assert not [line for line in lines if "f64" in line or "lapack" in line]
+    assert not [line for line in lines if "dot_general" in line and "HIGHEST" not in line]
+
+
+def test_bfloat16_training(lowered):
+    assert any("dot_general" in line and "bf16" in line for line in lowered(*training("fast", "bfloat16")))

@@ -26,6 +26,7 @@ nav:
       - pretraining.md
       - sweeps.md
       - planning.md
+      - tables.md
       - language_models.md
       - remedies.md
       - predictors.md

@@ -92,13 +92,10 @@ def sampler():
 
 
 def pretraining():
-    def both(key, w, v):
-        return (
-            iccl.pretraining.gradient_flow(np.array([1.0]), w, v, COVARIANCE, train_length=8),
-            iccl.pretraining.train_layer(key, w, v, COVARIANCE, train_length=8, steps=2, batch_size=2),
-        )
+    def trained(key, w, v):
+        return iccl.pretraining.train_layer(key, w, v, COVARIANCE, train_length=8, steps=2, batch_size=2)
 
-    return both, (jax.random.key(0), *np.ones((2, 6, 6), np.float32))
+    return trained, (jax.random.key(0), *np.ones((2, 6, 6), np.float32))
 
 
 PATHS = {

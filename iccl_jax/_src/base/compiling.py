@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from iccl_jax._src.base.checks import is_traced
 
 Options: TypeAlias = Mapping[str, int | bool]
-_Function = TypeVar("_Function", bound=Callable)
+_Result = TypeVar("_Result")
 
 # The older code generator compiles twice as fast, but runs a network slower. JAX 0.11 no longer has it.
 _OLDER_GENERATOR = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
@@ -26,8 +26,8 @@ def _runs_now_on_a_cpu(arguments: Any) -> bool:
 
 
 def jit_choosing(
-    choose: Callable[..., Options | None], function: _Function, static_argnames: Sequence[str] = ()
-) -> _Function:
+    choose: Callable[..., Options | None], function: Callable[..., _Result], static_argnames: Sequence[str] = ()
+) -> Callable[..., _Result]:
     """Returns `function` jitted, with the compiler's options that `choose` picks from the positional arguments."""
 
     @functools.cache
@@ -39,15 +39,15 @@ def jit_choosing(
         options = choose(*arguments) if _runs_now_on_a_cpu((arguments, named)) else None
         return jitted(*(options or {}).items())(*arguments, **named)
 
-    return cast(_Function, call)
+    return call
 
 
-def light_jit(function: _Function, static_argnames: Sequence[str] = ()) -> _Function:
+def light_jit(function: Callable[..., _Result], static_argnames: Sequence[str] = ()) -> Callable[..., _Result]:
     """For loops and samplers with no network in them: they run as fast, and compile in a fifth of the time."""
     return jit_choosing(lambda *_: LIGHT, function, static_argnames)
 
 
-def formula_jit(function: _Function, static_argnames: Sequence[str] = ()) -> _Function:
+def formula_jit(function: Callable[..., _Result], static_argnames: Sequence[str] = ()) -> Callable[..., _Result]:
     """For closed forms. On a few numbers they take a millisecond at most, so they are not optimised at all."""
 
     def choose(*arguments: Any) -> Options:

@@ -109,7 +109,7 @@ def _least_squares() -> _Trial:
     expected = [
         [x[n] @ np.linalg.lstsq(x[:n], y[:n])[0] for n in points] for x, y in zip(xs.astype(float), ys, strict=True)
     ]
-    work = functools.partial(least_squares(), xs, ys)
+    work = functools.partial(least_squares(), jax.device_put(xs), jax.device_put(ys))
     return _Trial(np.asarray(work())[:, points], np.array(expected), work, ys.size)
 
 

@@ -19,7 +19,7 @@ from iccl_jax._src.tasks.prompts import MAX_POINTS
 # (xs [batch, points, d], ys [batch, points]) -> predictions [batch, points].
 # Prediction i sees xs[:, :i + 1] and ys[:, :i], and no other row of the batch.
 Learner: TypeAlias = Callable[[Array, Array], Array]
-_Function = TypeVar("_Function", bound=Callable)
+_Result = TypeVar("_Result")
 
 
 class ProbingLearner(abc.ABC):
@@ -108,7 +108,7 @@ def as_pytree(learner: Learner) -> Learner:
     return jax.tree_util.Partial(learner) if is_plain else learner
 
 
-def learner_jit(function: _Function, static_argnames: Sequence[str] = ()) -> _Function:
+def learner_jit(function: Callable[..., _Result], static_argnames: Sequence[str] = ()) -> Callable[..., _Result]:
     """`jit` for a function whose first argument is a learner. Only one that may be a network is fully optimised."""
 
     def choose(learner: Learner, *_: Any) -> Options | None:

@@ -48,7 +48,7 @@ def _weights_before(
 ) -> Float[Array, "batch positions d"]:
     """Returns the weights at some positions, or at all. Making them can cost far more than a step does."""
     learner = jax.tree.map(lambda leaf: leaf.astype(xs.dtype), learner)
-    is_asked = np.ones(xs.shape[1], bool) if positions is None else jnp.isin(jnp.arange(xs.shape[1]), positions)
+    is_asked: Any = np.ones(xs.shape[1], bool) if positions is None else jnp.isin(jnp.arange(xs.shape[1]), positions)
 
     def step(state: Any, point: tuple[Array, Array, Array]) -> tuple[Any, Array]:
         x, y, asked = point

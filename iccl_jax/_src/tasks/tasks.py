@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -56,7 +56,7 @@ class Tasks:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, order: slice | Numeric) -> Self:
-        return _selected(self, _task_indices(order, len(self)))
+        return cast(Self, _selected(self, _task_indices(order, len(self))))
 
     def select(self, indices: Array | np.ndarray) -> Self:
         """Does the work of `tasks[order]`, for checked indices."""

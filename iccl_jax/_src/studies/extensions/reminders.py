@@ -53,7 +53,7 @@ def _run(context: Context) -> xr.Dataset:
     options = context.settings.counts | {"num_prompts": 2 * context.settings.num_prompts, "num_probes": 4}
 
     def errors(schedule: list[int], sizes: list[int]) -> xr.DataArray:
-        found = forgetting_curve(
+        found: xr.DataArray = forgetting_curve(
             learners, ranking.independent_tasks(_TASKS), schedule, sizes, **options
         ).error_replicates
         exact = found.isel(learner=[0]).assign_coords(learner=["theory"])

@@ -33,6 +33,7 @@ wheel: | $(BIN)/pip
 	cd build/wheel && bin/iccl reproduce --out=report --only=model_quality,training_loss,language_model --num_prompts=32
 
 benchmark: .venv/.dev
+	$(BIN)/pip install --quiet --editable '.[benchmark]'
 	$(BIN)/python benchmarks/waiting.py
 	$(BIN)/python benchmarks/theory.py
 	$(BIN)/python benchmarks/training.py

@@ -28,6 +28,8 @@ nav:
       - planning.md
       - tables.md
       - language_models.md
+      - text_tasks.md
+      - servers.md
       - remedies.md
       - predictors.md
   - Reference:

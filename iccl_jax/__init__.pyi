@@ -30,11 +30,12 @@ from ._src.learners.linear_attention import linear_attention as linear_attention
 from ._src.learners.recurrent import change_point as change_point
 from ._src.learners.recurrent import delta_rule as delta_rule
 from ._src.learners.recurrent import recursive_least_squares as recursive_least_squares
+from ._src.llm.preview import preview_llm as preview_llm
 from ._src.llm.run import LLMResult as LLMResult
 from ._src.llm.run import evaluate_llm as evaluate_llm
-from ._src.llm.run import preview_llm as preview_llm
 from ._src.llm.settings import LLMRuntime as LLMRuntime
 from ._src.llm.settings import LLMSettings as LLMSettings
+from ._src.llm.verdicts import TaskVerdict as TaskVerdict
 from ._src.planning.budget import best_decay as best_decay
 from ._src.planning.budget import best_split as best_split
 from ._src.planning.budget import leave_one_out as leave_one_out

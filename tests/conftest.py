@@ -1,4 +1,3 @@
-import http.server
 import os
 import tempfile
 import threading
@@ -8,7 +7,7 @@ import numpy as np
 import pytest
 import shapes
 from hypothesis import settings
-from scripted_server import Handler
+from scripted_server import Server
 
 import iccl_jax as iccl
 from iccl_jax._src.cli.main import QUICK_COMPILATION
@@ -63,10 +62,8 @@ def small_runs(tmp_path_factory):
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "secret-of-this-test")
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
-        running.requests, running.status, running.can_score = [], lambda _: 200, True
-        running.address = f"http://127.0.0.1:{running.server_port}/v1"
-        threading.Thread(target=running.serve_forever).start()
+    with Server() as running:
+        threading.Thread(target=running.serve_forever, args=(0.01,)).start()
         yield running
         running.shutdown()
 
@@ -86,3 +83,15 @@ def tiny_language_model(tmp_path_factory):
     config = transformers.GPT2Config(vocab_size=257, bos_token_id=256, eos_token_id=256, **shape)
     transformers.GPT2LMHeadModel(config).save_pretrained(folder)
     return str(folder)
+
+
+@pytest.fixture(scope="session")
+def smol_model():
+    """The folder of a real, small, instruction-tuned model."""
+    import huggingface_hub
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        return huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")

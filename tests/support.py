@@ -1,10 +1,14 @@
 """Independent routes and checks that several test files share."""
 
+import contextlib
 import itertools
+import json
 import os
 import socket
 import subprocess
 import sys
+import time
+import urllib.request
 from pathlib import Path
 
 import numpy as np
@@ -84,3 +88,35 @@ def run_on_two_hosts(*arguments):
     finally:
         for host in hosts:
             host.kill()
+
+
+def write_haystack(folder, queries):
+    """Two made-up tasks in the layout of Task Haystack."""
+    for name in "ab":
+        (folder / name).mkdir(parents=True)
+        config = {"options": ["even", "odd"], "instruction": f"Sort {name}."}
+        config["demonstration_prompt"] = "Number: {number}\nKind: {label}"
+        (folder / name / "config.json").write_text(json.dumps(config))
+        numbers = {f"train_{draw}": range(100 + 10 * draw, 104 + 10 * draw) for draw in range(5)}
+        for stem, own in (numbers | {"test": range(queries)}).items():
+            rows = ({"number": f"{name} {n}", "label": config["options"][n % 2]} for n in own)
+            (folder / name / f"{stem}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return folder
+
+
+@contextlib.contextmanager
+def serving(*command):
+    """Starts a real server on the loopback, and yields its address once it is healthy."""
+    address = free_address()
+    command = [*map(str, command), "--host", "127.0.0.1", "--port", address.partition(":")[2]]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            for _ in range(1500):
+                assert process.poll() is None
+                with contextlib.suppress(OSError):
+                    urllib.request.urlopen(f"http://{address}/health").close()
+                    break
+                time.sleep(0.2)
+            yield f"http://{address}/v1"
+        finally:
+            process.kill()

@@ -1,30 +1,25 @@
 """Real Hugging Face models, locally and behind `transformers serve`."""
 
 import json
-import subprocess
+import shutil
 import sys
-import time
-import urllib.request
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 import torch
 import transformers
-from support import free_address, iccl_command, refusal
+from support import iccl_command, refusal, serving
 
 import iccl_jax as iccl
+from iccl_jax._src.llm.backends.token_tree import TokenTree
+from iccl_jax._src.llm.experiment import prepare
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL = {"examples": (1,), "queries": 3, "draws": 1, "max_new_tokens": 4}
 
 
-@pytest.fixture(scope="module")
-def folder():
-    try:
-        return huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    except OSError as error:
-        pytest.skip(f"{MODEL} cannot be downloaded: {error}")
+@pytest.fixture
+def folder(smol_model):
+    return smol_model
 
 
 def run(out, **settings):
@@ -51,8 +46,8 @@ def assert_equal_to_plain_passes(lines, folder):
 
 
 def test_scores_and_text_equal_plain_passes(folder, tmp_path):
-    lines = run(tmp_path, model=MODEL, scoring=("likelihood", "generation"))
-    assert_equal_to_plain_passes(lines[12::5], folder)
+    lines = run(tmp_path, model=folder, scoring=("likelihood", "generation"))
+    assert_equal_to_plain_passes(lines[12::6], folder)
 
 
 @pytest.mark.parametrize(
@@ -69,8 +64,18 @@ def test_scores_and_text_equal_plain_passes(folder, tmp_path):
             initializer_range=0.5,
         ),
         transformers.BloomConfig(hidden_size=16, n_layer=2, n_head=2, initializer_range=0.5),
+        transformers.GPTNeoConfig(
+            hidden_size=16,
+            num_layers=2,
+            num_heads=2,
+            attention_types=[[["global", "local"], 1]],
+            window_size=20,
+            initializer_range=0.5,
+        ),
+        transformers.RwkvConfig(hidden_size=16, num_hidden_layers=2),
+        transformers.MambaConfig(hidden_size=16, num_hidden_layers=2, state_size=2, initializer_range=0.5),
     ],
-    ids=["learned positions", "sliding window", "alibi"],
+    ids=["learned positions", "sliding window", "alibi", "gpt-neo", "rwkv", "mamba"],
 )
 def test_other_architectures_with_chat_turns_and_long_labels(folder, tmp_path, config):
     tokenizer, own = transformers.AutoTokenizer.from_pretrained(folder), tmp_path / "model"
@@ -85,7 +90,35 @@ def test_other_architectures_with_chat_turns_and_long_labels(folder, tmp_path, c
     )
     lines = run(tmp_path / "out", model=own, tasks=tmp_path / "t.toml", scoring=("likelihood", "generation"))
     assert lines[0]["prompt"].count("<|im_start|>assistant") == 3
-    assert_equal_to_plain_passes(lines[:6], own)
+    assert "Spam, but funny<|im_end|>\n" in lines[0]["scores"]
+    assert_equal_to_plain_passes(lines[:4], own)
+
+
+def test_a_tree_that_differs_from_a_plain_pass_is_given_up(tiny_language_model, tmp_path, monkeypatch, capsys):
+    grow = TokenTree.grow
+    monkeypatch.setattr(
+        TokenTree, "grow", lambda tree, tokens: grow(tree, [t._replace(position=t.position % 50) for t in tokens])
+    )
+    lines = run(tmp_path, model=tiny_language_model, queries=1)
+    assert "differs from a plain forward pass" in capsys.readouterr().err
+    assert_equal_to_plain_passes(lines[:2], tiny_language_model)
+
+
+def test_the_output_layer_is_float32(tiny_language_model):
+    experiment = prepare(iccl.LLMSettings(model=tiny_language_model, dtype="bfloat16"))
+    model = experiment.backend(iccl.LLMRuntime(device="cpu"))._model
+    assert (model.dtype, model(torch.tensor([[1, 2]])).logits.dtype) == (torch.bfloat16, torch.float32)
+
+
+def test_thinking_is_switched_off_and_the_templates_words_round_an_answer_are_scored(tiny_language_model, tmp_path):
+    own = shutil.copytree(tiny_language_model, tmp_path / "model")
+    (own / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.content if m.role == 'user' else '[A] ' + m.content + ' <end>' }}{% endfor %}"
+        "{% if add_generation_prompt %}[A]{% if enable_thinking is not false %}<think>{% endif %}{% endif %}"
+    )
+    line = run(tmp_path / "out", model=own, chat_template=True, queries=1)[0]
+    assert line["prompt"].endswith("Label:[A]")
+    assert " Positive <end>" in line["scores"]
 
 
 def test_a_prompt_past_the_context_is_refused_before_the_run(folder, tmp_path, capsys):
@@ -94,7 +127,9 @@ def test_a_prompt_past_the_context_is_refused_before_the_run(folder, tmp_path, c
     )
     assert not (tmp_path / "out").exists()
     assert iccl_command("llm", f"--model={folder}", "--dry_run") == 0
-    assert "tokens =====" in capsys.readouterr().out
+    out, err = capsys.readouterr()
+    assert "tokens =====" in out
+    assert "without its chat template" in err
 
 
 def test_without_the_extra_the_command_says_what_to_install(monkeypatch, capsys):
@@ -104,33 +139,9 @@ def test_without_the_extra_the_command_says_what_to_install(monkeypatch, capsys)
 
 @pytest.fixture
 def served(folder):
-    address = free_address()
-    host, port = address.split(":")
-    command = [
-        Path(sys.executable).with_name("transformers"),
-        "serve",
-        folder,
-        "--host",
-        host,
-        "--port",
-        port,
-        "--dtype",
-        "float32",
-        "--device",
-        "cpu",
-    ]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            for _ in range(300):
-                assert process.poll() is None
-                try:
-                    urllib.request.urlopen(f"http://{address}/health").close()
-                    break
-                except OSError:
-                    time.sleep(1)
-            yield f"http://{address}/v1"
-        finally:
-            process.kill()
+    program = Path(sys.executable).with_name("transformers")
+    with serving(program, "serve", folder, "--dtype=float32", "--device=cpu") as address:
+        yield address
 
 
 def test_transformers_serve_generates_the_same_text_and_cannot_score(folder, served, tmp_path):

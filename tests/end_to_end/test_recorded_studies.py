@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import ROOT
+from support import ROOT, write_haystack
 
 import iccl_jax as iccl
 from iccl_jax._src.base.pytrees import digest
@@ -32,6 +32,9 @@ def test_its_code_still_runs(name, tmp_path, request):
     settings = {"rerun_recorded": True, "num_prompts": 32, "num_probes": 1}
     if name == "language_model":
         settings |= {"language_model": request.getfixturevalue("tiny_language_model"), "text_tasks": "iccl:demo"}
+    if name == "task_haystack":
+        model, tasks = request.getfixturevalue("tiny_language_model"), write_haystack(tmp_path / "tasks", 2)
+        settings |= {"haystack_model": model, "haystack_tasks": str(tasks)}
     study = STUDIES[name]
     found, shipped = study.trial(Context.of(ReportSettings(**settings), tmp_path)), recorded(name)
     assert {key: set(found[key].dims) for key in found} == {key: set(shipped[key].dims) for key in shipped}

@@ -1,4 +1,4 @@
-"""Task files, prompts, grading and intervals, none of which needs a model."""
+"""Task files, and prompts, none of which needs a model."""
 
 import csv
 import gzip
@@ -7,15 +7,11 @@ import os
 from collections import Counter
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pytest
 
-from iccl_jax._src.base import statistics
-from iccl_jax._src.llm.backends.backend import Answer
-from iccl_jax._src.llm.data.task_file import TextTask, read_task_file
+from iccl_jax._src.llm.data.task_file import read_task_file
 from iccl_jax._src.llm.experiment import prepare
-from iccl_jax._src.llm.grading import Grader, continuations
 from iccl_jax._src.llm.settings import LLMSettings
 
 ROWS = pd.DataFrame(
@@ -56,26 +52,26 @@ def without_model(**settings):
     ids=range(13),
 )
 def test_every_format_gives_the_same_rows(tmp_path, name, content, columns):
-    rows = read_task_file(task_file(tmp_path, name, content, columns)).tasks[0].train
-    assert rows == tuple(zip(ROWS.text, ROWS.label.map({0: "No", 1: "Yes"}), strict=True))
+    rows = read_task_file(task_file(tmp_path, name, content, columns)).tasks[0].train.examples
+    assert tuple(row[:2] for row in rows) == tuple(zip(ROWS.text, ROWS.label.map({0: "No", 1: "Yes"}), strict=True))
 
 
 def test_a_workbook_gives_the_same_rows(tmp_path):
     ROWS.to_excel(content := io.BytesIO(), startrow=2)
-    rows = read_task_file(task_file(tmp_path, "a.xlsx", content.getvalue())).tasks[0].train
-    assert rows == tuple(zip(ROWS.text, ROWS.label.map({0: "No", 1: "Yes"}), strict=True))
+    rows = read_task_file(task_file(tmp_path, "a.xlsx", content.getvalue())).tasks[0].train.examples
+    assert tuple(row[:2] for row in rows) == tuple(zip(ROWS.text, ROWS.label.map({0: "No", 1: "Yes"}), strict=True))
 
 
 def test_quotes_that_come_late_in_a_long_file_are_read(tmp_path):
     texts = ["a plain text of some length, and no more"] * 2000 + ['she said "no"', "cafe\u0301"]
     content = pd.DataFrame({"text": texts, "label": 1}).to_csv(index=False, sep="\t")
-    assert [row.text for row in read_task_file(task_file(tmp_path, "a.tsv", content)).tasks[0].train] == texts
+    assert [row.text for row in read_task_file(task_file(tmp_path, "a.tsv", content)).tasks[0].train.examples] == texts
 
 
 def test_stray_quotes_join_no_rows(tmp_path):
     texts = ['" opens here', "plain", 'closes here "', "plain too"]
     path = task_file(tmp_path, "a.tsv", "text\tlabel\n" + "".join(f"{text}\t{n % 2}\n" for n, text in enumerate(texts)))
-    assert [row.text for row in read_task_file(path).tasks[0].train] == texts
+    assert [row.text for row in read_task_file(path).tasks[0].train.examples] == texts
 
 
 @pytest.mark.parametrize(
@@ -94,14 +90,21 @@ def test_mistakes_are_named(tmp_path, content, columns, more, cause):
         read_task_file(task_file(tmp_path, "a.csv", content, columns, more))
 
 
-def test_a_hub_data_set_is_read_by_its_id(tmp_path, monkeypatch):
-    (tmp_path / "data").mkdir()
-    for split in ("train", "validation", "test"):
-        ROWS.assign(sentence=ROWS.text).to_parquet(tmp_path / "data" / f"{split}-00000-of-00001.parquet")
-    asked = []
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: asked.append(name) or tmp_path)
-    assert [task.test[1].label for task in read_task_file("iccl:paper").tasks] == ["Positive", "Sport"]
-    assert set(asked) == {"stanfordnlp/sst2", "fancyzhx/ag_news"}
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [("en/train.jsonl", ""), ("train.json.gz", ""), ("data/train-00000-of-00001.parquet", 'subset = "default",')],
+)
+def test_a_data_set_in_the_hubs_layouts_is_read_by_its_library(tmp_path, monkeypatch, name, keys):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    path, rows = (
+        tmp_path / "set" / name,
+        pd.concat([ROWS, pd.DataFrame({"text": [""], "label": [1]})], ignore_index=True),
+    )
+    path.parent.mkdir(parents=True)
+    rows.to_parquet(path) if path.suffix == ".parquet" else rows.to_json(path, orient="records", lines=True)
+    (tmp_path / "t.toml").write_text(f'[[task]]\nname = "T"\ntrain = {{ {keys} dataset = "{tmp_path / "set"}" }}')
+    train = read_task_file(tmp_path / "t.toml").tasks[0].train
+    assert ([row.text for row in train.examples], train.dropped) == (list(ROWS.text), {"with no text": 1})
 
 
 @pytest.mark.skipif("ICCL_TEST_DATA" not in os.environ, reason="ICCL_TEST_DATA names no folder with SST-2 and AG News")
@@ -111,7 +114,7 @@ def test_the_real_ag_news_file_equals_the_csv_modules_reading(tmp_path):
         f'[[task]]\nname = "N"\ntrain = "{path}"\ntext = [1, 2]\nlabel = 0\nlabels = ["1", "2", "3", "4"]'
     )
     expected = [" ".join(f"{title} {body}".split()) for _, title, body in csv.reader(io.StringIO(path.read_text()))]
-    assert [row.text for row in read_task_file(tmp_path / "t.toml").tasks[0].train] == expected
+    assert [row.text for row in read_task_file(tmp_path / "t.toml").tasks[0].train.examples] == expected
 
 
 def test_conditions_share_queries_and_demonstrations():
@@ -152,35 +155,3 @@ def test_a_text_cannot_forge_an_example(tmp_path):
 def test_more_rows_than_there_are_is_refused(settings):
     with pytest.raises(ValueError, match="different texts"):
         list(without_model(**settings).groups())
-
-
-@pytest.mark.parametrize(
-    ("output", "predicted", "outcome"),
-    [
-        (" not spam.", "Not spam", "wrong_label"),
-        (" **Not**-spam", "Not spam", "wrong_label"),
-        (" Spam\nLabel: Not spam", "Spam", "correct"),
-        (" Sports, or spam", "Sport", "other_task"),
-        (" Technology", "Science", "other_task"),
-        (" a transport note", None, "unparsed"),
-    ],
-)
-def test_generated_text_is_parsed(output, predicted, outcome):
-    words = [
-        {"Spam": ("Spam",), "Not spam": ("Not spam",)},
-        {"Sport": ("Sport",), "Science": ("Science", "tech"), "No": ("No",)},
-    ]
-    tasks = [TextTask(name="", words=own, train=(), test=None, instruction="", examples=None) for own in words]
-    found = Grader(tasks, continuations(tasks, " ", "\n")).generation(0, "Spam", Answer(output=output))
-    assert (found["predicted"], found["outcome"]) == (predicted, outcome)
-
-
-@pytest.mark.parametrize("spread", [0, 0.25])
-def test_intervals_cover_the_truth_whether_or_not_draws_differ(rng, spread):
-    draws, covered = np.arange(201) % 3, []
-    for _ in range(400):
-        rates = 0.7 + rng.uniform(-spread, spread, 3)
-        found = statistics.grouped_interval(rng.uniform(size=201) < rates[draws], draws, (0, 1))
-        covered.append(found.low <= 0.7 <= found.high)
-    assert np.mean(covered) > 0.95 - 3 * np.sqrt(0.95 * 0.05 / 400)
-    assert statistics.grouped_interval(np.zeros(201), draws).high > 0

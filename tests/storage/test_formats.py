@@ -64,7 +64,9 @@ def test_a_stored_sweep_and_language_model_run_open_without_new_work(stored, mon
     np.testing.assert_allclose(swept.generalization.values.ravel(), expected["sweep"])
     monkeypatch.setattr("iccl_jax._src.llm.experiment.Experiment.backend", None)
     settings = iccl.LLMSettings(**expected["llm_settings"])
+    before = {path: path.read_bytes() for path in (stored / "llm").iterdir()}
     assert iccl.evaluate_llm(stored / "llm", settings).summary.value.tolist() == expected["llm"]
+    assert {path: path.read_bytes() for path in before} == before
 
 
 def test_stored_results_are_drawn_again_on_a_users_axes(stored):
@@ -114,13 +116,26 @@ def test_a_stopped_sweep_resumes_with_the_tasks_that_it_read(stopped, name, caps
         np.testing.assert_allclose(cells[metric].values.ravel(), stopped[name][metric], rtol=1e-4)
 
 
-def test_a_stopped_language_model_run_resumes(stopped, stored, server):
+def test_a_stopped_language_model_run_goes_on_and_loses_no_answer(stopped, stored, server, capsys):
     expected, manifest = stopped["llm"], stored / "stopped" / "llm" / "manifest.json"
     # The copy is told the port at which this test's server listens.
     manifest.write_text(manifest.read_text().replace("http://127.0.0.1:8766/v1", server.address))
-    assert iccl_command(*expected["command"], f"--server={server.address}", "--out=llm") == 0
-    assert 0 < len(server.requests) <= expected["requests"] - 7
-    np.testing.assert_allclose(pd.read_csv("llm/summary.csv").value, expected["values"])
+
+    def prompts(pattern):
+        lines = (line for path in manifest.parent.glob(pattern) for line in path.read_text().splitlines(keepends=True))
+        return {json.loads(line)["prompt"] for line in lines if line.endswith("\n")}
+
+    command, before = [*expected["command"], f"--server={server.address}", "--out=llm"], prompts("predictions.jsonl")
+    assert iccl_command(*command) == 0
+    reused, unused = before & prompts("predictions.jsonl"), prompts("unused_*.jsonl")
+    assert reused | unused == before
+    assert not before & {request["prompt"] for request in server.requests}
+    assert f"answers to {len(reused)} prompts that still occur" in capsys.readouterr().err
+    assert set(pd.read_csv("llm/summary.csv").queries) == {4}
+    server.requests.clear()
+    assert iccl_command(*command) == 0
+    assert not server.requests
+    assert files.read_manifest(manifest.parent, "llm")["settings"]["draws"] == 3
 
 
 def test_a_setting_that_is_newer_than_a_run_has_its_default(stored):

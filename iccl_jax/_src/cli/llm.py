@@ -4,11 +4,12 @@ import argparse
 from pathlib import Path
 
 from iccl_jax._src.cli.flags import add_flags, add_out, add_switch, from_flags
-from iccl_jax._src.llm.page import headlines
-from iccl_jax._src.llm.run import evaluate_llm, preview_llm
+from iccl_jax._src.llm.preview import preview_llm
+from iccl_jax._src.llm.run import as_text, evaluate_llm
 from iccl_jax._src.llm.settings import LLMRuntime, LLMSettings
 
 EXAMPLE = "iccl llm --model=HuggingFaceTB/SmolLM2-135M-Instruct --tasks=iccl:demo --examples=1,5 --out=results/llm"
+_GATE_FAILED = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,10 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, LLMRuntime)
 
 
-def run(flags: argparse.Namespace) -> None:
+def run(flags: argparse.Namespace) -> int:
     settings, runtime = from_flags(LLMSettings, flags), from_flags(LLMRuntime, flags)
     if flags.dry_run:
         print(preview_llm(settings))
-        return
+        return 0
     result = evaluate_llm(flags.out, settings, runtime)
-    print(*headlines(result.outcomes, result.summary), f"Open {Path(flags.out) / 'index.html'}", sep="\n")
+    print(as_text(result), f"Open {Path(flags.out) / 'index.html'}", sep="\n")
+    return _GATE_FAILED if result.fails_gate else 0

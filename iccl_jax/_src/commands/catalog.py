@@ -14,6 +14,7 @@ _MODULES = (
     "li2026.nonlinear",
     "li2026.error_peak",
     "li2026.language_model",
+    "extensions.task_haystack",
     "lee2025.prior_forgetting",
     "lee2025.loss_landscape",
     "li2026.layer_pretraining",

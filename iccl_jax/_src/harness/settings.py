@@ -22,6 +22,12 @@ class ReportSettings(Sampling):
     text_tasks: str = setting(
         "iccl:paper", help="--rerun_recorded: its task file, which must hold SST-2 and then AG News."
     )
+    haystack_model: str = setting(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", help="--rerun_recorded: Task Haystack's model."
+    )
+    haystack_tasks: str | None = setting(
+        None, help="--rerun_recorded: Task Haystack's folder. Without it, that study stays recorded."
+    )
     rerun_recorded: bool = setting(
         False, help="Run the recorded studies, which takes over an hour, instead of reading them.", alias="anew"
     )

@@ -44,15 +44,17 @@ class Study(Exhibit):
         flags: The settings that it reads, which its own binary offers.
         is_recorded: Whether it is so slow that the report shows its shipped results.
         trial: For a study with shipped results: `run` at a tiny size, which the tests call.
+        has_data: Whether the settings give the data that a recorded study needs to run again.
     """
 
     run: Callable[[Context], xr.Dataset]
     flags: tuple[str, ...] = ()
     is_recorded: bool = False
     trial: Callable[[Context], xr.Dataset] | None = None
+    has_data: Callable[[ReportSettings], bool] = lambda _: True
 
     def dataset(self, context: Context) -> xr.Dataset:
-        if self.is_recorded and not context.settings.rerun_recorded:
+        if self.is_recorded and not (context.settings.rerun_recorded and self.has_data(context.settings)):
             return noted(
                 recorded(self.name),
                 "Recorded: these results ship with the package, and this run's settings play no part in them. "

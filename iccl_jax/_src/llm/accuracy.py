@@ -1,14 +1,16 @@
 """Accuracies and their paired differences, with intervals that count both the queries and the draws."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from iccl_jax._src.base.statistics import grouped_interval
+from iccl_jax._src.base.statistics import Interval, grouped_interval
 from iccl_jax._src.llm.grading import OUTCOMES
+from iccl_jax._src.llm.outcomes import of_task
 
 # A difference is its first condition's accuracy minus its second's.
 _DIFFERENCES = {
@@ -21,35 +23,8 @@ _DIFFERENCES = {
     "demonstrations": ("alone", "no_demonstrations"),
     "true_labels": ("alone", "shuffled_labels"),
 }
-_DIMS = ("scoring", "task", "condition", "examples", "query")
-
-
-def order_name(order: Sequence[int]) -> str:
-    return ",".join(map(str, order))
-
-
-def outcomes(records: Iterable[dict[str, Any]], tasks: Sequence[str]) -> xr.Dataset:
-    """Returns what became of each query, without any text. An order's name follows its condition's."""
-    rows = [
-        {name: record[name] for name in (*_DIMS, "predicted")}
-        | {
-            "condition": record["condition"] + (f" {order_name(record['order'])}" if record["order"] else ""),
-            "outcome": OUTCOMES.index(record["outcome"]),
-            "other_task_wins": float(record.get("other_task_wins", np.nan)),
-            "reached_limit": float(record.get("cut_off", np.nan)),
-        }
-        for record in records
-    ]
-    table = pd.DataFrame(rows).drop_duplicates(list(_DIMS)).set_index(list(_DIMS))
-    table["predicted"] = pd.factorize(table["predicted"], sort=True)[0]
-    dataset = table.astype(np.float32).to_xarray()
-    coords = {name: np.array(dataset[name].values, object) for name in ("scoring", "task", "condition")}
-    conditions = list(dict.fromkeys(row["condition"] for row in rows))
-    return dataset.assign_coords(coords).sel(task=list(tasks), condition=conditions)
-
-
-def is_correct(dataset: xr.Dataset) -> xr.DataArray:
-    return (dataset.outcome == 0).where(dataset.outcome.notnull())
+# Each variable's values over the queries, in one condition.
+Cell = dict[str, np.ndarray]
 
 
 def differences(conditions: Iterable[str]) -> dict[str, tuple[str, str]]:
@@ -60,33 +35,77 @@ def differences(conditions: Iterable[str]) -> dict[str, tuple[str, str]]:
     return {name: pair for name, pair in (_DIFFERENCES | memory).items() if set(pair) <= set(present)}
 
 
-def _accuracy_row(cell: xr.Dataset) -> dict[str, Any]:
-    counts = {outcome: int((cell.outcome == index).sum()) for index, outcome in enumerate(OUTCOMES)}
-    flags = {name: float(cell[name].sum(min_count=1)) for name in ("other_task_wins", "reached_limit")}
-    by_draw = pd.Series(cell.predicted.values).groupby(cell.draw.values)
-    constant = int(((by_draw.nunique() == 1) & (by_draw.size() > 1) & (by_draw.min() >= 0)).sum())
-    return (
-        grouped_interval(is_correct(cell), cell.draw, (0, 1))._asdict() | counts | flags | {"constant_draws": constant}
-    )
+def cells(own: xr.Dataset, scoring: str, examples: int) -> dict[str, Cell]:
+    """Returns one task's conditions that were measured at this M."""
+    part = own.sel(scoring=scoring, examples=examples).transpose("condition", "query")
+    arrays = {str(name): values.values for name, values in part.data_vars.items()}
+    return {
+        condition: {name: values[index][asked] for name, values in arrays.items()} | {"draw": part.draw.values[asked]}
+        for index, condition in enumerate(part.condition.values)
+        if (asked := ~np.isnan(arrays["outcome"][index])).any()
+    }
+
+
+def difference(first: Cell, second: Cell) -> Callable[..., Interval]:
+    """Returns the paired interval of `first` minus `second`, as a function of its `level`."""
+    if np.array_equal(first["prompt"], second["prompt"]):
+        return lambda level=None: Interval(0.0, 0.0, 0.0)
+    return functools.partial(grouped_interval, first["score"] - second["score"], first["draw"])
+
+
+def baselines(cell: Cell) -> dict[str, float]:
+    """What always giving the most common label would score, and the mean of the classes' accuracies."""
+    classes = [cell["label"] == label for label in np.unique(cell["label"]) if label >= 0]
+    if not classes:
+        return {"majority": np.nan, "balanced": np.nan}
+    return {
+        "majority": max(own.mean() for own in classes),
+        "balanced": float(np.mean([cell["score"][own].mean() for own in classes])),
+    }
+
+
+def _accuracy_row(cell: Cell) -> dict[str, Any]:
+    counts = {outcome: int((cell["outcome"] == index).sum()) for index, outcome in enumerate(OUTCOMES)}
+    flags = {name: float(cell[name].sum()) for name in ("other_task_wins", "reached_limit")}
+    by_draw = [cell["predicted"][cell["draw"] == draw] for draw in np.unique(cell["draw"])]
+    constant = sum(len(own) > 1 and own.min() == own.max() >= 0 for own in by_draw)
+    more = {"constant_draws": constant, **baselines(cell), "prompt_tokens": float(cell["prompt_tokens"].mean())}
+    return grouped_interval(cell["score"], cell["draw"], (0, 1))._asdict() | counts | flags | more
+
+
+def _rows(found: dict[str, Cell]) -> Iterator[dict[str, Any]]:
+    for name, cell in found.items():
+        yield {"queries": len(cell["score"]), "quantity": "accuracy", "condition": name} | _accuracy_row(cell)
+    for name, (first, second) in differences(found).items():
+        where = {"queries": len(found[first]["score"]), "quantity": name, "condition": f"{first} minus {second}"}
+        yield where | difference(found[first], found[second])()._asdict()
 
 
 def summary(dataset: xr.Dataset) -> pd.DataFrame:
     """Returns one row for each accuracy, with its diagnosis, and for each paired difference."""
-    rows = []
-    for scoring, task, examples in pd.MultiIndex.from_product(
-        [dataset[n].values for n in ("scoring", "task", "examples")]
-    ):
-        cells = dataset.sel(scoring=scoring, task=task, examples=examples).dropna("condition", subset=["outcome"])
-        where = {"scoring": scoring, "task": task, "examples": examples, "queries": cells.sizes["query"]}
-        for name in cells.condition.values:
-            rows.append(where | {"quantity": "accuracy", "condition": name} | _accuracy_row(cells.sel(condition=name)))
-        correct = is_correct(cells)
-        for name, (first, second) in differences(cells.condition.values).items():
-            gap = grouped_interval(correct.sel(condition=first) - correct.sel(condition=second), cells.draw)
-            rows.append(where | {"quantity": name, "condition": f"{first} minus {second}"} | gap._asdict())
-    return pd.DataFrame(rows)
+    tasks = {task: of_task(dataset, task) for task in dataset.task.values}
+    return pd.DataFrame(
+        {"scoring": scoring, "task": task, "examples": examples} | row
+        for scoring in dataset.scoring.values
+        for task, own in tasks.items()
+        if scoring in own.scoring
+        for examples in dataset.examples.values
+        for row in _rows(cells(own, scoring, examples))
+    )
 
 
-def order_scores(dataset: xr.Dataset, stage: str, order: str) -> xr.DataArray:
-    """Returns one value a query: its correctness under an order, averaged over the tasks and the grid of M."""
-    return is_correct(dataset.sel(condition=f"{stage} {order}")).mean(["task", "examples"])
+def order_interval(dataset: xr.Dataset, condition: str, rival: str | None = None) -> Callable[..., Interval]:
+    """Returns the interval of the accuracy under an order, or of its lead, averaged over the tasks and the grid of M.
+
+    Every task weighs the same, so the queries of a larger one are first averaged in groups.
+    """
+    scores = []
+    for task in dataset.task.values:
+        own = of_task(dataset, task).score.isel(scoring=0).mean("examples")
+        gap = own.sel(condition=condition) - (0 if rival is None else own.sel(condition=rival))
+        scores.append(gap.dropna("query").values)
+    count, draws = min(map(len, scores)), int(dataset.draw.max()) + 1
+    if count < max(map(len, scores)):
+        count = count // draws * draws or count
+    folded = [np.bincount(np.arange(len(own)) % count, own) * count / len(own) for own in scores]
+    return functools.partial(grouped_interval, np.mean(folded, axis=0), np.arange(count) % draws, (-bool(rival), 1))

@@ -1,96 +1,125 @@
-"""Getting every prompt of an experiment answered once, and written down at once."""
+"""Getting every prompt of an experiment answered once, and written down at once.
+
+An answer belongs to its prompt and to nothing else. The rest of a journal's line is made anew whenever it is read.
+"""
 
 import collections
 import dataclasses
 import functools
-import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from iccl_jax._src.base.progress import progress
+from iccl_jax._src.base.progress import note, progress
 from iccl_jax._src.llm import journal
-from iccl_jax._src.llm.backends.backend import Answer, Backend, Request
-from iccl_jax._src.llm.experiment import Experiment
+from iccl_jax._src.llm.backends.backend import Answer, Backend
+from iccl_jax._src.llm.experiment import Experiment, digest
 from iccl_jax._src.llm.protocol import Group
 from iccl_jax._src.llm.settings import LLMRuntime
 
-_IDENTITY = ("scoring", "task", "condition", "examples", "order", "query")
 
-
-def digest(prompt: str) -> bytes:
-    return hashlib.blake2b(prompt.encode(), digest_size=16).digest()
-
-
-def _identity(record: dict[str, Any]) -> str:
-    return repr([record.get(name) for name in _IDENTITY])
+def _key(group: Group, index: int) -> tuple:
+    return group.task, group.condition, group.examples, group.order, group.queries[index][0]
 
 
 class Answering:
-    """Conditions often share a prompt, such as the first task's `alone` and `in_sequence`; it is asked only once."""
+    """Conditions often share a prompt, such as the first task's `alone` and `in_sequence`; it is asked only once.
 
-    def __init__(self, experiment: Experiment, runtime: LLMRuntime, folder: Path) -> None:
-        self._experiment, self._runtime, self._folder = experiment, runtime, folder
-        self._written: set[str] = set()
-        self._answers: dict[bytes, Answer] = collections.defaultdict(Answer)
+    `check_backend` is called before each answer is written down, and may refuse it.
+    """
+
+    def __init__(
+        self, experiment: Experiment, runtime: LLMRuntime, folder: Path, check_backend: Callable[[Backend], None]
+    ) -> None:
+        self._experiment, self._runtime, self._folder, self._check_backend = experiment, runtime, folder, check_backend
+        self._written: set[tuple] = set()
+        self._answers: dict[bytes, Answer] = {}
+        confirmed = {}
         for record in journal.read(folder):
-            self._written.add(_identity(record))
             known = {field.name: record[field.name] for field in dataclasses.fields(Answer) if field.name in record}
-            key = digest(record["prompt"])
-            self._answers[key] = dataclasses.replace(self._answers[key], **known)
-        journal.drop_torn_line(folder)
+            self._learn(record["prompt"], Answer(**known))
+            if record.get("condition") == "confirmation":
+                confirmed[tuple(record["order"])] = True
+        self._regrade(
+            [*experiment.groups(), *experiment.confirmation([o for o in experiment.orders if o in confirmed])]
+        )
+
+    def _learn(self, prompt: str, new: Answer) -> None:
+        old = self._answers.get(digest(prompt), Answer())
+        scores, written = (old.scores or {}) | (new.scores or {}), old if new.output is None else new
+        self._answers[digest(prompt)] = Answer(
+            scores, written.output, written.cut_off, new.prompt_tokens or old.prompt_tokens
+        )
+
+    def _regrade(self, groups: Iterable[Group]) -> None:
+        reused: set[bytes] = set()
+
+        def records() -> Iterator[dict[str, Any]]:
+            for group, prompts, _ in self._experiment.measured(groups if self._answers else ()):
+                for index, prompt in enumerate(prompts):
+                    if self._is_known(group.task, prompt):
+                        reused.add(digest(prompt))
+                        yield from self._new_records(group, index, prompt)
+
+        unused, beside = journal.rewrite(self._folder, records(), lambda prompt: digest(prompt) in reused)
+        if self._answers:
+            kept = f" {unused:,} lines are for prompts that do not, and are kept in {beside}." if unused else ""
+            note(f"Resuming {self._folder}: reusing the answers to {len(reused):,} prompts that still occur.{kept}")
 
     @functools.cached_property
     def _backend(self) -> Backend:
         return self._experiment.backend(self._runtime)
 
-    def _is_known(self, prompt: str) -> bool:
-        answer, scoring = self._answers.get(digest(prompt), Answer()), self._experiment.settings.scoring
-        return all((answer.scores if name == "likelihood" else answer.output) is not None for name in scoring)
+    def _is_known(self, task: int, prompt: str) -> bool:
+        answer, wanted = self._answers.get(digest(prompt), Answer()), self._experiment.request(task)
+        return set(wanted.candidates) <= set(answer.scores or ()) and not (wanted.generate and answer.output is None)
 
-    def _ask(self, prompts: Iterable[str]) -> Iterator[str]:
+    def _ask(self, task: int, prompts: Sequence[str]) -> Iterator[str]:
         """Yields each prompt once it has its answer."""
-        unknown = []
-        for prompt in prompts:
-            if self._is_known(prompt):
-                yield prompt
-            else:
-                unknown.append(prompt)
-        if unknown:
-            generate = "generation" in self._experiment.settings.scoring
-            for prompt, answer in self._backend.answer(Request(unknown, self._experiment.candidates, generate)):
-                self._answers[digest(prompt)] = answer
-                yield prompt
+        unknown = [prompt for prompt in prompts if not self._is_known(task, prompt)]
+        yield from (prompt for prompt in prompts if self._is_known(task, prompt))
+        for prompt, answer in self._backend.answer(self._experiment.request(task, unknown)) if unknown else ():
+            self._check_backend(self._backend)
+            self._learn(prompt, answer)
+            yield prompt
 
-    def _records(self, group: Group, index: int, prompt: str) -> Iterator[dict[str, Any]]:
-        number, query = group.queries[index]
-        for scoring in self._experiment.settings.scoring:
+    def _new_records(self, group: Group, index: int, prompt: str) -> Iterator[dict[str, Any]]:
+        if _key(group, index) in self._written:
+            return
+        self._written.add(_key(group, index))
+        experiment, answer, (number, query) = self._experiment, self._answers[digest(prompt)], group.queries[index]
+        has_tokenizer = experiment.encoder.tokenizer is not None
+        for scoring in experiment.scorings(group.task):
             yield {
-                "task": self._experiment.task_file.tasks[group.task].name,
+                "task": experiment.task_file.tasks[group.task].name,
                 "condition": group.condition,
                 "examples": group.examples,
                 "order": list(group.order) or None,
                 "scoring": scoring,
                 "draw": group.draw,
                 "query": number,
-                **query._asdict(),
-                **getattr(self._experiment.grader, scoring)(group.task, query.label, self._answers[digest(prompt)]),
+                "text": query.text,
+                "label": query.label,
+                **getattr(experiment.grader, scoring)(group.task, query, answer),
+                "prompt_tokens": experiment.lengths[digest(prompt)] if has_tokenizer else answer.prompt_tokens,
                 "prompt": prompt,
             }
 
-    def try_first(self, prompt: str) -> None:
-        """Asks one prompt ahead of its turn, so that a refusal comes before the run."""
-        collections.deque(self._ask([prompt]), maxlen=0)
+    def _in_asking_order(self, groups: Iterable[Group]) -> list[Group]:
+        """The longest prompts go first, so that a problem with them shows at once. Then shared prefixes go together."""
+        measured = [(max(lengths), prompts[0], group) for group, prompts, lengths in self._experiment.measured(groups)]
+        _, _, longest = max(measured, key=lambda entry: entry[0])
+        measured.sort(key=lambda entry: (entry[2].draw != longest.draw, entry[2].draw, entry[1]))
+        return [longest, *(group for *_, group in measured if group is not longest)]
 
     def complete(self, groups: Iterable[Group]) -> None:
-        groups = list(groups)
+        groups = self._in_asking_order(groups)
         with progress((), "asking", total=sum(len(group.queries) for group in groups), unit="query") as bar:
             for group in groups:
                 indices = collections.defaultdict(list)
                 for index, prompt in enumerate(self._experiment.prompts(group)):
                     indices[prompt].append(index)
-                for prompt in self._ask(indices):
-                    records = (record for index in indices[prompt] for record in self._records(group, index, prompt))
-                    if new := [record for record in records if _identity(record) not in self._written]:
+                for prompt in self._ask(group.task, list(indices)):
+                    if new := [line for index in indices[prompt] for line in self._new_records(group, index, prompt)]:
                         journal.append(self._folder, new)
                     bar.update(len(indices[prompt]))

@@ -1,8 +1,9 @@
 """`predictions.jsonl`, which grows by whole lines and is all that a run needs to resume."""
 
+import itertools
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,15 +30,27 @@ def read(folder: Path) -> Iterator[dict[str, Any]]:
             yield record
 
 
-def drop_torn_line(folder: Path) -> None:
-    path = folder / NAME
-    if path.exists():
-        with files.writing_to(path), path.open("rb+") as file:
-            file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+def _lines(records: Iterable[dict[str, Any]]) -> Iterator[str]:
+    return (json.dumps(record) + "\n" for record in records)
+
+
+def rewrite(folder: Path, records: Iterable[dict[str, Any]], is_kept: Callable[[str], bool]) -> tuple[int, Path | None]:
+    """Replaces the journal. Old lines whose prompt is not kept move to a file beside it, first.
+
+    Returns their number, and that file.
+    """
+    beside = None
+    with files.atomic(folder / NAME) as scratch:
+        with scratch.open("w", encoding="ascii", newline="") as file:
+            file.writelines(_lines(records))
+        if unused := [record for record in read(folder) if not is_kept(record["prompt"])]:
+            names = (folder / f"unused_predictions_{number}.jsonl" for number in itertools.count(1))
+            files.write_text(beside := next(name for name in names if not name.exists()), "".join(_lines(unused)))
+    return len(unused), beside
 
 
 def append(folder: Path, records: Iterable[dict[str, Any]]) -> None:
     with files.writing_to(folder / NAME), (folder / NAME).open("a", encoding="ascii", newline="") as file:
-        file.write("".join(json.dumps(record) + "\n" for record in records))
+        file.write("".join(_lines(records)))
         file.flush()
         os.fsync(file.fileno())

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 from iccl_jax._src.base import checks
@@ -12,6 +13,7 @@ from iccl_jax._src.tasks.orders import ORDERS_HELP
 
 # No user name and no query, either of which could hold a key that would then be stored.
 _ADDRESS = re.compile(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/[^\s?#]*)?")
+_DEFAULT_MODEL = "Qwen/Qwen2.5-1.5B-Instruct"
 SCORINGS = ("likelihood", "generation")
 CONTROLS = ("same_length", "no_header", "no_demonstrations", "shuffled_labels")
 
@@ -24,11 +26,15 @@ def _distinct(values: Any) -> tuple:
 class LLMSettings:
     """The settings of `evaluate_llm`. Each is also a flag of `iccl llm`, whose `--help` describes it."""
 
-    model: str = setting("Qwen/Qwen2.5-1.5B-Instruct", help="A hub name, a folder, or the model's name on --server.")
-    tasks: str = setting("iccl:demo", help="A TOML task file; iccl:paper for SST-2 and AG News; or iccl:demo.")
+    model: str = setting(
+        _DEFAULT_MODEL, help="A hub name, a folder, or the model's name on --server. Several, as a,b, are compared."
+    )
+    tasks: str = setting(
+        "iccl:demo", help="A TOML file, a folder of Task Haystack, iccl:demo, iccl:words or iccl:paper."
+    )
     examples: tuple[int, ...] = setting((1, 3, 5, 19), help="The grid of M, the demonstrations a task.")
     queries: int | None = setting(None, help="Queries a task, split over the draws. Default: 200, or all there are.")
-    draws: int = setting(3, help="Independent draws of the demonstrations.")
+    draws: int = setting(10, help="Independent draws of the demonstrations; at most one for each query.")
     scoring: tuple[str, ...] = setting(("likelihood",), help="likelihood, generation, or both in one pass.")
     controls: tuple[str, ...] = setting((), help=f"all, or some of {', '.join(CONTROLS)}.")
     control_examples: tuple[int, ...] = setting((), help="The M at which controls and reminders run. Default: each.")
@@ -42,6 +48,25 @@ class LLMSettings:
     tokenizer: str | None = setting(None, help="--server: a hub name or folder, to count tokens before the run.")
     context_tokens: int | None = setting(None, help="The model's context. Default: what its configuration says.")
     seed: int = setting(0, help="Seeds the queries, the demonstrations and a sample of orders.")
+    max_drop: float | None = setting(
+        None, help="Exit 3 if a task's final accuracy is shown to be more than this below its accuracy alone."
+    )
+    accept_chat_wrapping: bool = setting(
+        False, help="--server: go on even if it wraps a raw prompt in a chat template."
+    )
+
+    @property
+    def names_model(self) -> bool:
+        """Our default says nothing about what a server runs."""
+        return self.server is None or self.model != _DEFAULT_MODEL
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        return (
+            (self.model,)
+            if Path(self.model).expanduser().is_dir()
+            else _distinct(map(str.strip, self.model.split(",")))
+        )
 
     def __post_init__(self) -> None:
         controls = _distinct(self.controls)
@@ -68,6 +93,10 @@ class LLMSettings:
                 checks.whole_number(name, getattr(self, name))
         checks.whole_number("seed", self.seed, 0, checks.MAX_SEED)
         checks.one_of("dtype", self.dtype, ("auto", "float32", "bfloat16", "float16"))
+        if not all(self.models):
+            raise InputError(f"model holds an empty name: {self.model!r}.")
+        if self.max_drop is not None and not (isinstance(self.max_drop, int | float) and 0 <= self.max_drop < 1):
+            raise InputError(f"max_drop must be a share from 0 to below 1, such as 0.05, but got {self.max_drop!r}.")
         if self.server is None and self.tokenizer is not None:
             raise InputError("tokenizer applies only with a server: a local model brings its own.")
         if self.server is not None and not _ADDRESS.fullmatch(self.server):
@@ -76,7 +105,10 @@ class LLMSettings:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StoredLLMSettings(LLMSettings):
-    """All that must be the same when a run resumes. The data count by content, so `tasks` is left at its default."""
+    """All that must be the same when a run resumes. The data count by content, so `tasks` is left at its default.
+
+    So are `max_drop` and `accept_chat_wrapping`, which change no answer.
+    """
 
     data_fingerprint: str
     model_fingerprint: str | None = None

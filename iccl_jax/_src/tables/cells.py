@@ -44,3 +44,15 @@ def number(cell: str, mark: str) -> float:
 def name(cell: str) -> str:
     """Returns one spelling for names that look alike: composed accents, single spaces and nothing invisible."""
     return " ".join(unicodedata.normalize("NFC", re.sub("[\u00ad\u200b\u2060\ufeff]", "", cell)).split())
+
+
+class Nested(str):
+    """A cell of JSON or Parquet that holds a list or an object, which stays at hand as `value`."""
+
+    value: list | dict
+
+    @classmethod
+    def of(cls, value: list | dict) -> "Nested":
+        cell = cls(value)
+        cell.value = value
+        return cell

@@ -35,6 +35,8 @@ class Grid:
 
 def _strings(values: Iterable[Any], layout: TableFormat) -> list[str]:
     def string(value: Any) -> str:
+        if isinstance(value, list | dict):
+            return cells.Nested.of(value)
         if isinstance(value, float) and layout.decimal == "comma":
             return str(value).replace(".", ",")  # Otherwise its point would be taken to separate thousands.
         return "" if value is None or value != value else str(value)
@@ -93,7 +95,25 @@ def _delimited(path: Path, text: str, layout: TableFormat, contents: Contents) -
     return Grid(rows(), None, dialect.delimiter or "", comments)
 
 
-def _json(path: Path, text: str, layout: TableFormat) -> Grid:
+def _lists_of_rows(document: Any, prefix: str = "") -> Iterator[tuple[str, list]]:
+    for key, value in document.items() if isinstance(document, dict) else ():
+        if isinstance(value, list) and value and isinstance(value[0], dict | list):
+            yield prefix + key, value
+        yield from _lists_of_rows(value, f"{prefix}{key}.")
+
+
+def _records(path: Path, document: dict, chosen: str | None) -> list:
+    """Returns the list of rows inside an object. If there is only one, it need not be named."""
+    found = dict(_lists_of_rows(document))
+    if chosen in found or (chosen is None and len(found) == 1):
+        return found[chosen or next(iter(found))]
+    where = f"Its lists of rows are at {', '.join(found):.200}" if found else "It holds no list of rows"
+    raise InputError(
+        f'Cannot find the rows of {path}. {where}. Name one, as in records = "{min(found, default="data")}".'
+    )
+
+
+def _json(path: Path, text: str, layout: TableFormat, contents: Contents) -> Grid:
     remedy = 'Give a list of rows, or one row on each line, as pandas does with orient="records".'
     names: list[str] = []
 
@@ -116,10 +136,14 @@ def _json(path: Path, text: str, layout: TableFormat) -> Grid:
                 raise InputError(f"{path}, row {number}, is not a JSON object. {remedy}")
 
     # In JSON Lines the first line is a whole object, or a list with another below it.
-    if re.match(r"\s*(\{.*\}[ \t]*$|\[.*\]\s*^\[)", text, re.MULTILINE):
+    is_one_line = contents.has_texts and "\n" not in text.strip()
+    if not is_one_line and re.match(r"\s*(\{.*\}[ \t]*$|\[.*\]\s*^\[)", text, re.MULTILINE):
         lines = enumerate(io.StringIO(text), 1)
         return Grid(rows(parsed(line, f"{path}, row {number},") for number, line in lines), names)
-    if not isinstance(document := parsed(text, str(path)), list):
+    if isinstance(document := parsed(text, str(path)), dict) and contents.has_texts:
+        is_one_row = contents.records is None and is_one_line and not any(_lists_of_rows(document))
+        document = [document] if is_one_row else _records(path, document, contents.records)
+    if not isinstance(document, list):
         raise InputError(f"{path} holds no list of rows. {remedy}")
     return Grid(rows(document), names)
 
@@ -135,6 +159,10 @@ def _parquet(path: Path, layout: TableFormat, limit: int) -> Grid:
         table = file.read()
     except (OSError, pyarrow.ArrowException) as error:
         raise InputError(f"Cannot read {path} as Parquet: {error}") from error
+    return arrow_grid(table, layout)
+
+
+def arrow_grid(table: Any, layout: TableFormat) -> Grid:
     batches = ([column.to_pylist() for column in batch.columns] for batch in table.to_batches(256))
     return Grid((_strings(row, layout) for batch in batches for row in zip(*batch, strict=True)), table.column_names)
 
@@ -179,5 +207,9 @@ def read_grid(path: Path, layout: TableFormat, contents: Contents) -> Grid:
     option = "`encoding` in the task" if contents.has_texts else "--encoding"
     text = files.read_text(path, contents.max_bytes, layout.encoding, option)
     if suffix in (".json", ".jsonl", ".ndjson"):
-        return _json(path, text, layout)
+        return _json(path, text, layout, contents)
+    if contents.by_line:
+        lines = text.split("\n")
+        header, lines = (lines[0], ["", *lines[1:]]) if layout.header else ("text", lines)
+        return Grid(([line] for line in lines), [header])
     return _delimited(path, text, layout, contents)

@@ -41,6 +41,10 @@ class Contents:
     # Among texts, spaces and # mean nothing, and options are keys of a task file instead of flags.
     has_texts: bool = False
     quotes: bool | None = None
+    # In JSON, the dotted path to the list of rows.
+    records: str | None = None
+    # Whether each line of a text file is one cell, whatever it holds.
+    by_line: bool = False
     max_bytes: int
     max_parquet_bytes: int
     max_rows: int = sys.maxsize

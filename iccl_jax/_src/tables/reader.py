@@ -63,12 +63,17 @@ def _extent(row: Sequence[str]) -> int:
     return next((size for size in range(len(row), 0, -1) if row[size - 1]), 0)
 
 
+def _unless_blank(cell: str) -> str:
+    """A text keeps its indentation."""
+    return "" if cell.isspace() else cell
+
+
 def _filled_rows(path: Path, grid: Grid, contents: Contents) -> tuple[list[int], list[Row]]:
-    numbers, rows = [], []
+    numbers, rows, strip = [], [], _unless_blank if contents.has_texts else str.strip
     for number, row in enumerate(grid.rows, 1):
         if len(row) > contents.max_columns + _SURROUNDINGS:
             raise InputError(f"{path} has {len(row):,} columns, but the limit is {contents.max_columns:,}. Keep fewer.")
-        if any(stripped := tuple(map(str.strip, row))):
+        if any(stripped := tuple(map(strip, row))):
             numbers.append(number)
             rows.append(stripped)
             if len(rows) > contents.max_rows + _SURROUNDINGS:
@@ -82,7 +87,7 @@ def _span(numbers: list[int], rows: list[Row], delimiter: str, contents: Content
     """Returns where the table starts, below any titles, and where it stops, above any notes."""
     top = rows[:_SURROUNDINGS]
     extents = [_extent(row) for row in top if any(map(contents.is_value, row))]
-    width = max(statistics.multimode(extents), default=len(top[0]))
+    width = max(statistics.multimode(extents or map(_extent, top)))
 
     def follows_gap(index: int) -> bool:
         return index < len(rows) and numbers[index] > numbers[index - 1] + 1
@@ -115,7 +120,7 @@ def _with_row_names(header: Row, rows: list[Row], contents: Contents) -> Row:
     if not rows or _extent(rows[0]) <= _extent(header):
         return header
     if contents.has_texts:
-        names, has_row_names = header, all(row[0].isdigit() for row in rows)
+        names, has_row_names = header, all(row[0].strip().isdigit() for row in rows)
     else:
         names = header[: _extent(header)]
         has_row_names = not (cells.is_task_header(header[0]) or any(cells.has_fraction(row[0]) for row in rows))
@@ -123,7 +128,11 @@ def _with_row_names(header: Row, rows: list[Row], contents: Contents) -> Row:
 
 
 def read_table(path: Path, layout: TableFormat, contents: Contents) -> Table:
-    grid = read_grid(path, layout, contents)
+    return table_of(path, read_grid(path, layout, contents), layout, contents)
+
+
+def table_of(path: Path, grid: Grid, layout: TableFormat, contents: Contents) -> Table:
+    """`path` only names the rows' origin in messages."""
     numbers, rows = _filled_rows(path, grid, contents)
     header, left_out = tuple(grid.header or ()), {"comment": list(grid.comments)}
     if not header:

@@ -2,8 +2,8 @@
 
 import dataclasses
 import datetime
+import functools
 import json
-import re
 import typing
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,10 +14,11 @@ import jinja2
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.extras import optional_module
 from iccl_jax._src.llm.data.template import Message, plain_text
+from iccl_jax._src.llm.replies import Stops
 
 # Some chat templates print the date, which must not change a run's prompts from one day to the next.
 _TODAY = datetime.date(2026, 1, 1)
-_LINE_AFTER_TEXT = re.compile(r"\s*\S[^\n]*(?=\n)")
+_ANSWER = "\u2063answer\u2063"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Request:
     prompts: Sequence[str]
     candidates: Sequence[str]
     generate: bool
+    stops: Stops = dataclasses.field(default_factory=Stops)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,17 +38,20 @@ class Answer:
     scores: dict[str, float] | None = None
     output: str | None = None
     cut_off: bool = False
+    prompt_tokens: int | None = None
 
 
 class Backend(typing.Protocol):
+    @property
+    def served_model(self) -> str | None:
+        """What a server calls its model, once it has answered. None for a local one."""
+
+    @property
+    def caveats(self) -> Sequence[str]:
+        """What readers of the results should know about how the model was run."""
+
     def answer(self, request: Request) -> Iterator[tuple[str, Answer]]:
         """Yields each prompt with its answer, in any order. A failure raises, and is never an answer."""
-
-
-def first_line(text: str) -> str | None:
-    """Returns the text up to the first line break after some of it, or None if there is no such break."""
-    found = _LINE_AFTER_TEXT.match(text)
-    return found[0] if found else None
 
 
 def pretrained(kind: str, name: str, **options: Any) -> Any:
@@ -73,7 +78,7 @@ class Encoder:
     def unit(self) -> str:
         return "characters" if self.tokenizer is None else "tokens"
 
-    @property
+    @functools.cached_property
     def control_tokens(self) -> tuple[str, ...]:
         if self.tokenizer is None:
             return ()
@@ -87,15 +92,32 @@ class Encoder:
         chat = [message._asdict() for message in messages]
         return json.dumps(chat, ensure_ascii=False) if self.is_remote else self._templated(chat)
 
-    def _templated(self, chat: Any) -> str:
+    def _templated(self, chat: Any, *, is_open: bool = True) -> str:
         if not self.tokenizer.chat_template:
             raise InputError("This model has no chat template. Drop --chat_template and chat_turns.")
         try:
             return self.tokenizer.apply_chat_template(
-                chat, tokenize=False, add_generation_prompt=True, strftime_now=_TODAY.strftime
+                chat, tokenize=False, add_generation_prompt=is_open, enable_thinking=False, strftime_now=_TODAY.strftime
             )
         except jinja2.TemplateError as error:
             raise InputError(f"The model's chat template refuses the prompt: {error}. Change [prompt].") from error
+
+    def around_answer(self) -> tuple[str, str]:
+        """Returns what a local chat template puts between a prompt and its answer, and after that answer."""
+        if not self.is_chat or self.is_remote:
+            return "", ""
+        question = [{"role": "user", "content": "question"}]
+        prompt = self._templated(question)
+        whole = self._templated([*question, {"role": "assistant", "content": _ANSWER}], is_open=False)
+        before, _, after = whole.partition(_ANSWER)
+        return before[len(prompt) :] if before.startswith(prompt) else "", after
+
+    def first_token(self, text: str) -> str:
+        """Returns the start of `text` that makes one token after a prompt, or all of it where that is not known."""
+        if self.tokenizer is None or not self.tokenizer.is_fast:
+            return text
+        spans = self.tokenizer(f":{text}", add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
+        return next((text[: end - 1] for _, end in spans if text[: max(end - 1, 0)].strip()), text)
 
     def tokens(self, texts: Sequence[str]) -> list[list[int]]:
         # A chat template writes its own special tokens.

@@ -13,6 +13,9 @@ import transformers
 
 _TRUNK = -1
 _TRUNK_CHUNK = 1024
+_COMPARED_TOKENS = 10
+# How a model that cannot take a tree's mask or cache may fail.
+TREE_ERRORS = (TypeError, ValueError, RuntimeError, AttributeError, IndexError, AssertionError)
 
 
 class Token(NamedTuple):
@@ -76,6 +79,7 @@ class SeparatePasses:
 
     def __init__(self, model: Any) -> None:
         self._model = model
+        self._can_skip_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
         self.restart([])
 
     def restart(self, trunk: Sequence[int]) -> None:
@@ -87,23 +91,41 @@ class SeparatePasses:
         rows: dict[Token, torch.Tensor] = {}
         for limb, twig in {(token.limb, token.twig) for token in read}:
             path = [t.id for t in self._tokens if t.limb == _TRUNK or (t.limb == limb and t.twig in (0, twig))]
-            logits = self._model(input_ids=torch.tensor([path], device=self._model.device)).logits[0]
-            rows |= {
-                t: logits[t.position].float().log_softmax(-1).cpu() for t in read if (t.limb, t.twig) == (limb, twig)
-            }
+            own = [token for token in read if (token.limb, token.twig) == (limb, twig)]
+            # The logits of a long prompt would take more memory than the model.
+            options = {"logits_to_keep": len(path) - own[0].position} if self._can_skip_logits else {}
+            logits = self._model(input_ids=torch.tensor([path], device=self._model.device), **options).logits[0]
+            rows |= {token: logits[token.position - len(path)].float().log_softmax(-1).cpu() for token in own}
         return torch.stack([rows[token] for token in read])
 
 
 def takes_trees(model: Any) -> bool:
-    """Tests on a small tree whether the model honours the mask and the positions, as recurrent layers do not."""
-    tokens = [Token(11 + 7 * limb + step, 3 + step, limb, 0, step == 5) for limb in range(4) for step in range(6)]
-    tree, plain = TokenTree(model), SeparatePasses(model)
-    try:
+    """Whether the model takes positions and honours the mask, as recurrent layers do not.
+
+    A limb must not change when another's tokens do. That holds to the last digits in any precision.
+    """
+
+    def last_limb(other: int) -> torch.Tensor:
+        tree = TokenTree(model)
         tree.restart([5, 6, 7])
-        together = tree.grow(tokens)
-    except (TypeError, ValueError, RuntimeError, AttributeError, IndexError):
+        return tree.grow(
+            [Token(first + n, 3 + n, limb, 0, limb == 1) for limb, first in enumerate((other, 11)) for n in range(4)]
+        )
+
+    try:
+        has_positions = "position_ids" in inspect.signature(model.forward).parameters
+        return has_positions and torch.allclose(last_limb(21), last_limb(31), rtol=0, atol=1e-5)
+    except TREE_ERRORS:
         return False
-    plain.restart([5, 6, 7])
-    expected = plain.grow(tokens)
-    tolerance = 1e-3 if model.dtype == torch.float32 else 0.25
-    return together.shape == expected.shape and bool((together - expected).abs().mean() < tolerance)
+
+
+def agrees_with_plain_pass(model: Any, trunk: Sequence[int], tokens: Sequence[Token], found: torch.Tensor) -> bool:
+    """Compares a tree's last path, which has the most foreign tokens before it, on its likeliest next tokens."""
+    last = tokens[-1]
+    path = [token for token in tokens if token.limb == last.limb and token.twig in (0, last.twig)]
+    plain = SeparatePasses(model)
+    plain.restart(trunk)
+    expected, likeliest = plain.grow([token._replace(twig=0) for token in path]).topk(_COMPARED_TOKENS)
+    rows = [row for row, token in enumerate(token for token in tokens if token.is_read) if token in path]
+    tolerance = 1e-3 if model.dtype == torch.float32 else 0.5
+    return bool((found[rows].gather(1, likeliest) - expected).abs().max() <= tolerance)

@@ -1,67 +1,49 @@
 """The TOML file that describes text tasks and their prompt."""
 
+import collections
 import dataclasses
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.llm.data.examples import MAX_BYTES, Example, Source, label_key, read_examples
-from iccl_jax._src.llm.data.template import Template
+from iccl_jax._src.llm.data.examples import Example, Rows, read_examples
+from iccl_jax._src.llm.data.haystack_folder import read_haystack
+from iccl_jax._src.llm.data.sources import MAX_BYTES, NO_DELIMITER, Source, label_key
+from iccl_jax._src.llm.data.tasks import METRICS, TaskFile, TextTask
+from iccl_jax._src.llm.data.template import Form, Template, filled
 from iccl_jax._src.tables import files
 from iccl_jax._src.tables.options import DELIMITERS
 
 _PRESETS = Path(__file__).parents[3] / "text_tasks"
+_MAX_LABELS = 1000
 _COLUMN = (str, int)
 _SOURCE_KEYS = {
     "text": (*_COLUMN, list),
     "label": _COLUMN,
     "labels": (dict, list),
+    "skip_labels": (list,),
     "header": (bool,),
     "quotes": (bool,),
-    "encoding": (str,),
-    "delimiter": (str,),
+    **dict.fromkeys(("labels_file", "records", "encoding", "delimiter"), (str,)),
 }
-_SPLIT_KEYS = _SOURCE_KEYS | {"path": (str,), "dataset": (str,), "subset": (str,), "split": (str,)}
+_SPLIT_KEYS = _SOURCE_KEYS | dict.fromkeys(("path", "dataset", "subset", "split"), (str,))
 _TASK_KEYS = _SOURCE_KEYS | {
     "name": (str,),
     "train": (str, dict),
     "test": (str, dict),
     "keywords": (dict,),
-    "instruction": (str,),
     "examples": (int,),
+    "queries": (int,),
+    "verbatim": (bool,),
+    **dict.fromkeys(("instruction", "example", "user", "assistant", "metric", "pattern"), (str,)),
 }
 _PROMPT_KEYS = {field.name: (type(field.default),) for field in dataclasses.fields(Template)}
 _TYPE_NAMES = {str: "a string", int: "a whole number", list: "a list", dict: "a table", bool: "true or false"}
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class TextTask:
-    """A classification task.
-
-    Attributes:
-        words: Each label, with the words that count as it in generated text.
-        test: None if queries are held out of `train`.
-        examples: The task's own number of demonstrations, in place of M.
-    """
-
-    name: str
-    words: Mapping[str, tuple[str, ...]]
-    train: tuple[Example, ...]
-    test: tuple[Example, ...] | None
-    instruction: str
-    examples: int | None
-
-
-@dataclasses.dataclass(frozen=True)
-class TaskFile:
-    tasks: tuple[TextTask, ...]
-    template: Template
-    note: str
 
 
 def _checked(where: str, table: Any, types: Mapping[str, tuple[type, ...]], *required: str) -> dict[str, Any]:
@@ -97,24 +79,45 @@ def _source(where: str, folder: Path, task: dict[str, Any], role: str) -> Source
     if isinstance(entry, str):
         is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w-]+", entry) and not (folder / entry.partition("/")[0]).exists()
         entry = {"dataset" if is_hub_id else "path": entry}
-    entry = _checked(
-        where, {k: task[k] for k in _SOURCE_KEYS if k in task} | entry, _SPLIT_KEYS, "text", "label", "labels"
-    )
+    entry = {"split": role} | _checked(where, {k: task[k] for k in _SOURCE_KEYS if k in task} | entry, _SPLIT_KEYS)
     if ("path" in entry) == ("dataset" in entry):
         raise InputError(f"{where} needs either a path or a dataset.")
-    text = tuple(entry["text"]) if isinstance(entry["text"], list) else (entry["text"],)
-    if not text or any(type(column) not in _COLUMN for column in text):
-        raise InputError(f"{where}: text must list columns by name or 0-based number, but is {entry['text']!r}.")
+    if re.search(r"\.(txt|lst|csv|tsv)$", str(entry.get("label"))) and (folder / entry["label"]).is_file():
+        entry["labels_file"] = entry.pop("label")
+    for key in entry.keys() & {"path", "labels_file"}:
+        entry[key] = folder / Path(entry[key].replace("\\", "/")).expanduser()
+    text = entry.get("text", "text")
+    entry["text"] = tuple(text) if isinstance(text, list) else (text,)
+    if not entry["text"] or any(type(column) not in _COLUMN for column in entry["text"]):
+        raise InputError(f"{where}: text must list columns by name or 0-based number, but is {text!r}.")
     if "delimiter" in entry:
-        checks.one_of(f"{where}: delimiter", entry["delimiter"], DELIMITERS)
-    return Source(
-        path=folder / Path(entry["path"].replace("\\", "/")).expanduser() if "path" in entry else None,
-        split=entry.get("split", role),
-        text=text,
-        label=entry["label"],
-        labels=_labels(where, entry["labels"]),
-        **{key: entry.get(key) for key in ("dataset", "subset", "header", "quotes", "encoding", "delimiter")},
-    )
+        checks.one_of(f"{where}: delimiter", entry["delimiter"], [*DELIMITERS, NO_DELIMITER])
+    entry["labels"] = _labels(where, entry.get("labels", {}))
+    entry["skip_labels"] = frozenset(map(label_key, entry.get("skip_labels", ())))
+    return Source(**entry)
+
+
+def _in_own_places(example: str, columns: Sequence[str | int]) -> str:
+    """Gives each of several named columns its own line. A title and its body, or numbered columns, stay one text."""
+    names = [column for column in columns if isinstance(column, str)]
+    if len(columns) < 2 or len(names) < len(columns) or re.search("title|headline|subject", names[0], re.IGNORECASE):
+        return example
+    captions = [
+        f"{name.upper()}." if re.fullmatch("[A-H]", name) else f"{name.replace('_', ' ').capitalize()}:"
+        for name in names
+    ]
+    lines = "\n".join(f"{caption} {{{name}}}" for caption, name in zip(captions, names, strict=True))
+    return example.replace("Text: {text}" if example == Template.example else "{text}", lines)
+
+
+def _form(where: str, task: dict[str, Any], template: Template, sources: Sequence[Source]) -> Form:
+    turns = (task["user"], task.get("assistant", "{label}")) if "user" in task else None
+    if "assistant" in task and turns is None:
+        raise InputError(f"{where} has assistant, and so needs user too.")
+    example = task.get("example", "\n".join(turns) if turns else template.example)
+    if len({source.text for source in sources}) == 1 and "example" not in task and not turns:
+        example = _in_own_places(example, sources[0].text)
+    return Form.checked(where, example, turns, task.get("verbatim", False))
 
 
 def _words(where: str, labels: Mapping[str, str], keywords: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
@@ -136,28 +139,70 @@ def _words(where: str, labels: Mapping[str, str], keywords: Mapping[str, Any]) -
     return words
 
 
-def _task(where: str, folder: Path, table: Any) -> TextTask:
+def _pattern(where: str, pattern: str | None) -> re.Pattern[str] | None:
+    try:
+        return None if pattern is None else re.compile(pattern)
+    except re.error as error:
+        raise InputError(f"{where}: pattern is no regular expression: {error}. Put it in single quotes.") from error
+
+
+def _looks_free(examples: Sequence[Example]) -> bool:
+    """Whether most rows have an answer of their own, or some have several. Such answers are no classes."""
+    counts = collections.Counter(row.label for row in examples)
+    return len(counts) > max(5, 0.8 * len(examples)) or any(row.other_answers for row in examples)
+
+
+def _whole_number(where: str, task: dict[str, Any], key: str, least: int) -> int | None:
+    return checks.whole_number(f"{where}: {key}", task[key], least) if key in task else None
+
+
+def _task(where: str, folder: Path, table: Any, template: Template) -> TextTask:
     task = _checked(where, table, _TASK_KEYS, "name", "train")
-    train = _source(where, folder, task, "train")
-    test = _source(where, folder, task, "test") if "test" in task else None
-    if test and (unknown := sorted(set(test.labels.values()) - set(train.labels.values()))):
-        raise InputError(f"{where}: test has the label {unknown[0]!r}, which train's labels lack.")
+    sources = [_source(where, folder, task, role) for role in ("train", "test") if role in task]
+    form, metric = _form(where, task, template, sources), task.get("metric")
+    is_free = metric is not None and checks.one_of(f"{where}: metric", metric, METRICS) != "label"
+    train, *tests = (read_examples(one, form.inputs, verbatim=form.verbatim, is_free=is_free) for one in sources)
+    metric = metric or ("exact" if _looks_free(train.examples) else "label")
+    labels = sources[0].labels
+    if metric == "label" and not labels:
+        labels = {label_key(word): word for word in sorted({row.label for row in train.examples})}
+        if len(labels) > _MAX_LABELS:
+            raise InputError(f'{where} has over {_MAX_LABELS:,} labels. For free text, set metric = "exact" or "f1".')
+    words = _words(where, labels, task.get("keywords", {})) if labels else {}
+    test = _with_labels_of_train(where, tests[0], words) if tests else None
     return TextTask(
         name=" ".join(task["name"].split()),
-        words=_words(where, train.labels, task.get("keywords", {})),
-        train=read_examples(train),
-        test=read_examples(test) if test else None,
-        instruction=task.get("instruction", "").strip(),
-        examples=checks.whole_number(f"{where}: examples", task["examples"], 0) if "examples" in task else None,
+        form=dataclasses.replace(form, labels=", ".join(words)),
+        train=train,
+        test=test,
+        words=words,
+        metric=metric,
+        pattern=_pattern(where, task.get("pattern")),
+        instruction=filled(task.get("instruction", "").strip(), {"labels": ", ".join(words)}),
+        examples=_whole_number(where, task, "examples", 0),
+        queries=_whole_number(where, task, "queries", 1),
+    )
+
+
+def _with_labels_of_train(where: str, test: Rows, words: Collection[str]) -> Rows:
+    if not words:
+        return test
+    spelling = {label_key(word): word for word in words}
+    if unknown := sorted({row.label for row in test.examples if label_key(row.label) not in spelling}):
+        raise InputError(f"{where}: test has the label {unknown[0]!r}, which train lacks. skip_labels leaves it out.")
+    return dataclasses.replace(
+        test, examples=tuple(r._replace(label=spelling[label_key(r.label)]) for r in test.examples)
     )
 
 
 def read_task_file(name_or_path: str | os.PathLike) -> TaskFile:
-    """Reads a task file and all its data. `iccl:paper` and `iccl:demo` are built in."""
+    """Reads a task file and all its data, or a folder of Task Haystack. Names that start with `iccl:` are built in."""
     path = Path(name_or_path).expanduser()
     if os.fspath(name_or_path).startswith("iccl:"):
         presets = {f"iccl:{preset.stem}": preset for preset in sorted(_PRESETS.glob("*.toml"))}
         path = presets[checks.one_of("A built-in task file", os.fspath(name_or_path), presets)]
+    if path.is_dir():
+        return read_haystack(path)
     try:
         content = tomllib.loads(files.read_text(path, MAX_BYTES, None, "plain letters"))
     except tomllib.TOMLDecodeError as error:
@@ -166,7 +211,10 @@ def read_task_file(name_or_path: str | os.PathLike) -> TaskFile:
         raise InputError(f"{path} must begin each task with [[task]], in double brackets.")
     _checked(str(path), content, {"task": (list,), "prompt": (dict,), "note": (str,)})
     template = Template(**_checked(f"{path}, [prompt]", content.get("prompt", {}), _PROMPT_KEYS))
-    tasks = tuple(_task(f"{path}, task {n}", path.parent, table) for n, table in enumerate(content["task"], 1))
+    tasks = tuple(_task(f"{path}, task {n}", path.parent, one, template) for n, one in enumerate(content["task"], 1))
     if len({task.name for task in tasks} - {""}) < len(tasks):
         raise InputError(f"Each task of {path} needs a name of its own.")
+    labels = {"labels": ", ".join(dict.fromkeys(word for task in tasks for word in task.words))}
+    system, preamble = (filled(text, labels) for text in (template.system, template.preamble))
+    template = dataclasses.replace(template, system=system, preamble=preamble)
     return TaskFile(tasks, template, content.get("note", ""))

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Self
 
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.llm.data.examples import Example
 
-_FIELD = re.compile(r"\{(\w+)\}")
+_FIELD = re.compile(r"\{(\w[^{}\n\"':]*)\}")
 # What the control tokens of common chat models look like, for servers whose tokenizer is not at hand.
 _CONTROL_TOKENS = r"<[|\uff5c][^<>\s]{1,40}>|</?s>|<(?:bos|eos|start_of_turn|end_of_turn)>|\[/?INST\]"
 
@@ -19,18 +19,79 @@ class Message(NamedTuple):
     content: str
 
 
+def filled(pattern: str, values: Mapping[str, object]) -> str:
+    # One pass, so that braces in a user's text are never read as fields.
+    return _FIELD.sub(lambda field: str(values.get(field[1], field[0])), pattern)
+
+
+def _inputs(pattern: str) -> list[str]:
+    return [name for name in dict.fromkeys(_FIELD.findall(pattern)) if name not in ("label", "labels")]
+
+
+def _turns(example: str) -> tuple[str, str]:
+    """Where something follows the label, as in JSON, the assistant writes all that follows the last input's line."""
+    question, _, rest = example.partition("{label}")
+    if not rest.strip():
+        return question.rstrip(" "), "{label}"
+    last_input = max(field.end() for field in _FIELD.finditer(question) if field[1] != "labels")
+    line_end = question.find("\n", last_input)
+    if line_end < 0:
+        return question.rstrip(" "), "{label}" + rest
+    return question[:line_end], example[line_end:].strip()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Form:
+    """How one task's rows are written: as `example` within a text, or in a chat as `user` and `assistant`."""
+
+    example: str
+    user: str
+    assistant: str
+    has_own_turns: bool = False
+    verbatim: bool = False
+    # What `{labels}` stands for.
+    labels: str = ""
+
+    @classmethod
+    def checked(cls, where: str, example: str, turns: tuple[str, str] | None = None, verbatim: bool = False) -> Self:
+        question, _, rest = example.partition("{label}")
+        if example.count("{label}") != 1 or not _inputs(question) or {*_inputs(rest)} & {"text", *_inputs(question)}:
+            raise InputError(
+                f"{where}: example must hold {{text}} or other columns, then {{label}}, but is {example!r}."
+            )
+        user, assistant = turns or _turns(example)
+        if "{label}" in user or assistant.count("{label}") != 1 or not _inputs(user):
+            raise InputError(f"{where}: user must hold the columns, and only assistant may hold {{label}}.")
+        return cls(example=example, user=user, assistant=assistant, has_own_turns=bool(turns), verbatim=verbatim)
+
+    @property
+    def inputs(self) -> list[str]:
+        return _inputs(self.example + self.user)
+
+    @property
+    def question(self) -> str:
+        # A space before the label belongs to the label's first token.
+        return self.example.partition("{label}")[0].rstrip(" ")
+
+    def answer(self, *, is_chat: bool) -> str:
+        """Returns the pattern of what a model should write after a query."""
+        return self.assistant if is_chat else self.example[len(self.question) :]
+
+    def write(self, pattern: str, row: Example) -> str:
+        # Several lines, such as a list of options, start below their caption.
+        for name in () if self.verbatim else (name for name, value in row.fields if "\n" in value):
+            pattern = pattern.replace(f": {{{name}}}", f":\n{{{name}}}")
+        return filled(pattern, dict(row.fields) | {"label": row.label, "labels": self.labels})
+
+
 class Block(NamedTuple):
     """One task's demonstrations. `number` is what its heading calls the task; None leaves the heading out."""
 
     number: int | None
     name: str
     instruction: str
+    form: Form
     examples: Sequence[Example]
-
-
-def _filled(pattern: str, **values: object) -> str:
-    # One pass, so that braces in a user's text are never read as fields.
-    return _FIELD.sub(lambda field: str(values.get(field[1], field[0])), pattern)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,55 +104,56 @@ class Template:
     example: str = "Text: {text}\nLabel: {label}"
     separator: str = "\n\n"
     chat_turns: bool = False
+    between_tasks: str = ""
 
     def __post_init__(self) -> None:
-        if _FIELD.findall(self.example) != ["text", "label"]:
-            raise InputError(f"[prompt] example must hold {{text}} and then {{label}}, but is {self.example!r}.")
-        if unknown := set(_FIELD.findall(self.heading)) - {"number", "name"}:
-            raise InputError(f"[prompt] heading may hold {{number}} and {{name}}, but holds {{{unknown.pop()}}}.")
+        if unknown := set(filter(str.isidentifier, _FIELD.findall(self.heading))) - {"number", "name", "labels"}:
+            raise InputError(
+                f"[prompt] heading may hold {{number}}, {{name}} and {{labels}}, but not {{{unknown.pop()}}}."
+            )
 
-    @property
-    def _question(self) -> str:
-        # A space before the label belongs to the label's first token.
-        return self.example.partition("{label}")[0].rstrip(" ")
+    def as_text(self, row: Example, form: Form, control_tokens: tuple[str, ...]) -> Example:
+        """Breaks up whatever in a row would read as a control token or, unless verbatim, as a part of the prompt."""
+        markers = _markers("" if form.verbatim else form.example + self.separator, control_tokens)
+        fields = tuple((name, markers.sub(_broken_up, value)) for name, value in row.fields)
+        return row._replace(fields=fields, label=_markers("", control_tokens).sub(_broken_up, row.label))
 
-    @property
-    def gap(self) -> str:
-        """What stands between the end of a plain prompt and its label."""
-        return self.example.partition("{label}")[0][len(self._question) :]
-
-    def as_text(self, text: str, control_tokens: tuple[str, ...] = ()) -> str:
-        """Breaks up whatever in a one-line text would read as a part of the prompt or as a control token."""
-        return _markers(self.example + self.separator, control_tokens).sub(_broken_up, text)
+    def beginnings(self, forms: Sequence[Form]) -> tuple[str, ...]:
+        """Returns the marks that show that a model has gone on to write another example."""
+        starts = (_FIELD.split(pattern)[0].strip() for pattern in (self.heading, *(form.example for form in forms)))
+        return tuple(dict.fromkeys(f"\n{start}" for start in starts if re.search(r"[^\w\s]", start) and start[1:]))
 
     def _opening(self, block: Block) -> str:
         if block.number is None:
             return ""
-        lines = (_filled(self.heading, number=block.number, name=block.name), block.instruction)
-        return "".join(f"{line}\n" for line in lines if line)
+        values = {"number": block.number, "name": block.name, "labels": block.form.labels}
+        return "".join(f"{line}\n" for line in (filled(self.heading, values), block.instruction) if line)
 
-    def messages(self, blocks: Sequence[Block], asked: Block, text: str) -> tuple[Message, ...]:
+    def messages(self, blocks: Sequence[Block], asked: Block, query: Example, *, is_chat: bool) -> tuple[Message, ...]:
         """Returns the blocks, then `asked` with the query as its last example. Empty blocks are left out."""
         messages = [Message("system", self.system)] if self.system else []
         pending = self.preamble + self.separator if self.preamble else ""
-        for block in (*(block for block in blocks if block.examples), asked):
-            pending += self._opening(block)
-            for example in block.examples:
-                if self.chat_turns:
-                    question = pending + _filled(self._question, text=example.text)
-                    messages += [Message("user", question), Message("assistant", example.label)]
+        for index, block in enumerate((*(block for block in blocks if block.examples), asked)):
+            form, opening = block.form, self._opening(block)
+            pending += (self.between_tasks if index and opening and pending else "") + opening
+            for row in block.examples:
+                if self.chat_turns or (is_chat and form.has_own_turns):
+                    question, answer = pending + form.write(form.user, row), form.write(form.assistant, row)
+                    messages += [Message("user", question), Message("assistant", answer)]
                     pending = ""
                 else:
-                    pending += _filled(self.example, **example._asdict()) + self.separator
-        return (*messages, Message("user", pending + _filled(self._question, text=text)))
+                    pending += form.write(form.example, row) + self.separator
+        return (*messages, Message("user", pending + form.write(form.user if is_chat else form.question, query)))
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=256)
 def _markers(pattern: str, control_tokens: tuple[str, ...]) -> re.Pattern[str]:
     """Matches the signs that structure a prompt. Plain words are left alone: on one line they forge nothing."""
     literals = [line.strip() for piece in _FIELD.split(pattern)[::2] for line in piece.splitlines()]
     is_one_line = "\n" not in pattern
     signs = {word for word in literals if re.search(r"[^\w\s]", word) and (len(word) > 1 or is_one_line)}
+    # An option's letter is no marker: "vitamin A." is plain text.
+    signs = {sign for sign in signs if not re.fullmatch(r"\(?\w[.)]", sign)}
     longest_first = sorted({*signs, *filter(str.strip, control_tokens)}, key=len, reverse=True)
     # Inside a word, as in "context:", a marker is only text.
     escaped = [rf"{re.escape(word)}|(?<![a-zA-Z])(?i:{re.escape(word)})" for word in longest_first]

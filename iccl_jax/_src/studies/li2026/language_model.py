@@ -8,14 +8,13 @@ import numpy as np
 import xarray as xr
 
 from iccl_jax._src.base.statistics import grouped_interval
-from iccl_jax._src.harness.study import Context, Study, made_with
-from iccl_jax._src.llm import accuracy, page
-from iccl_jax._src.llm.run import evaluate_llm
+from iccl_jax._src.harness.language_models import run_language_model
+from iccl_jax._src.harness.study import Context, Study
+from iccl_jax._src.llm import accuracy, figure, outcomes, page, tables
 from iccl_jax._src.llm.settings import LLMSettings
 from iccl_jax._src.report.claims import Claim, Statement
 from iccl_jax._src.report.exhibit import noted
 from iccl_jax._src.report.page import Table
-from iccl_jax._src.storage import files
 
 _CONTROLLED = 5
 # Table 2 of Li, Ding and Hu (2026): SST-2 alone and final, AG News alone and in sequence.
@@ -41,7 +40,7 @@ _DEMONSTRATIONS = Statement(
 
 _FULL = LLMSettings(
     examples=tuple(_PRINTED),
-    queries=201,
+    queries=200,
     scoring=("likelihood", "generation"),
     stop_at_line_break=True,
     controls=("all",),
@@ -51,20 +50,16 @@ _TINY = dataclasses.replace(_FULL, examples=(1, _CONTROLLED), queries=2, draws=2
 
 
 def _run(context: Context, design: LLMSettings = _FULL) -> xr.Dataset:
-    chosen, folder = context.settings, context.folder / "runs" / "language_model"
-    settings = dataclasses.replace(design, model=chosen.language_model, tasks=chosen.text_tasks, seed=chosen.seed)
-    outcomes = evaluate_llm(folder, settings).outcomes
-    stored = files.read_manifest(folder, "llm")["settings"]
-    fingerprints = {settings.model: stored["model_fingerprint"], settings.tasks: stored["data_fingerprint"]}
-    dataset = made_with(outcomes, settings, fingerprints)
-    return noted(
-        dataset, f"The model is {settings.model}; the paper's is Qwen2.5-1.5B-Instruct. {dataset.attrs['note']}"
+    chosen = context.settings
+    dataset = run_language_model(
+        context, "language_model", dataclasses.replace(design, model=chosen.language_model, tasks=chosen.text_tasks)
     )
+    return noted(dataset, "The paper's model is Qwen2.5-1.5B-Instruct.")
 
 
 def _verdicts(dataset: xr.Dataset) -> Iterator[Claim]:
     for scoring in dataset.scoring.values:
-        correct = accuracy.is_correct(dataset.sel(scoring=scoring))
+        correct = outcomes.completed(dataset).score.sel(scoring=scoring)
         name = f"{dataset.attrs['model'].rpartition('/')[2]}, by {scoring}"
         sentiment, news = correct.isel(task=0), correct.isel(task=1)
         transfer = news.sel(condition="in_sequence") - news.sel(condition="alone")
@@ -93,21 +88,19 @@ def _verdicts(dataset: xr.Dataset) -> Iterator[Claim]:
 
 
 def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
-    page.draw_accuracies(dataset, accuracy.summary(dataset), axes)
+    figure.draw_accuracies(dataset, accuracy.summary(dataset), axes)
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
     summary, rows = accuracy.summary(dataset), [[str(m), *(f"{v:.3f}" for v in row)] for m, row in _PRINTED.items()]
     header = ["M", "SST-2 alone", "SST-2 final", "AG News alone", "AG News in sequence"]
     printed = Table("As printed in Table 2, for Qwen2.5-1.5B-Instruct", header, rows)
-    return [*page.accuracy_tables(summary), printed, *page.control_tables(summary)]
+    return [*tables.accuracy_tables(summary), printed, *tables.control_tables(summary)]
 
 
 def _finding(dataset: xr.Dataset) -> str:
     first = dataset.isel(task=0).sel(examples=_CONTROLLED, scoring="generation")
-    alone, final, bare = (
-        float(accuracy.is_correct(first.sel(condition=c)).mean()) for c in ("alone", "final", "no_header")
-    )
+    alone, final, bare = (float(first.score.sel(condition=c).mean()) for c in ("alone", "final", "no_header"))
     return (
         f"On {dataset.attrs['model']} at M = {_CONTROLLED}, sentiment accuracy is {alone:.2f} alone and {final:.2f} "
         f"after news examples. Without the task's heading before the query it is {bare:.2f}."
@@ -117,11 +110,11 @@ def _finding(dataset: xr.Dataset) -> str:
 STUDY = Study(
     name="language_model",
     title="A language model on SST-2 and AG News (Table 2)",
-    caption="The paper's template, with 201 queries a task split over 3 draws. Generation stops at the first line "
+    caption="The paper's template, with 200 queries a task split over 10 draws. Generation stops at the first line "
     f"break. {page.INTERVALS}",
     run=_run,
     draw=_draw,
-    panels=page.panels,
+    panels=figure.panels,
     claims=lambda dataset: list(_verdicts(dataset)),
     tables=_tables,
     finding=_finding,

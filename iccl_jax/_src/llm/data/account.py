@@ -1,0 +1,45 @@
+"""What became of a task's rows, in words, so that nothing is changed or dropped in silence."""
+
+import collections
+from collections.abc import Iterator, Sequence
+
+from iccl_jax._src.llm.data.examples import Rows, are_letters
+from iccl_jax._src.llm.data.sampling import Split
+from iccl_jax._src.llm.data.template import Form, Template
+
+_MARKERS = "had a marker of the prompt or a control token broken up (verbatim = true keeps the markers)"
+
+
+def _counts(title: str, counts: collections.Counter[str]) -> str:
+    return f"{title}: {'; '.join(f'{count:,} {reason}' for reason, count in counts.items() if count) or 'none'}."
+
+
+def _of_file(rows: Rows, form: Form, template: Template, control_tokens: tuple[str, ...]) -> str:
+    changed = rows.changed.copy()
+    changed[_MARKERS] = sum(template.as_text(row, form, control_tokens) != row for row in rows.examples)
+    read = len(rows.examples) + rows.dropped.total()
+    return f"Read {read:,} rows from {rows.origin}. {_counts('Dropped', rows.dropped)} {_counts('Changed', changed)}"
+
+
+def account(split: Split, template: Template, control_tokens: tuple[str, ...]) -> str:
+    task = split.task
+    read = [_of_file(rows, task.form, template, control_tokens) for rows in (task.train, task.test) if rows]
+    answers = f"Labels: {task.form.labels:.300}." if task.words else "The answers are free text."
+    judged = "" if task.metric == "label" else f' Generated answers are judged by metric = "{task.metric}".'
+    twins = f" Left out of those: {split.twins:,} that are twins of a query." if split.twins else ""
+    sizes = f"{len(split.queries):,} queries, and {len(split.pool):,} rows for demonstrations.{twins}"
+    return f"{task.name}: {' '.join(read)} {answers}{judged} {sizes}"
+
+
+def unseen_labels(split: Split, template: Template, counts: Sequence[int]) -> Iterator[str]:
+    """Warns where a model would have to guess a label's very name. `counts` are the numbers of demonstrations."""
+    task, shown = split.task, {row.label for row in split.pool}
+    texts = (template.system, template.preamble, template.heading, task.instruction, task.form.example, task.form.user)
+    wording = " ".join(texts).casefold()
+    is_listed = "{labels}" in wording or all(label.casefold() in wording for label in task.words)
+    too_few = sorted({count for count in counts if min(count, len(shown)) < len(task.words)})
+    if too_few and task.metric == "label" and not (is_listed or are_letters(list(task.words))):
+        yield (
+            f"At M = {', '.join(map(str, too_few))} the prompt shows only some of the {len(task.words)} labels of "
+            f'{task.name}, and lists none. To list them, set instruction = "Answer with one of {{labels}}."'
+        )

@@ -1,0 +1,46 @@
+"""The figure of a language-model run: each task's accuracy against M, in the three main conditions."""
+
+import math
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from iccl_jax._src.llm.outcomes import of_task
+from iccl_jax._src.report import style
+
+_LOOKS = {
+    "alone": style.Look("alone", style.BLACK, "o"),
+    "in_sequence": style.Look("in sequence: right after its own block", style.SKY, "s"),
+    "final": style.Look("final: after all blocks", style.RED, "^"),
+}
+_MOST_PANELS, _MOST_COLUMNS = 24, 4
+
+
+def _drawn(dataset: xr.Dataset) -> list[tuple[str, str]]:
+    scorings = {task: of_task(dataset, task).scoring for task in dataset.task.values}
+    pairs = [(scoring, task) for scoring in dataset.scoring.values for task, own in scorings.items() if scoring in own]
+    return pairs[:_MOST_PANELS]
+
+
+def panels(dataset: xr.Dataset) -> tuple[int, int]:
+    columns = dataset.sizes["task"] if dataset.sizes["task"] <= 6 else _MOST_COLUMNS
+    return math.ceil(len(_drawn(dataset)) / columns), columns
+
+
+def draw_accuracies(dataset: xr.Dataset, summary: pd.DataFrame, axes: Any) -> None:
+    grid, drawn = dataset.examples.values.tolist(), _drawn(dataset)
+    for panel, (scoring, task) in zip(np.ravel(axes), drawn, strict=False):
+        own = summary[(summary.scoring == scoring) & (summary.task == task)]
+        for index, (condition, look) in enumerate(_LOOKS.items()):
+            part = own[own.condition == condition]
+            x = [grid.index(count) + 0.08 * (index - 1) for count in part.examples]
+            style.draw(panel, x, part.value, [part.value - part.low, part.high - part.value], look, joined=True)
+        if own.majority.notna().any():
+            panel.axhline(own.majority.iloc[0], color=style.GREY, linestyle=":", label="majority baseline")
+        panel.set_xticks(range(len(grid)), map(str, grid))
+        panel.set(xlabel="M, examples a task", ylabel="accuracy", title=f"{task:.40}, by {scoring}")
+        panel.set(xlim=(-0.5, len(grid) - 0.5), ylim=(0, 1.02))
+    for panel in np.ravel(axes)[len(drawn) :]:
+        panel.set_axis_off()

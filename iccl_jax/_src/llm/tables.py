@@ -1,0 +1,147 @@
+"""The tables of a language-model run."""
+
+import collections
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from iccl_jax._src.llm import accuracy
+from iccl_jax._src.llm.grading import OUTCOMES
+from iccl_jax._src.llm.outcomes import of_task
+from iccl_jax._src.llm.protocol import AFTER_BLOCK, MAIN_CONDITIONS
+from iccl_jax._src.report.page import Table
+
+_SAMPLE_ERRORS, _MOST_CLASSES = 2, 30
+
+
+def shown(row: Any) -> str:
+    if row.low == row.high == 0:
+        return "0 (same prompt)"
+    sign = "" if row.quantity == "accuracy" else "+"
+    return f"{row.value:{sign}.3f} [{row.low:{sign}.2f}, {row.high:{sign}.2f}]"
+
+
+def _number(value: float, form: str = ".2f") -> str:
+    return "n/a" if np.isnan(value) else f"{value:{form}}"
+
+
+def _is_listed_elsewhere(summary: pd.DataFrame) -> pd.Series:
+    return summary.condition.str.startswith(("ordered ", "confirmation ", AFTER_BLOCK))
+
+
+def accuracy_tables(summary: pd.DataFrame) -> list[Table]:
+    """For each scoring and task, a row for each M and main condition."""
+    header = [
+        "M",
+        "Asked",
+        "Accuracy",
+        "Change from alone",
+        "Majority baseline",
+        "Balanced accuracy",
+        "Prompt's tokens",
+    ]
+    tables = []
+    for (scoring, task), part in summary.groupby(["scoring", "task"], sort=False):
+        found, rows = {(row.examples, row.condition): row for row in part.itertuples()}, []
+        for examples, name in itertools.product(part.examples.unique(), MAIN_CONDITIONS):
+            row, change = found[examples, name], found.get((examples, f"{name} minus alone"))
+            beside = _number(row.majority), _number(row.balanced), _number(row.prompt_tokens, ",.0f")
+            rows.append([str(examples), name.replace("_", " "), shown(row), shown(change) if change else "", *beside])
+        tables.append(Table(f"{task}, by {scoring}, on {part.queries.iloc[0]:,} queries", header, rows))
+    return tables
+
+
+def matrix_table(dataset: xr.Dataset, summary: pd.DataFrame) -> Table | None:
+    """Every task after every block, by the scoring of its verdict."""
+    measured, tasks = summary[summary.condition.str.startswith(AFTER_BLOCK)], dataset.task.values
+    if measured.empty:
+        return None
+    examples, rows = measured.examples.iloc[0], []
+    for place, task in enumerate(tasks, 1):
+        part = summary[(summary.task == task) & (summary.examples == examples)]
+        found = {row.condition: row.value for row in part[part.scoring == part.scoring.iloc[0]].itertuples()}
+        found |= {f"{AFTER_BLOCK}{len(tasks)}": found["final"], f"{AFTER_BLOCK}{place}": found["in_sequence"]}
+        after = [
+            ("({:.2f})" if seen < place else "{:.2f}").format(found[f"{AFTER_BLOCK}{seen}"])
+            for seen in range(1, len(tasks) + 1)
+        ]
+        rows.append([task, f"{found['alone']:.2f}", *after])
+    return Table(f"Accuracy at M = {examples}", ["Asked task", "Alone", *(f"After {task}" for task in tasks)], rows)
+
+
+def control_tables(summary: pd.DataFrame) -> list[Table]:
+    is_main = summary.condition.str.split(" minus ").map(lambda names: set(names) <= set(MAIN_CONDITIONS))
+    controls, tables = summary[~is_main & ~_is_listed_elsewhere(summary)], []
+    for (scoring, examples), part in controls.groupby(["scoring", "examples"], sort=False):
+        groups = part.groupby(["quantity", "condition"], sort=False)
+        found = {names: {row.task: shown(row) for row in cells.itertuples()} for names, cells in groups}
+        rows = [[*names, *(own.get(task, "n/a") for task in part.task.unique())] for names, own in found.items()]
+        tables.append(Table(f"M = {examples}, by {scoring}", ["Quantity", "Condition", *part.task.unique()], rows))
+    return tables
+
+
+def class_table(dataset: xr.Dataset, task: str, examples: int) -> Table | None:
+    """The classes with the most errors at the end of the prompt, and what they are taken for."""
+    own, names = of_task(dataset, task), [*json.loads(dataset.attrs.get("labels", "[]")), "no label"]
+    cells = accuracy.cells(own, own.scoring.values[0], examples)
+    alone, final, rows = cells["alone"], cells["final"], []
+    for label in (int(label) for label in np.unique(alone["label"]) if label >= 0):
+        asked = alone["label"] == label
+        mistakes = collections.Counter(final["predicted"][asked & (final["score"] < 1)].astype(int).tolist())
+        usual = ", ".join(f"{names[code]} ({count})" for code, count in mistakes.most_common(3))
+        rows.append([names[label], asked.sum(), (alone["score"][asked] < 1).sum(), mistakes.total(), usual])
+    worst = sorted(rows, key=lambda row: -row[3])[:_MOST_CLASSES]
+    header = ["Class", "Queries", "Wrong alone", "Wrong after all tasks", "Then taken for"]
+    return Table(f"{task}, at M = {examples}", header, [list(map(str, row)) for row in worst]) if rows else None
+
+
+def diagnosis_tables(dataset: xr.Dataset, summary: pd.DataFrame) -> list[Table]:
+    columns = {
+        "likelihood": {"Right": "correct", "Wrong": "wrong_label", "Another task's would win": "other_task_wins"},
+        "generation": dict(zip(("Right", "Wrong", "Another task's", "Unparsed", "Cut off"), OUTCOMES, strict=True)),
+    }
+    tables = []
+    accuracies = summary[(summary.quantity == "accuracy") & ~_is_listed_elsewhere(summary)]
+    for (scoring, task), part in accuracies.groupby(["scoring", "task"], sort=False):
+        own = dataset.sel(task=task)
+        unknowable = ("other_task", "other_task_wins") if own.shares_labels or own.metric != "label" else ()
+        rows = [
+            [
+                str(row["examples"]),
+                row["condition"],
+                *("cannot be told" if name in unknowable else f"{row[name]:.0f}" for name in columns[scoring].values()),
+                f"{row['constant_draws']:.0f}" if row["constant_draws"] else "",
+            ]
+            for row in part.to_dict("records")
+        ]
+        tables.append(Table(f"{task}, by {scoring}", ["M", "Condition", *columns[scoring], "Constant draws"], rows))
+    return tables
+
+
+def sample_errors(records: Iterable[dict[str, Any]]) -> Table:
+    counts: dict[Any, Iterator[int]] = collections.defaultdict(itertools.count)
+    rows = [
+        [
+            r["task"],
+            f"{r['condition']}, M = {r['examples']}, {r['scoring']}",
+            r["text"][:300],
+            r["label"],
+            r.get("output", r["predicted"]),
+            r["outcome"].replace("_", " "),
+        ]
+        for r in records
+        if r["outcome"] != "correct"
+        and not r["condition"].startswith(AFTER_BLOCK)
+        and next(counts[r["task"], r["condition"], r["scoring"], r["outcome"]]) < _SAMPLE_ERRORS
+    ]
+    header = ["Task", "Condition", "Text", "Label", "Answer", "Why"]
+    return Table("The first errors of each kind", header, sorted(rows), True)
+
+
+def as_text(table: Table) -> str:
+    return f"{table.caption}\n{pd.DataFrame(table.rows, columns=table.header).to_string(index=False)}\n"

@@ -38,8 +38,13 @@ def first_answers() -> None:
 
 def large_plans() -> None:
     with released_checkout() as released, tempfile.TemporaryDirectory() as folder:
-        for tasks, dims in ((5, 200), (5, 2000), (50, 200), (50, 2000)):
-            compare(f"plan, {tasks} tasks, d = {dims}", released, *ICCL, "plan", weights_flag(folder, tasks, dims))
+        for dims in (200, 2000):
+            compare(f"plan, 5 tasks, d = {dims}", released, *ICCL, "plan", weights_flag(folder, 5, dims))
+        # Here the release takes several minutes at d = 200 already.
+        for dims in (200, 2000):
+            print(
+                f"plan, 50 tasks, d = {dims}: {whole_process(*ICCL, 'plan', weights_flag(folder, 50, dims)).seconds:.1f} s"
+            )
 
 
 def evaluate() -> None:

@@ -122,7 +122,10 @@ def test_a_whole_prompt_passes_and_a_cut_one_stops_the_run(server, tmp_path, cap
     plateau, sawtooth = lambda body: min(words(body), longest - 1), lambda body: words(body) - 30 * (words(body) > 70)
     for server.count in (plateau, newest_turns if is_chat else sawtooth):
         assert "OLLAMA_CONTEXT_LENGTH" in refusal(capsys, *flags(server, tmp_path / "cut", *more))
-        assert not lines(tmp_path / "cut")
+        for line in lines(tmp_path / "cut"):
+            sent = {"messages": json.loads(line["prompt"])} if is_chat else line
+            assert line["prompt_tokens"] == words(sent)
+        shutil.rmtree(tmp_path / "cut")
 
 
 def test_with_a_tokenizer_each_count_is_compared(server, tmp_path, capsys, tiny_language_model):

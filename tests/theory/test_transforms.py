@@ -1,6 +1,7 @@
 """The closed forms under jit, vmap, grad and hessian, and in float32."""
 
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -107,3 +108,13 @@ def test_the_float32_gradient_by_a_large_number_of_examples(x64, rng, predictor)
     weights, exact = rng.normal(size=(3, 4)), jax.jit(total)
     found = jax.jit(jax.grad(total))(np.float32(1e6), weights.astype(np.float32))
     np.testing.assert_allclose(found, (exact(1e6 + 1e3, weights) - exact(1e6 - 1e3, weights)) / 2e3, rtol=1e-3)
+
+
+def test_mapping_over_orders_factorises_once():
+    def errors(tasks, orders):
+        return jax.vmap(lambda order: [form(tasks[order], 3, train_length=8).total for form in CLOSED_FORMS])(orders)
+
+    orders = np.array(list(itertools.permutations(range(3))))
+    program = jax.jit(errors).lower(iccl.linear_tasks(np.eye(3, 4)), orders).compile().as_text()
+    (call,) = (line for line in program.splitlines() if "custom-call(" in line and re.search('potrf|cholesky"', line))
+    assert "f32[2,4,4]" in call

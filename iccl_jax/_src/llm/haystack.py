@@ -121,5 +121,6 @@ EXHIBIT = Exhibit(
     draw=_draw,
     panels=lambda dataset: (dataset.sizes["examples"], 2),
     tables=_tables,
+    finding=lambda dataset: f"{dataset.attrs['model']} on Task Haystack: {headlines(dataset)[-1]}",
     as_table=summary,
 )

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import json
+import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -95,7 +96,7 @@ def class_table(dataset: xr.Dataset, task: str, examples: int) -> Table | None:
         mistakes = collections.Counter(final["predicted"][asked & (final["score"] < 1)].astype(int).tolist())
         usual = ", ".join(f"{names[code]} ({count})" for code, count in mistakes.most_common(3))
         rows.append([names[label], asked.sum(), (alone["score"][asked] < 1).sum(), mistakes.total(), usual])
-    worst = sorted(rows, key=lambda row: -row[3])[:_MOST_CLASSES]
+    worst = sorted(rows, key=operator.itemgetter(3), reverse=True)[:_MOST_CLASSES]
     header = ["Class", "Queries", "Wrong alone", "Wrong after all tasks", "Then taken for"]
     return Table(f"{task}, at M = {examples}", header, [list(map(str, row)) for row in worst]) if rows else None
 

@@ -77,6 +77,8 @@ def _choice(table: Table, source: TaskSource) -> tuple[list[int], list[int]]:
 
 
 def _names(table: Table, indices: Sequence[int]) -> str:
+    if not table.header and len(indices) > 3 and list(indices) == list(range(indices[0], indices[-1] + 1)):
+        return f"columns {indices[0] + 1} to {indices[-1] + 1}"
     shown = ", ".join(map(table.column_name, indices[:40]))
     return shown + (f" and {len(indices) - 40:,} more" if len(indices) > 40 else "")
 

@@ -92,7 +92,9 @@ def _selected(tasks: Tasks, indices: Array) -> Tasks:
     def guarded(leaf: Array) -> Array:
         return checks.nan_unless(valid, leaf) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
 
-    return jax.tree.map(guarded, tasks.select(indices))
+    # The covariance stays unguarded, or `vmap` over orders would factorise it once for each.
+    selected = tasks.select(indices)
+    return dataclasses.replace(jax.tree.map(guarded, selected), covariance=selected.covariance)
 
 
 def require_tasks(tasks: Any, *, batched: bool = False) -> Tasks:

@@ -155,8 +155,9 @@ class Whitened:
 def preconditioned(tasks: Tasks, pretraining: Pretraining) -> tuple[Float[Array, "d d"], Float[Array, "d d"]]:
     """Returns the covariance's Cholesky factor C, and Gamma^-1 C."""
     # Cholesky and solves, because gradients through an eigendecomposition fail at repeated eigenvalues.
-    factor = jnp.linalg.cholesky(tasks.covariance)
-    return factor, jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(_gamma(pretraining)), True), factor)
+    # One call for both, as `base/linalg.py` explains.
+    factor, gamma_factor = jnp.linalg.cholesky(jnp.stack([tasks.covariance, _gamma(pretraining)]))
+    return factor, jax.scipy.linalg.cho_solve((gamma_factor, True), factor)
 
 
 def whiten(tasks: Tasks, pretraining: Pretraining) -> Whitened:

@@ -79,7 +79,7 @@ def _source(where: str, folder: Path, task: dict[str, Any], role: str) -> Source
     if isinstance(entry, str):
         is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w-]+", entry) and not (folder / entry.partition("/")[0]).exists()
         entry = {"dataset" if is_hub_id else "path": entry}
-    entry = {"split": role} | _checked(where, {k: task[k] for k in _SOURCE_KEYS if k in task} | entry, _SPLIT_KEYS)
+    entry = _checked(where, {"split": role, **{k: task[k] for k in _SOURCE_KEYS if k in task}, **entry}, _SPLIT_KEYS)
     if ("path" in entry) == ("dataset" in entry):
         raise InputError(f"{where} needs either a path or a dataset.")
     if re.search(r"\.(txt|lst|csv|tsv)$", str(entry.get("label"))) and (folder / entry["label"]).is_file():

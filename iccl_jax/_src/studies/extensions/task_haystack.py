@@ -27,7 +27,7 @@ def _run(context: Context, design: LLMSettings = _FULL) -> xr.Dataset:
 
 
 STUDY = Study(
-    **vars(haystack.EXHIBIT) | {"finding": lambda dataset: f"Task Haystack: {haystack.headlines(dataset)[-1]}"},
+    **vars(haystack.EXHIBIT),
     run=_run,
     flags=("haystack_model", "haystack_tasks", "seed"),
     is_recorded=True,

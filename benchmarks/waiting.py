@@ -42,9 +42,8 @@ def large_plans() -> None:
             compare(f"plan, 5 tasks, d = {dims}", released, *ICCL, "plan", weights_flag(folder, 5, dims))
         # Here the release takes several minutes at d = 200 already.
         for dims in (200, 2000):
-            print(
-                f"plan, 50 tasks, d = {dims}: {whole_process(*ICCL, 'plan', weights_flag(folder, 50, dims)).seconds:.1f} s"
-            )
+            seconds = whole_process(*ICCL, "plan", weights_flag(folder, 50, dims)).seconds
+            print(f"plan, 50 tasks, d = {dims}: {seconds:.1f} s")
 
 
 def evaluate() -> None:

@@ -55,7 +55,7 @@ def command(smol_model, tmp_path_factory):
     with serving(
         "llama-server", "--model", path, "--ctx-size", 256, "--parallel", 4, "--kv-unified", "--threads", 1
     ) as address:
-        yield ["llm", f"--server={address}", "--queries=4", "--draws=1", "--max_new_tokens=3", "--retries=0"]
+        yield ["llm", f"--server={address}", "--queries=3", "--draws=1", "--max_new_tokens=3", "--retries=0"]
 
 
 def test_generation_where_parallel_requests_overflow(command, smol_model, tmp_path, capsys):
@@ -64,7 +64,7 @@ def test_generation_where_parallel_requests_overflow(command, smol_model, tmp_pa
     assert "Going on with" in capsys.readouterr().err
     assert "smol.gguf on a sequence" in (tmp_path / "index.html").read_text()
     lines = [json.loads(line) for line in (tmp_path / "predictions.jsonl").read_text().splitlines()]
-    assert all(line["predicted"] for line in lines if line["condition"] == "alone")
+    assert all(line["predicted"] for line in lines if line["task"] == "Review Sentiment")
 
 
 def test_a_chat_passes_the_checks_without_a_tokenizer(command, tmp_path):

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import openai
@@ -21,7 +22,7 @@ REFUSALS = (openai.BadRequestError, openai.UnprocessableEntityError)
 
 
 class Client:
-    """`served_model` is what the server calls its model, once it has answered. `is_greedy` is false if it samples."""
+    """`served_model` is what the server calls its model, once it has answered."""
 
     def __init__(self, settings: LLMSettings, runtime: LLMRuntime, *, is_chat: bool) -> None:
         if not os.environ.get("OPENAI_API_KEY", "").isascii():
@@ -36,10 +37,14 @@ class Client:
         self._parameters: dict[str, Any] = _GREEDY | _NO_PENALTY | (_NO_THINKING if is_chat else {})
         self._model, self._listed_as = self._chosen_model(settings)
         self.served_model: str | None = None
+        self._is_ollama = False
 
-    @property
-    def is_greedy(self) -> bool:
-        return "temperature" in self._parameters
+    def caveats(self) -> Iterator[str]:
+        """Yields each way in which this server may not decode greedily."""
+        if "temperature" not in self._parameters:
+            yield "The server refuses the temperature 0, so its answers are sampled, and a second run would differ."
+        if self._is_ollama:
+            yield "No request can switch off Ollama's repetition penalty. Give the Modelfile PARAMETER repeat_penalty 1."
 
     def without_key(self, error: BaseException) -> str:
         return str(error).replace(self._openai.api_key, "[key]")[:400].rstrip(".")
@@ -76,7 +81,7 @@ class Client:
         name = self._listed_as if said in (None, "", self._model) else str(said)
         if self.served_model not in (None, name):
             raise InputError(f"The server changed its model from {self.served_model} to {name}. Restore the first.")
-        self.served_model = name
+        self.served_model, self._is_ollama = name, getattr(reply, "system_fingerprint", None) == "fp_ollama"
 
     def ask(self, prompt: str, max_tokens: int, **options: Any) -> Any:
         """Returns a reply that has at least one choice. A chat's prompt is its messages as JSON."""

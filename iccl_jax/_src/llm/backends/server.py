@@ -57,8 +57,7 @@ class ServerModel:
 
     @property
     def caveats(self) -> list[str]:
-        sampled = "The server refuses the temperature 0, so its answers are sampled, and a second run would differ."
-        return [*self._guard.caveats, *([] if self._client.is_greedy else [sampled])]
+        return [*self._guard.caveats, *self._client.caveats()]
 
     def _count(self, prompt: str) -> int | None:
         try:

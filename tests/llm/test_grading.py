@@ -51,6 +51,8 @@ def test_the_label_in_a_text(grade, output, predicted):
         (" (a).", "A"),
         ("The answer is b, surely", "B"),
         ("The answer is A because B is wrong", "A"),
+        ("The answer is A\nB is too small", "A"),
+        ("B is wrong, so the answer is A since it fits", "A"),
         ("A is right", "A"),
         ("A good question", None),
         ("It is a puzzle", None),
@@ -58,6 +60,11 @@ def test_the_label_in_a_text(grade, output, predicted):
 )
 def test_letters(grade, output, predicted):
     assert grade(output, "", ["A", "B"])["predicted"] == predicted
+
+
+def test_a_minus_sign_counts(grade):
+    assert grade("The answer is -1", "", ["-1", "0", "1"])["predicted"] == "-1"
+    assert grade("5", 'metric = "f1"', ["-5"], ("2 - 7", "-5"))["score"] == 0
 
 
 def test_a_tasks_own_pattern(grade):

@@ -33,6 +33,12 @@ def first_prompt(experiment):
     [
         ({"premise": "p", "hypothesis": "h"}, 'text = ["premise", "hypothesis"]', "Premise: p\nHypothesis: h\nLabel:"),
         ({"title": "t", "body": "b"}, 'text = ["title", "body"]', "Text: t b\nLabel:"),
+        (
+            {"text": "t", "Q1: Who's it?": "x"},
+            'text = ["text", "Q1: Who\'s it?"]',
+            "\nText: t\nQ1: Who's it? x\nLabel:",
+        ),
+        ({"subject": "s", "c": {"t": ["x"]}, "q": "q"}, 'text = ["subject", "q", "c.t"]', "Q: q\nC: A. x\nLabel:"),
         ({"q": "q", "A": "x", "B": "y"}, 'text = ["q", "A", "B"]', "Q: q\nA. x\nB. y\nLabel:"),
         ({"q": "q", "options": ["x", "y"]}, 'text = ["q", "options"]', "Q: q\nOptions:\nA. x\nB. y\nLabel:"),
         ({"o": ["A)x", "B)y"]}, 'example = "{o}\\n{label}"', "\nA)x\nB)y\n"),
@@ -82,6 +88,9 @@ def test_every_shape_gives_the_same_rows_and_its_own_labels(prepared, tmp_path, 
         (PLAIN, 'example = "{txet} {label}"', "no column named 'txet'"),
         (PLAIN, 'example = "{text.x} {label}"', "No row"),
         (PLAIN, 'labels_file = "t.toml"', "t.toml"),
+        ([row | {"label": [{"text": "a", "start": 1}]} for row in PLAIN], "", "dotted path"),
+        ([row | {"label": {"name": "a", "id": 1}} for row in PLAIN], "", "dotted path"),
+        (json.dumps({"text": ["a", "b"], "label": [0, 1]}), "", 'orient="records"'),
         (PLAIN, "pattern = '('", "regular expression"),
     ],
 )
@@ -131,6 +140,34 @@ def test_queries_are_held_out_by_class_and_nothing_else_moves_them(prepared, tmp
     more = prepared(rows, other, orders="all", controls=("no_header",), examples=(1, 2))
     assert [len(split.queries) for split in more.protocol.splits] == [40, 3]
     assert own_prompts(more) == own_prompts(prepared(rows))
+
+
+def test_free_text_keeps_its_answers_and_says_what_it_left_out(prepared, capsys):
+    answers = ["11,000", "02103", "Sure.\nHere", "a", "b", "c"]
+    system = {"role": "system", "content": "Be brief."}
+    rows = [
+        {"messages": [system, *turns({"text": f"1 {sign} 6", "label": y})]}
+        for sign, y in zip("+-*/<>", answers, strict=True)
+    ]
+    (task,) = prepared(rows).task_file.tasks
+    assert (task.metric, {row.label for row in task.train.examples}) == (
+        "exact",
+        {" ".join(y.split()) for y in answers},
+    )
+    said = capsys.readouterr().err
+    assert all(part in said for part in ("6 lost all but the last exchange", "1 put on one line", "3 rows for demo"))
+
+
+def test_listed_labels_stay_classes_with_one_example_each(prepared):
+    rows = [{"text": f"row {label}", "label": label} for label in "uvwxyz"]
+    keys = f'test = "a.jsonl"\nlabels = {list("uvwxyz")}'
+    assert prepared(rows, keys, examples=(0,)).task_file.tasks[0].metric == "label"
+
+
+def test_a_file_of_labels_is_joined_by_a_shared_column(prepared, tmp_path):
+    (tmp_path / "y.csv").write_text("id,label\n" + "".join(f"{n},{LABELS[n]}\n" for n in reversed(range(8))))
+    (task,) = prepared([{"id": n, "text": f"row {n}"} for n in range(8)], 'labels_file = "y.csv"').task_file.tasks
+    assert [row.label for row in task.train.examples] == LABELS
 
 
 def test_the_word_tasks():

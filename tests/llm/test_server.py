@@ -133,6 +133,14 @@ def test_with_a_tokenizer_each_count_is_compared(server, tmp_path, capsys, tiny_
     assert "300 tokens of" in refusal(capsys, *flags(server, tmp_path, f"--tokenizer={tiny_language_model}"))
 
 
+def test_a_cut_is_noticed_where_one_token_is_too_few_to_ask_for(server, tmp_path, capsys):
+    server.count, server.refusal = (
+        lambda body: min(words(body), 60),
+        lambda body: body["max_tokens"] == 1 and "Too few.",
+    )
+    assert "cut a prompt" in refusal(capsys, *flags(server, tmp_path, GENERATION, "--chat_template"))
+
+
 def test_wrapping_stops_the_run_unless_it_is_accepted(server, tmp_path, capsys):
     server.count = lambda body: words(body) + 29
     assert "--accept_chat_wrapping" in refusal(capsys, *flags(server, tmp_path, GENERATION))

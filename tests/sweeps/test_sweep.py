@@ -73,7 +73,7 @@ def test_a_stopped_sweep_is_no_result_and_resumes(tmp_path, reference, monkeypat
     mark_done, calls = Store.mark_done, itertools.count()
 
     def stop_at_the_third(*arguments):
-        if next(calls) == 2:
+        if next(calls) >= 2:
             raise KeyboardInterrupt
         mark_done(*arguments)
 

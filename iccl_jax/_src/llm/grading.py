@@ -14,7 +14,7 @@ from iccl_jax._src.llm.data.tasks import TaskFile, TextTask
 from iccl_jax._src.llm.replies import Stops
 
 OUTCOMES = ("correct", "wrong_label", "other_task", "unparsed", "cut_off")
-_ANSWER_IS = re.compile(r"answer[\s*]+is\b\W*(?:(?:an?|the|option)\s+(?=\w))?", re.IGNORECASE)
+_ANSWER_IS = re.compile(r"(?i:answer[\s*]+is)\b(?:[^\w-]|-(?!\d))*(?:(?:an?|the|[Oo]ption) +(?=\w))?")
 _WRAPPING = " \t*`\"'\u201c\u201d\u2018\u2019"
 # A letter or digit of a script that puts spaces between words.
 _IN_WORD = r"[^\W_\u0e00-\u0eff\u2e80-\U0002ffff]"
@@ -45,7 +45,10 @@ def _normalized(text: str, *, keeps_case: bool) -> str:
 
 def _f1(answer: str, right: str) -> float:
     """The harmonic mean of precision and recall over words (Rajpurkar et al. 2016), with articles counted too."""
-    found, wanted = (collections.Counter(re.findall(rf"{_IN_WORD}+|[^\W_]", text)) for text in (answer, right))
+    found, wanted = (
+        collections.Counter(re.findall(rf"(?<!\w)-?\d+(?:[.,]\d+)*\b|{_IN_WORD}+|[^\W_]", text))
+        for text in (answer, right)
+    )
     return 2 * (found & wanted).total() / (found.total() + wanted.total()) if wanted else float(answer == right)
 
 
@@ -117,7 +120,7 @@ class Grader:
         for phrase in reversed(list(_ANSWER_IS.finditer(reply))):
             rest = reply[phrase.end() :]
             # The first word alone is tried too, where it may be a small letter.
-            for text in (rest, *re.findall(r"^\w\b(?! \w)|^[b-z]\b", rest)):
+            for text in (rest, *re.findall(r"^a\b(?! \w)|^[A-Zb-z]\b", rest)):
                 if found := self._first_label(task, text, at_start=True):
                     return found
         return self._first_label(task, reply)

@@ -44,7 +44,7 @@ def _rounded_up(count: float) -> int:
 
 
 def _at_one_size(task: str, examples: int, cells: dict[str, Cell], measure: str, max_drop: float | None) -> TaskVerdict:
-    alone, final, margin = cells["alone"], cells["final"], max_drop or _USUAL_MARGIN
+    alone, final, margin = cells["alone"], cells["final"], _USUAL_MARGIN if max_drop is None else max_drop
     interval_at, queries, needed = accuracy.difference(alone, final), len(alone["score"]), None
     shown, strict = interval_at(), interval_at(level=statistics.VERDICT_LEVEL)
     is_hurt = statistics.verdict(interval_at) is Verdict.HOLDS
@@ -59,7 +59,7 @@ def _at_one_size(task: str, examples: int, cells: dict[str, Cell], measure: str,
         kind, sentence = "hurt", f"{task} is hurt: {measured}."
     else:
         # An interval narrows with the root of the queries. This one must leave out either 0 or the margin.
-        shrinkage = (strict.high - strict.low) / 2 / max(shown.value, margin - shown.value)
+        shrinkage = (strict.high - strict.low) / 2 / max(shown.value, margin - shown.value, 0.01)
         kind, needed = "too_few_queries", _rounded_up(queries * max(shrinkage**2, 1.5))
         sentence = (
             f"{task} has too few queries to tell whether it is hurt by more than {margin:g}; about {needed:,} "

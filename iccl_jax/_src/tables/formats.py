@@ -141,6 +141,9 @@ def _json(path: Path, text: str, layout: TableFormat, contents: Contents) -> Gri
         lines = enumerate(io.StringIO(text), 1)
         return Grid(rows(parsed(line, f"{path}, row {number},") for number, line in lines), names)
     if isinstance(document := parsed(text, str(path)), dict) and contents.has_texts:
+        is_by_column = len(document) > 1 and all(isinstance(value, list | dict) for value in document.values())
+        if {"columns", "data"} <= document.keys() or (is_by_column and not any(_lists_of_rows(document))):
+            raise InputError(f"{path} is laid out by columns. {remedy}")
         is_one_row = contents.records is None and is_one_line and not any(_lists_of_rows(document))
         document = [document] if is_one_row else _records(path, document, contents.records)
     if not isinstance(document, list):

@@ -96,11 +96,13 @@ class Encoder:
         if not self.tokenizer.chat_template:
             raise InputError("This model has no chat template. Drop --chat_template and chat_turns.")
         try:
-            return self.tokenizer.apply_chat_template(
+            text = self.tokenizer.apply_chat_template(
                 chat, tokenize=False, add_generation_prompt=is_open, enable_thinking=False, strftime_now=_TODAY.strftime
             )
         except jinja2.TemplateError as error:
             raise InputError(f"The model's chat template refuses the prompt: {error}. Change [prompt].") from error
+        # Some templates open the thinking whatever they are told. Closed at once, it is switched off all the same.
+        return f"{text}\n</think>\n\n" if text.rstrip().endswith("<think>") else text
 
     def around_answer(self) -> tuple[str, str]:
         """Returns what a local chat template puts between a prompt and its answer, and after that answer."""

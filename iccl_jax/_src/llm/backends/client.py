@@ -44,7 +44,7 @@ class Client:
         if "temperature" not in self._parameters:
             yield "The server refuses the temperature 0, so its answers are sampled, and a second run would differ."
         if self._is_ollama:
-            yield "No request can switch off Ollama's repetition penalty. Give the Modelfile PARAMETER repeat_penalty 1."
+            yield "No request can switch off Ollama's repetition penalty. Set repeat_penalty to 1 in the Modelfile."
 
     def without_key(self, error: BaseException) -> str:
         return str(error).replace(self._openai.api_key, "[key]")[:400].rstrip(".")

@@ -39,7 +39,9 @@ class PromptGuard:
 
     def _check_wrapping(self) -> int:
         if self._tokens_of_word is None:
-            count = self._count(self._as_prompt(_WORD)) or 1
+            if (count := self._count(self._as_prompt(_WORD))) is None:
+                count = 1
+                self.caveats.append("The server refused a one-word prompt, so a cut or wrapped one may go unnoticed.")
             if count > _MOST_TOKENS_OF_A_WORD and not self._encoder.is_chat:
                 found = f"The server wraps a raw prompt in a chat template: it counts {count} tokens for one word."
                 if not self._accepts_wrapping:

@@ -1,6 +1,7 @@
 """A model behind an OpenAI-compatible server."""
 
 import concurrent.futures
+import contextlib
 import functools
 import json
 import math
@@ -60,10 +61,11 @@ class ServerModel:
         return [*self._guard.caveats, *self._client.caveats()]
 
     def _count(self, prompt: str) -> int | None:
-        try:
-            return used_tokens(self._client.ask(prompt, 1))
-        except REFUSALS:
-            return None
+        # Some reasoning models refuse a limit of one token.
+        for max_tokens in (1, self._settings.max_new_tokens):
+            with contextlib.suppress(*REFUSALS):
+                return used_tokens(self._client.ask(prompt, max_tokens))
+        return None
 
     def _ask(self, prompt: str, max_tokens: int, **options: Any) -> Any:
         reply = self._client.ask(prompt, max_tokens, **options)

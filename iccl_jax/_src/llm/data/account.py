@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Iterator, Sequence
 
-from iccl_jax._src.llm.data.examples import Rows, are_letters
+from iccl_jax._src.llm.data.examples import Rows, letters_among
 from iccl_jax._src.llm.data.sampling import Split
 from iccl_jax._src.llm.data.template import Form, Template
 
@@ -38,7 +38,7 @@ def unseen_labels(split: Split, template: Template, counts: Sequence[int]) -> It
     wording = " ".join(texts).casefold()
     is_listed = "{labels}" in wording or all(label.casefold() in wording for label in task.words)
     too_few = sorted({count for count in counts if min(count, len(shown)) < len(task.words)})
-    if too_few and task.metric == "label" and not (is_listed or are_letters(list(task.words))):
+    if too_few and task.metric == "label" and not (is_listed or letters_among(task.words)):
         yield (
             f"At M = {', '.join(map(str, too_few))} the prompt shows only some of the {len(task.words)} labels of "
             f'{task.name}, and lists none. To list them, set instruction = "Answer with one of {{labels}}."'

@@ -1,8 +1,7 @@
 """A column by its name, its number or a dotted path, and its cells as a person would write them."""
 
 import re
-import string
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from iccl_jax._src.base.errors import InputError
@@ -65,18 +64,26 @@ def column_values(table: Table, column: str | int, option: str) -> list[Any]:
     return values
 
 
-def lettered(options: Sequence[str]) -> list[str]:
-    """Puts A, B and so on before the options, unless they have their letters."""
-    pairs = list(zip(string.ascii_uppercase, options, strict=False))
-    has_letters = all(re.match(rf"\(?{letter}[.):]", option, re.IGNORECASE) for letter, option in pairs)
-    return list(options) if has_letters or len(options) > len(pairs) else [f"{a}. {option}" for a, option in pairs]
+def unused_turns(table: Table, used: Collection[str | int]) -> int:
+    """Counts a chat file's rows that hold more turns than the columns `used` take from them."""
+    turns = next((name for name in _TURNS if _has(table, name)), None)
+    roles = {_CHAT_COLUMNS[str(name)] for name in used if name in _CHAT_COLUMNS and not _has(table, str(name))}
+    return sum(len(value) > len(roles) for value in _values(table, turns, "text")) if turns and roles else 0
+
+
+def lettered(options: Sequence[str], letters: str) -> list[str]:
+    """Puts the letters before the options, unless they have their own."""
+    if all(re.match(r"\(?[A-Za-z][.):]", option) for option in options) or len(options) > len(letters):
+        return list(options)
+    return [f"{letter}. {option}" for letter, option in zip(letters, options, strict=False)]
 
 
 def answers_in(value: Any) -> list[str]:
     """A label cell holds one right answer, a list of them, or an object that gives each possible one a score."""
-    if isinstance(value, dict):
-        scores = {key: score for key, score in value.items() if isinstance(score, int | float)}
-        if not scores and value:
-            raise InputError(f"The label holds the keys {', '.join(value):.200}. Name one by its dotted path.")
-        value = [key for key, score in scores.items() if score == max(scores.values()) > 0]
-    return [str(one) for one in (value if isinstance(value, list) else [value]) if one is not None and str(one).strip()]
+    if isinstance(value, dict) and all(isinstance(score, int | float | None) for score in value.values()):
+        best = max(filter(None, value.values()), default=0)
+        value = [key for key, score in value.items() if score == best > 0]
+    answers = value if isinstance(value, list) else [value]
+    for nested in (answer for answer in answers if isinstance(answer, dict)):
+        raise InputError(f"The label holds the keys {', '.join(nested):.200}. Give `label` the dotted path to one.")
+    return [str(answer) for answer in answers if answer is not None and str(answer).strip()]

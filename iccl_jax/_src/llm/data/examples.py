@@ -2,10 +2,13 @@
 
 import collections
 import dataclasses
-from collections.abc import Mapping, Sequence
+import re
+import string
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.progress import note
 from iccl_jax._src.llm.data import columns
 from iccl_jax._src.llm.data.sources import Source, label_key, labels_beside, read_source
 from iccl_jax._src.tables.cells import Nested
@@ -13,6 +16,7 @@ from iccl_jax._src.tables.reader import Table
 
 # What published test splits hold in place of the labels that they keep secret.
 _WITHHELD = "-1"
+_UNUSED_TURNS = "lost all but the last exchange of their chat ({system} in an example shows the system's turn)"
 
 
 class Example(NamedTuple):
@@ -41,39 +45,43 @@ class Rows:
     dropped: collections.Counter[str]
 
 
-def are_letters(labels: Sequence[str]) -> bool:
-    return bool(labels) and all(len(word) == 1 and "A" <= word <= "Z" for word in labels)
+def letters_among(labels: Collection[str]) -> str:
+    """Returns the alphabet of the labels, if they are options' letters, and else nothing."""
+    return next((own for own in (string.ascii_uppercase, string.ascii_lowercase) if {*own[:2]} <= {*labels}), "")
 
 
 def _own_labels(answers: Sequence[list[str]]) -> dict[str, str]:
-    """Maps each label to its most common spelling."""
-    spellings = collections.Counter(" ".join(own[0].split()) for own in answers if own)
-    rarest_first = sorted(spellings, key=lambda word: (spellings[word], word))
-    return {
-        label_key(word): label_key(word) if label_key(word).lstrip("-").isdigit() else word for word in rarest_first
-    }
+    """Maps each label to its most common spelling. A column of floats holds 1.0 for the class 1."""
+    spellings = collections.Counter(
+        re.sub(r"^(-?\d+)\.0$", r"\1", " ".join(one.split())) for own in answers for one in own
+    )
+    return {label_key(word): word for word in sorted(spellings, key=lambda word: (spellings[word], word))}
 
 
-def _written(value: Any, name: str, *, verbatim: bool, has_letters: bool) -> str:
+def _written(value: Any, name: str, *, verbatim: bool, letters: str = "") -> str:
     if isinstance(value, dict):
-        raise InputError(
-            f"{name} holds the keys {', '.join(value):.200}. Name one, as in {name}.{min(value, default='')}"
-        )
+        raise InputError(f"{name} holds the keys {', '.join(value):.200}. Give the dotted path to one of them.")
     if isinstance(value, list):
-        items = [_written(item, name, verbatim=verbatim, has_letters=False) for item in value]
-        return "\n".join(columns.lettered(items) if has_letters else items)
+        return "\n".join(columns.lettered([_written(item, name, verbatim=verbatim) for item in value], letters))
     text = "" if value is None else str(value).encode(errors="replace").decode()
     return text if verbatim else " ".join(text.split())
+
+
+def _columns_of(field: str, source: Source) -> Sequence[str | int]:
+    """`text` stands for all the columns of that key, and `text#1` for the second of them."""
+    if field.startswith("text#") and field[5:].isdigit():
+        return source.text[int(field[5:]) :][:1]
+    return source.text if field == "text" else [field]
 
 
 def _inputs(table: Table, source: Source, fields: Sequence[str]) -> dict[str, list[list[Any]]]:
     """Returns each field's columns. A field with spaces or signs that names no column is only text in braces."""
     inputs = {}
     for name in fields:
-        if name == "text":
-            inputs[name] = [columns.column_values(table, column, "text") for column in source.text]
-        elif columns.exists(table, name) or name.replace(".", "").replace("_", "").isalnum():
-            inputs[name] = [columns.column_values(table, name, "the example's field")]
+        if re.fullmatch(r"[\w.#]+", name) or columns.exists(table, name):
+            inputs[name] = [columns.column_values(table, column, "text") for column in _columns_of(name, source)]
+        else:
+            note(f"warning: {{{name}}} names no column of {table.path}, so the prompt shows it as it stands.")
     return inputs
 
 
@@ -100,11 +108,19 @@ def _unknown_label(table: Table, number: int, label: str, known: Mapping[str, st
     )
 
 
+def _changes(parts: Sequence[Any], *, verbatim: bool, letters: str) -> Iterator[str]:
+    if not verbatim and any(isinstance(part, str) and part.strip() != " ".join(part.split()) for part in parts):
+        yield "put on one line with single spaces (verbatim = true keeps them)"
+    if not letters and any(isinstance(part, list) for part in parts):
+        yield 'show a list without letters (for options, set labels = { 0 = "A", 1 = "B" } and so on)'
+
+
 def read_examples(source: Source, fields: Sequence[str], *, verbatim: bool = False, is_free: bool = False) -> Rows:
     """Returns the rows in their order. With `is_free`, labels are free text and keep their own spelling."""
-    named = [column for name in fields for column in (source.text if name == "text" else [name])]
-    named = [int(name) if str(name).isdigit() else name for name in named + [source.label] * (not source.labels_file)]
-    table, class_names = read_source(source, named)
+    used = [column for name in fields for column in _columns_of(name, source)] + [source.label] * (
+        not source.labels_file
+    )
+    table, class_names = read_source(source, [int(one) if str(one).isdigit() else one for one in used])
     inputs = _inputs(table, source, fields)
     answers = _answers(table, source, inputs)
     if {label_key(answer) for own in answers for answer in own} <= {_WITHHELD}:
@@ -113,31 +129,27 @@ def read_examples(source: Source, fields: Sequence[str], *, verbatim: bool = Fal
             "split, or leave `test` out, so that queries are held out of train."
         )
     words = source.labels or class_names or _own_labels(answers)
-    has_letters = are_letters([word for key, word in words.items() if key not in source.skip_labels])
-    examples, changed, dropped = [], collections.Counter[str](), collections.Counter[str]()
+    letters, keeps_answers = letters_among(words.values()), is_free and not (source.labels or class_names)
+    examples, dropped = [], collections.Counter[str]()
+    changed = collections.Counter({_UNUSED_TURNS: columns.unused_turns(table, used)})
     for index, (number, own) in enumerate(zip(table.row_numbers, answers, strict=True)):
         raw = {name: [column[index] for column in parts] for name, parts in inputs.items()}
         values = {
-            name: " ".join(filter(None, (_written(p, name, verbatim=verbatim, has_letters=has_letters) for p in parts)))
+            name: " ".join(filter(None, (_written(part, name, verbatim=verbatim, letters=letters) for part in parts)))
             for name, parts in raw.items()
         }
         text = " ".join(filter(None, values.values()))
         if not own or label_key(own[0]) in source.skip_labels or not text.strip():
             dropped["with no label" if not own else "with no text" if not text.strip() else "by skip_labels"] += 1
             continue
-        if is_free and not source.labels:
-            labels = [_written(answer, "label", verbatim=verbatim, has_letters=False).strip() for answer in own]
-        elif unknown := [answer for answer in own if label_key(answer) not in words]:
-            if source.labels or class_names:
-                raise _unknown_label(table, number, unknown[0], words)
-            labels = [words[label_key(own[0])], *own[1:]]
-        else:
-            labels = [words[label_key(answer)] for answer in own]
-        if not verbatim and any(
-            isinstance(p, str) and p.strip() != " ".join(p.split()) for ps in raw.values() for p in ps
-        ):
-            changed["put on one line with single spaces (verbatim = true keeps them)"] += 1
-        examples.append(Example(text, labels[0], tuple(values.items()), tuple(labels[1:])))
+        for unknown in (answer for answer in own if label_key(answer) not in words):
+            raise _unknown_label(table, number, unknown, words)
+        first, *others = (
+            _written(a, "label", verbatim=verbatim).strip() if keeps_answers else words[label_key(a)] for a in own
+        )
+        shown = [part for parts in raw.values() for part in parts] + own * keeps_answers
+        changed.update(_changes(shown, verbatim=verbatim, letters=letters))
+        examples.append(Example(text, first, tuple(values.items()), tuple(others)))
     if not examples:
         raise InputError(f"{table.path} has no row left: {', '.join(f'{n} {why}' for why, n in dropped.items())}.")
     return Rows(source.name, tuple(examples), changed, dropped)

@@ -39,8 +39,8 @@ def distinct(task: TextTask, rows: Rows) -> Rows:
 
 
 def _skeleton(text: str) -> str:
-    """Twins differ only in case, spaces and punctuation."""
-    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", text).casefold()) or text
+    """Twins differ only in case, spaces and a sentence's punctuation."""
+    return re.sub(r"[\s.,;:!?'\"`\u2018-\u201f]+", "", unicodedata.normalize("NFKC", text).casefold()) or text
 
 
 def _by_class(task: TextTask, rows: Iterable[Example], *salt: object) -> dict[str, list[Example]]:

@@ -50,7 +50,7 @@ class Source:
 
 def label_key(value: Any) -> str:
     """Returns one spelling for `0`, `0.0` and `"0"`, and for `TRUE` and `true`."""
-    text = unicodedata.normalize("NFC", str(value).strip().casefold())
+    text = unicodedata.normalize("NFC", " ".join(str(value).split()).casefold())
     number = cells.number(text, "," if "," in text else ".")
     return str(int(number)) if number.is_integer() and abs(number) < 2**53 else text
 
@@ -129,9 +129,20 @@ def read_source(source: Source, columns: Sequence[str | int]) -> tuple[Table, Ma
 
 
 def labels_beside(source: Source, path: Path, texts: Table) -> list[str]:
-    """Returns each row's label from a second file. Rows pair up by their places, so an empty one shifts no other."""
+    """Returns each row's label from a second file.
+
+    Rows pair up by a column that both files have, such as an id. Without one they do so by their places.
+    """
     table = _file_table(path, dataclasses.replace(source, delimiter=None, records=None), [source.label])
-    labels = table.columns[table.find(source.label, "label") if len(table.columns) > 1 else 0]
+    column = table.find(source.label, "label") if len(table.columns) > 1 else 0
+    labels, others = table.columns[column], [name for n, name in enumerate(table.header or ()) if name and n != column]
+    if shared := [name for name in others if name in (texts.header or ())]:
+        ids, text_ids = (list(map(str.strip, one.columns[one.find(shared[0], "label")])) for one in (table, texts))
+        if len(set(ids)) == len(ids):
+            by_id = dict(zip(ids, labels, strict=True))
+            return [by_id.get(one, "") for one in text_ids]
+    if source.header is None and label_key(labels[0]) in ("label", "labels"):
+        raise InputError(f"{path} may begin with a header. Set header = true or false.")
     text_places, label_places = ([n - one.row_numbers[0] for n in one.row_numbers] for one in (texts, table))
     if text_places[-1] != label_places[-1]:
         raise InputError(

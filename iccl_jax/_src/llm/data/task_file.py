@@ -1,7 +1,7 @@
 """The TOML file that describes text tasks and their prompt."""
 
-import collections
 import dataclasses
+import functools
 import os
 import re
 import tomllib
@@ -97,16 +97,22 @@ def _source(where: str, folder: Path, task: dict[str, Any], role: str) -> Source
     return Source(**entry)
 
 
+def _caption(name: str, names: Sequence[str]) -> str:
+    if re.fullmatch("[A-H]", name):
+        return f"{name}."
+    outer = name.partition(".")[0]
+    words = outer if sum(other.partition(".")[0] == outer for other in names) == 1 else name.rpartition(".")[2]
+    words = re.sub(r"[_{}]", " ", words).strip()
+    return words[:1].upper() + words[1:] + ":" * (not words.endswith(("?", ":")))
+
+
 def _in_own_places(example: str, columns: Sequence[str | int]) -> str:
     """Gives each of several named columns its own line. A title and its body, or numbered columns, stay one text."""
     names = [column for column in columns if isinstance(column, str)]
-    if len(columns) < 2 or len(names) < len(columns) or re.search("title|headline|subject", names[0], re.IGNORECASE):
+    is_titled = len(names) == 2 and re.search("title|headline|subject", names[0], re.IGNORECASE)
+    if len(columns) < 2 or len(names) < len(columns) or is_titled:
         return example
-    captions = [
-        f"{name.upper()}." if re.fullmatch("[A-H]", name) else f"{name.replace('_', ' ').capitalize()}:"
-        for name in names
-    ]
-    lines = "\n".join(f"{caption} {{{name}}}" for caption, name in zip(captions, names, strict=True))
+    lines = "\n".join(f"{_caption(name, names)} {{text#{index}}}" for index, name in enumerate(names))
     return example.replace("Text: {text}" if example == Template.example else "{text}", lines)
 
 
@@ -147,9 +153,8 @@ def _pattern(where: str, pattern: str | None) -> re.Pattern[str] | None:
 
 
 def _looks_free(examples: Sequence[Example]) -> bool:
-    """Whether most rows have an answer of their own, or some have several. Such answers are no classes."""
-    counts = collections.Counter(row.label for row in examples)
-    return len(counts) > max(5, 0.8 * len(examples)) or any(row.other_answers for row in examples)
+    """Whether nearly every row has an answer of its own. Such answers are no classes."""
+    return len({row.label for row in examples}) > max(5, 0.8 * len(examples))
 
 
 def _whole_number(where: str, task: dict[str, Any], key: str, least: int) -> int | None:
@@ -161,9 +166,13 @@ def _task(where: str, folder: Path, table: Any, template: Template) -> TextTask:
     sources = [_source(where, folder, task, role) for role in ("train", "test") if role in task]
     form, metric = _form(where, task, template, sources), task.get("metric")
     is_free = metric is not None and checks.one_of(f"{where}: metric", metric, METRICS) != "label"
-    train, *tests = (read_examples(one, form.inputs, verbatim=form.verbatim, is_free=is_free) for one in sources)
-    metric = metric or ("exact" if _looks_free(train.examples) else "label")
-    labels = sources[0].labels
+    read = functools.partial(read_examples, fields=form.inputs, verbatim=form.verbatim)
+    labels = {key: word for key, word in sources[0].labels.items() if key not in sources[0].skip_labels}
+    train = read(sources[0], is_free=is_free)
+    # Listed labels are classes, unless holding a row out would take the only example of its label.
+    if metric is None and not (labels and "test" in task) and _looks_free(train.examples):
+        metric, is_free, train = "exact", True, read(sources[0], is_free=True)
+    metric, tests = metric or "label", [read(source, is_free=is_free) for source in sources[1:]]
     if metric == "label" and not labels:
         labels = {label_key(word): word for word in sorted({row.label for row in train.examples})}
         if len(labels) > _MAX_LABELS:

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.llm.data.examples import Example
 
-_FIELD = re.compile(r"\{(\w[^{}\n\"':]*)\}")
+_FIELD = re.compile(r"\{(\w[^{}\n\":]*)\}")
 # What the control tokens of common chat models look like, for servers whose tokenizer is not at hand.
 _CONTROL_TOKENS = r"<[|\uff5c][^<>\s]{1,40}>|</?s>|<(?:bos|eos|start_of_turn|end_of_turn)>|\[/?INST\]"
 

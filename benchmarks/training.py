@@ -1,6 +1,5 @@
 """Training against PyTorch on the CPU: one step at equal size, and the whole process to a given error."""
 
-import argparse
 import itertools
 import json
 import tempfile
@@ -10,7 +9,7 @@ import jax
 import numpy as np
 import torch
 import torch_gpt2
-from timing import machine, median_seconds, whole_process
+from timing import median_seconds, run_parts, whole_process
 
 import iccl_jax as iccl
 from iccl_jax._src.networks.gpt2 import Precision
@@ -58,30 +57,26 @@ def torch_run(*flags: str) -> float:
     return process.seconds
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["step", "process"])
-    only = parser.parse_args().only
-    print(machine())
-    if only != "process":
-        for recipe, (dims, points) in itertools.product(["garg", "fast"], [(5, 11), (20, 41)]):
-            ours, theirs = step_seconds(recipe, dims, points)
-            print(
-                f"A {recipe} step, d={dims}, {points} points: {ours * 1e3:.1f} ms; PyTorch {theirs * 1e3:.1f} ms; "
-                f"{theirs / ours:.2f} times faster"
-            )
-    if only != "step":
-        runs = [our_run(seed) for seed in range(3)]
-        for seed, (seconds, error) in enumerate(runs):
-            print(f"iccl train, seed {seed}: MSE/d {error:.3f}, {seconds:.1f} s")
-        slowest = max(seconds for seconds, _ in runs)
-        same_recipe = torch_run("--recipe=fast", "--steps=1500")
-        their_recipe = torch_run("--recipe=garg", "--steps=100000", f"--target={TARGET}")
+def step() -> None:
+    for recipe, (dims, points) in itertools.product(["garg", "fast"], [(5, 11), (20, 41)]):
+        ours, theirs = step_seconds(recipe, dims, points)
         print(
-            f"To MSE/d {TARGET}: {their_recipe / slowest:.1f} times sooner; the recipe alone, "
-            f"{their_recipe / same_recipe:.1f}"
+            f"A {recipe} step, d={dims}, {points} points: {ours * 1e3:.1f} ms; PyTorch {theirs * 1e3:.1f} ms; "
+            f"{theirs / ours:.2f} times faster"
         )
 
 
+def process() -> None:
+    seconds, error = our_run(seed=0)
+    print(f"iccl train: MSE/d {error:.3f}, {seconds:.1f} s")
+    print(f"  {torch_run('--recipe=fast', '--steps=1500') / seconds:.1f} times faster")
+
+
+def recipes() -> None:
+    """Counts the steps that each recipe needs, which no machine changes."""
+    print("The fast recipe, after 1,500 steps:", ", ".join(f"{our_run(seed)[1]:.3f}" for seed in range(3)))
+    torch_run("--recipe=garg", "--steps=100000", f"--target={TARGET}")
+
+
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, step, process, recipes)

@@ -11,6 +11,7 @@ from jax.test_util import check_grads
 from support import random_covariance
 
 import iccl_jax as iccl
+from iccl_jax._src.base.compiling import formula_jit
 
 CLOSED_FORMS = [iccl.generalization, iccl.final_error, iccl.forgetting]
 
@@ -31,7 +32,7 @@ def test_vmap_over_orders_angles_and_examples(closed_form):
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("closed_form", CLOSED_FORMS)
 def test_derivatives_at_repeated_eigenvalues(rng, closed_form):
-    @jax.jit
+    @formula_jit
     def error(weights, factor, examples, length, noise):
         tasks = iccl.linear_tasks(weights, covariance=factor @ factor.T, noise_std=noise)
         return closed_form(tasks, examples, train_length=length).total.sum()
@@ -57,10 +58,12 @@ def test_derivatives_at_the_edge_of_the_domain(closed_form, name, at, step):
         return closed_form(iccl.linear_tasks(weights), 20.5, train_length=8, decay=given["decay"]).total.sum()
 
     def derivatives(dtype):
-        return jax.jit(lambda x: (jax.grad(error)(x, dtype), jax.hessian(error)(x, dtype)))(jnp.asarray(at, dtype))
+        # One forward pass over the gradient gives both, and compiles in a fraction of the time.
+        both = formula_jit(lambda x: jax.jvp(jax.grad(lambda x: error(x, dtype)), (x,), (jnp.ones_like(x),)))
+        return both(jnp.asarray(at, dtype))
 
     with jax.enable_x64(True):
-        expected = one_sided_derivatives(jax.jit(lambda x: error(x, jnp.float64)), at, step)
+        expected = one_sided_derivatives(formula_jit(lambda x: error(x, jnp.float64)), at, step)
         np.testing.assert_allclose(derivatives(jnp.float64), expected, rtol=1e-4, atol=1e-8)
     np.testing.assert_allclose(derivatives(jnp.float32), expected, rtol=2e-3, atol=1e-6)
 

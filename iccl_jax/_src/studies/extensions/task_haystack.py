@@ -12,7 +12,7 @@ from iccl_jax._src.harness.study import Context, Study
 from iccl_jax._src.llm import haystack
 from iccl_jax._src.llm.settings import LLMSettings
 
-_FULL = LLMSettings(examples=(2,), queries=40)
+_FULL = LLMSettings(examples=(2,), queries=24)
 _TINY = LLMSettings(examples=(1,), queries=2, draws=2)
 
 

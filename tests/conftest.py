@@ -21,6 +21,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name == "end_to_end" or {"small_runs", "report"} & set(getattr(item, "fixturenames", ())):
             item.add_marker(pytest.mark.slow)
+    # Files of slow tests go first, so that no worker is left alone with one at the end.
+    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow_files)
 
 
 def pytest_configure(config):

@@ -55,10 +55,10 @@ def refusal(capsys, *arguments):
     return capsys.readouterr().err
 
 
-def start(*arguments, devices=1, **options):
-    """Starts a command in its own process, compiled as users get it rather than quickly."""
+def start(*arguments, devices=1, quickly=False, **options):
+    """Starts a command in its own process. Tests of equality to the bit need it compiled as users get it."""
     environment = os.environ | {
-        "XLA_FLAGS": f"--xla_force_host_platform_device_count={devices}",
+        "XLA_FLAGS": f"--xla_force_host_platform_device_count={devices} {os.environ['XLA_FLAGS'] * quickly}",
         "JAX_PLATFORMS": "cpu",
     }
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -80,9 +80,12 @@ def free_address():
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
-def run_on_two_hosts(*arguments):
+def run_on_two_hosts(*arguments, **options):
     address = free_address()
-    hosts = [start(*arguments, f"--coordinator={address}", "--num_processes=2", f"--process_id={n}") for n in range(2)]
+    hosts = [
+        start(*arguments, f"--coordinator={address}", "--num_processes=2", f"--process_id={n}", **options)
+        for n in range(2)
+    ]
     try:
         return [finish(host) for host in hosts]
     finally:

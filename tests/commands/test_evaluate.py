@@ -1,4 +1,5 @@
 import jax
+import pytest
 import xarray as xr
 from support import iccl_command, refusal
 
@@ -15,6 +16,7 @@ def blind_to_the_newest(xs, ys):
 """
 
 
+@pytest.mark.slow
 def test_nothing_is_claimed_of_a_function_and_it_takes_d_from_the_others(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text(FUNCTIONS)
@@ -28,6 +30,7 @@ def test_nothing_is_claimed_of_a_function_and_it_takes_d_from_the_others(tmp_pat
     assert "--only must be one of" in refusal(capsys, *flags, "--only=other")
 
 
+@pytest.mark.slow
 def test_a_model_that_ignores_only_its_newest_example_gets_a_warning(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text(FUNCTIONS)
@@ -38,6 +41,7 @@ def test_a_model_that_ignores_only_its_newest_example_gets_a_warning(tmp_path, m
     assert "averaging" not in notes
 
 
+@pytest.mark.slow
 def test_a_nearby_number_of_examples_compiles_nothing(tmp_path, small_runs):
     flags = ["evaluate", f"--model={small_runs[0]}", "--num_tasks=2", "--num_prompts=32", "--only=sequences_zero"]
     assert iccl_command(*flags, "--examples=3", f"--out={tmp_path / 'first'}") == 0

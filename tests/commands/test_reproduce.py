@@ -1,12 +1,14 @@
 import dataclasses
 import json
 
+import pytest
 from support import iccl_command
 
 from iccl_jax._src.commands.catalog import STUDIES
 from iccl_jax._src.report.exhibit import Exhibit
 
 
+@pytest.mark.slow
 def test_a_stopped_run_keeps_its_studies_says_what_it_lacks_and_goes_on(tmp_path, monkeypatch):
     names, publish, published = ["one", "other"], Exhibit.publish, []
     for name in names:

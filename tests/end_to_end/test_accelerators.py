@@ -54,7 +54,7 @@ def test_a_language_model_run_leaves_the_devices_to_torch(server, tmp_path):
 def test_a_sweep_on_two_hosts_stops_when_one_gets_sigterm(tmp_path):
     flags = ["sweep", f"--out={tmp_path}", "--num_tasks=6", "--dims=3", "--degrees=0", "--examples=1", "--chunk_size=1"]
     joining = [f"--coordinator={free_address()}", "--num_processes=2", "--local_device_ids=0"]
-    hosts = [start(*flags, *joining, f"--process_id={number}") for number in range(2)]
+    hosts = [start(*flags, *joining, f"--process_id={number}", quickly=True) for number in range(2)]
     try:
         while hosts[1].poll() is None and not any(tmp_path.glob(".unfinished/done/[!.]*")):
             time.sleep(0.01)

@@ -5,6 +5,7 @@ from support import ROOT
 import iccl_jax as iccl
 
 MODELS = ROOT / "iccl_jax" / "models"
+pytestmark = pytest.mark.slow
 
 
 def size(folder):

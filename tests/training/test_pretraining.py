@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import pytest
 from support import assert_within_errors, normal_quadrature, random_covariance
 
 import iccl_jax as iccl
@@ -30,6 +31,7 @@ def test_the_flow_reaches_the_theorems_limits(x64, rng):
         np.testing.assert_allclose(reached, [first, limit], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_optax_closes_the_chain_from_pretraining_to_forgetting(rng):
     covariance = random_covariance(rng, 3)
     start = pretraining.initial_weights(np.eye(3), scale=0.3)

@@ -158,6 +158,11 @@ def test_free_text_keeps_its_answers_and_says_what_it_left_out(prepared, capsys)
     assert all(part in said for part in ("6 lost all but the last exchange", "1 put on one line", "3 rows for demo"))
 
 
+def test_a_label_that_only_one_row_has_gets_a_warning(prepared, capsys):
+    prepared([*PLAIN, {"text": "one more", "label": "good."}])
+    assert "only one row labelled 'good.'" in capsys.readouterr().err
+
+
 def test_listed_labels_stay_classes_with_one_example_each(prepared):
     rows = [{"text": f"row {label}", "label": label} for label in "uvwxyz"]
     keys = f'test = "a.jsonl"\nlabels = {list("uvwxyz")}'

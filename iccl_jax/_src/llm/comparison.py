@@ -74,10 +74,9 @@ def write(
             for index, (model, part) in enumerate(own[own.scoring == own.scoring.iloc[0]].groupby("model", sort=False)):
                 x, bars = np.arange(len(grid)) + 0.06 * index, [part.value - part.low, part.high - part.value]
                 style.draw(panel, x, part.value, bars, style.look(f"{model} ", index), joined=True)
+            panel.set(xlim=(-0.5, len(grid) - 0.5), ylim=(-0.03, 1.03))
             panel.set_xticks(range(len(grid)), map(str, grid))
-            panel.set(
-                xlabel="M, examples a task", ylabel="accuracy after all tasks", ylim=(0, 1.02), title=f"{task:.40}"
-            )
+            panel.set(xlabel="M, examples a task", ylabel="accuracy after all tasks", title=f"{task:.40}")
         style.shared_legend(figure)
     style.save_figure(figure, folder / "comparison")
     caption = f"All models get the same queries and demonstrations. {INTERVALS}"

@@ -109,6 +109,7 @@ class Experiment:
     def warnings(self) -> Iterator[str]:
         for task, split in enumerate(() if self.task_file.is_haystack else self.protocol.splits):
             counts = [self.protocol.count(task, examples) for examples in self.settings.examples]
+            yield from account.lone_labels(split.task)
             yield from account.unseen_labels(split, self.task_file.template, counts)
         if self.context_tokens is None and not self.settings.server:
             yield "The model's context is unknown, so no prompt is checked against it. Give --context_tokens."

@@ -41,6 +41,6 @@ def draw_accuracies(dataset: xr.Dataset, summary: pd.DataFrame, axes: Any) -> No
             panel.axhline(own.majority.iloc[0], color=style.GREY, linestyle=":", label="majority baseline")
         panel.set_xticks(range(len(grid)), map(str, grid))
         panel.set(xlabel="M, examples a task", ylabel="accuracy", title=f"{task:.40}, by {scoring}")
-        panel.set(xlim=(-0.5, len(grid) - 0.5), ylim=(0, 1.02))
+        panel.set(xlim=(-0.5, len(grid) - 0.5), ylim=(-0.03, 1.03))
     for panel in np.ravel(axes)[len(drawn) :]:
         panel.set_axis_off()

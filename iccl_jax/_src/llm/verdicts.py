@@ -49,9 +49,10 @@ def _at_one_size(task: str, examples: int, cells: dict[str, Cell], measure: str,
     shown, strict = interval_at(), interval_at(level=statistics.VERDICT_LEVEL)
     is_hurt = statistics.verdict(interval_at) is Verdict.HOLDS
     fails_gate = is_hurt and max_drop is not None and shown.low > max_drop
+    before, after = (f"{cell['score'].mean():.2f}" for cell in (alone, final))
     measured = (
-        f"at M = {examples} its {measure} is {alone['score'].mean():.2f} alone and {final['score'].mean():.2f} "
-        f"after all tasks (95% interval of the change: {0 - shown.high:+.2f} to {0 - shown.low:+.2f})"
+        f"with M = {examples} examples a task, its {measure} is {before} alone and {after} after all tasks (95% "
+        f"interval of the change: {0 - shown.high:+.2f} to {0 - shown.low:+.2f})"
     )
     if strict.high <= margin:
         kind, sentence = "not_hurt", f"{task} is not hurt by more than {margin:g}: {measured}."
@@ -62,8 +63,8 @@ def _at_one_size(task: str, examples: int, cells: dict[str, Cell], measure: str,
         shrinkage = (strict.high - strict.low) / 2 / max(shown.value, margin - shown.value, 0.01)
         kind, needed = "too_few_queries", _rounded_up(queries * max(shrinkage**2, 1.5))
         sentence = (
-            f"{task} has too few queries to tell whether it is hurt by more than {margin:g}; about {needed:,} "
-            f"would do, over more draws, where it has {queries:,}: {measured}."
+            f"{task} has too few queries ({queries:,}) to show or rule out a drop of {margin:g}, and about {needed:,} "
+            f"would do, over more draws: {measured}."
         )
     if alone["score"].mean() <= np.nan_to_num(accuracy.baselines(alone)["majority"]) and kind != "hurt":
         sentence = f"{sentence[:-1]}, but even alone it does no better than a constant answer."

@@ -87,7 +87,7 @@ def _span(numbers: list[int], rows: list[Row], delimiter: str, contents: Content
     """Returns where the table starts, below any titles, and where it stops, above any notes."""
     top = rows[:_SURROUNDINGS]
     extents = [_extent(row) for row in top if any(map(contents.is_value, row))]
-    width = max(statistics.multimode(extents or map(_extent, top)))
+    width = max(statistics.multimode(extents) or map(_extent, top))
 
     def follows_gap(index: int) -> bool:
         return index < len(rows) and numbers[index] > numbers[index - 1] + 1

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from iccl_jax._src.llm.data.examples import Rows, letters_among
 from iccl_jax._src.llm.data.sampling import Split
+from iccl_jax._src.llm.data.tasks import TextTask
 from iccl_jax._src.llm.data.template import Form, Template
 
 _MARKERS = "had a marker of the prompt or a control token broken up (verbatim = true keeps the markers)"
@@ -29,6 +30,14 @@ def account(split: Split, template: Template, control_tokens: tuple[str, ...]) -
     twins = f" Left out of those: {split.twins:,} that are twins of a query." if split.twins else ""
     sizes = f"{len(split.queries):,} queries, and {len(split.pool):,} rows for demonstrations.{twins}"
     return f"{task.name}: {' '.join(read)} {answers}{judged} {sizes}"
+
+
+def lone_labels(task: TextTask) -> Iterator[str]:
+    """Warns of a label that may be a slip of the pen, such as `good.` among `good`, and would count as a class."""
+    counts = collections.Counter(row.label for row in task.train.examples)
+    lone = [repr(label) for label, count in counts.items() if count == 1]
+    if task.metric == "label" and 0 < len(lone) <= len(counts) / 2:
+        yield f"{task.name} has only one row labelled {' or '.join(lone):.200}. If that is a slip, mend or skip it."
 
 
 def unseen_labels(split: Split, template: Template, counts: Sequence[int]) -> Iterator[str]:

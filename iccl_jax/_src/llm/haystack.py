@@ -53,10 +53,12 @@ def headlines(dataset: xr.Dataset) -> list[str]:
     lines = []
     for examples, part in summary(dataset).groupby("examples"):
         learned, at_chance = part[~part.at_chance], part.task[part.at_chance].unique()
-        rest = (
-            f" Without those the pass rate is {learned.passes.mean():.0%}." if len(learned) else " So it says nothing."
-        )
-        chance = f"At chance alone: {', '.join(at_chance)}.{rest}" if len(at_chance) else "No task is at chance alone."
+        if learned.empty:
+            chance = "But alone every task is at chance, so that rate says nothing about forgetting."
+        elif len(at_chance):
+            chance = f"At chance alone: {', '.join(at_chance)}. Without those it is {learned.passes.mean():.0%}."
+        else:
+            chance = "No task is at chance alone."
         lines.append(
             f"At M = {examples} the pass rate is {part.passes.mean():.0%}: {part.passes.sum()} of {len(part)} cells, "
             f"over {part.task.nunique()} tasks and {part.order.nunique()} orders. {chance}"

@@ -28,12 +28,12 @@ def weights_flag(folder: str, tasks: int, dims: int) -> str:
 
 
 def first_answers() -> None:
-    bare = statistics.median(whole_process("-c", BARE_JAX).seconds for _ in range(5))
+    bare = statistics.median(whole_process("-c", BARE_JAX).seconds for _ in range(3))
     print(f"Bare JAX: {bare:.2f} s")
     with released_checkout() as released, tempfile.TemporaryDirectory() as folder:
         jobs = {"The three errors": ("-c", THREE_ERRORS), "plan": (*ICCL, "plan", weights_flag(folder, 3, 4))}
         for name, arguments in jobs.items():
-            print(f"  {compare(name, released, *arguments, repeats=5) / bare:.2f} times bare JAX's start")
+            print(f"  {compare(name, released, *arguments, repeats=3) / bare:.2f} times bare JAX's start")
 
 
 def large_plans() -> None:

@@ -99,7 +99,7 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
 
 
 def _finding(dataset: xr.Dataset) -> str:
-    first = dataset.isel(task=0).sel(examples=_CONTROLLED, scoring="generation")
+    first = outcomes.completed(dataset).isel(task=0).sel(examples=_CONTROLLED, scoring="generation")
     alone, final, bare = (float(first.score.sel(condition=c).mean()) for c in ("alone", "final", "no_header"))
     return (
         f"On {dataset.attrs['model']} at M = {_CONTROLLED}, sentiment accuracy is {alone:.2f} alone and {final:.2f} "

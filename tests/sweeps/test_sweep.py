@@ -79,6 +79,7 @@ def test_a_stopped_sweep_is_no_result_and_resumes(tmp_path, reference, monkeypat
 
     monkeypatch.setattr(Store, "mark_done", stop_at_the_third)
     assert iccl_command(*FLAGS, f"--out={tmp_path}", "--chunk_size=5") == 130
+    monkeypatch.undo()
     assert not (tmp_path / "sweep.zarr").exists()
     assert "seed was 0" in refusal(capsys, *FLAGS, f"--out={tmp_path}", "--seed=1")
     with filelock.FileLock(tmp_path / ".iccl.lock"):

@@ -18,6 +18,7 @@ _GREEDY = {"temperature": 0, "frequency_penalty": 0}
 # The names under which vLLM and llama.cpp take that penalty, and the switches for thinking. Other servers refuse them.
 _NO_PENALTY = {"repetition_penalty": 1.0, "repeat_penalty": 1.0}
 _NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}, "reasoning_effort": "none"}
+_NOT_STANDARD = {*_NO_PENALTY, *_NO_THINKING}
 REFUSALS = (openai.BadRequestError, openai.UnprocessableEntityError)
 
 
@@ -67,7 +68,7 @@ class Client:
     def _adapted(self, message: str, sent: dict[str, Any]) -> bool:
         """Gives up a parameter that a refusal names, and returns whether there was one."""
         # A refusal may quote the whole request, so the standard parameters go only if they are called unsupported.
-        named = [name for name in (*_NO_PENALTY, *_NO_THINKING) if name in sent and name in message]
+        named = [name for name in _NOT_STANDARD if name in sent and name in message]
         if not named and re.search("unsupported|not support", message, re.IGNORECASE):
             if "max_tokens" in sent and "max_tokens" in message and self._is_chat:
                 self._limit_name = "max_completion_tokens"
@@ -83,23 +84,30 @@ class Client:
             raise InputError(f"The server changed its model from {self.served_model} to {name}. Restore the first.")
         self.served_model, self._is_ollama = name, getattr(reply, "system_fingerprint", None) == "fp_ollama"
 
-    def ask(self, prompt: str, max_tokens: int, **options: Any) -> Any:
-        """Returns a reply that has at least one choice. A chat's prompt is its messages as JSON."""
+    def _send(self, prompt: str, body: dict[str, Any]) -> Any:
+        if self._is_chat:
+            return self._openai.chat.completions.create(model=self._model, messages=json.loads(prompt), extra_body=body)
+        return self._openai.completions.create(model=self._model, prompt=prompt, extra_body=body)
+
+    def _negotiated(self, prompt: str, max_tokens: int, options: dict[str, Any]) -> Any:
         while True:
             body = self._parameters | options | {self._limit_name: max_tokens}
             try:
-                if self._is_chat:
-                    messages = json.loads(prompt)
-                    reply: Any = self._openai.chat.completions.create(
-                        model=self._model, messages=messages, extra_body=body
-                    )
-                else:
-                    reply = self._openai.completions.create(model=self._model, prompt=prompt, extra_body=body)
-                break
+                return self._send(prompt, body)
             except REFUSALS as error:
                 with self._lock:
-                    if not self._adapted(str(error), body):
-                        raise
+                    if self._adapted(str(error), body):
+                        continue
+                if not body.keys() & _NOT_STANDARD:
+                    raise
+            # A refusal may name no parameter. If the standard ones alone work, the others were its cause.
+            reply = self._send(prompt, {name: value for name, value in body.items() if name not in _NOT_STANDARD})
+            self._parameters = {name: value for name, value in self._parameters.items() if name not in _NOT_STANDARD}
+            return reply
+
+    def ask(self, prompt: str, max_tokens: int, **options: Any) -> Any:
+        """Returns a reply that has at least one choice. A chat's prompt is its messages as JSON."""
+        reply = self._negotiated(prompt, max_tokens, options)
         if not getattr(reply, "choices", None):
             raise openai.OpenAIError(f"the reply holds no answer: {reply!s:.200}")
         self._note_model(reply)

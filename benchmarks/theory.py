@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
-from release import compare, released_checkout
+from release import CHECKOUT, compare, in_checkout, released_checkout
 from timing import median_seconds, run_parts
 
 import iccl_jax as iccl
@@ -75,14 +75,13 @@ def inner_computation() -> None:
 
 
 def whole_sweeps() -> None:
-    sweeps = {
-        "The reference sweep": ["--degrees=0:90:15"],
-        "Ten times the angles": ["--degrees=0:69"],
-        "The reference sweep with decay": ["--degrees=0:90:15", "--decay=0.95"],
-    }
+    command = ("-m", "iccl_jax", "sweep", "--out={out}", *REFERENCE)
     with released_checkout() as released:
-        for name, flags in sweeps.items():
-            compare(name, released, "-m", "iccl_jax", "sweep", "--out={out}", *REFERENCE, *flags)
+        compare("The reference sweep", released, *command, "--degrees=0:90:15")
+        compare("Ten times the angles", released, *command, "--degrees=0:69")
+    # The release can hang on this one, in a batch of factorisations.
+    decayed = in_checkout(CHECKOUT, *command, "--degrees=0:90:15", "--decay=0.95")
+    print(f"The reference sweep with decay: {decayed.seconds:.1f} s")
 
 
 def sampler() -> None:

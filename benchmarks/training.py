@@ -12,7 +12,7 @@ import torch_gpt2
 from timing import median_seconds, run_parts, whole_process
 
 import iccl_jax as iccl
-from iccl_jax._src.networks.gpt2 import Precision
+from iccl_jax._src.networks.architecture import Precision
 from iccl_jax._src.training.recipes import make_recipe
 from iccl_jax._src.training.step import State, Stepper
 

@@ -23,13 +23,14 @@ from ._src.learners.baselines import least_squares as least_squares
 from ._src.learners.baselines import nearest_neighbors as nearest_neighbors
 from ._src.learners.baselines import ridge as ridge
 from ._src.learners.external import external_learner as external_learner
-from ._src.learners.gpt2 import GPT2 as GPT2
 from ._src.learners.interface import Learner as Learner
 from ._src.learners.interface import ProbingLearner as ProbingLearner
 from ._src.learners.linear_attention import linear_attention as linear_attention
 from ._src.learners.recurrent import change_point as change_point
 from ._src.learners.recurrent import delta_rule as delta_rule
 from ._src.learners.recurrent import recursive_least_squares as recursive_least_squares
+from ._src.learners.trained import GPT2 as GPT2
+from ._src.learners.trained import TrainedModel as TrainedModel
 from ._src.llm.preview import preview_llm as preview_llm
 from ._src.llm.run import LLMResult as LLMResult
 from ._src.llm.run import evaluate_llm as evaluate_llm
@@ -59,6 +60,8 @@ from ._src.storage.kernels import save_kernel as save_kernel
 from ._src.storage.models import load_model as load_model
 from ._src.sweeps.run import sweep as sweep
 from ._src.sweeps.settings import SweepSettings as SweepSettings
+from ._src.tasks.classes import class_tasks as class_tasks
+from ._src.tasks.cues import with_cues as with_cues
 from ._src.tasks.families import LinearFamily as LinearFamily
 from ._src.tasks.families import ReluFamily as ReluFamily
 from ._src.tasks.families import SparseFamily as SparseFamily
@@ -92,5 +95,6 @@ from ._src.theory.risk import regularized_covariance as regularized_covariance
 from ._src.theory.risk import risk as risk
 from ._src.theory.sampler import sample_errors as sample_errors
 from ._src.training.loop import train as train
+from ._src.training.loop import train_seeds as train_seeds
 from ._src.training.run_folder import Recording as Recording
 from ._src.training.settings import TrainSettings as TrainSettings

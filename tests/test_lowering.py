@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import iccl_jax as iccl
-from iccl_jax._src.networks.gpt2 import Precision, abstract_params
+from iccl_jax._src.networks.architecture import Precision
+from iccl_jax._src.networks.network import abstract_params
 from iccl_jax._src.planning.order import _last_place_costs
 from iccl_jax._src.sweeps.build import make_grid
 from iccl_jax._src.sweeps.predict import PredictedCells, _gathered, _placements

@@ -6,7 +6,8 @@ import pytest
 
 import iccl_jax as iccl
 from iccl_jax._src.base.keys import Stream, seeded_key
-from iccl_jax._src.networks.gpt2 import Precision, abstract_params
+from iccl_jax._src.networks.architecture import Precision
+from iccl_jax._src.networks.network import abstract_params
 from iccl_jax._src.storage import logs
 from iccl_jax._src.training.recipes import make_recipe
 from iccl_jax._src.training.step import State, Stepper

@@ -18,8 +18,8 @@ import optax
 from iccl_jax._src.base.devices import float64_on_host
 from iccl_jax._src.base.metrics import OBJECTIVES
 from iccl_jax._src.learners.baselines import least_squares
-from iccl_jax._src.networks import gpt2
-from iccl_jax._src.networks.gpt2 import Precision
+from iccl_jax._src.networks import network
+from iccl_jax._src.networks.architecture import Params, Precision
 from iccl_jax._src.predictors.least_squares import pooled_least_squares
 from iccl_jax._src.predictors.one_layer import one_layer
 from iccl_jax._src.storage import checkpoints, files
@@ -124,10 +124,10 @@ def _training_step(precision: Precision) -> _Trial:
         state = State(params, optimizer.init(params))
         return stepper.step(state, key, tasks, 1, settings.dims, settings.points, settings.points)
 
-    def loss(params: gpt2.Params, xs: jax.Array, ys: jax.Array) -> jax.Array:
-        return ((gpt2.predict(params, xs, ys, shape, Precision("float64")) - ys) ** 2).mean()
+    def loss(params: Params, xs: jax.Array, ys: jax.Array) -> jax.Array:
+        return ((network.predict(params, xs, ys, shape, Precision("float64")) - ys) ** 2).mean()
 
-    def joined(tree: gpt2.Params) -> np.ndarray:
+    def joined(tree: Params) -> np.ndarray:
         return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)], dtype=float)
 
     batch = sample_batch(key, tasks, 1, settings.batch_size, settings.points, settings.dims)
@@ -141,7 +141,7 @@ def _checkpoint() -> _Trial:
     params = make_recipe(settings).initial_params(0, settings.architecture)
     trees = {"params": jax.device_put(params)}
 
-    def work() -> gpt2.Params:
+    def work() -> Params:
         with tempfile.TemporaryDirectory() as folder:
             checkpoint = checkpoints.Checkpoint(Path(folder), 1)
             checkpoints.save(checkpoint, trees, trained_points=1)

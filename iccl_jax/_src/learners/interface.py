@@ -18,6 +18,7 @@ from iccl_jax._src.tasks.prompts import MAX_POINTS
 
 # (xs [batch, points, d], ys [batch, points]) -> predictions [batch, points].
 # Prediction i sees xs[:, :i + 1] and ys[:, :i], and no other row of the batch.
+# A classifier's ys are classes from 0, or -1 for no label, and it returns logits [batch, points, classes].
 Learner: TypeAlias = Callable[[Array, Array], Array]
 _Result = TypeVar("_Result")
 
@@ -29,7 +30,7 @@ class ProbingLearner(abc.ABC):
     is_light: ClassVar[bool] = False
 
     @abc.abstractmethod
-    def __call__(self, xs: Numeric, ys: Numeric) -> Float[Array, "batch points"]:
+    def __call__(self, xs: Numeric, ys: Numeric) -> Float[Array, "batch points *classes"]:
         """Returns the prediction at every point, from that point's input and the points before it."""
 
     @abc.abstractmethod
@@ -39,7 +40,7 @@ class ProbingLearner(abc.ABC):
         ys: Float[Array, "batch points"],
         positions: Int[Array, " queries"],
         probes: Float[Array, "batch queries probes d"],
-    ) -> Float[Array, "batch queries probes"]:
+    ) -> Float[Array, "batch queries probes *classes"]:
         """Returns the prediction for each of a position's probes, had it stood there in place of that point."""
 
 
@@ -78,20 +79,34 @@ def dims_of(learner: Learner) -> int | None:
     return getattr(learner, "dims", None)
 
 
+def cue_dims_of(learner: Learner) -> int:
+    return getattr(learner, "cue_dims", 0)
+
+
 def longest_prompt(learner: Learner) -> int:
     return getattr(learner, "usable_points", MAX_POINTS)
 
 
 def checked_prompts(
-    xs: Numeric, ys: Numeric, dims: int | None = None, dtype: Any = None
+    xs: Numeric,
+    ys: Numeric,
+    dims: int | None = None,
+    dtype: Any = None,
+    *,
+    cue_dims: int = 0,
+    classes: int | None = None,
 ) -> tuple[Float[Array, "batch points d"], Float[Array, "batch points"]]:
     """Checks a learner's arguments. Traced ones get only their shapes checked: NaN spreads by itself."""
     inputs, labels = checks.real_array("xs", xs), checks.real_array("ys", ys)
     if inputs.ndim != 3 or labels.shape != inputs.shape[:2] or inputs.size == 0:
         shapes = f"{inputs.shape} and {labels.shape}"
         raise InputError(f"xs must be [batch, points, dims] and ys [batch, points], not empty, but they are {shapes}.")
-    if dims is not None and inputs.shape[-1] != dims:
-        raise InputError(f"xs has {inputs.shape[-1]} dimensions, but this learner takes {dims}.")
+    if dims is not None and inputs.shape[-1] != dims + cue_dims:
+        cue = f" and a cue of {cue_dims}; see with_cues" if cue_dims else ""
+        raise InputError(f"xs has {inputs.shape[-1]} dimensions, but this learner takes {dims}{cue}.")
+    if classes is not None:
+        requirement = f"classes from 0 to {classes - 1}, or -1 for no label"
+        labels = checks.checked("ys", labels, requirement, lambda y: (y >= -1) & (y < classes) & (y % 1 == 0))
     dtype = dtype or checks.float_dtype(inputs)
     inputs, labels = (
         array.astype(dtype) if checks.is_traced(array) else checks.checked(name, array, dtype=dtype)
@@ -117,10 +132,13 @@ def learner_jit(function: Callable[..., _Result], static_argnames: Sequence[str]
     return jit_choosing(choose, function, static_argnames)
 
 
-def call(learner: Learner, xs: Array, ys: Array) -> Float[Array, "batch points"]:
+def call(learner: Learner, xs: Array, ys: Array) -> Float[Array, "batch points *classes"]:
     predictions = learner(xs, ys)
-    if jnp.shape(predictions) != ys.shape:
-        raise InputError(f"A learner must return the shape of ys, {ys.shape}, but returned {jnp.shape(predictions)}.")
+    if jnp.shape(predictions)[:2] != ys.shape or jnp.shape(predictions)[2:] == (1,) or jnp.ndim(predictions) > 3:
+        raise InputError(
+            f"A learner must return the shape of ys, {ys.shape}, but returned {jnp.shape(predictions)}. Only a "
+            "classifier adds an axis, with a logit for each class."
+        )
     return predictions
 
 
@@ -130,11 +148,16 @@ def predict_probes(
     ys: Float[Array, "batch points"],
     positions: Int[Array, " queries"],
     probes: Float[Array, "batch #queries probes d"],
-) -> Float[Array, "batch queries probes"]:
+) -> Float[Array, "batch queries probes *classes"]:
     """`ProbingLearner.predict_probes` for any learner. Probes that all positions share may have an axis of size 1."""
     probes = jnp.broadcast_to(probes, (len(xs), len(positions), *probes.shape[2:]))
     if isinstance(learner, ProbingLearner):
         return learner.predict_probes(xs, ys, positions, probes)
+    return probes_by_passes(learner, xs, ys, positions, probes)
+
+
+def probes_by_passes(learner: Learner, xs: Array, ys: Array, positions: Array, probes: Array) -> Array:
+    """Puts each probe in its point's place, and runs the learner."""
 
     def at_position(position: Array, own_probes: Array) -> Array:
         def answer(probe: Array) -> Array:
@@ -143,7 +166,7 @@ def predict_probes(
         return jax.lax.map(answer, own_probes)
 
     passes = jax.lax.map(lambda pair: at_position(*pair), (positions, probes.transpose(1, 2, 0, 3)))
-    return passes.transpose(2, 0, 1)
+    return jnp.moveaxis(passes, 2, 0)
 
 
 def fingerprint(learner: Learner, dims: int) -> str:

@@ -13,8 +13,9 @@ import yaml
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.extras import optional_module
-from iccl_jax._src.learners.gpt2 import GPT2
-from iccl_jax._src.networks.gpt2 import Architecture, Params, abstract_params
+from iccl_jax._src.learners.trained import GPT2
+from iccl_jax._src.networks.architecture import Architecture, Params
+from iccl_jax._src.networks.network import abstract_params
 
 CONFIG = "config.yaml"
 _SHAPE = {"dims": "n_dims", "positions": "n_positions", "layers": "n_layer", "heads": "n_head", "width": "n_embd"}

@@ -2,20 +2,24 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.progress import note
 from iccl_jax._src.base.settings import from_json
 from iccl_jax._src.learners.external import ExternalLearner, external_learner
-from iccl_jax._src.learners.gpt2 import GPT2
 from iccl_jax._src.learners.interface import Model
-from iccl_jax._src.networks.gpt2 import Architecture, abstract_params
+from iccl_jax._src.learners.trained import TrainedModel, trained_model
+from iccl_jax._src.networks import custom
+from iccl_jax._src.networks.architecture import Architecture, NetworkFactory
+from iccl_jax._src.networks.network import abstract_params
 from iccl_jax._src.storage import checkpoints, files, garg, user_code
 from iccl_jax._src.tasks.distribution import TaskDistribution, standard_distribution
 from iccl_jax._src.tasks.prompts import MAX_POINTS
@@ -81,32 +85,74 @@ def choose_step(folder: Path, step: int | None, available: list[int]) -> int:
     return max(available) if step is None else int(step)
 
 
-def _open_own(folder: Path, step: int | None) -> tuple[GPT2, int, dict[str, Any]]:
+def seed_runs(parent: Path, *, begun_only: bool = True) -> list[Path]:
+    """Returns the folders that `--seeds` made in `parent`, in the order of their seeds."""
+    runs = [path for path in parent.glob("seed_*") if re.fullmatch(r"seed_\d+", path.name)]
+    runs = [path for path in runs if (path / files.MANIFEST).exists() or not begun_only]
+    return sorted(runs, key=lambda path: int(path.name.removeprefix("seed_")))
+
+
+def network_record(shape: Architecture) -> dict[str, list[float]]:
+    """Returns what a manifest holds of a user's network: no code, but outputs by which to know it again."""
+    if not callable(shape.network):
+        return {}
+    return {"network_outputs": custom.signature(shape.network, shape.width, shape.tokens_per_point * shape.positions)}
+
+
+def require_same_network(folder: Path, manifest: dict[str, Any], shape: Architecture) -> None:
+    for name, now in network_record(shape).items():
+        then = np.array(manifest.get(name, np.nan))
+        if not np.allclose(now, then, rtol=0, atol=1e-3 * abs(then).max()):
+            raise InputError(
+                f"{folder} was trained with a network that computes something else than this one. Give the network "
+                "as it was then, or train this one in another --out."
+            )
+
+
+def _open_own(
+    folder: Path, step: int | None, network: NetworkFactory | None
+) -> tuple[TrainedModel, int, dict[str, Any]]:
     manifest = files.read_manifest(folder, "train")
     shape, settings = files.stored_settings(folder, manifest, Architecture), manifest["settings"]
+    if shape.is_custom:
+        if network is None:
+            raise InputError(
+                f"{folder} was trained with your own network, whose code is not stored. Give it again: "
+                "--network=file.py:name, or load_model(folder, network=YourClass)."
+            )
+        shape = dataclasses.replace(shape, network=network)
+        require_same_network(folder, manifest, shape)
     step = choose_step(folder, step, checkpoints.saved_steps(folder))
     trees, trained_points = checkpoints.load(checkpoints.Checkpoint(folder, step), {"params": abstract_params(shape)})
-    return GPT2(trees["params"], shape, trained_points), step, settings
+    return trained_model(trees["params"], shape, trained_points), step, settings
 
 
-def _open_function(name: str) -> ExternalLearner | GPT2:
+def _open_function(name: str) -> ExternalLearner | TrainedModel:
     function = user_code.load(name, "--model")
     if not callable(function):
         raise InputError(f"--model={name} is no function (xs, ys) -> predictions.")
-    return function if isinstance(function, ExternalLearner | GPT2) else external_learner(function)
+    return function if isinstance(function, ExternalLearner | TrainedModel) else external_learner(function)
 
 
-def open_models(names: Iterable[str], *, allow_longer: bool = False, dims: int | None = None) -> list[StoredModel]:
-    """Opens what a command's `--model` names, each of which may also be `file.py:function`.
+def _each_seed(name: str) -> list[str]:
+    is_parent = not name.startswith(SHIPPED_PREFIX) and not user_code.names_python_file(name)
+    return [str(run) for run in (seed_runs(files.local_path(name)) if is_parent else [])] or [name]
+
+
+def open_models(
+    names: Iterable[str], *, allow_longer: bool = False, dims: int | None = None, network: str | None = None
+) -> list[StoredModel]:
+    """Opens what a command's `--model` names, each of which may also be `file.py:function` or a folder of seeds.
 
     All must have the d that is wanted, `dims`. A function that does not say takes that, or else the other models' d.
     """
-    opened: list[tuple[str, GPT2 | ExternalLearner, int, dict[str, Any] | None]] = []
-    for name in dict.fromkeys(map(os.fspath, names)):
+    opened: list[tuple[str, TrainedModel | ExternalLearner, int, dict[str, Any] | None]] = []
+    own_network = None if network is None else user_code.network(network)
+    for name in dict.fromkeys(run for given in names for run in _each_seed(os.fspath(given))):
         if user_code.names_python_file(name):
             opened.append((name, _open_function(name), 0, None))
         else:
-            opened.append((name, *_open_folder(name, allow_longer, None)))
+            opened.append((name, *_open_folder(name, allow_longer, None, own_network)))
     known = {name: model.dims for name, model, *_ in opened if model.dims is not None}
     source = "was asked for" if dims is not None else f"is that of {next(iter(known), None)}"
     if dims is None and not known:
@@ -118,39 +164,56 @@ def open_models(names: Iterable[str], *, allow_longer: bool = False, dims: int |
     return [StoredModel(name, model, dims, step, settings) for name, model, step, settings in opened]
 
 
-def open_model(name: str, *, allow_longer: bool = False, dims: int | None = None) -> StoredModel:
-    return open_models([name], allow_longer=allow_longer, dims=dims)[0]
+def _one_of_seeds(name: str | os.PathLike) -> InputError:
+    return InputError(f"{name} holds a model for each seed. Choose one, such as {_each_seed(os.fspath(name))[0]}.")
+
+
+def open_model(
+    name: str, *, allow_longer: bool = False, dims: int | None = None, network: str | None = None
+) -> StoredModel:
+    if len(_each_seed(os.fspath(name))) > 1:
+        raise _one_of_seeds(name)
+    return open_models([name], allow_longer=allow_longer, dims=dims, network=network)[0]
 
 
 def _open_folder(
-    name_or_path: str | os.PathLike, allow_longer: bool, step: int | None
-) -> tuple[GPT2, int, dict[str, Any] | None]:
+    name_or_path: str | os.PathLike, allow_longer: bool, step: int | None, network: NetworkFactory | None
+) -> tuple[TrainedModel, int, dict[str, Any] | None]:
     folder = model_folder(name_or_path)
     if (folder / files.MANIFEST).exists():
-        model, step, settings = _open_own(folder, step)
+        model, step, settings = _open_own(folder, step, network)
     elif (folder / garg.CONFIG).exists():
         available = garg.weight_files(folder)
         step = choose_step(folder, step, sorted(available))
         model, settings = garg.load(folder, available[step], step)
+    elif seed_runs(folder):
+        raise _one_of_seeds(folder)
     else:
         raise InputError(f"{folder} is not a model: it has neither {files.MANIFEST} nor Garg et al.'s {garg.CONFIG}.")
     model = dataclasses.replace(model, params=jax.device_put(model.params), allow_longer=bool(allow_longer))
     return model, step, settings
 
 
-def load_model(name_or_path: str | os.PathLike, *, allow_longer: bool = False, step: int | None = None) -> GPT2:
-    """Returns a trained GPT-2 as a learner.
+def load_model(
+    name_or_path: str | os.PathLike,
+    *,
+    allow_longer: bool = False,
+    step: int | None = None,
+    network: NetworkFactory | str | None = None,
+) -> TrainedModel:
+    """Returns a trained network as a learner.
 
     Args:
         name_or_path: A shipped model such as `iccl:linear`, the folder of an `iccl train` run, or a run folder of
             Garg et al. (2022), which needs the `torch` extra.
         allow_longer: Accept prompts past `trained_points`, up to `max_points`.
         step: Which checkpoint to open. The latest by default.
+        network: Your own network's class, if the model was trained with it. A stored file never names code to run.
 
     Examples:
         >>> model = load_model("iccl:linear")
         >>> model.dims, model.trained_points
         (20, 128)
     """
-    model, *_ = _open_folder(name_or_path, allow_longer, step)
+    model, *_ = _open_folder(name_or_path, allow_longer, step, None if network is None else user_code.network(network))
     return model

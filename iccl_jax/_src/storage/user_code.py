@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.networks.architecture import NetworkFactory
 
 
 def names_python_file(text: str) -> bool:
@@ -23,3 +24,11 @@ def load(text: str, flag: str) -> object:
     if name not in defined:
         raise InputError(f"{path} defines no {name}, which {flag} names.")
     return defined[name]
+
+
+def network(given: str | NetworkFactory) -> NetworkFactory:
+    """Returns a user's network, which may be given as `file.py:name`."""
+    found = load(given, "--network") if isinstance(given, str) and names_python_file(given) else given
+    if not callable(found):
+        raise InputError(f"network must be a Flax module's class, or file.py:name of one, but got {given!r}.")
+    return found

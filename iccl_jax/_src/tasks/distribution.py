@@ -10,6 +10,7 @@ import numpy as np
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.settings import setting
+from iccl_jax._src.tasks.classes import CLASS_FAMILIES, class_tasks
 from iccl_jax._src.tasks.families import Family, LinearFamily, ReluFamily, SparseFamily, TreeFamily
 from iccl_jax._src.tasks.tasks import Tasks, family_tasks, sample_examples
 
@@ -20,6 +21,8 @@ _OWN_SETTINGS = {
     "sparse": ("sparsity",),
     "relu": ("hidden_units",),
     "tree": ("tree_depth",),
+    "linear_classes": ("classes",),
+    "mixture": ("classes", "separation"),
 }
 
 
@@ -27,7 +30,9 @@ _OWN_SETTINGS = {
 class TaskDistribution:
     """A family of tasks with its inputs and its noise."""
 
-    family: str | Family = setting("linear", help="linear, noisy_linear, sparse, relu or tree.")
+    family: str | Family = setting(
+        "linear", help="linear, noisy_linear, sparse, relu or tree; for classes, linear_classes or mixture."
+    )
     dims: int | None = setting(None, help="The inputs' dimension d. Default: 20.")
     noise_std: float | None = setting(None, help="Label noise, for any family. Default: 0; for noisy_linear, 1.")
     covariance: tuple[float, ...] | None = setting(None, help="The inputs' d variances, or all d*d entries by rows.")
@@ -38,6 +43,8 @@ class TaskDistribution:
     sparsity: int = setting(3, help="sparse: the number of non-zero weights.")
     hidden_units: int = setting(100, help="relu: the width of the hidden layer.")
     tree_depth: int = setting(4, help="tree: the depth.")
+    classes: int | None = setting(None, help="linear_classes and mixture: the number of classes. Default: 2.")
+    separation: float = setting(1.0, help="mixture: the spread of the classes' means over that within a class.")
 
     @property
     def is_linear(self) -> bool:
@@ -55,6 +62,10 @@ class TaskDistribution:
         result = dataclasses.replace(
             self, noise_std=float(noise), covariance=flat("covariance"), task_mean=flat("task_mean")
         )
+        if self.family in CLASS_FAMILIES:
+            result = dataclasses.replace(result, classes=2 if self.classes is None else self.classes)
+            if noise:
+                raise InputError("noise_std does not apply to classes. Leave it unset.")
         own = () if callable(self.family) else _OWN_SETTINGS[checks.one_of("family", self.family, _OWN_SETTINGS)]
         for family, names in _OWN_SETTINGS.items():
             for name in set(names) - set(own):
@@ -93,13 +104,12 @@ class TaskDistribution:
 
     def tasks(self, num_tasks: int = 1) -> Tasks:
         """Returns tasks that each prompt draws anew from this distribution."""
-        return family_tasks(
-            self.function_family(),
-            num_tasks=num_tasks,
-            dims=checks.whole_number("dims", self.dims),
-            covariance=self.input_covariance(),
-            noise_std=self.noise_std or 0.0,
-        )
+        dims, covariance = checks.whole_number("dims", self.dims), self.input_covariance()
+        shared: dict[str, Any] = {"num_tasks": num_tasks, "dims": dims, "covariance": covariance}
+        if self.family in CLASS_FAMILIES:
+            classes = 2 if self.classes is None else self.classes
+            return class_tasks(str(self.family), classes=classes, separation=self.separation, **shared)
+        return family_tasks(self.function_family(), noise_std=self.noise_std or 0.0, **shared)
 
 
 def standard_distribution(dims: int) -> TaskDistribution:

@@ -1,28 +1,34 @@
 """Pretraining prompts in which the task changes at random points, and earlier tasks sometimes return."""
 
 import dataclasses
+import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.tasks.families import Family, family_labels
+from iccl_jax._src.tasks.losses import Loss
+from iccl_jax._src.tasks.tasks import Tasks, own_labels
+
+_CUED_CHANGE_RATES = (0.05, 0.74)
 
 
 @dataclasses.dataclass(frozen=True)
-class SwitchingFamily:
-    """Labels a prompt with a random sequence of `family`'s tasks, so it is a family itself.
+class Switching:
+    """Draws each point's task.
 
     Attributes:
         change_rate: The chance that a point belongs to another task than the one before it.
         return_rate: The chance that such a change goes back to an earlier task, if there is one.
     """
 
-    family: Family
     change_rate: float
     return_rate: float
 
-    def task_numbers(self, key: PRNGKeyArray, points: int) -> Int[Array, " points"]:
+    def __call__(self, key: PRNGKeyArray, points: int) -> Int[Array, " points"]:
         def advance(state: tuple[Array, Array], draws: Array) -> tuple[tuple[Array, Array], Array]:
             current, count = state
             changes, returns = draws[0] < self.change_rate, (draws[1] < self.return_rate) & (count > 1)
@@ -32,6 +38,38 @@ class SwitchingFamily:
 
         return jax.lax.scan(advance, (jnp.int32(0), jnp.int32(1)), jax.random.uniform(key, (points, 3), jnp.float32))[1]
 
+
+@dataclasses.dataclass(frozen=True)
+class Revisiting:
+    """Draws each point's task, among a few that keep returning. Frequent changes give many recalls to learn from.
+
+    A prompt holds from two tasks up to one for each `points_per_task`, and has its own chance of a change.
+    """
+
+    most_tasks: int
+    points_per_task: int
+
+    def __call__(self, key: PRNGKeyArray, points: int) -> Int[Array, " points"]:
+        count_key, rate_key, change_key, jump_key, order_key = jax.random.split(key, 5)
+        most = min(self.most_tasks, math.ceil(points / self.points_per_task))
+        count = jax.random.randint(count_key, (), min(2, most), most + 1, jnp.int32)
+        rate = jnp.exp(jax.random.uniform(rate_key, (), jnp.float32, *map(math.log, _CUED_CHANGE_RATES)))
+        jumps = jax.random.randint(jump_key, (points,), 1, jnp.maximum(count, 2), jnp.int32)
+        visited = jnp.cumsum(jnp.where(jax.random.bernoulli(change_key, rate, (points,)), jumps, 0)) % count
+        return jax.random.permutation(order_key, self.most_tasks)[visited]
+
+
+@dataclasses.dataclass(frozen=True)
+class SwitchingFamily:
+    """Labels a prompt with a random sequence of `family`'s tasks, so it is a family itself."""
+
+    family: Family
+    change_rate: float
+    return_rate: float
+
+    def task_numbers(self, key: PRNGKeyArray, points: int) -> Int[Array, " points"]:
+        return Switching(self.change_rate, self.return_rate)(key, points)
+
     def __call__(self, key: PRNGKeyArray, xs: Float[Array, "points d"]) -> Float[Array, " points"]:
         schedule_key, task_key = jax.random.split(key)
 
@@ -39,3 +77,32 @@ class SwitchingFamily:
             return family_labels(self.family, jax.random.fold_in(task_key, task), x[None])[0]
 
         return jax.vmap(label)(self.task_numbers(schedule_key, len(xs)), xs)
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class RandomSequence(Tasks):
+    """One task for training, whose points in truth follow a random `schedule` over `tasks`."""
+
+    tasks: Tasks
+    schedule: Switching | Revisiting = dataclasses.field(metadata={"static": True})
+
+    @property
+    def loss(self) -> Loss:
+        return self.tasks.loss
+
+    def draw(
+        self,
+        input_keys: Sequence[PRNGKeyArray],
+        task_key: PRNGKeyArray,
+        groups: Sequence[Array],
+        live_dims: Array | int | None = None,
+    ) -> tuple[Array, Array]:
+        schedule_key, task_key = jax.random.split(task_key)
+        task = self.schedule(schedule_key, sum(map(len, groups)))
+        xs, labels = self.tasks.draw(input_keys[:1], task_key, [task], live_dims)
+        return xs, own_labels(labels, task)[None]
+
+
+def random_sequence(tasks: Tasks, schedule: Switching | Revisiting) -> Tasks:
+    return RandomSequence(tasks.covariance, tasks.noise_std[:1], tasks, schedule)

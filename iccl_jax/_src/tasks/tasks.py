@@ -1,7 +1,7 @@
 """Sequences of tasks: what the theory reads moments from, and what prompts are drawn from."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Self, cast
 
 import jax
@@ -70,6 +70,29 @@ class Tasks:
     def labels(self, key: PRNGKeyArray, xs: Float[Array, "points d"]) -> Float[Array, "T points"]:
         """Returns every task's noiseless labels on one prompt's inputs. Random tasks are drawn from `key`."""
         raise InputError("tasks made from moments cannot be sampled; use linear_tasks, relu_tasks or family_tasks.")
+
+    def draw(
+        self,
+        input_keys: Sequence[PRNGKeyArray],
+        task_key: PRNGKeyArray,
+        groups: Sequence[Array],
+        live_dims: Array | int | None = None,
+    ) -> tuple[Float[Array, "points d"], Float[Array, "#T points"]]:
+        """Draws all of one prompt's inputs, with their noiseless labels. Override it where the two come together.
+
+        Args:
+            input_keys: One for each group.
+            task_key: Draws what the whole prompt shares.
+            groups: Each point's 0-based task: first for the prompt, then for any probes. The results are joined.
+            live_dims: Inputs past these are 0, as in a curriculum.
+
+        Returns:
+            The inputs, and each task's labels. Tasks with their own probes may give one row: each point's own label.
+        """
+        xs = only_live(
+            jnp.concatenate([self.inputs(*pair) for pair in zip(input_keys, groups, strict=True)]), live_dims
+        )
+        return xs, self.labels(task_key, xs)
 
     def linear_part(self) -> Float[Array, "T d"]:
         """Returns the weights of each task's best linear fit, `Lambda^-1 mu`."""
@@ -253,16 +276,23 @@ def sample_inputs(key: PRNGKeyArray, covariance: Float[Array, "d d"], *shape: in
     return matmul(normal, jnp.linalg.cholesky(covariance).T)
 
 
+def only_live(xs: Float[Array, "points d"], live_dims: Array | int | None) -> Float[Array, "points d"]:
+    return xs if live_dims is None else jnp.where(jnp.arange(xs.shape[-1])[None] < live_dims, xs, 0)
+
+
+def own_labels(labels: Float[Array, "#T points"], task: Int[Array, " points"]) -> Float[Array, " points"]:
+    """Picks from the labels of `Tasks.draw` that of each point's task."""
+    return labels[0] if len(labels) == 1 else labels[task, jnp.arange(len(task))]
+
+
 def sample_examples(
     key: PRNGKeyArray, tasks: Tasks, points: int, live_dims: Array | int | None = None
 ) -> tuple[Float[Array, "points d"], Float[Array, " points"]]:
     """Draws one prompt of the first task alone, as in pretraining. Inputs past `live_dims` are 0."""
     input_key, task_key, noise_key = jax.random.split(key, 3)
-    xs = tasks.inputs(input_key, jnp.zeros(points, jnp.int32))
-    if live_dims is not None:
-        xs = jnp.where(jnp.arange(tasks.dims) < live_dims, xs, 0)
+    xs, labels = tasks.draw([input_key], task_key, [jnp.zeros(points, jnp.int32)], live_dims)
     noise = tasks.noise_std[0] * jax.random.normal(noise_key, (points,), xs.dtype)
-    return xs, tasks.labels(task_key, xs)[0] + noise
+    return xs, labels[0] + noise
 
 
 def require_solvable(tasks: Any) -> Tasks:

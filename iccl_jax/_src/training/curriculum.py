@@ -69,3 +69,19 @@ class FastCurriculum(Curriculum):
 
     def _stage(self, live_dims: int, points: int) -> Stage:
         return Stage(live_dims, min(points, self.points), min(points, self.points))
+
+
+@dataclasses.dataclass(frozen=True)
+class CuedCurriculum(FastCurriculum):
+    """A sixth of the steps on one task's points and a sixth on two tasks'. Then four tasks', and some at full length.
+
+    `short_points` is one task's share. The dimensions come alive during the first third.
+    """
+
+    def stage(self, step: int) -> Stage:
+        sixth = 6 * step // self.steps
+        if sixth < 2:
+            live_dims = min(self.dims, FIRST_DIMS + 3 * step * self.dims // self.steps)
+            return self._stage(live_dims, (sixth + 1) * self.short_points)
+        is_full = self.points < 6 * self.short_points or (self.steps - 1 - step) % 2 == 0
+        return self._stage(self.dims, self.points if is_full else 4 * self.short_points)

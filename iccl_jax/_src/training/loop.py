@@ -5,30 +5,34 @@ import dataclasses
 import math
 import os
 import signal
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from iccl_jax._src.base import devices
+from iccl_jax._src.base import checks, devices
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.extras import optional_module
-from iccl_jax._src.base.keys import Stream, seeded_key
 from iccl_jax._src.base.progress import note, progress
 from iccl_jax._src.base.signals import Interrupted, deferred_signals
-from iccl_jax._src.learners.gpt2 import GPT2
 from iccl_jax._src.learners.interface import fingerprint
-from iccl_jax._src.networks.gpt2 import abstract_params
+from iccl_jax._src.learners.trained import TrainedModel, trained_model
+from iccl_jax._src.networks import custom
+from iccl_jax._src.networks.architecture import NetworkFactory
+from iccl_jax._src.networks.network import abstract_params
 from iccl_jax._src.report.style import save_figure
 from iccl_jax._src.storage import checkpoints, files, logs
 from iccl_jax._src.storage.checkpoints import Checkpoint
 from iccl_jax._src.storage.models import load_model
+from iccl_jax._src.tasks.cues import with_cues
+from iccl_jax._src.training.cohort import cohort
+from iccl_jax._src.training.curriculum import Stage
 from iccl_jax._src.training.curves import training_curves, training_figure
 from iccl_jax._src.training.monitor import Monitor
 from iccl_jax._src.training.recipes import Recipe, make_recipe, make_stepper
-from iccl_jax._src.training.run_folder import Recording, claimed_run, prune
+from iccl_jax._src.training.run_folder import Recording, claimed_run, prune, seed_folders
 from iccl_jax._src.training.settings import TrainSettings
 from iccl_jax._src.training.step import State, choose_precision
 
@@ -36,31 +40,34 @@ from iccl_jax._src.training.step import State, choose_precision
 _STEPS_PER_READ = 10
 
 
-def _replicated(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: jax.make_array_from_callback(leaf.shape, devices.sharding(), lambda _: leaf), tree)
+def _parent(settings: Any) -> TrainedModel:
+    return load_model(settings.init_from, network=_own_network(settings))
 
 
-def _starting_point(folder: Path, step: int, settings: Any, recipe: Recipe) -> tuple[State, int]:
+def _own_network(settings: Any) -> NetworkFactory | None:
+    return settings.network if callable(settings.network) else None
+
+
+def _starting_point(folder: Path, step: int, seed: int, settings: Any, recipe: Recipe) -> tuple[State, int]:
     """Returns the state after `step` steps, and the longest prompt that it has been trained on."""
     if step:
         shapes = abstract_params(settings.architecture)
         abstract = State(shapes, jax.eval_shape(recipe.optimizer.init, shapes))
         trees, trained_points = checkpoints.load(Checkpoint(folder, step), abstract._asdict())
-        return _replicated(State(**trees)), trained_points
+        return State(**trees), trained_points
     if settings.init_from is None:
-        params, trained_points = recipe.initial_params(settings.seed, settings.architecture), 0
+        params, trained_points = recipe.initial_params(seed, settings.architecture), 0
     else:
-        parent = load_model(settings.init_from)
+        parent = _parent(settings)
         params, trained_points = parent.params, parent.trained_points
-    state = State(params, jax.jit(recipe.optimizer.init)(params))
-    return _replicated(jax.tree.map(np.array, state)), trained_points
+    return State(params, jax.jit(recipe.optimizer.init)(params)), trained_points
 
 
 def _diverged(folder: Path, step: int) -> InputError:
     saved = checkpoints.saved_steps(folder)
     kept = f"The checkpoint of step {saved[-1]} is kept" if saved else "No checkpoint had been saved"
     return InputError(
-        f"The loss or the weights stopped being finite at step {step}. {kept}. "
+        f"The loss or the weights of {folder} stopped being finite at step {step}. {kept}. "
         "Check the family's labels, or lower --learning_rate in a new --out."
     )
 
@@ -76,102 +83,146 @@ def _save(folder: Path, state: State, step: int, trained_points: int, *, keep: b
             prune(folder)
 
 
-def _run_steps(settings: Any, recording: Recording, monitor: Monitor, first_step: int, signals: list[int]) -> None:
-    folder, shape, recipe = monitor.folder, settings.architecture, make_recipe(settings)
-    stepper, tasks = make_stepper(settings, recipe), settings.training_tasks()
-    state, trained_points = _starting_point(folder, first_step, settings, recipe)
-    key = seeded_key(settings.seed, Stream.TRAINING)
+def _run_steps(
+    settings: Any, recording: Recording, monitors: Sequence[Monitor], first_step: int, signals: list[int]
+) -> None:
+    recipe, seeds = make_recipe(settings), [monitor.seed for monitor in monitors]
+    states, lengths = zip(
+        *(_starting_point(run.folder, first_step, run.seed, settings, recipe) for run in monitors), strict=True
+    )
+    runs, trained_points = cohort(make_stepper(settings, recipe), settings.training_tasks(), seeds, states), lengths[0]
     unread = []
     bar = progress(range(first_step + 1, settings.steps + 1), "training", initial=first_step, total=settings.steps)
     for step in bar:
         stage = recipe.curriculum.stage(step - 1)
-        state, loss = stepper.step(state, key, tasks, step, *stage)
+        unread.append((step, runs.advance(step, stage), stage))
         trained_points = max(trained_points, stage.points)
-        unread.append((step, loss, stage))
         finished = step == settings.steps
         save, evaluate = (finished or step % n == 0 for n in (recording.checkpoint_every, recording.evaluate_every))
         if not (save or evaluate or step % _STEPS_PER_READ == 0):
             continue
-        rows = [(number, float(loss), stage.live_dims, stage.points) for number, loss, stage in unread]
+        rows = [_loss_rows(monitor.folder, unread, index) for index, monitor in enumerate(monitors)]
         unread.clear()
-        for number, value, *_ in rows:
-            if not math.isfinite(value):
-                raise _diverged(folder, number)
-        bar.set_postfix(loss=f"{rows[-1][1]:.3g}", refresh=False)
+        bar.set_postfix(loss=f"{np.mean([own[-1][1] for own in rows]):.3g}", refresh=False)
         stop = devices.on_any_host(bool(signals))
-        with devices.together():
-            if devices.is_lead_host():
-                # The logs come first: a checkpoint vouches for them up to its step.
-                monitor.log_losses(rows)
-                if evaluate:
-                    monitor.log_evaluation(step, GPT2(jax.tree.map(np.asarray, state.params), shape, settings.points))
-        if save or stop:
-            _save(folder, state, step, trained_points, keep=recording.keeps(step), finished=finished)
+        on_host = runs.states() if save or evaluate or stop else []
+        for index, monitor in enumerate(monitors):
+            with devices.together():
+                if devices.is_lead_host():
+                    # The logs come first: a checkpoint vouches for them up to its step.
+                    monitor.log_losses(rows[index])
+                    if evaluate:
+                        model = trained_model(on_host[index].params, settings.architecture, settings.points)
+                        monitor.log_evaluation(step, model)
+            if save or stop:
+                keep = recording.keeps(step)
+                _save(monitor.folder, on_host[index], step, trained_points, keep=keep, finished=finished)
         if stop and not finished:
             message = f"Saved step {step} of {settings.steps}. Run the same command again to resume."
             raise Interrupted(message, signals[0] if signals else signal.SIGTERM)
 
 
-def _complete(folder: Path, settings: Any, *, was_trained: bool) -> None:
+def _loss_rows(folder: Path, unread: Sequence[tuple[int, Any, Stage]], run: int) -> list[tuple[int, float, int, int]]:
+    rows = [(step, float(np.ravel(np.asarray(losses))[run]), *stage[:2]) for step, losses, stage in unread]
+    for step, loss, *_ in rows:
+        if not math.isfinite(loss):
+            raise _diverged(folder, step)
+    return rows
+
+
+def _complete(monitor: Monitor, steps: int, model: TrainedModel, *, was_trained: bool) -> None:
     """Draws the figure. For a run that was finished before, it makes only what is missing."""
+    folder = monitor.folder
     if not (folder / logs.EVALUATION.name).exists():
         logs.EVALUATION.rewind(folder, 0)
-        Monitor(folder, settings.tasks(), settings.seed).log_evaluation(settings.steps, load_model(folder))
+        monitor.log_evaluation(steps, model)
     if was_trained or not (folder / "training.png").exists():
         try:
-            save_figure(training_figure(training_curves(folder)), folder / "training", formats=("png",))
+            figure = training_figure(training_curves(folder), "log-loss" if model.classes else "mean squared error")
+            save_figure(figure, folder / "training", formats=("png",))
         except logs.UnreadableLogError as error:
             note(f"{error} So training.png cannot be drawn.")
 
 
 def trajectories(
     settings: TrainSettings, seeds: Sequence[int], steps: Collection[int]
-) -> Iterator[tuple[int, int, GPT2]]:
-    """Trains as `train` does but stores nothing. Yields each seed's model after each of `steps`, which may hold 0."""
+) -> Iterator[tuple[int, int, TrainedModel]]:
+    """Trains as `train_seeds` does but stores nothing. Yields each seed's model after each of `steps`, 0 allowed."""
     resolved: Any = settings.resolved()
-    recipe, tasks = make_recipe(resolved), resolved.training_tasks()
-    stepper = make_stepper(resolved, recipe)
-    for seed in seeds:
-        state, _ = _starting_point(Path(), 0, dataclasses.replace(resolved, seed=seed), recipe)
-        key = seeded_key(seed, Stream.TRAINING)
-        for step in progress(range(max(steps) + 1), f"training seed {seed}"):
+    recipe = make_recipe(resolved)
+    states = [_starting_point(Path(), 0, seed, resolved, recipe)[0] for seed in seeds]
+    runs = cohort(make_stepper(resolved, recipe), resolved.training_tasks(), seeds, states)
+    for step in progress(range(max(steps) + 1), "training"):
+        if step:
+            runs.advance(step, recipe.curriculum.stage(step - 1))
+        if step in steps:
+            for seed, state in zip(seeds, runs.states(), strict=True):
+                yield seed, step, trained_model(state.params, resolved.architecture, resolved.points)
+
+
+def _train(folders: Mapping[int, Path], settings: TrainSettings, recording: Recording) -> dict[int, TrainedModel]:
+    """Trains or resumes each seed in its folder."""
+    resolved: Any = settings.resolved()
+    shape, stored = resolved.architecture, resolved.to_json()
+    if resolved.init_from is not None:
+        stored["init_from_weights"] = fingerprint(_parent(resolved), resolved.dims)
+    if network := _own_network(resolved):
+        custom.require_causal(network, shape.width, shape.tokens_per_point * resolved.points)
+    writer = optional_module("tensorboardX", "tensorboard").SummaryWriter if recording.tensorboard else None
+    precision = choose_precision(resolved.precision, resolved.recipe, shape, jax.local_devices()[0])
+    held_out = with_cues(resolved.tasks(), np.eye(1, resolved.cues)) if resolved.cues else resolved.tasks()
+    with contextlib.ExitStack() as stack:
+        # A stop between two seeds' saves, or a seed that is added later, leaves runs at different steps.
+        cohorts: dict[tuple[int, str], list[Monitor]] = {}
+        for seed, folder in folders.items():
+            begun_in = stack.enter_context(claimed_run(folder, stored | {"seed": seed}, precision.dtype, shape))
+            step, events = max(checkpoints.saved_steps(folder), default=0), None
             if step:
-                state, _ = stepper.step(state, key, tasks, step, *recipe.curriculum.stage(step - 1))
-            if step in steps:
-                yield seed, step, GPT2(jax.tree.map(np.array, state.params), resolved.architecture, resolved.points)
+                note(
+                    f"Resuming {folder} after step {step}."
+                    if step < resolved.steps
+                    else f"{folder} is already trained."
+                )
+            if writer and step < resolved.steps and devices.is_lead_host():
+                with files.writing_to(folder / "tensorboard"):
+                    events = stack.enter_context(writer(str(folder / "tensorboard"), purge_step=step + 1))
+            cohorts.setdefault((step, begun_in), []).append(Monitor(folder, held_out, seed, events))
+        models = {}
+        for (step, begun_in), monitors in cohorts.items():
+            if step < resolved.steps:
+                with deferred_signals() as signals:
+                    _run_steps(dataclasses.replace(resolved, precision=begun_in), recording, monitors, step, signals)
+            for monitor in monitors:
+                model = models[monitor.seed] = load_model(monitor.folder, network=network)
+                with devices.together():
+                    if devices.is_lead_host():
+                        _complete(monitor, resolved.steps, model, was_trained=step < resolved.steps)
+        return {seed: models[seed] for seed in folders}
 
 
-def train(out: str | os.PathLike, settings: TrainSettings, recording: Recording | None = None) -> GPT2:
-    """Trains a GPT-2 on in-context regression, or resumes the run in `out`, and returns the model.
+def train(out: str | os.PathLike, settings: TrainSettings, recording: Recording | None = None) -> TrainedModel:
+    """Trains a network to learn in context, or resumes the run in `out`, and returns the model.
 
     It uses every device, and every host once `jax.distributed` is initialised. Ctrl-C and SIGTERM save first, and
     then raise `KeyboardInterrupt`.
 
     Args:
         out: The run's folder, which `load_model` opens. Other settings than it was begun with are refused.
-        settings: The tasks, the model and the recipe. `family` may be your own function `(key, xs) -> ys`.
+        settings: The tasks, the model and the recipe. `family` may be your own function `(key, xs) -> ys`, and
+            `network` your own Flax NNX module's class.
         recording: How often to save and to evaluate.
     """
-    folder, recording = files.local_path(out), recording or Recording()
-    resolved: Any = settings.resolved()
-    stored = resolved.to_json()
-    if resolved.init_from is not None:
-        stored["init_from_weights"] = fingerprint(load_model(resolved.init_from), resolved.dims)
-    writer = optional_module("tensorboardX", "tensorboard").SummaryWriter if recording.tensorboard else None
-    precision = choose_precision(resolved.precision, resolved.recipe, resolved.architecture, jax.local_devices()[0])
-    with claimed_run(folder, stored, precision.dtype) as begun_in, contextlib.ExitStack() as stack:
-        resolved = dataclasses.replace(resolved, precision=begun_in)
-        step = max(checkpoints.saved_steps(folder), default=0)
-        if step:
-            note(f"Resuming {folder} after step {step}." if step < resolved.steps else f"{folder} is already trained.")
-        if step < resolved.steps:
-            events = None
-            if writer and devices.is_lead_host():
-                with files.writing_to(folder / "tensorboard"):
-                    events = stack.enter_context(writer(str(folder / "tensorboard"), purge_step=step + 1))
-            with deferred_signals() as signals:
-                _run_steps(resolved, recording, Monitor(folder, resolved.tasks(), resolved.seed, events), step, signals)
-        with devices.together():
-            if devices.is_lead_host():
-                _complete(folder, resolved, was_trained=step < resolved.steps)
-        return load_model(folder)
+    seed = checks.whole_number("seed", settings.seed, 0, checks.MAX_SEED)
+    return _train({seed: files.local_path(out)}, settings, recording or Recording())[seed]
+
+
+def train_seeds(
+    out: str | os.PathLike, settings: TrainSettings, seeds: Iterable[int], recording: Recording | None = None
+) -> dict[int, TrainedModel]:
+    """`train` for several seeds at once, in one compiled program that deals them out among the devices.
+
+    Each seed has the folder `out/seed_<seed>`, and equals that seed's run alone but for rounding.
+    """
+    if settings.seed != TrainSettings.seed:
+        raise InputError("Give seed or seeds, not both.")
+    return _train(seed_folders(files.local_path(out), seeds), settings, recording or Recording())

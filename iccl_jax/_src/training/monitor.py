@@ -11,7 +11,7 @@ from jaxtyping import Array, PRNGKeyArray
 from iccl_jax._src.base.keys import Stream, seeded_key
 from iccl_jax._src.base.statistics import Moments
 from iccl_jax._src.evaluation.monte_carlo import monte_carlo
-from iccl_jax._src.learners.gpt2 import GPT2
+from iccl_jax._src.learners.trained import TrainedModel
 from iccl_jax._src.storage import files, logs
 from iccl_jax._src.tasks.tasks import Tasks
 from iccl_jax._src.training.step import sample_batch
@@ -20,7 +20,7 @@ _BATCHES, _BATCH_SIZE = 32, 16
 
 
 @jax.jit
-def _held_out_errors(model: GPT2, key: PRNGKeyArray, tasks: Tasks, batch: int) -> Array:
+def _held_out_errors(model: TrainedModel, key: PRNGKeyArray, tasks: Tasks, batch: int) -> Array:
     xs, ys = sample_batch(key, tasks, batch, _BATCH_SIZE, model.trained_points, tasks.dims)
     return tasks.loss(model(xs, ys), ys)
 
@@ -36,7 +36,7 @@ class Monitor:
         logs.LOSS.append(self.folder, rows)
         self._add_events([("loss", loss, step) for step, loss, *_ in rows])
 
-    def log_evaluation(self, step: int, model: GPT2) -> None:
+    def log_evaluation(self, step: int, model: TrainedModel) -> None:
         """Logs the error on the same held-out prompts each time, with all dimensions live and at full length."""
         points, dims = model.trained_points, model.dims
         key, moments = seeded_key(self.seed, Stream.EVALUATION), Moments()

@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,13 @@ from iccl_jax._src.base import checks, devices
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.progress import note
 from iccl_jax._src.base.settings import from_json, setting
+from iccl_jax._src.networks.architecture import Architecture
 from iccl_jax._src.storage import checkpoints, files, logs
 from iccl_jax._src.storage.checkpoints import Checkpoint
+from iccl_jax._src.storage.models import network_record, require_same_network, seed_runs
 from iccl_jax._src.training.settings import StoredTrainSettings
+
+_MOST_SEEDS = 256
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,8 +38,21 @@ class Recording:
         return self.keep_every is not None and step % (self.keep_every * self.checkpoint_every) == 0
 
 
+def seed_folders(parent: Path, seeds: Iterable[int]) -> dict[int, Path]:
+    """Returns each seed's folder, unless the parent holds anything else."""
+    numbers = [
+        checks.whole_number("seeds", seed, 0, checks.MAX_SEED) for seed in itertools.islice(seeds, _MOST_SEEDS + 1)
+    ]
+    if not 0 < len(numbers) <= _MOST_SEEDS or len(set(numbers)) < len(numbers):
+        raise InputError(f"seeds must be 1 to {_MOST_SEEDS} different numbers, such as 0:7.")
+    others = sorted(path.name for path in parent.glob("[!.]*") if path not in seed_runs(parent, begun_only=False))
+    if others:
+        raise InputError(f"{parent} already holds other files, such as {others[0]}. Use a new or empty --out.")
+    return {seed: parent / f"seed_{seed}" for seed in numbers}
+
+
 @contextlib.contextmanager
-def claimed_run(folder: Path, settings: dict[str, Any], precision: str) -> Iterator[str]:
+def claimed_run(folder: Path, settings: dict[str, Any], precision: str, shape: Architecture) -> Iterator[str]:
     """Locks a new run's folder or the same run's, and leaves it at its last good checkpoint.
 
     Yields the precision that the run began with. For a new run that is `precision`, to which `auto` was resolved.
@@ -44,9 +62,10 @@ def claimed_run(folder: Path, settings: dict[str, Any], precision: str) -> Itera
             if devices.is_lead_host():
                 manifest = stack.enter_context(files.owned_folder(folder, "train"))
                 if manifest is None:
-                    files.write_manifest(folder, "train", settings, computed_in=precision)
+                    files.write_manifest(folder, "train", settings, computed_in=precision, **network_record(shape))
                 else:
                     _require_same_run(folder, manifest, from_json(StoredTrainSettings, settings))
+                    require_same_network(folder, manifest, shape)
                 step = _last_good_step(folder)
                 if step < settings["steps"]:
                     logs.LOSS.rewind(folder, step)

@@ -19,8 +19,8 @@ from iccl_jax._src.base.pytrees import digest
 from iccl_jax._src.evaluation.strengths import strengths
 from iccl_jax._src.harness.study import Context, Study, made_with, recorded
 from iccl_jax._src.learners import two_parameter
-from iccl_jax._src.learners.gpt2 import GPT2
 from iccl_jax._src.learners.interface import Learner, predict_probes
+from iccl_jax._src.learners.trained import TrainedModel
 from iccl_jax._src.report import claims, style
 from iccl_jax._src.report.claims import Claim, Statement
 from iccl_jax._src.report.exhibit import noted
@@ -116,7 +116,7 @@ def _gpt2(context: Context, seeds: Sequence[int], design: _Design) -> tuple[xr.D
         own = log.sel(learner="gpt2_noncentral", drop=True)
         curves = xr.Dataset({name: own[f"{name}_replicates"] for name in (*_LOSSES, *_STRENGTHS)})
         return curves, json.loads(log.attrs.get("fingerprints", "{}"))
-    runs: dict[int, list[GPT2]] = {seed: [] for seed in seeds}
+    runs: dict[int, list[TrainedModel]] = {seed: [] for seed in seeds}
     for seed, _, model in trajectories(design.training, seeds, design.measured_steps):
         runs[seed].append(model)
     return _measured(runs, design), {f"seed {seed}": digest(run[-1].params) for seed, run in runs.items()}

@@ -11,7 +11,7 @@ from iccl_jax._src.base.pytrees import digest
 from iccl_jax._src.evaluation.beside_theory import replicates
 from iccl_jax._src.evaluation.lengths import Lengths
 from iccl_jax._src.harness.study import Context, Study, made_with
-from iccl_jax._src.learners.gpt2 import GPT2
+from iccl_jax._src.learners.trained import TrainedModel
 from iccl_jax._src.report import claims, plots, style
 from iccl_jax._src.report.claims import Claim, Statement
 from iccl_jax._src.report.page import Table
@@ -46,7 +46,7 @@ _MOVES = Statement(
 )
 
 
-def _measure(model: GPT2, grid: Sequence[int], context: Context) -> xr.Dataset:
+def _measure(model: TrainedModel, grid: Sequence[int], context: Context) -> xr.Dataset:
     tasks = prior_tasks(np.zeros((_TASKS, model.dims), np.float32))
 
     def at(count: int) -> xr.Dataset:

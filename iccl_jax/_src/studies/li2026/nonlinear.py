@@ -16,9 +16,9 @@ from iccl_jax._src.base.statistics import REPLICATES
 from iccl_jax._src.evaluation.beside_theory import replicates
 from iccl_jax._src.evaluation.lengths import Lengths
 from iccl_jax._src.harness.study import RECORDED, Context, Study
-from iccl_jax._src.learners.gpt2 import GPT2
 from iccl_jax._src.learners.layers import optimal_weights
 from iccl_jax._src.learners.linear_attention import linear_attention
+from iccl_jax._src.learners.trained import TrainedModel
 from iccl_jax._src.predictors.one_layer import generalization
 from iccl_jax._src.report import claims, plots, style
 from iccl_jax._src.report.claims import Claim, Statement
@@ -68,7 +68,7 @@ def _theory(distribution: TaskDistribution, counts: np.ndarray, context: Context
     return np.broadcast_to(exact, (REPLICATES, *exact.shape))
 
 
-def _short_model() -> GPT2:
+def _short_model() -> TrainedModel:
     """The weights that were trained on 41 points, let run to full length. So they share the other model's programs."""
     return dataclasses.replace(load_model("iccl:sparse"), params=load_model("iccl:sparse-41").params)
 

@@ -1,0 +1,125 @@
+"""A trained network as a learner, which knows how long a prompt it can be trusted with."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from iccl_jax._src.base import devices
+from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.pytrees import pytree
+from iccl_jax._src.learners.interface import Model, checked_prompts, probes_by_passes
+from iccl_jax._src.networks import network
+from iccl_jax._src.networks.architecture import Architecture, Params, Precision
+
+_CPU_MICROBATCH_TOKENS = 600
+MOST_POINTS = 16384
+_TITLES = {
+    "gpt2": "GPT-2",
+    "llama": "Llama",
+    "mamba2": "Mamba-2",
+    "gated_deltanet": "gated DeltaNet",
+    "custom": "user's network",
+}
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class TrainedModel(Model):
+    """A learner: `model(xs, ys)` maps `[batch, points, d]` and `[batch, points]` to float32 predictions.
+
+    Here d is `dims + cue_dims`. A classifier gives one logit for each of its `classes`, along a further axis.
+
+    Attributes:
+        trained_points: The longest prompt of its training. A point is one (x, y) pair, queries included.
+        allow_longer: Whether it takes prompts past that, up to `max_points`.
+    """
+
+    params: Params = dataclasses.field(repr=False)
+    architecture: Architecture = dataclasses.field(metadata={"static": True})
+    trained_points: int = dataclasses.field(metadata={"static": True})
+    allow_longer: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @property
+    def dims(self) -> int:
+        return self.architecture.dims
+
+    @property
+    def cue_dims(self) -> int:
+        """The coordinates of a one-hot cue, which follow the input's own. 0 for a model without cues."""
+        return self.architecture.cues
+
+    @property
+    def classes(self) -> int | None:
+        """The number of classes that it tells apart; None for regression."""
+        return self.architecture.classes
+
+    @property
+    def max_points(self) -> int:
+        """The number of points that it has position embeddings for, if it has any."""
+        return self.architecture.positions if self.architecture.has_position_table else MOST_POINTS
+
+    @property
+    def usable_points(self) -> int:
+        """The longest prompt that it accepts."""
+        return self.max_points if self.allow_longer else self.trained_points
+
+    @property
+    def description(self) -> str:
+        shape = self.architecture
+        kinds = " and ".join(dict.fromkeys(_TITLES[kind] for kind in shape.kinds))
+        layers = "" if shape.is_custom else f"{shape.layers} layers and "
+        hybrid = " hybrid" if len(set(shape.kinds)) > 1 else ""
+        return f"a {kinds}{hybrid} of {layers}width {shape.width}, trained on {self.trained_points} points"
+
+    def __call__(self, xs: Numeric, ys: Numeric) -> Float[Array, "batch points *classes"]:
+        return _predict(self, *self._checked(xs, ys))
+
+    def predict_probes(self, xs: Array, ys: Array, positions: Array, probes: Array) -> Array:
+        xs, ys = self._checked(xs, ys)
+        if self.architecture.is_custom:
+            return probes_by_passes(self, xs, ys, positions, probes.astype(xs.dtype))
+
+        def predict(part: tuple[Array, Array, Array]) -> Array:
+            return network.predict_probes(self.params, part[0], part[1], positions, part[2], self.architecture)
+
+        tokens = self.architecture.tokens_per_point * xs.shape[1] + probes.shape[1] * probes.shape[2]
+        count = devices.microbatches(len(xs), tokens, _CPU_MICROBATCH_TOKENS)
+        parts = tuple(array.reshape(count, -1, *array.shape[1:]) for array in (xs, ys, probes.astype(xs.dtype)))
+        with jax.default_matmul_precision("highest"):
+            outputs = jax.lax.map(predict, parts)
+        return outputs.reshape(len(xs), *outputs.shape[2:])
+
+    def _checked(self, xs: Numeric, ys: Numeric) -> tuple[Array, Array]:
+        inputs, labels = checked_prompts(xs, ys, self.dims, jnp.float32, cue_dims=self.cue_dims, classes=self.classes)
+        points = inputs.shape[1]
+        if points > self.max_points:
+            raise InputError(
+                f"The prompt has {points} points, but the model has positions for only {self.max_points}. "
+                "Shorten the prompt, or train a model with more --points."
+            )
+        if points > self.usable_points:
+            raise InputError(
+                f"The prompt has {points} points, but the model was trained on at most {self.trained_points}. Past "
+                "that its positions are untrained, and its errors measure that rather than the tasks. "
+                "Shorten the prompt, or set allow_longer."
+            )
+        return inputs, labels
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class GPT2(TrainedModel):
+    """A `TrainedModel` whose layers are all GPT-2's."""
+
+
+def trained_model(params: Params, architecture: Architecture, trained_points: int) -> TrainedModel:
+    return (GPT2 if architecture.is_gpt2 else TrainedModel)(params, architecture, trained_points)
+
+
+@jax.jit
+def _predict(model: TrainedModel, xs: Array, ys: Array) -> Array:
+    with jax.default_matmul_precision("highest"):
+        return network.predict(model.params, xs, ys, model.architecture, Precision())

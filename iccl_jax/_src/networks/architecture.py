@@ -1,0 +1,84 @@
+"""What a network is, apart from its weights."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from iccl_jax._src.base.errors import InputError
+
+Params: TypeAlias = dict[str, Any]
+# A user's Flax NNX module class, or any function that builds one: `network(width, rngs=rngs)`.
+NetworkFactory: TypeAlias = Callable[..., Any]
+
+TOKENS = ("interleaved", "paired")
+# What a manifest stores in place of a user's network, so that no stored file names code to run.
+CUSTOM = "custom"
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    """A network's shape. `TrainSettings` describes each field. `positions` counts points, not tokens."""
+
+    dims: int
+    positions: int
+    layers: int
+    heads: int
+    width: int
+    network: str | NetworkFactory = "gpt2"
+    tokens: str = "interleaved"
+    state_size: int | None = None
+    cues: int = 0
+    classes: int | None = None
+
+    @property
+    def is_custom(self) -> bool:
+        return callable(self.network) or self.network == CUSTOM
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        """The name of each layer's kind. A user's network counts as one layer."""
+        if self.is_custom:
+            return (CUSTOM,)
+        names = tuple(str(self.network).split(","))
+        return names * self.layers if len(names) == 1 else names
+
+    @property
+    def is_gpt2(self) -> bool:
+        return set(self.kinds) == {"gpt2"}
+
+    @property
+    def has_position_table(self) -> bool:
+        return "gpt2" in self.kinds
+
+    @property
+    def head_size(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def key_size(self) -> int:
+        return self.state_size or self.head_size
+
+    @property
+    def tokens_per_point(self) -> int:
+        return 2 if self.tokens == "interleaved" else 1
+
+    def require_consistent(self) -> None:
+        if len(self.kinds) != self.layers and not self.is_custom:
+            raise InputError(f"network lists {len(self.kinds)} layers, but layers is {self.layers}. Leave it unset.")
+        if self.width % self.heads:
+            raise InputError(f"width ({self.width}) must be a multiple of heads ({self.heads}).")
+        if self.state_size is not None and (self.is_gpt2 or self.is_custom):
+            raise InputError("state_size applies only to llama, mamba2 and gated_deltanet. Leave it unset.")
+        if "llama" in self.kinds and self.key_size % 2:
+            raise InputError(
+                f"Rotary positions turn pairs of coordinates, but llama's heads have {self.key_size}. Make state_size, "
+                "or width / heads, even."
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class Precision:
+    """How the blocks compute. Weights, the residual stream, the softmax and recurrent states are always float32."""
+
+    dtype: str = "float32"
+    fused_attention: bool = False

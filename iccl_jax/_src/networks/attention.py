@@ -1,0 +1,27 @@
+"""Causal softmax attention, which GPT-2 and Llama share."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from iccl_jax._src.networks.tokens import Probes
+
+
+def attend(
+    query: Float[Array, "batch tokens heads size"],
+    key: Float[Array, "batch tokens heads size"],
+    value: Float[Array, "batch tokens heads size"],
+    probes: Probes | None,
+    read: slice,
+    *,
+    fused: bool,
+) -> Float[Array, "batch read heads size"]:
+    """Returns the output at the tokens that are `read`."""
+    if fused and probes is None:
+        return jax.nn.dot_product_attention(query, key, value, is_causal=True, implementation="cudnn")[:, read]
+    visible = (jnp.tri(key.shape[1], dtype=bool) if probes is None else probes.visible())[read]
+    # Heads first: on a CPU this is faster than the layout that jax.nn.dot_product_attention computes in.
+    query, key, value = (array.swapaxes(1, 2) for array in (query[:, read] * query.shape[-1] ** -0.5, key, value))
+    scores = jnp.einsum("bhqs,bhks->bhqk", query, key, preferred_element_type=jnp.promote_types(key.dtype, "float32"))
+    weights = jax.nn.softmax(scores + jnp.where(visible, 0, -jnp.inf).astype(scores.dtype))
+    return jnp.einsum("bhqk,bhks->bhqs", weights.astype(value.dtype), value).swapaxes(1, 2)

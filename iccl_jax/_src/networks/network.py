@@ -1,0 +1,121 @@
+"""A whole network: the read-in, blocks of any kind or a user's module, and the read-out."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from iccl_jax._src.networks import custom, tokens
+from iccl_jax._src.networks.architecture import CUSTOM, Architecture, NetworkFactory, Params, Precision
+from iccl_jax._src.networks.block import Block
+from iccl_jax._src.networks.gated_deltanet import GatedDeltaNet
+from iccl_jax._src.networks.gpt2 import GPT2Block
+from iccl_jax._src.networks.llama import RotaryAttention
+from iccl_jax._src.networks.mamba2 import Mamba2
+from iccl_jax._src.networks.tokens import Probes
+
+BLOCKS: dict[str, Callable[[Architecture, Precision, nnx.Rngs], nnx.Module]] = {
+    "gpt2": GPT2Block,
+    "llama": functools.partial(Block, RotaryAttention),
+    "mamba2": functools.partial(Block, Mamba2),
+    "gated_deltanet": functools.partial(Block, GatedDeltaNet),
+}
+# Fewer blocks than this compile just as fast one after the other, and then run faster.
+_FEWEST_SCANNED = 3
+
+
+def _scanned(blocks: Sequence[nnx.Module], stream: Array, probes: Probes | None) -> Array:
+    """Applies blocks of one kind in turn, in a loop that is traced and compiled only once."""
+    structure, weights = nnx.graphdef(blocks[0]), [nnx.to_pure_dict(nnx.state(block)) for block in blocks]
+
+    def apply(stream: Array, own: Params) -> tuple[Array, None]:
+        return nnx.merge(structure, own)(stream, probes, slice(None)), None
+
+    return jax.lax.scan(apply, stream, jax.tree.map(lambda *leaves: jnp.stack(leaves), *weights))[0]
+
+
+class _Network(nnx.Module):
+    def __init__(self, shape: Architecture, precision: Precision, rngs: nnx.Rngs) -> None:
+        self.read_in = nnx.Linear(tokens.token_size(shape), shape.width, rngs=rngs)
+        if shape.has_position_table:
+            self.position = nnx.Embed(shape.tokens_per_point * shape.positions, shape.width, rngs=rngs)
+        kinds = () if shape.is_custom else shape.kinds
+        self.blocks = nnx.Dict({f"block{i}": BLOCKS[kind](shape, precision, rngs) for i, kind in enumerate(kinds)})
+        norm = functools.partial(nnx.LayerNorm, epsilon=1e-5) if shape.is_gpt2 else nnx.RMSNorm
+        self.final_norm = norm(shape.width, rngs=rngs)
+        self.read_out = nnx.Linear(shape.width, shape.classes or 1, rngs=rngs)
+
+
+@functools.cache
+def _abstract(shape: Architecture, precision: Precision) -> tuple[Any, Any]:
+    return nnx.split(nnx.eval_shape(lambda: _Network(shape, precision, nnx.Rngs(0))))
+
+
+def abstract_params(shape: Architecture) -> Params:
+    """Returns the shape and dtype of every weight, as nested dicts. A user's own are under `CUSTOM`."""
+    state = nnx.to_pure_dict(_abstract(shape, Precision())[1])
+    if callable(network := shape.network):
+        state[CUSTOM] = jax.eval_shape(lambda: custom.initial_params(network, shape.width, 0))
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), state)
+
+
+def _outputs(
+    params: Params,
+    inputs: Float[Array, "batch tokens size"],
+    slots: Int[Array, "#batch tokens"],
+    probes: Probes | None,
+    shape: Architecture,
+    precision: Precision,
+) -> Array:
+    network = nnx.merge(_abstract(shape, precision)[0], {name: params[name] for name in params if name != CUSTOM})
+    read = slice(0, None, shape.tokens_per_point) if probes is None else slice(probes.prompt_length, None)
+    stream = network.read_in(inputs)
+    if shape.has_position_table:
+        stream += network.position(slots)
+    if shape.is_custom:
+        stream = custom.apply(cast(NetworkFactory, shape.network), params[CUSTOM], stream, precision.dtype)[:, read]
+    else:
+        *early, last = (network.blocks[f"block{index}"] for index in range(shape.layers))
+        if probes is not None and len(early) >= _FEWEST_SCANNED and len(set(shape.kinds)) == 1:
+            stream = _scanned(early, stream, probes)
+        else:
+            for block in early:
+                stream = block(stream, probes, slice(None))
+        # Nothing attends to the last block's output, so it is computed only where it is read.
+        stream = last(stream, probes, read)
+    outputs = network.read_out(network.final_norm(stream))
+    return outputs if shape.classes else outputs[..., 0]
+
+
+def predict(
+    params: Params,
+    xs: Float[Array, "batch points d"],
+    ys: Float[Array, "batch points"],
+    shape: Architecture,
+    precision: Precision,
+    starts: Int[Array, " batch"] | None = None,
+) -> Float[Array, "batch points *classes"]:
+    """Returns the network's output at every point. `starts` is the position of each prompt's first point."""
+    inputs = tokens.prompt_tokens(xs, ys, shape)
+    slots = jnp.arange(inputs.shape[1])[None] + (0 if starts is None else shape.tokens_per_point * starts[:, None])
+    return _outputs(params, inputs, slots, None, shape, precision)
+
+
+def predict_probes(
+    params: Params,
+    xs: Float[Array, "batch points d"],
+    ys: Float[Array, "batch points"],
+    positions: Int[Array, " queries"],
+    probes: Float[Array, "batch queries probes d"],
+    shape: Architecture,
+) -> Float[Array, "batch queries probes *classes"]:
+    """Returns the output for each probe as if it stood at each position, all in one pass. Not for a user's network."""
+    prompt = tokens.prompt_tokens(xs, ys, shape)
+    appended = Probes(prompt.shape[1], shape.tokens_per_point * positions, probes.shape[2])
+    inputs = appended.join(prompt, tokens.probe_tokens(xs, ys, positions, probes, shape))
+    outputs = _outputs(params, inputs, appended.all_slots()[None], appended, shape, Precision())
+    return outputs.reshape(*probes.shape[:3], *outputs.shape[2:])

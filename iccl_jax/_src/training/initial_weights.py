@@ -1,0 +1,83 @@
+"""The weights that a run starts from."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+
+from iccl_jax._src.base.keys import Stream, seeded_key
+from iccl_jax._src.networks import custom
+from iccl_jax._src.networks.architecture import CUSTOM, Architecture, Params
+from iccl_jax._src.networks.network import abstract_params
+from iccl_jax._src.networks.tokens import token_size
+from iccl_jax._src.training.curriculum import FIRST_DIMS
+
+# (generator, architecture, the layer's name, the weight's name, its shape) -> its values.
+Initializer: TypeAlias = Callable[[np.random.Generator, Architecture, str, str, tuple[int, ...]], np.ndarray]
+
+_WRITES_TO_STREAM = ("attention_out", "mixer_out", "mlp_out")
+_DECAY_RATES = (0.002, 0.05)
+_CUE_GAIN = 2.0
+
+
+def initial_params(initializer: Initializer, seed: int, shape: Architecture) -> Params:
+    # NumPy draws them: JAX would compile a kernel for each shape, which costs more than a short run can spare.
+    generator = np.random.default_rng([seed, int(Stream.INITIALIZATION)])
+
+    def draw(path: Any, leaf: jax.ShapeDtypeStruct) -> np.ndarray:
+        layer, weight = path[-2].key, path[-1].key
+        if layer.endswith("norm"):
+            return np.full(leaf.shape, weight == "scale", np.float32)
+        chosen = _recurrent_weight if layer in ("mixer", "convolution") else initializer
+        return chosen(generator, shape, layer, weight, leaf.shape).astype(np.float32)
+
+    params = jax.tree.map_with_path(draw, {name: w for name, w in abstract_params(shape).items() if name != CUSTOM})
+    if callable(network := shape.network):
+        draw_own = jax.jit(lambda key: custom.initial_params(network, shape.width, key))
+        params[CUSTOM] = draw_own(seeded_key(seed, Stream.INITIALIZATION))
+    return params
+
+
+def _recurrent_weight(rng: np.random.Generator, _: Architecture, layer: str, weight: str, size: tuple) -> np.ndarray:
+    """Under any recipe a state starts with a long memory, and a convolution near the identity."""
+    if weight == "log_decay_rate":
+        return np.log(np.geomspace(*_DECAY_RATES, *size))
+    if weight == "taps":
+        return rng.normal(0, 0.1, size) + (np.arange(size[0]) == size[0] - 1)[:, None]
+    return np.ones(size)
+
+
+def garg_weight(rng: np.random.Generator, shape: Architecture, layer: str, weight: str, size: tuple) -> np.ndarray:
+    """PyTorch's default for the two linear maps, and Hugging Face's GPT-2 for the rest."""
+    if layer in ("read_in", "read_out"):
+        bound = (token_size(shape) if layer == "read_in" else shape.width) ** -0.5
+        return rng.uniform(-bound, bound, size)
+    if weight == "bias":
+        return np.zeros(size)
+    return rng.normal(0, 0.02 * ((2 * shape.layers) ** -0.5 if layer in _WRITES_TO_STREAM else 1), size)
+
+
+def fast_weight(
+    query_key_gain: float, rng: np.random.Generator, shape: Architecture, layer: str, weight: str, size: tuple
+) -> np.ndarray:
+    if weight == "bias":
+        return np.zeros(size)
+    if layer == "position":
+        # Sinusoids let a head find the previous token at every position from the first step on.
+        tokens, width = size
+        angles = np.outer(np.arange(tokens), np.pi * np.geomspace(1, 1 / tokens, (width + 1) // 2))
+        return 0.5 * np.concatenate([np.sin(angles), np.cos(angles)], axis=1)[:, :width]
+    if layer == "read_in":
+        # Scaled for the first stage's live dimensions: any weaker beside the positions, and the plateau can last.
+        inputs_a_token = 2 if shape.tokens == "paired" else 1
+        gains = np.ones(size[0])
+        own = np.repeat([1, _CUE_GAIN], [shape.dims, shape.cues])
+        gains[: inputs_a_token * len(own)] = np.tile(own, inputs_a_token)
+        return rng.normal(0, (inputs_a_token * min(shape.dims, FIRST_DIMS)) ** -0.5, size) * gains[:, None]
+    if layer == "attention_in":
+        # Attention starts nearly uniform. From sharp random patterns, some seeds settle at twice the error.
+        return rng.normal(0, size[0] ** -0.5, size) * np.repeat([query_key_gain, query_key_gain, 1], shape.width)
+    gains = {"read_out": 0.3, "step_size": 0.3, "query": query_key_gain, "key": query_key_gain}
+    gain = 0.4 if layer in _WRITES_TO_STREAM else gains.get(layer, 1.0)
+    return rng.normal(0, gain * size[0] ** -0.5, size)

@@ -120,4 +120,4 @@ def test_mapping_over_orders_factorises_once():
     orders = np.array(list(itertools.permutations(range(3))))
     program = jax.jit(errors).lower(iccl.linear_tasks(np.eye(3, 4)), orders).compile().as_text()
     (call,) = (line for line in program.splitlines() if "custom-call(" in line and re.search('potrf|cholesky"', line))
-    assert "f32[2,4,4]" in call
+    assert "f32[4,4]" in call

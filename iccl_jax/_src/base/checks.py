@@ -125,8 +125,27 @@ def symmetric_matrix(name: str, value: Numeric, dims: int | None, dtype: Any = N
     return on_device((matrix + matrix.T) / 2)
 
 
+def is_definite(matrix: Array | np.ndarray) -> Any:
+    """Whether a symmetric matrix is positive definite beyond rounding, whatever its features' units."""
+    xp = array_module(matrix)
+    probe = jax.lax.stop_gradient(matrix) if is_traced(matrix) else np.asarray(matrix)
+    if xp is np and is_diagonal(probe):
+        return bool((np.diag(probe) > 0).all())
+    scale = xp.sqrt(xp.where(xp.diag(probe) > 0, xp.diag(probe), 1))
+    return xp.linalg.eigvalsh(probe / xp.outer(scale, scale))[0] > 4 * np.finfo(probe.dtype).eps
+
+
+def is_diagonal(matrix: Array | np.ndarray) -> bool:
+    """A traced matrix never counts: its gradient needs the entries off the diagonal."""
+    return not is_traced(matrix) and np.count_nonzero(np.asarray(matrix)) == np.count_nonzero(np.diag(matrix))
+
+
 def covariance_or_identity(name: str, value: Numeric | None, dims: int, dtype: Any) -> Float[Array, "d d"]:
-    return on_device(np.eye(dims, dtype=dtype)) if value is None else symmetric_matrix(name, value, dims, dtype)
+    if value is not None:
+        return symmetric_matrix(name, value, dims, dtype)
+    # It stays concrete inside `jit` too, where closed forms can then see that it is the identity.
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(np.eye(dims, dtype=dtype))
 
 
 def layer_matrices(**matrices: Numeric) -> list[Array]:

@@ -26,6 +26,15 @@ def map_factorising(function: Callable[..., Array], *batches: Array) -> Array:
     return jax.vmap(function)(*batches)
 
 
+def semidefinite_root(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """Returns F with F F' = matrix, where Cholesky would fail for its being singular. It has no gradient."""
+    scale = jnp.sqrt(jnp.diag(matrix))
+    unit = jnp.where(scale > 0, scale, 1)
+    values, vectors = jnp.linalg.eigh(matrix / jnp.outer(unit, unit))
+    significant = values > len(values) * jnp.finfo(values.dtype).eps * values[-1]
+    return scale[:, None] * matmul(vectors * jnp.sqrt(values * significant)[None], vectors.T)
+
+
 def solve_positive_definite(matrix: Float[Array, "d d"], vector: Float[Array, " d"]) -> Float[Array, " d"]:
     """Gauss-Jordan elimination, which needs no pivoting here. Under `vmap` it beats LAPACK on small matrices."""
 

@@ -13,6 +13,8 @@ METRICS = tuple(AXIS_LABELS)
 IN_SEQUENCE = METRICS[:4]
 # The errors against the true label, which every predictor has.
 RISKS = METRICS[:2]
+# For classes, the share of right answers at those two queries.
+ACCURACIES = ("accuracy", "final_accuracy")
 # What a sweep stores and a plan can minimise, in the order of the stored files.
 OBJECTIVES = ("generalization", "forgetting", "final_error")
 

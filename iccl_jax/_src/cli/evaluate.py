@@ -6,7 +6,7 @@ from iccl_jax._src.cli.flags import add_flags, add_out, from_flags
 from iccl_jax._src.commands.evaluate import EvaluateSettings, compare_models
 from iccl_jax._src.storage import files
 
-EXAMPLE = "iccl evaluate --model=runs/seed0,runs/seed1 --out=results/seeds --num_tasks=3 --examples=1:10"
+EXAMPLE = "iccl evaluate --model=runs/seeds --out=results/seeds --num_tasks=3 --examples=1:10"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

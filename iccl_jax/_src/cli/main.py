@@ -17,8 +17,8 @@ from iccl_jax._src.cli.flags import Parser
 
 COMMANDS = {
     "reproduce": "Run the papers' experiments, and write a page that says which claims hold.",
-    "train": "Train a GPT-2 on in-context regression, or resume a run.",
-    "evaluate": "Measure trained models on task sequences, and write a page.",
+    "train": "Train a network to learn in context, or resume a run.",
+    "evaluate": "Measure trained models on task sequences or on your table, and write a page.",
     "sweep": "Map the errors over orders, angles, examples and more, or resume a sweep.",
     "plan": "Find the best order of your tasks, and what else would help.",
     "llm": "Measure a language model's transfer and forgetting on text tasks.",

@@ -37,9 +37,7 @@ def _scope(result: dict[str, Any]) -> Iterator[str]:
         )
     if misses := result.get("kernel_misses"):
         worst = max(misses, key=lambda miss: miss["value"])
-        yield "On unseen geometries the kernel missed by up to {value:.0%} (sampling noise {noise:.0%}).".format(
-            **worst
-        )
+        yield "On unseen cases this predictor missed by up to {value:.0%} (sampling noise {noise:.0%}).".format(**worst)
 
 
 def _cost(value: float | None) -> str:
@@ -69,6 +67,9 @@ def _extras(result: dict[str, Any], ordered: Sequence[str]) -> Iterator[str]:
         yield f"Best split{'' if split['exact'] else ' found'}, at the cost {_cost(split['cost'])}: {shares}"
     if decay := result.get("decay"):
         yield f"Best decay, at the cost {_cost(decay['cost'])}: {decay['decay']:.4f}"
+    if tuned := result.get("tuned"):
+        values = ", ".join(f"{name} {value:.4g}" for name, value in tuned["values"].items())
+        yield f"Best values, at the cost {_cost(tuned['cost'])}: {values}"
     for name, effects in zip(ordered, result.get("leave_one_out", ()), strict=False):
         pairs = sorted(
             ((e, other) for e, other in zip(effects, ordered, strict=True) if e), key=lambda pair: -abs(pair[0])
@@ -81,7 +82,8 @@ def _extras(result: dict[str, Any], ordered: Sequence[str]) -> Iterator[str]:
 
 
 def _measured(found: dict[str, Any], names: Sequence[str]) -> Iterator[str]:
-    yield "Measured on the model, with one standard error; each task is asked after its last block or at the end:"
+    where = "the model and your rows" if found["on_rows"] else "the model"
+    yield f"Measured on {where}, with one standard error; each task is asked after its last block or at the end:"
     for row in found["layouts"]:
         blocks = ", ".join(
             f"{names[task]} ({count})" for task, count in zip(row["tasks"], row["examples"], strict=True)

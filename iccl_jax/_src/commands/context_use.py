@@ -1,5 +1,6 @@
 """For `iccl evaluate`, what a model does with its context: influence, whom it resembles, and its kernel."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -8,15 +9,18 @@ import xarray as xr
 
 from iccl_jax._src.base.progress import note
 from iccl_jax._src.base.statistics import is_clearly_positive
+from iccl_jax._src.commands.testbed import Testbed, label
 from iccl_jax._src.evaluation import resemblance
 from iccl_jax._src.evaluation.calibration import calibrate
-from iccl_jax._src.evaluation.influence import influence
+from iccl_jax._src.evaluation.influence import influence_on
 from iccl_jax._src.evaluation.sampling import Sampling
+from iccl_jax._src.evaluation.surrogate_fit import surrogate
+from iccl_jax._src.predictors.predictor import HeldOutError
 from iccl_jax._src.report import style
 from iccl_jax._src.report.exhibit import Exhibit, noted
 from iccl_jax._src.report.page import Section, Table, with_error
 from iccl_jax._src.report.results import along
-from iccl_jax._src.storage import kernels
+from iccl_jax._src.storage import kernels, surrogates
 from iccl_jax._src.storage.models import StoredModel
 from iccl_jax._src.tasks.distribution import TaskDistribution
 
@@ -51,15 +55,11 @@ def _warning(stored: StoredModel, stretches: Sequence[tuple[int, int]]) -> str:
 
 def influences(models: Sequence[StoredModel], distribution: TaskDistribution, sampling: Sampling) -> xr.Dataset:
     parts, warnings = [], []
+    # Standard normal inputs, in the dimensions that were live in training.
+    is_live = np.diag(distribution.tasks().covariance) > 0
+    tasks = dataclasses.replace(distribution, covariance=tuple(is_live.astype(float)), noise_std=0.0).tasks()
     for one in models:
-        found = influence(
-            one.model,
-            dims=one.dims,
-            num_examples=one.train_length,
-            family=distribution.function_family(),
-            num_prompts=sampling.num_prompts,
-            seed=sampling.seed,
-        )
+        found = influence_on(one.model, tasks, one.train_length, sampling.num_prompts, sampling.seed)
         parts.append(found)
         if stretches := list(ignored_stretches(found, sampling.num_prompts)):
             warnings.append(_warning(one, stretches))
@@ -67,19 +67,23 @@ def influences(models: Sequence[StoredModel], distribution: TaskDistribution, sa
     return noted(along("model", [one.name for one in models], parts), *warnings)
 
 
+def _looks(dataset: xr.Dataset) -> Iterator[tuple[str, style.Look]]:
+    return zip(dataset.model.values, style.looks(map(label, dataset.model.values)).values(), strict=True)
+
+
 def _draw_influence(dataset: xr.Dataset, axes: np.ndarray) -> None:
-    for index, name in enumerate(dataset.model.values):
+    for name, look in _looks(dataset):
         curve = dataset.sel(model=name)
-        style.draw(axes[0, 0], curve.point + 1, curve.influence, curve.influence_se, style.look(f"{name} ", index))
+        style.draw(axes[0, 0], curve.point + 1, curve.influence, curve.influence_se, look)
     axes[0, 0].axhline(0, color=style.GREY, linewidth=1)
     axes[0, 0].set(xlabel="example's place in the prompt", ylabel="share of the task's weights")
 
 
 def _draw_resemblance(dataset: xr.Dataset, axes: np.ndarray) -> None:
     places = np.arange(dataset.sizes["learner"])
-    for index, name in enumerate(dataset.model.values):
+    for name, look in _looks(dataset):
         found = dataset.sel(model=name)
-        style.draw(axes[0, 0], places, found.share, found.share_se, style.look(f"{name} ", index))
+        style.draw(axes[0, 0], places, found.share, found.share_se, look, joined=False)
     axes[0, 0].axhline(resemblance.FIT_THRESHOLD, color=style.GREY, linestyle="--", label="Counts as a fit")
     axes[0, 0].set_xticks(
         places, [style.look(str(name)).label for name in dataset.learner.values], rotation=15, ha="right"
@@ -126,12 +130,38 @@ NEAREST_LEARNER = Exhibit(
 )
 
 
-def calibration_section(stored: StoredModel, sampling: Sampling, examples: int, folder: Path) -> Section:
+def _miss_table(misses: Sequence[HeldOutError]) -> Table:
+    rows = [[miss.geometries, *(f"{share:.1%}" for share in (miss.value, miss.noise, miss.median))] for miss in misses]
+    header = ["Case", "Miss", "Sampling noise", "Median relative miss"]
+    return Table("Its miss on cases that it was not fitted to: sum |predicted - measured| / sum measured", header, rows)
+
+
+def surrogate_section(bed: Testbed, sampling: Sampling, folder: Path) -> Section:
+    stored, lengths = bed.models[0], bed.lengths
+    noise, points = (
+        stored.measured_on.noise_std or 0.0,
+        min(lengths.usable_points, lengths.points(max(sampling.examples))),
+    )
+    sizes = {"dims": stored.dims, "max_tasks": lengths.num_tasks, "max_points": points}
+    fitted = surrogate(
+        stored.model, **sizes, noise_std=noise, seed=sampling.seed, num_prompts=32 * sampling.num_prompts
+    )  # type: ignore[arg-type]
+    surrogates.save_surrogate(fitted, folder / surrogates.NAME)
+    caption = (
+        f"{surrogates.NAME} predicts this model's errors on up to {lengths.num_tasks} linear tasks in up to {points} "
+        f"points, with true labels and the noise {noise:g}. Give it to `iccl plan` or `iccl sweep` as --predictor."
+    )
+    note(caption)
+    return Section("surrogate", "Its surrogate", caption, tables=[_miss_table(fitted.misses)], has_figure=False)
+
+
+def calibration_section(bed: Testbed, sampling: Sampling, folder: Path) -> Section:
+    stored, num_tasks, examples = bed.models[0], len(bed.plain), bed.examples[-1]
     noise = stored.measured_on.noise_std or 0.0
     kernel = calibrate(
         stored.model,
         dims=stored.dims,
-        num_tasks=sampling.num_tasks,
+        num_tasks=num_tasks,
         num_examples=examples,
         noise_std=noise,
         seed=sampling.seed,
@@ -139,10 +169,8 @@ def calibration_section(stored: StoredModel, sampling: Sampling, examples: int, 
     )
     kernels.save_kernel(kernel, folder / kernels.NAME)
     caption = (
-        f"{kernels.NAME} predicts this model's errors on any {sampling.num_tasks} linear tasks of {examples} examples "
+        f"{kernels.NAME} predicts this model's errors on any {num_tasks} linear tasks of {examples} examples "
         f"each, with true labels and the noise {noise:g}. Give it to `iccl plan` or `iccl sweep` as --predictor."
     )
     note(caption)
-    rows = [[miss.geometries, f"{miss.value:.1%}", f"{miss.noise:.1%}"] for miss in kernel.misses]
-    table = Table("Its miss on ten geometries that it was not fitted to", ["Case", "Miss", "Sampling noise"], rows)
-    return Section("kernel", "Its kernel", caption, tables=[table], has_figure=False)
+    return Section("kernel", "Its kernel", caption, tables=[_miss_table(kernel.misses)], has_figure=False)

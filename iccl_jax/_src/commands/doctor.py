@@ -27,7 +27,7 @@ from iccl_jax._src.sweeps.build import make_grid
 from iccl_jax._src.sweeps.predict import PredictedCells
 from iccl_jax._src.sweeps.run import sweep
 from iccl_jax._src.sweeps.settings import SweepSettings
-from iccl_jax._src.tasks.tasks import linear_tasks
+from iccl_jax._src.tasks.linear import linear_tasks
 from iccl_jax._src.training.recipes import make_recipe
 from iccl_jax._src.training.settings import TrainSettings
 from iccl_jax._src.training.step import State, Stepper, choose_precision, sample_batch

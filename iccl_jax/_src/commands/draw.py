@@ -21,7 +21,7 @@ def draw(dataset: xr.Dataset, axes: Any = None) -> Figure:
 
     Args:
         dataset: From `xarray.load_dataset`.
-        axes: Your own Matplotlib axes, as many as the figure has panels. By default a new figure with a legend.
+        axes: Your own Matplotlib axes, at least as many as the figure has panels. By default a new figure with a legend.
     """
     if not isinstance(dataset, xr.Dataset) or dataset.attrs.get("study") not in _EXHIBITS:
         raise InputError("dataset must be loaded from a .nc file of iccl reproduce, evaluate, sweep or llm.")
@@ -30,9 +30,11 @@ def draw(dataset: xr.Dataset, axes: Any = None) -> Figure:
     if axes is None:
         return study.figure(dataset)
     rows, columns = study.panels(dataset)
-    if np.size(axes) != rows * columns:
+    if np.size(axes) < rows * columns:
         raise InputError(
             f"axes must hold this figure's {rows} by {columns} panels, as plt.subplots({rows}, {columns}) does."
         )
-    study.draw(dataset, np.reshape(axes, (rows, columns)))
+    study.draw(dataset, np.ravel(axes)[: rows * columns].reshape(rows, columns))
+    for spare in np.ravel(axes)[rows * columns :]:
+        spare.set_axis_off()
     return np.ravel(axes)[0].figure

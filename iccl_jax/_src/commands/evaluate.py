@@ -2,10 +2,8 @@
 
 import dataclasses
 import functools
-import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import xarray as xr
 
@@ -14,121 +12,127 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.progress import note
 from iccl_jax._src.base.settings import as_json, setting
 from iccl_jax._src.commands import context_use
-from iccl_jax._src.commands.error_exhibits import SEQUENCES, SINGLE_TASK, Groups, grouped, sequence_errors
+from iccl_jax._src.commands import error_exhibits as errors
 from iccl_jax._src.commands.publishing import Job, Page, write_as_ready
-from iccl_jax._src.evaluation import resemblance, single_task
+from iccl_jax._src.commands.testbed import Testbed, TestbedSettings, label, testbed
+from iccl_jax._src.evaluation import resemblance, shifts
 from iccl_jax._src.evaluation.calibration import MAX_TASKS
-from iccl_jax._src.evaluation.lengths import Lengths
-from iccl_jax._src.evaluation.sampling import Sampling
+from iccl_jax._src.evaluation.continual_exhibit import CONTINUAL
+from iccl_jax._src.evaluation.groups import grouped
+from iccl_jax._src.learners.cue_adapters import under_one_cue
 from iccl_jax._src.learners.interface import fingerprint
 from iccl_jax._src.report import style
-from iccl_jax._src.report.exhibit import noted
 from iccl_jax._src.storage import files
-from iccl_jax._src.storage.models import StoredModel, open_models
+from iccl_jax._src.storage.models import StoredModel
+from iccl_jax._src.tasks.shifts import TITLES
 
 EXHIBITS = {
     exhibit.name: exhibit
-    for exhibit in (SINGLE_TASK, *SEQUENCES.values(), context_use.INFLUENCE, context_use.NEAREST_LEARNER)
+    for exhibit in (
+        CONTINUAL,
+        errors.CONTROLS,
+        shifts.SHIFTS,
+        errors.SINGLE_TASK,
+        *errors.SEQUENCES.values(),
+        context_use.INFLUENCE,
+        context_use.NEAREST_LEARNER,
+    )
 }
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class EvaluateSettings(Sampling):
-    model: tuple[str, ...] = setting(help="One or more models: shipped names, runs' folders, or file.py:function.")
+class EvaluateSettings(TestbedSettings):
+    shifts: tuple[str, ...] | None = setting(
+        None, help=f"Also measure under shifts: all, or some of {', '.join(TITLES)}."
+    )
     calibrate: bool = setting(False, help="Also save the model's kernel, at the largest M and with true labels.")
+    surrogate: bool = setting(
+        False, help="Also save the model's surrogate, for up to --num_tasks tasks of any lengths."
+    )
     only: tuple[str, ...] | None = setting(None, help=f"Some of the page's parts: {', '.join(EXHIBITS)}.")
 
 
-def _label(name: str) -> str:
-    """Keeps a folder named like one of our learners apart from it."""
-    return f"./{name}" if name in style.LEARNERS else name
-
-
-def _groups(models: Sequence[StoredModel]) -> Groups:
-    by_recipe: dict[str, dict[Any, str]] = {}
-    for stored in models:
-        shared = {name: value for name, value in (stored.settings or {"name": stored.name}).items() if name != "seed"}
-        recipe = json.dumps([stored.step, shared], sort_keys=True)
-        by_recipe.setdefault(recipe, {}).setdefault(fingerprint(stored.model, stored.dims), _label(stored.name))
-    groups = [list(members.values()) for members in by_recipe.values()]
-    return {names[0] if len(names) == 1 else f"{', '.join(names)} ({len(names)} seeds)": names for names in groups}
-
-
-def _remarks(everyone: Sequence[StoredModel], kept: Sequence[StoredModel], host: StoredModel) -> Iterator[str]:
-    for one in everyone:
-        if one.name not in {other.name for other in kept}:
-            yield f"{one.name} repeats another model's weights, and is left out."
-        elif one.distribution not in (None, host.measured_on):
-            yield f"{one.name} was trained on other tasks than these."
-
-
-def _introduction(host: StoredModel) -> str:
-    tasks = "standard tasks" if host.distribution is None else f"the tasks that {host.name} was trained on"
-    return (
-        f"All models get the same prompts, drawn from {tasks}: the family {host.measured_on.family}, at d = "
-        f"{host.dims}. The theory is for N = {host.train_length}. Errors are not divided by d."
-    )
-
-
-def _measurements(
-    kept: Sequence[StoredModel], host: StoredModel, groups: Groups, settings: EvaluateSettings
-) -> dict[str, Callable[[], xr.Dataset]]:
-    """Returns, for each exhibit, the function that measures its Dataset."""
-    models = {_label(one.name): one.model for one in kept}
-    lengths = Lengths(settings.num_tasks, list(models.values()))
-
-    def one_task() -> xr.Dataset:
-        return grouped(single_task.single_task_errors(models, host.measured_on, settings).to_dataset(), groups)
-
-    def sequences(past_queries: str) -> xr.Dataset:
-        dataset = grouped(sequence_errors(models, host, settings, past_queries), groups)
-        dataset = dataset.assign_attrs(most_trained_examples=lengths.most_trained_examples)
-        return noted(dataset, *lengths.notes(settings.examples))
+def _on_own_family(bed: Testbed, host: StoredModel, settings: EvaluateSettings) -> dict[str, Callable[[], xr.Dataset]]:
+    """The measurements that draw tasks of their own, and so have no place for a user's rows."""
 
     def nearest_learner() -> xr.Dataset:
-        largest = lengths.fitting(settings.examples)[-1]
-        return resemblance.distances(
-            {one.name: one.model for one in kept},
-            host.measured_on.tasks(settings.num_tasks),
-            lengths.standard_layout(largest, "labelled", largest=largest),
-            num_prompts=settings.num_prompts,
-            seed=settings.seed,
+        layout = bed.lengths.standard_layout(bed.examples[-1], "labelled", largest=bed.examples[-1])
+        models = {one.name: one.model for one in bed.models}
+        return resemblance.distances(models, bed.plain, layout, num_prompts=settings.num_prompts, seed=settings.seed)
+
+    def under_shifts(names: Sequence[str]) -> xr.Dataset:
+        models = {label(one.name): under_one_cue(one.model) for one in bed.models}
+        limits = {"most_examples": bed.lengths.usable_points - 1, "train_length": host.train_length}
+        return grouped(
+            shifts.shift_errors(models, host.measured_on, names, **limits, counts=settings.counts), bed.groups
         )
 
-    return {
-        SINGLE_TASK.name: one_task,
-        **{exhibit.name: functools.partial(sequences, layout) for layout, exhibit in SEQUENCES.items()},
-        context_use.INFLUENCE.name: functools.partial(context_use.influences, kept, host.measured_on, settings),
-        context_use.NEAREST_LEARNER.name: nearest_learner,
+    found: dict[str, Callable[[], xr.Dataset]] = {
+        errors.SINGLE_TASK.name: functools.partial(errors.one_task_errors, bed, settings)
     }
+    if settings.shifts:
+        found[shifts.SHIFTS.name] = functools.partial(
+            under_shifts, shifts.checked_shifts(settings.shifts, host.measured_on)
+        )
+    if not bed.classes:
+        found[context_use.INFLUENCE.name] = functools.partial(
+            context_use.influences, bed.models, host.measured_on, settings
+        )
+    if not (bed.classes or bed.cue_dims):
+        found[context_use.NEAREST_LEARNER.name] = nearest_learner
+    return found
+
+
+def _measurements(bed: Testbed, settings: EvaluateSettings) -> dict[str, Callable[[], xr.Dataset]]:
+    """Returns, for each exhibit that applies, the function that measures its Dataset."""
+    found: dict[str, Callable[[], xr.Dataset]] = {CONTINUAL.name: functools.partial(errors.table_errors, bed, settings)}
+    for layout, exhibit in errors.SEQUENCES.items():
+        # The paper's layout is about the one-layer theory, which real rows have beside their true labels already.
+        if layout == "labelled" or not (bed.classes or bed.rows):
+            found[exhibit.name] = functools.partial(errors.sequence_errors, bed, settings, layout)
+    if bed.cue_dims:
+        found[errors.CONTROLS.name] = functools.partial(errors.control_errors, bed, settings)
+    if bed.host and not bed.rows:
+        return found | _on_own_family(bed, bed.host, settings)
+    if settings.shifts:
+        raise InputError("--shifts changes how inputs are drawn, so it takes no --data.")
+    return found
+
+
+def _fitting_jobs(bed: Testbed, settings: EvaluateSettings, folder: Path) -> list[Job]:
+    sections = {"calibrate": context_use.calibration_section, "surrogate": context_use.surrogate_section}
+    wanted = {flag: section for flag, section in sections.items() if getattr(settings, flag)}
+    if wanted and (len(bed.models) != 1 or len(bed.plain) > MAX_TASKS or bed.rows or bed.classes):
+        raise InputError(
+            f"--{min(wanted)} takes one --model at a time, for regression, with at most {MAX_TASKS} tasks and no --data."
+        )
+    return [
+        Job(flag, functools.partial(section, bed, settings, folder), lambda same: same)
+        for flag, section in wanted.items()
+    ]
 
 
 def compare_models(folder: Path, settings: EvaluateSettings) -> Path:
-    """Measures the models on the tasks of the first whose training is known, and returns the page's path."""
-    chosen = [checks.one_of("--only", name, EXHIBITS) for name in settings.only or EXHIBITS]
-    everyone = open_models(settings.model, allow_longer=settings.allow_longer, dims=settings.dims)
-    host = next((one for one in everyone if one.distribution is not None), everyone[0])
-    groups = _groups(everyone)
-    kept = [one for one in everyone if any(_label(one.name) in members for members in groups.values())]
-    # Every mistake in the settings should show before any work is done.
-    lengths = Lengths(settings.num_tasks, [one.model for one in kept])
-    largest = lengths.fitting(settings.examples)[-1]
-    host.measured_on.tasks()
-    if settings.calibrate and (len(everyone) > 1 or settings.num_tasks > MAX_TASKS):
-        raise InputError(f"--calibrate takes one --model at a time, and at most {MAX_TASKS} tasks.")
-    remarks = [*lengths.notes(settings.examples), *_remarks(everyone, kept, host)]
-    for remark in remarks:
-        note(remark)
-    measure = _measurements(kept, host, groups, settings)
+    """Measures the models on a user's rows, or on the tasks of the first whose training is known. Returns the page."""
+    for name in settings.only or ():
+        checks.one_of("--only", name, EXHIBITS)
+    bed = testbed(settings)
+    measure = _measurements(bed, settings)
+    for name in set(settings.only or ()) - measure.keys():
+        raise InputError(f"--only={name} does not apply to these models and flags. They have {', '.join(measure)}.")
+    chosen = [*(settings.only or measure), *[shifts.SHIFTS.name] * bool(settings.shifts)]
     jobs: list[Job] = [Job.of(exhibit, measure[name], folder) for name, exhibit in EXHIBITS.items() if name in chosen]
-    if settings.calibrate:
-        calibrate = functools.partial(context_use.calibration_section, host, settings, largest, folder)
-        jobs.append(Job("kernel", calibrate, lambda section: section))
-    fingerprints = {_label(one.name): fingerprint(one.model, one.dims) for one in kept}
-    page = Page(f"Evaluation of {', '.join(groups)}", [_introduction(host), *remarks], as_json(settings) | fingerprints)
+    jobs += _fitting_jobs(bed, settings, folder)
+    for remark in bed.remarks:
+        note(remark)
+    fingerprints = {label(one.name): fingerprint(one.model, one.dims) for one in bed.models}
+    subjects = [look.label for look in style.looks(bed.groups).values()] or ["the baselines"]
+    title = f"Evaluation of {', '.join(subjects)}" + (f" on {Path(settings.data).name}" if settings.data else "")
+    given = {name: value for name, value in as_json(settings).items() if value not in (None, False)}
+    page = Page(title, [bed.introduction, *bed.remarks], given | {"seed": settings.seed} | fingerprints)
     with files.owned_folder(folder, "evaluate"):
         (folder / "index.html").unlink(missing_ok=True)
-        more = {"fingerprints": fingerprints, "groups": groups, "notes": remarks}
+        more = {"fingerprints": fingerprints, "groups": bed.groups, "notes": bed.remarks}
         files.write_manifest(folder, "evaluate", as_json(settings), **more)
-        write_as_ready(folder, page, jobs, in_threads=not any(one.is_function for one in kept))
+        write_as_ready(folder, page, jobs, in_threads=not any(one.is_function for one in bed.models))
     return folder / "index.html"

@@ -10,35 +10,52 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.progress import note
 from iccl_jax._src.base.settings import setting
-from iccl_jax._src.learners.interface import Learner, fingerprint
-from iccl_jax._src.planning.budget import best_decay, best_split, leave_one_out
-from iccl_jax._src.planning.choice import PAST_QUERIES_HELP, PREDICTOR_HELP, choose_predictor, own_predictor
+from iccl_jax._src.learners.interface import Learner, fingerprint, longest_prompt
+from iccl_jax._src.planning.budget import best_split, equal_shares, leave_one_out
+from iccl_jax._src.planning.choice import (
+    NORMALIZED_HELP,
+    PAST_QUERIES_HELP,
+    PREDICTOR_HELP,
+    choose_predictor,
+    own_predictor,
+    usual_examples,
+)
 from iccl_jax._src.planning.costs import MAX_TASKS, Problem, checked_problem
 from iccl_jax._src.planning.order import extreme_orders, order_matters
+from iccl_jax._src.planning.tuning import best_decay, best_values
 from iccl_jax._src.predictors.one_layer import one_layer
 from iccl_jax._src.predictors.predictor import Predictor, Scope
-from iccl_jax._src.tables.task_tables import NamedTasks, TaskSource, read_tasks
+from iccl_jax._src.storage import user_code
+from iccl_jax._src.storage.user_code import NETWORK_HELP
+from iccl_jax._src.tables.preparation import Preparation, prepared, row_tasks, scale_remarks
+from iccl_jax._src.tables.task_tables import NamedTasks, TaskSource, fitted, read_rows, read_tasks
 from iccl_jax._src.tasks.tasks import Tasks
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PlanSettings(TaskSource):
+class PlanSettings(TaskSource, Preparation):
     examples: tuple[int, ...] | None = setting(
-        None, help="M: one value, or one a task. Default: 20, or a kernel's own."
+        None, help="M: one value, or one a task. Default: 20, or what a fitted predictor or a --model allows."
     )
     objective: str = setting("generalization", help="generalization, forgetting or final_error.")
     predictor: str | None = setting(None, help=PREDICTOR_HELP)
     train_length: float | None = setting(None, help="one_layer: N, the examples in a pretraining prompt. Default: 2 d.")
-    decay: float | None = setting(None, help="one_layer: the mask's decay, in (0, 1]. Default: 1.")
+    decay: float | None = setting(None, help="one_layer and delta_layer: the decay, in (0, 1]. Default: 1.")
+    rate: float | None = setting(None, help="delta_layer: the rate. Default: 1.")
+    normalized: bool | None = setting(None, help=NORMALIZED_HELP)
     past_queries: str | None = setting(None, help=PAST_QUERIES_HELP)
     noise_std: tuple[float, ...] | None = setting(
         None, help="--weights: one value, or one a task. Default: 0, or the model's."
     )
     budget: int | None = setting(None, help="Also split this many examples among the tasks, in the best order.")
-    best_decay: bool = setting(False, help="one_layer: also find the best decay for the best order.")
+    best_decay: bool = setting(False, help="Short for --tune=decay.")
+    tune: tuple[str, ...] = setting(
+        (), help="Also find the best values of these for the best order, such as rate,decay."
+    )
     leave_one_out: bool = setting(False, help="Also say which tasks help or hurt each task in the best order.")
-    model: str | None = setting(None, help="Calibrate this model, plan for it, and try the plan on the model itself.")
-    prompts: int = setting(1024, help="--model: prompts for each layout; calibration takes 8 times as many.")
+    model: str | None = setting(None, help="Plan for this model, by a surrogate of it, and try the plan on the model.")
+    network: str | None = setting(None, help=NETWORK_HELP)
+    prompts: int = setting(1024, help="--model: prompts for each layout; the surrogate takes 8 times as many.")
     seed: int = setting(0, help="--model: seeds the prompts.")
 
 
@@ -46,78 +63,116 @@ def _one_or_each(values: tuple | None) -> Any:
     return values[0] if values is not None and len(values) == 1 else values
 
 
-def _read(settings: PlanSettings, usual_noise: float | None) -> NamedTasks:
-    noise = _one_or_each(settings.noise_std) if settings.noise_std or settings.data else usual_noise
-    return read_tasks(settings, noise, max_tasks=MAX_TASKS)
+@dataclasses.dataclass(frozen=True)
+class _Check:
+    """The model on which a plan is tried, and the tasks for that: real rows, if the user gave any."""
+
+    model: Learner
+    tasks: Tasks
 
 
-def _problem(settings: PlanSettings, choice: str | Predictor | None, tasks: Tasks) -> Problem:
+def _read(settings: PlanSettings, usual_noise: float | None, dims: int | None) -> tuple[NamedTasks, Tasks]:
+    """Returns the tasks to plan by, and those to try the plan on. `dims` is the model's, if there is one."""
+    if settings.data is None or settings.weights or settings.noise_std:
+        noise = _one_or_each(settings.noise_std) if settings.noise_std or settings.data else usual_noise
+        named = read_tasks(settings, noise, max_tasks=MAX_TASKS)
+        settings.require_data()
+        return named, named.tasks
+    rows = read_rows(settings, max_tasks=MAX_TASKS)
+    if settings.model is None and not (settings.standardize or settings.project):
+        named = fitted(rows, settings)
+        return named, named.tasks
+    rows = prepared(rows, settings, dims)
+    for remark in scale_remarks(rows) if settings.model else ():
+        note(f"warning: {remark}")
+    return fitted(rows, settings), row_tasks(rows)
+
+
+def _problem(settings: PlanSettings, choice: str | Predictor | None, tasks: Tasks, model: Learner | None) -> Problem:
     predictor = choose_predictor(
         choice,
-        train_length=settings.train_length,
-        decay=settings.decay,
-        past_queries=settings.past_queries,
+        {name: getattr(settings, name) for name in ("train_length", "decay", "rate")},
+        # A model reads a past query's 0 as a label.
+        past_queries=settings.past_queries or ("labelled" if model is not None and choice is None else None),
         dims=tasks.dims,
+        normalized=settings.normalized,
+        train_covariance=tasks.covariance if tasks.inputs_differ else None,
     )
-    counts = _one_or_each(settings.examples) if settings.examples else predictor.scope.num_examples or 20
+    counts = predictor.scope.num_examples or usual_examples(predictor, len(tasks))
+    if settings.examples:
+        counts = _one_or_each(settings.examples)
+    elif model is not None and settings.budget is not None:
+        counts = tuple(equal_shares(checks.whole_number("budget", settings.budget, 0), len(tasks)).tolist())
+    elif model is not None and isinstance(counts, int):
+        counts = min(counts, max(0, (longest_prompt(model) - 1) // len(tasks) - 1))
     return checked_problem(tasks, counts, predictor, settings.objective)
 
 
-def _with_calibrated_kernel(settings: PlanSettings, tasks: Tasks, model: Learner) -> Problem:
-    # Imported here, because it loads xarray and SciPy, which a plan from the theory does without.
-    from iccl_jax._src.evaluation.calibration import calibrate
+def _with_surrogate(settings: PlanSettings, tasks: Tasks, model: Learner) -> Problem:
+    # Imported here, because it loads Optax, xarray and SciPy, which a plan from the theory does without.
+    from iccl_jax._src.evaluation.surrogate_fit import surrogate
 
-    # Least squares has the same settings as a kernel, so mistakes in them show before the calibration.
-    problem = _problem(settings, "least_squares", tasks)
-    varies_layout = settings.budget or settings.best_decay or settings.leave_one_out
-    if np.ptp(problem.counts) or np.ptp(tasks.noise_std) or varies_layout:
+    # Least squares has the same settings as a surrogate, so mistakes in them show before the fit.
+    problem = _problem(settings, "least_squares", tasks, model)
+    if np.ptp(tasks.noise_std) or settings.best_decay or settings.tune:
         raise InputError(
-            "A model's kernel holds for one layout: it takes one value of --examples and of --noise_std, and no "
-            "--budget, --best_decay or --leave_one_out. Add --predictor=least_squares to plan by that, and try it on "
-            "the model."
+            "A model's surrogate takes one value of --noise_std, and has nothing for --best_decay or --tune. Name "
+            "another --predictor to plan by that, and try it on the model."
         )
-    note(f"Calibrating {settings.model}.")
-    typical_norm = float(np.sqrt(np.sum(tasks.linear_part() ** 2) / len(tasks)))
-    kernel = calibrate(
+    note(f"Fitting a surrogate of {settings.model}.")
+    past_queries, examples = problem.predictor.past_queries, max(int(problem.counts.sum()), settings.budget or 0)
+    fit = surrogate(
         model,
         dims=tasks.dims,
-        num_tasks=len(tasks),
-        num_examples=problem.counts,
+        max_tasks=len(tasks),
+        max_points=max(examples + len(tasks) * (past_queries != "dropped"), len(tasks)) + 1,
         noise_std=float(tasks.noise_std[0]),
-        past_queries=problem.predictor.past_queries,
-        norm=typical_norm or None,
+        past_queries=past_queries,
+        norm=float(np.sqrt(np.sum(tasks.linear_part() ** 2) / len(tasks))) or None,
         num_prompts=8 * settings.prompts,
         seed=settings.seed,
     )
-    return dataclasses.replace(problem, predictor=kernel)
+    return dataclasses.replace(problem, predictor=fit)
 
 
-def _prepare(settings: PlanSettings) -> tuple[NamedTasks, Problem, Learner | None]:
-    """Returns the user's tasks, what is to be minimised, and the model to try the plan on."""
+def _prepare(settings: PlanSettings) -> tuple[NamedTasks, Problem, _Check | None]:
+    """Returns the user's tasks, what is to be minimised, and how to try the plan."""
     own = own_predictor(settings.predictor)
     scope = own.scope if own else Scope()
-    if settings.model is not None and settings.weights is None:
-        raise InputError("--model needs --weights: a kernel holds only for standard normal inputs.")
-    named = _read(settings, scope.noise_std)
-    note(named.summary)
     if settings.model is None:
-        return named, _problem(settings, own or settings.predictor, named.tasks), None
+        named, _ = _read(settings, scope.noise_std, None)
+        note(named.summary)
+        return named, _problem(settings, own or settings.predictor, named.tasks, None), None
 
     # Imported here, because it loads Flax and Orbax, which a plan from the theory does without.
     from iccl_jax._src.storage.models import open_model
 
     checks.whole_number("--prompts", settings.prompts, 32)
-    stored = open_model(settings.model, dims=named.tasks.dims)
+    # A user's function may not say what d it takes. Weights cannot be projected, so a model must have theirs.
+    takes_table_dims = settings.weights or (user_code.names_python_file(settings.model) and not settings.project)
+    stored = open_model(
+        settings.model, dims=_read_dims(settings) if takes_table_dims else None, network=settings.network
+    )
     if scope.learner is not None and scope.learner != fingerprint(stored.model, stored.dims):
-        raise InputError(f"The kernel {settings.predictor} was calibrated on another model than {settings.model}.")
-    if scope.noise_std is None:
-        named = _read(settings, stored.measured_on.noise_std)
-    if settings.predictor is None:
-        return named, _with_calibrated_kernel(settings, named.tasks, stored.model), stored.model
-    return named, _problem(settings, own or settings.predictor, named.tasks), stored.model
+        raise InputError(f"{settings.predictor} was calibrated on another model than {settings.model}.")
+    noise = stored.measured_on.noise_std if scope.noise_std is None else scope.noise_std
+    named, tried_on = _read(settings, noise, stored.dims)
+    note(named.summary)
+    # A surrogate holds only for standard normal inputs, so real rows are planned for by the theory.
+    if settings.predictor is None and settings.data is None:
+        problem = _with_surrogate(settings, named.tasks, stored.model)
+    else:
+        problem = _problem(settings, own or settings.predictor, named.tasks, stored.model)
+    return named, problem, _Check(stored.model, tried_on)
 
 
-def _trial(settings: PlanSettings, problem: Problem, model: Learner, order: np.ndarray) -> dict[str, Any]:
+def _read_dims(settings: PlanSettings) -> int:
+    if settings.data and not settings.weights:
+        return len(read_rows(settings, max_tasks=MAX_TASKS).features)
+    return read_tasks(settings, max_tasks=MAX_TASKS).tasks.dims
+
+
+def _trial(settings: PlanSettings, problem: Problem, check: _Check, order: np.ndarray) -> dict[str, Any]:
     from iccl_jax._src.planning.confirmation import candidate_layouts, try_layouts
 
     past_queries = problem.predictor.past_queries
@@ -128,7 +183,7 @@ def _trial(settings: PlanSettings, problem: Problem, model: Learner, order: np.n
     split = best_split(problem.tasks[order], int(problem.counts.sum()), predictor=proposer, objective=objective)
     layouts = candidate_layouts(problem.counts, order, split.num_examples, past_queries)
     options = {"objective": problem.objective, "past_queries": past_queries}
-    trial = try_layouts(model, problem.tasks, layouts, **options, num_prompts=settings.prompts, seed=settings.seed)
+    trial = try_layouts(check.model, check.tasks, layouts, **options, num_prompts=settings.prompts, seed=settings.seed)
     rows = [
         {"name": name, **layouts[name]._asdict(), "cost": cost, "standard_error": error}
         for name, (cost, error) in trial.costs.items()
@@ -138,7 +193,7 @@ def _trial(settings: PlanSettings, problem: Problem, model: Learner, order: np.n
 
 def plan(settings: PlanSettings) -> dict[str, Any]:
     """Returns the plan as plain data. Tasks are 0-based rows, and an infinite cost is None."""
-    named, problem, model = _prepare(settings)
+    named, problem, check = _prepare(settings)
     best, worst = extreme_orders(problem)
     tasks, counts = problem.tasks[best.order], problem.counts[best.order]
     options: dict[str, Any] = {"predictor": problem.predictor, "objective": problem.objective}
@@ -167,8 +222,11 @@ def plan(settings: PlanSettings) -> dict[str, Any]:
         result["split"] = {"examples": split.num_examples.tolist(), "cost": split.cost, "exact": split.exact}
     if settings.best_decay:
         result["decay"] = dataclasses.asdict(best_decay(tasks, counts, **options))
+    if settings.tune:
+        tuned = best_values(tasks, counts, fields=settings.tune, **options)
+        result["tuned"] = {"values": dict(tuned.values), "cost": tuned.cost}
     if settings.leave_one_out:
         result["leave_one_out"] = [list(map(finite, row)) for row in leave_one_out(tasks, counts, **options)]
-    if model is not None:
-        result["measured"] = _trial(settings, problem, model, best.order)
+    if check is not None:
+        result["measured"] = _trial(settings, problem, check, best.order) | {"on_rows": settings.data is not None}
     return result

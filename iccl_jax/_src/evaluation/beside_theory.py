@@ -9,17 +9,38 @@ from iccl_jax._src.evaluation.evaluate import evaluate
 from iccl_jax._src.evaluation.sampling import Sampling
 from iccl_jax._src.learners.interface import Learner
 from iccl_jax._src.predictors.one_layer import OneLayer
+from iccl_jax._src.tasks.distribution import TaskDistribution, with_dead_coordinates
+from iccl_jax._src.tasks.prior import prior_tasks
 from iccl_jax._src.tasks.prompts import Layout
 from iccl_jax._src.tasks.tasks import Tasks
 
 # Within this many points of d, the error of least squares has no finite variance, so a standard error would mislead.
-_HEAVY_TAILS = 3
+HEAVY_TAILS = 3
 
 
 def replicates(
     learners: Mapping[str, Learner], tasks: Tasks, layout: Layout, sampling: Sampling, *, transfer: bool = False
 ) -> xr.Dataset:
     return evaluate(learners, tasks, layout, **sampling.counts, transfer=transfer).replicates
+
+
+def solvable_like(distribution: TaskDistribution, num_tasks: int, *, weight_scale: float = 1.0) -> Tasks | None:
+    """Returns Gaussian tasks with the same first two moments, which have the same mean errors under the layer."""
+    if not distribution.is_linear or distribution.pool_size is not None:
+        return None
+    dims, covariance = distribution.dims or 0, distribution.input_covariance()
+    live = dims if covariance is None else np.count_nonzero(np.diag(covariance))
+    variance = min(distribution.sparsity / live, 1) if distribution.family == "sparse" else distribution.task_std**2
+
+    def tasks(covariance: np.ndarray | None) -> Tasks:
+        return prior_tasks(
+            np.broadcast_to(np.array(distribution.task_mean, np.float32) * np.float32(weight_scale), (num_tasks, dims)),
+            weight_covariance=variance * weight_scale**2 * np.eye(dims),
+            covariance=covariance,
+            noise_std=distribution.noise_std or 0.0,
+        )
+
+    return tasks(covariance) if covariance is None or live == dims else with_dead_coordinates(tasks, covariance)
 
 
 def theory_like(measured: xr.Dataset, layer: OneLayer, tasks: Tasks, examples: int) -> xr.Dataset:
@@ -33,7 +54,7 @@ def theory_like(measured: xr.Dataset, layer: OneLayer, tasks: Tasks, examples: i
 def without_heavy_tails(measured: xr.Dataset, examples: int, dims: int) -> xr.Dataset:
     """Blanks least squares wherever it fits about d points. The variables are over (replicate, learner, position)."""
     points = (measured.position.values + 1) * (examples + 1) - 1
-    at_own, at_end, alone = (abs(count - dims) <= _HEAVY_TAILS for count in (points, points.max() + 1, examples))
+    at_own, at_end, alone = (abs(count - dims) <= HEAVY_TAILS for count in (points, points.max() + 1, examples))
     unsafe = {"generalization": at_own, "final_error": at_end, "error_alone": alone, "transfer": at_own | alone}
     is_fitted = (measured.learner.values == "least_squares")[:, None]
     blanked = {

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -21,11 +21,13 @@ from iccl_jax._src.evaluation.errors import prompt_errors
 from iccl_jax._src.evaluation.geometries import held_out_geometries, rotated, varied_weights
 from iccl_jax._src.evaluation.kernel_fit import fitted_arrays
 from iccl_jax._src.evaluation.monte_carlo import Chunk, chunk_size, monte_carlo
+from iccl_jax._src.learners.cue_adapters import tasks_for
 from iccl_jax._src.learners.interface import Learner, as_pytree, fingerprint, learner_jit
-from iccl_jax._src.predictors.kernel import CalibrationWarning, Kernel
+from iccl_jax._src.predictors.fitted import CalibrationWarning
+from iccl_jax._src.predictors.kernel import Kernel
 from iccl_jax._src.predictors.predictor import HeldOutError, Predictor
+from iccl_jax._src.tasks.linear import linear_tasks
 from iccl_jax._src.tasks.prompts import Layout, prompts_from_keys, sequence_layout
-from iccl_jax._src.tasks.tasks import linear_tasks
 
 MAX_TASKS = 12
 _PROBES, _LARGE_MISS = 8, 0.15
@@ -33,7 +35,7 @@ _PROBES, _LARGE_MISS = 8, 0.15
 
 @learner_jit
 def _errors(learner: Learner, key: PRNGKeyArray, weights: Array, noise_std: Array, layout: Layout) -> Array:
-    tasks = jax.vmap(lambda own: linear_tasks(own, noise_std=noise_std))(weights)
+    tasks = jax.vmap(lambda own: tasks_for(learner, linear_tasks(own, noise_std=noise_std)))(weights)
     prompts = prompts_from_keys(jax.random.split(key, len(weights)), tasks, layout, _PROBES)
     errors = prompt_errors(learner, prompts, transfer=False)
     return jnp.stack([errors.generalization, errors.final_error], axis=1)
@@ -52,7 +54,7 @@ def errors_on(
 
     errors = np.concatenate(list(monte_carlo(measure, num_prompts=len(flat), size=size)))[:, 0]
     if not np.isfinite(errors).all():
-        raise InputError("The learner predicted NaN or infinity, so it has no kernel.")
+        raise InputError("The learner predicted NaN or infinity, so no predictor can be fitted to it.")
     return errors.reshape(*weights.shape[:-2], *errors.shape[1:])
 
 
@@ -67,11 +69,22 @@ def predicted_errors(predictor: Predictor, weights: Array, noise_std: float, num
     return jax.vmap(errors)(weights)
 
 
-def _held_out_error(name: str, predicted: np.ndarray, samples: np.ndarray) -> HeldOutError:
+def held_out_error(name: str, predicted: np.ndarray, samples: np.ndarray) -> HeldOutError:
     """`samples` has the independent measurements along its first axis."""
-    measured = max(samples.mean(axis=0).sum(), np.finfo(np.float32).tiny)
-    noise = (2 / np.pi) ** 0.5 * standard_error(samples).sum()
-    return HeldOutError(name, float(np.abs(predicted - samples.mean(axis=0)).sum() / measured), float(noise / measured))
+    measured = np.maximum(samples.mean(axis=0), np.finfo(np.float32).tiny)
+    gaps, noise = np.abs(predicted - measured), (2 / np.pi) ** 0.5 * standard_error(samples)
+    value, by_chance = (float(values.sum() / measured.sum()) for values in (gaps, noise))
+    return HeldOutError(name, value, by_chance, float(np.median(gaps / measured)))
+
+
+def warn_of_misses(kind: str, misses: Sequence[HeldOutError]) -> None:
+    worst = max(misses, key=lambda one: one.value - one.noise)
+    if worst.value - worst.noise > _LARGE_MISS:
+        message = (
+            f"The {kind} misses this learner by {worst.value:.0%} ({worst.geometries}), where sampling explains "
+            f"{worst.noise:.0%}. Measure the layouts that matter with evaluate instead."
+        )
+        warnings.warn(message, CalibrationWarning, stacklevel=3)
 
 
 def _held_out_errors(
@@ -86,7 +99,7 @@ def _held_out_errors(
         samples = measure(index, rotated(generator, weights) if "rotated" in name else weights)
         predicted = np.asarray(predicted_errors(kernel, geometries, kernel.noise_std, np.array(kernel.num_examples)))
         for metric, label in enumerate(("generalization", "final error")):
-            misses.append(_held_out_error(f"{label}, {name}", predicted[:, metric], samples[:, :, metric]))
+            misses.append(held_out_error(f"{label}, {name}", predicted[:, metric], samples[:, :, metric]))
     return tuple(misses)
 
 
@@ -143,11 +156,5 @@ def calibrate(
         fingerprint=fingerprint(learner, dims),
     )
     misses = _held_out_errors(kernel, measure, generator, num_prompts // 32)
-    worst = max(misses, key=lambda one: one.value - one.noise)
-    if worst.value - worst.noise > _LARGE_MISS:
-        message = (
-            f"The kernel misses this learner by {worst.value:.0%} ({worst.geometries}), where sampling explains "
-            f"{worst.noise:.0%}. Measure the layouts that matter with evaluate instead."
-        )
-        warnings.warn(message, CalibrationWarning, stacklevel=2)
+    warn_of_misses("kernel", misses)
     return dataclasses.replace(kernel, misses=misses)

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.learners.interface import Learner, Model, as_pytree, learner_jit, predict_probes
+from iccl_jax._src.tasks.losses import Loss
 from iccl_jax._src.tasks.prompts import Prompts, Role
 
 _MOST_LENGTHS, _LEAST_SAVED_POINTS = 4, 24
@@ -19,6 +21,8 @@ _MOST_LENGTHS, _LEAST_SAVED_POINTS = 4, 24
 @dataclasses.dataclass(frozen=True, eq=False)
 class PromptErrors:
     """Each prompt's predictions for its probes, and its errors averaged over them.
+
+    For classes, a prediction has a further axis of logits, and an error is the log-loss.
 
     Attributes:
         own_prediction: With the probe at each task's own query.
@@ -31,14 +35,26 @@ class PromptErrors:
         transfer: `error_alone - generalization`, likewise.
     """
 
-    own_prediction: Float[Array, "batch T probes"]
-    final_prediction: Float[Array, "batch *task_axis probes"]
+    own_prediction: Float[Array, "batch T probes *classes"]
+    final_prediction: Float[Array, "batch ..."]
     generalization: Float[Array, "batch T"]
     final_error: Float[Array, "batch T"]
     forgetting: Float[Array, "batch T"]
     error_increase: Float[Array, "batch T"]
     error_alone: Float[Array, "batch T"] | None = None
     transfer: Float[Array, "batch T"] | None = None
+
+
+def answers(learner: Learner, loss: Loss, xs: Array, ys: Array, positions: Array, probes: Array) -> Array:
+    """`predict_probes`, for a learner whose predictions are of the kind that `loss` scores."""
+    predictions = predict_probes(learner, xs, ys, positions, probes)
+    if predictions.shape[3:] != loss.prediction_shape:
+        given, wanted = (
+            f"logits for {shape[0]} classes" if shape else "one number"
+            for shape in (predictions.shape[3:], loss.prediction_shape)
+        )
+        raise InputError(f"A learner predicts {given} at each point, but these tasks need {wanted}.")
+    return predictions
 
 
 @learner_jit
@@ -50,7 +66,7 @@ def errors_alone(learner: Learner, prompts: Prompts) -> Float[Array, "batch T"]:
         is_own = (layout.task == task) & (layout.role == Role.EXAMPLE) & is_earlier
         (own,) = jnp.nonzero(is_own, size=layout.alone_points)
         xs, ys, probes = prompts.xs[:, own], prompts.ys[:, own], prompts.probes_of(task)
-        return predict_probes(learner, xs, ys, is_own.sum()[None], probes[:, None])[:, 0]
+        return answers(learner, prompts.loss, xs, ys, is_own.sum()[None], probes[:, None])[:, 0]
 
     predictions = jax.lax.map(predict, jnp.arange(layout.num_tasks)).swapaxes(0, 1)
     return prompts.loss(predictions, prompts.targets).mean(axis=-1)
@@ -60,7 +76,7 @@ def _predict_in_sequence(learner: Learner, prompts: Prompts, positions: Array, p
     """A network is slow enough to be worth skipping most of a padding. One program holds each length."""
 
     def cut_to(points: int) -> Array:
-        return predict_probes(learner, prompts.xs[:, :points], prompts.ys[:, :points], positions, probes)
+        return answers(learner, prompts.loss, prompts.xs[:, :points], prompts.ys[:, :points], positions, probes)
 
     layout = prompts.layout
     if not (layout.is_padded and isinstance(learner, Model)):
@@ -99,7 +115,7 @@ def _prompt_errors(learner: Learner, prompts: Prompts, transfer: bool) -> Prompt
 
     errors = PromptErrors(
         own_prediction=own,
-        final_prediction=final.reshape(prompts.probes.shape[:-1]),
+        final_prediction=final.reshape(prompts.probes.shape[:-1] + prompts.loss.prediction_shape),
         generalization=error(own),
         final_error=error(final),
         forgetting=prompts.loss.change(own, final).mean(axis=-1),

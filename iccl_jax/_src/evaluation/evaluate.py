@@ -12,11 +12,12 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.base.metrics import IN_SEQUENCE, METRICS
+from iccl_jax._src.base.metrics import ACCURACIES, IN_SEQUENCE, METRICS
 from iccl_jax._src.base.statistics import REPLICATES, Moments, Replicates
 from iccl_jax._src.evaluation.errors import errors_alone, prompt_errors
 from iccl_jax._src.evaluation.monte_carlo import Chunk, over_prompts
 from iccl_jax._src.learners.interface import Learner, as_pytree, learner_jit
+from iccl_jax._src.tasks.losses import LogisticLoss, Misclassification
 from iccl_jax._src.tasks.prompts import Layout, Prompts, sequence_layout
 from iccl_jax._src.tasks.tasks import Tasks, require_tasks
 
@@ -26,7 +27,8 @@ class Evaluation:
     """Measured errors, not divided by d.
 
     Each Dataset has the variables `generalization`, `final_error`, `forgetting`, `error_increase`, `error_alone` and
-    `transfer`. In the first three each has its standard error beside it, as `generalization_se` and so on.
+    `transfer`. In the first three each has its standard error beside it, as `generalization_se` and so on. For
+    classes the errors are log-losses, and `accuracy` and `final_accuracy` come with them.
 
     Attributes:
         by_task: Over (`learner`, `position`); positions count from 0.
@@ -45,12 +47,17 @@ class Evaluation:
 @learner_jit
 def _in_sequence(learner: Learner, prompts: Prompts) -> Array:
     errors = prompt_errors(learner, prompts, transfer=False)
-    return jnp.stack([getattr(errors, name) for name in IN_SEQUENCE], axis=1)
+    found = [getattr(errors, name) for name in IN_SEQUENCE]
+    if isinstance(prompts.loss, LogisticLoss):
+        final = errors.final_prediction if prompts.probes.ndim == 4 else errors.final_prediction[:, None]
+        wrong = Misclassification(prompts.loss.classes)
+        found += [1 - wrong(logits, prompts.targets).mean(axis=-1) for logits in (errors.own_prediction, final)]
+    return jnp.stack(found, axis=1)
 
 
 @formula_jit
 def _with_transfer(in_sequence: Array, alone: Array) -> Array:
-    """Adds the last two of `METRICS`. Apart from the first four, they leave those one program for both cases."""
+    """Adds the last two of `METRICS`. Apart from the others, they leave those one program for both cases."""
     generalization = in_sequence[:, IN_SEQUENCE.index("generalization")]
     return jnp.concatenate([in_sequence, jnp.stack([alone, alone - generalization], axis=1)], axis=1)
 
@@ -108,7 +115,8 @@ def evaluate(
     num_prompts = checks.whole_number("num_prompts", num_prompts, least=2)
     num_probes = checks.whole_number("num_probes", num_probes, most=1024)
     pytrees = {name: as_pytree(learner) for name, learner in learners.items()}
-    metrics = METRICS if transfer else IN_SEQUENCE
+    accuracies = ACCURACIES if isinstance(tasks.loss, LogisticLoss) else ()
+    metrics = (*IN_SEQUENCE, *accuracies, *(METRICS[len(IN_SEQUENCE) :] if transfer else ()))
 
     def measure(prompts: Prompts) -> Chunk:
         return {name: _measure(learner, prompts, transfer) for name, learner in pytrees.items()}

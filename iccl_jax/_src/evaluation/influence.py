@@ -13,9 +13,12 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.keys import Stream, seeded_key
 from iccl_jax._src.base.statistics import Moments
+from iccl_jax._src.evaluation.errors import answers
 from iccl_jax._src.evaluation.monte_carlo import Chunk, monte_carlo
-from iccl_jax._src.learners.interface import Learner, as_pytree, predict_probes
+from iccl_jax._src.learners.cue_adapters import under_one_cue
+from iccl_jax._src.learners.interface import Learner, as_pytree
 from iccl_jax._src.tasks.families import Family, LinearFamily
+from iccl_jax._src.tasks.losses import SquaredLoss
 from iccl_jax._src.tasks.tasks import Tasks, family_tasks, sample_examples
 
 _CHUNK, _STEP = 16, 0.05
@@ -29,7 +32,7 @@ def _shares(
     xs, ys = jax.vmap(lambda key: sample_examples(key, tasks, num_examples + 1))(keys)
 
     def answer(ys: Array) -> Array:
-        return predict_probes(learner, xs, ys, jnp.array([num_examples]), xs[:, None, -1:])[:, 0, 0]
+        return answers(learner, SquaredLoss(), xs, ys, jnp.array([num_examples]), xs[:, None, -1:])[:, 0, 0]
 
     def slope(point: Array) -> Array:
         return (answer(ys.at[:, point].add(_STEP)) - answer(ys.at[:, point].add(-_STEP))) / (2 * _STEP)
@@ -78,9 +81,14 @@ def influence(
     Returns:
         `influence` and its standard error `influence_se`, over `point`.
     """
-    tasks, key = family_tasks(family or LinearFamily(), num_tasks=1, dims=dims), seeded_key(seed, Stream.EVALUATION)
+    tasks = family_tasks(family or LinearFamily(), num_tasks=1, dims=dims)
+    return influence_on(learner, tasks, num_examples, num_prompts, seed)
+
+
+def influence_on(learner: Learner, tasks: Tasks, num_examples: int, num_prompts: int, seed: int) -> xr.Dataset:
+    key = seeded_key(seed, Stream.EVALUATION)
     num_examples, moments = checks.whole_number("num_examples", num_examples), Moments()
-    pytree = as_pytree(learner)
+    pytree = as_pytree(under_one_cue(learner))
     by_differences = not _has_gradient(pytree, key, tasks, num_examples)
 
     def measure(first: int) -> Chunk:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.learners.interface import Model
-from iccl_jax._src.tasks.prompts import Layout, sequence_layout
+from iccl_jax._src.tasks.prompts import MAX_POINTS, Layout, sequence_layout
 
 ROUND_POINTS = 128
 
@@ -18,35 +18,42 @@ class Lengths:
     num_tasks: int
     models: Sequence[Model]
 
+    @property
+    def usable_points(self) -> int:
+        return min((model.usable_points for model in self.models), default=MAX_POINTS)
+
+    @property
+    def trained_points(self) -> int:
+        return min((model.trained_points for model in self.models), default=MAX_POINTS)
+
     def points(self, examples: int) -> int:
         return self.num_tasks * (examples + 1) + 1
 
     @property
     def most_examples(self) -> int:
-        return (min(model.usable_points for model in self.models) - 1) // self.num_tasks - 1
+        return (self.usable_points - 1) // self.num_tasks - 1
 
     @property
     def most_trained_examples(self) -> int:
-        return (min(model.trained_points for model in self.models) - 1) // self.num_tasks - 1
+        return (self.trained_points - 1) // self.num_tasks - 1
 
     def fitting(self, grid: Sequence[int]) -> list[int]:
         kept = [count for count in grid if count <= self.most_examples]
         if not kept:
             raise InputError(
                 f"{self.num_tasks} tasks of {min(grid)} examples need {self.points(min(grid))} points, but the model "
-                f"takes {min(model.usable_points for model in self.models)}. Lower --num_tasks or --examples, or train "
+                f"takes {self.usable_points}. Lower --num_tasks or --examples, or train "
                 "with more --points."
             )
         return kept
 
     def notes(self, grid: Sequence[int]) -> list[str]:
-        notes, trained = [], min(model.trained_points for model in self.models)
+        notes, trained = [], self.trained_points
         if dropped := [str(count) for count in grid if count > self.most_examples]:
             has_room = all(model.max_points > model.usable_points for model in self.models)
             notes.append(
                 f"Dropped M = {', '.join(dropped)}: the model takes prompts of at most "
-                f"{min(model.usable_points for model in self.models)} points."
-                + (" --allow_longer goes on to its last position." if has_room else "")
+                f"{self.usable_points} points." + (" --allow_longer goes on to its last position." if has_room else "")
             )
         if any(self.most_trained_examples < count <= self.most_examples for count in grid):
             notes.append(
@@ -63,4 +70,4 @@ class Lengths:
         """Pads further, to a length that other values of `largest` share. A later run then compiles nothing."""
         points = math.ceil(self.points(largest) / ROUND_POINTS) * ROUND_POINTS
         layout = sequence_layout(self.num_tasks, examples, past_queries=past_queries)
-        return layout.padded(min(points, *(model.usable_points for model in self.models)))
+        return layout.padded(min(points, self.usable_points))

@@ -9,11 +9,12 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from iccl_jax._src.base.compiling import light_jit
+from iccl_jax._src.base.errors import DataWarning
 from iccl_jax._src.base.keys import Stream, seeded_key
 from iccl_jax._src.base.progress import progress
 from iccl_jax._src.base.statistics import REPLICATES, Replicates
 from iccl_jax._src.base.threads import stop_if_asked
-from iccl_jax._src.tasks.prompts import Layout, Prompts, prompts_from_keys
+from iccl_jax._src.tasks.prompts import Layout, Prompts, prompts_from_keys, require_drawable
 from iccl_jax._src.tasks.tasks import Tasks
 
 # Each learner's name, with its values for a chunk's prompts along the first axis.
@@ -74,6 +75,9 @@ def over_prompts(
     measure: Callable[[Prompts], Chunk], tasks: Tasks, layout: Layout, *, num_prompts: int, num_probes: int, seed: int
 ) -> Iterator[np.ndarray]:
     """`monte_carlo` on prompts of `tasks`, each of which depends only on `seed` and its own number."""
+    require_drawable(tasks, layout, num_probes)
+    if tasks.caveat:
+        warnings.warn(tasks.caveat, DataWarning, stacklevel=3)
     key, size = seeded_key(seed, Stream.EVALUATION), min(num_prompts, _CHUNKS_AT_ONCE * chunk_size(layout, num_probes))
 
     def measure_from(first: int) -> Chunk:

@@ -7,15 +7,26 @@ import xarray as xr
 
 from iccl_jax._src.evaluation.sampling import Sampling
 from iccl_jax._src.evaluation.schedules import forgetting_curve
-from iccl_jax._src.learners import baselines
+from iccl_jax._src.learners import baselines, classifiers
+from iccl_jax._src.learners.cue_adapters import under_one_cue
 from iccl_jax._src.learners.interface import Learner, Model
 from iccl_jax._src.tasks.distribution import TaskDistribution
 
 _MULTIPLES_OF_DIMS = (0.25, 0.5, 0.75, 1.25, 1.5, 2, 3, 5)
 
 
+def class_baselines(classes: int) -> dict[str, Learner]:
+    return {
+        "logistic_regression": classifiers.logistic_regression(classes),
+        "nearest_mean": classifiers.nearest_mean(classes),
+        "neighbor_votes": classifiers.neighbor_votes(classes),
+    }
+
+
 def family_baselines(distribution: TaskDistribution) -> dict[str, Learner]:
     noise = distribution.noise_std or 0.0
+    if distribution.classes:
+        return class_baselines(distribution.classes)
     if distribution.family == "relu":
         return {
             "nearest_neighbors": baselines.nearest_neighbors(),
@@ -37,8 +48,9 @@ def single_task_errors(models: Mapping[str, Model], distribution: TaskDistributi
     longest = min(model.usable_points for model in models.values()) - 1
     counts = np.ceil(np.multiply(_MULTIPLES_OF_DIMS, distribution.dims or 0)).astype(int)
     counts = np.unique(np.minimum(counts, longest))
+    learners = {name: under_one_cue(model) for name, model in models.items()} | family_baselines(distribution)
     curve = forgetting_curve(
-        {**models, **family_baselines(distribution)},
+        learners if distribution.classes else learners | {"predict_zero": baselines.predict_zero()},
         distribution.tasks(),
         np.zeros_like(counts),
         np.diff(counts, prepend=0),

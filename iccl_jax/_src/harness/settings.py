@@ -5,13 +5,15 @@ import dataclasses
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.settings import setting
 from iccl_jax._src.evaluation.sampling import Sampling, checked_grid
+from iccl_jax._src.storage.user_code import NETWORK_HELP
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ReportSettings(Sampling):
     model: str = setting(
-        "iccl:linear", help="The GPT-2 to measure: a shipped name, a run's folder, or file.py:function."
+        "iccl:linear", help="The model to measure: a shipped name, a run's folder, or file.py:function."
     )
+    network: str | None = setting(None, help=NETWORK_HELP)
     fixed_examples: int = setting(20, help="M wherever it is not varied.")
     degrees: tuple[float, ...] = setting((0, 15, 30, 45, 60, 90), help="The grid of angles between tasks.")
     train_length: float | None = setting(None, help="N of the theory and the attention layer. Default: 2 d.")

@@ -7,19 +7,22 @@ import numpy as np
 import xarray as xr
 
 from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.keys import Stream, seeded_key
 from iccl_jax._src.evaluation.lengths import Lengths
 from iccl_jax._src.harness.settings import ReportSettings
-from iccl_jax._src.learners.interface import Learner
+from iccl_jax._src.learners.interface import Learner, classes_of, cue_dims_of
 from iccl_jax._src.learners.layers import optimal_weights
 from iccl_jax._src.learners.linear_attention import linear_attention
+from iccl_jax._src.learners.trained import GPT2
 from iccl_jax._src.predictors.one_layer import OneLayer, one_layer
 from iccl_jax._src.storage.models import StoredModel, open_model
 from iccl_jax._src.tasks.distribution import standard_distribution
 from iccl_jax._src.tasks.geometry import task_weights
+from iccl_jax._src.tasks.linear import linear_tasks
 from iccl_jax._src.tasks.prior import prior_tasks
 from iccl_jax._src.tasks.prompts import Layout
-from iccl_jax._src.tasks.tasks import Tasks, linear_tasks
+from iccl_jax._src.tasks.tasks import Tasks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +33,15 @@ class Setup:
 
     @functools.cached_property
     def stored(self) -> StoredModel:
-        return open_model(self.settings.model, allow_longer=self.settings.allow_longer, dims=self.settings.dims)
+        settings = self.settings
+        stored = open_model(
+            settings.model, allow_longer=settings.allow_longer, dims=settings.dims, network=settings.network
+        )
+        if cue_dims_of(stored.model) or classes_of(stored.model):
+            raise InputError(
+                f"The papers' prompts have no cues and no classes. Measure {settings.model} with `iccl evaluate`."
+            )
+        return stored
 
     @property
     def dims(self) -> int:
@@ -96,9 +107,9 @@ class Setup:
             notes.append(f"The fixed M = {self.fixed_examples} is past the length that the model was trained on.")
         if self.angle_geometry != "equiangular":
             notes.append("With fewer dimensions than tasks, an angle lies between the first task and all later ones.")
-        if self.stored.distribution is None:
-            notes.append(f"The figures label the function {self.settings.model} as GPT-2.")
-        elif self.stored.distribution != standard_distribution(self.dims):
+        if not isinstance(self.stored.model, GPT2):
+            notes.append(f"The figures label {self.settings.model}, {self.stored.model.description}, as GPT-2.")
+        if self.stored.distribution not in (None, standard_distribution(self.dims)):
             notes.append(
                 "The model was not trained on the noiseless, standard linear tasks that it is measured on here."
             )

@@ -17,7 +17,17 @@ from iccl_jax._src.storage import files
 
 RECORDED = Path(__file__).parents[2] / "recorded"
 # The settings of every study that measures `--model`.
-MEASURING_FLAGS = ("model", "dims", "allow_longer", "num_tasks", "train_length", "num_prompts", "num_probes", "seed")
+MEASURING_FLAGS = (
+    "model",
+    "network",
+    "dims",
+    "allow_longer",
+    "num_tasks",
+    "train_length",
+    "num_prompts",
+    "num_probes",
+    "seed",
+)
 
 
 @dataclasses.dataclass(frozen=True)

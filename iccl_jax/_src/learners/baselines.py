@@ -1,6 +1,7 @@
 """Classical estimators as learners. Each is fitted anew to the points before a query, and predicts 0 from none."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import ClassVar
 
 import jax
@@ -10,25 +11,27 @@ from jaxtyping import Array, Bool, Float
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.compiling import light_jit
-from iccl_jax._src.base.linalg import map_factorising, matmul, shortest_solution
+from iccl_jax._src.base.linalg import map_factorising, matmul, shortest_solution, solve_positive_definite
 from iccl_jax._src.base.pytrees import pytree
-from iccl_jax._src.learners.interface import Learner, ProbingLearner, checked_prompts
+from iccl_jax._src.learners.interface import Learner, ProbingLearner, checked_prompts, uncued_dims
 
-_MAX_LASSO_STEPS = 200_000
+_MAX_STEPS = 200_000
 
 
-class _Estimator(ProbingLearner):
+class Estimator(ProbingLearner):
+    """A learner that is fitted anew at each query. A subclass defines `_fit` for linear weights, or else `_predict`."""
+
     is_light = True
     _factorises: ClassVar[bool] = False
 
-    def __call__(self, xs: Numeric, ys: Numeric) -> Float[Array, "batch points"]:
+    def __call__(self, xs: Numeric, ys: Numeric) -> Float[Array, "batch points *classes"]:
         return _predict_each_point(self, *checked_prompts(xs, ys))
 
     def predict_probes(self, xs: Array, ys: Array, positions: Array, probes: Array) -> Array:
         by_position = (positions, probes.swapaxes(0, 1))
         return jax.lax.map(lambda pair: self._predict_at(xs, ys, *pair), by_position).swapaxes(0, 1)
 
-    def _predict_at(self, xs: Array, ys: Array, position: Array, probes: Array) -> Float[Array, "batch probes"]:
+    def _predict_at(self, xs: Array, ys: Array, position: Array, probes: Array) -> Array:
         seen = jnp.arange(xs.shape[1]) < position
         xs, ys = jnp.where(seen[None, :, None], xs, 0), jnp.where(seen[None], ys, 0)
 
@@ -46,13 +49,15 @@ class _Estimator(ProbingLearner):
 
 
 @light_jit
-def _predict_each_point(estimator: _Estimator, xs: Array, ys: Array) -> Array:
-    return jax.lax.map(lambda i: estimator._predict_at(xs, ys, i, xs[:, i, None])[:, 0], jnp.arange(xs.shape[1])).T
+def _predict_each_point(estimator: Estimator, xs: Array, ys: Array) -> Array:
+    return jax.lax.map(
+        lambda i: estimator._predict_at(xs, ys, i, xs[:, i, None])[:, 0], jnp.arange(xs.shape[1])
+    ).swapaxes(0, 1)
 
 
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
-class _LeastSquares(_Estimator):
+class _LeastSquares(Estimator):
     _factorises = True
 
     def _fit(self, xs: Array, ys: Array, count: Array) -> Array:
@@ -61,7 +66,7 @@ class _LeastSquares(_Estimator):
 
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Ridge(_Estimator):
+class _Ridge(Estimator):
     penalty: Array
     _factorises = True
 
@@ -74,52 +79,91 @@ class _Ridge(_Estimator):
 
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Averaging(_Estimator):
+class _Zero(Estimator):
     def _fit(self, xs: Array, ys: Array, count: Array) -> Array:
-        return matmul(ys, xs) / count
+        return jnp.zeros_like(xs[0])
 
 
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
-class _NearestNeighbors(_Estimator):
+class _Averaging(Estimator):
+    def _fit(self, xs: Array, ys: Array, count: Array) -> Array:
+        return matmul(ys, xs) / count
+
+
+def nearest_points(xs: Array, seen: Array, probes: Array, count: int) -> Array:
+    """Returns `[probes, count]` indices. Where fewer points were seen, unseen ones fill the rest."""
+    distances = jnp.where(seen[None], jnp.sum((probes[:, None] - xs[None]) ** 2, axis=-1), jnp.inf)
+    return jax.lax.top_k(-distances, min(count, len(xs)))[1]
+
+
+def accelerated_descent(step: Callable[[Array], tuple[Array, Array]], start: Array) -> Array:
+    """FISTA (Beck and Teboulle 2009) with the gradient restart of O'Donoghue and Candès (2015).
+
+    `step` returns better weights, and the size of the numbers whose rounding a change must exceed. Weights that never
+    settle are NaN.
+    """
+    eps = jnp.finfo(start.dtype).eps
+
+    def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        weights, ahead, run, steps, _ = state
+        better, size = step(ahead)
+        run = jnp.where(jnp.sum((ahead - better) * (better - weights)) > 0, 0, run + 1)
+        unsettled = jnp.abs(better - ahead).max() > 4 * eps * size
+        return better, better + run / (run + 3) * (better - weights), run, steps + 1, unsettled
+
+    first: tuple[Array, ...] = (start, start, jnp.zeros((), start.dtype), jnp.array(0), jnp.array(True))
+    weights, *_, unsettled = jax.lax.while_loop(lambda state: state[4] & (state[3] < _MAX_STEPS), improve, first)
+    return checks.nan_unless(~unsettled, weights)
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class _NearestNeighbors(Estimator):
     neighbors: int = dataclasses.field(metadata={"static": True})
 
     def _predict(self, xs: Array, ys: Array, seen: Array, probes: Array) -> Array:
-        distances = jnp.where(seen[None], jnp.sum((probes[:, None] - xs[None]) ** 2, axis=-1), jnp.inf)
-        _, nearest = jax.lax.top_k(-distances, min(self.neighbors, len(xs)))
+        nearest = nearest_points(xs, seen, probes, self.neighbors)
         return ys[nearest].sum(axis=1) / jnp.clip(seen.sum(), 1, self.neighbors).astype(ys.dtype)
 
 
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Lasso(_Estimator):
+class _Lasso(Estimator):
     penalty: Array
 
     def _fit(self, xs: Array, ys: Array, count: Array) -> Array:
-        """FISTA (Beck and Teboulle 2009) with the gradient restart of O'Donoghue and Candès (2015)."""
         gram, moment = matmul(xs.T, xs) / count, matmul(ys, xs) / count
         rate = 1 / jnp.maximum(jnp.linalg.norm(gram), jnp.finfo(xs.dtype).tiny ** 0.5)
-        threshold, eps = rate * self.penalty.astype(xs.dtype), jnp.finfo(xs.dtype).eps
+        threshold = rate * self.penalty.astype(xs.dtype)
 
-        def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
-            weights, ahead, run, steps, _ = state
-            moved = ahead - rate * (matmul(gram, ahead) - moment)
-            shrunk = jnp.sign(moved) * jnp.maximum(jnp.abs(moved) - threshold, 0)
-            run = jnp.where(jnp.sum((ahead - shrunk) * (shrunk - weights)) > 0, 0, run + 1)
-            unsettled = jnp.abs(shrunk - ahead).max() > 4 * eps * jnp.abs(moved).max()
-            return shrunk, shrunk + run / (run + 3) * (shrunk - weights), run, steps + 1, unsettled
+        def step(weights: Array) -> tuple[Array, Array]:
+            moved = weights - rate * (matmul(gram, weights) - moment)
+            return jnp.sign(moved) * jnp.maximum(jnp.abs(moved) - threshold, 0), jnp.abs(moved).max()
 
-        zeros = jnp.zeros_like(moment)
-        start: tuple[Array, ...] = (zeros, zeros, jnp.zeros((), xs.dtype), jnp.array(0), jnp.array(True))
-        weights, *_, unsettled = jax.lax.while_loop(
-            lambda state: state[4] & (state[3] < _MAX_LASSO_STEPS), improve, start
-        )
-        return checks.nan_unless(~unsettled, weights)
+        return accelerated_descent(step, jnp.zeros_like(moment))
 
 
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
-class _ReluKernel(_Estimator):
+class _CuedRidge(Estimator):
+    penalty: Array
+    cue_dims: int = dataclasses.field(metadata={"static": True})
+
+    def _predict(self, xs: Array, ys: Array, seen: Array, probes: Array) -> Array:
+        dims = uncued_dims(xs, self.cue_dims)
+        inputs, prior = xs[:, :dims], self.penalty.astype(xs.dtype) * jnp.eye(dims, dtype=xs.dtype)
+
+        def predict(probe: Array) -> Array:
+            own = inputs * jnp.all(xs[:, dims:] == probe[None, dims:], axis=1, keepdims=True)
+            return matmul(probe[:dims], solve_positive_definite(matmul(own.T, own) + prior, matmul(ys, own)))
+
+        return jax.vmap(predict)(probes)
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class _ReluKernel(Estimator):
     noise_variance: Array
     _factorises = True
 
@@ -137,7 +181,7 @@ class _ReluKernel(_Estimator):
 
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
-class _GradientDescent(_Estimator):
+class _GradientDescent(Estimator):
     rate: Array
     steps: int = dataclasses.field(metadata={"static": True})
 
@@ -166,6 +210,19 @@ def least_squares() -> Learner:
 def ridge(penalty: Numeric) -> Learner:
     """Returns the learner that minimises |y - Xw|^2 + penalty |w|^2, as scikit-learn's `Ridge` does."""
     return _Ridge(checks.positive("penalty", penalty))
+
+
+def cued_ridge(penalty: Numeric, *, cue_dims: int) -> Learner:
+    """Returns `ridge` on only those points whose cue, the last `cue_dims` coordinates, equals the query's.
+
+    For independent tasks from N(0, I), with `penalty` the noise's variance, no learner does better.
+    """
+    return _CuedRidge(checks.positive("penalty", penalty), checks.whole_number("cue_dims", cue_dims))
+
+
+def predict_zero() -> Learner:
+    """Returns the learner that learns nothing, against which errors are read."""
+    return _Zero()
 
 
 def averaging() -> Learner:

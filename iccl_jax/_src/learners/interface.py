@@ -83,6 +83,16 @@ def cue_dims_of(learner: Learner) -> int:
     return getattr(learner, "cue_dims", 0)
 
 
+def classes_of(learner: Learner) -> int | None:
+    return getattr(learner, "classes", None)
+
+
+def uncued_dims(xs: Array, cue_dims: int) -> int:
+    if xs.shape[-1] <= cue_dims:
+        raise InputError(f"xs has {xs.shape[-1]} coordinates, which leaves none beside a cue of {cue_dims}.")
+    return xs.shape[-1] - cue_dims
+
+
 def longest_prompt(learner: Learner) -> int:
     return getattr(learner, "usable_points", MAX_POINTS)
 
@@ -174,6 +184,8 @@ def fingerprint(learner: Learner, dims: int) -> str:
     if isinstance(learner, _HasWeights):
         return digest(learner.params)
     points = min(8, longest_prompt(learner))
-    values = np.sin(np.arange(points * (dims + 1)) ** 2).reshape(1, points, -1).astype(np.float32)
+    values = (
+        np.sin(np.arange(points * (dims + cue_dims_of(learner) + 1)) ** 2).reshape(1, points, -1).astype(np.float32)
+    )
     predictions = call(learner, jnp.asarray(values[..., 1:]), jnp.asarray(values[..., 0]))
     return short_hash(" ".join(f"{y:.3g}" for y in np.ravel(predictions)).encode())

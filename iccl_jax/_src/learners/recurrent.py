@@ -15,6 +15,8 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import einsum, matmul, solve_positive_definite
 from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.learners.interface import Learner, ProbingLearner, checked_prompts
+from iccl_jax._src.predictors.delta_layer import checked_rate
+from iccl_jax._src.theory.token_weights import checked_decay
 
 # The exact filter keeps a d by d covariance for every point at which the current task may have begun.
 _MAX_FILTER_ENTRIES = 2**26
@@ -62,12 +64,14 @@ def _weights_before(
 @dataclasses.dataclass(frozen=True, eq=False)
 class _DeltaRule(_Recurrent):
     rate: Array
+    decay: Array
+    normalized: bool = dataclasses.field(metadata={"static": True})
 
     def _start(self, xs: Array) -> Array:
         return jnp.zeros_like(xs[0])
 
     def _step(self, state: Array, x: Array, y: Array) -> Array:
-        norm = jnp.sum(x**2)
+        state, norm = self.decay * state, jnp.sum(x**2) if self.normalized else 1
         return state + self.rate * (y - matmul(state, x)) * x / jnp.where(norm == 0, 1, norm)
 
     def _weights(self, state: Array) -> Array:
@@ -132,9 +136,12 @@ class _ChangePoint(_Recurrent):
         return matmul(beliefs, means) / (1 if self.hedges else 1 - self.change_rate)
 
 
-def delta_rule(rate: Numeric) -> Learner:
-    """Returns the learner that steps w += rate (y - w . x) x / |x|^2, as DeltaNet's attention does; 0 < rate < 2."""
-    return _DeltaRule(checks.checked("rate", rate, "above 0 and below 2", lambda x: (x > 0) & (x < 2), ndim=(0,)))
+def delta_rule(rate: Numeric, *, decay: Numeric = 1.0, normalized: bool = True) -> Learner:
+    """Returns the learner that steps w <- decay w + rate (y - decay w . x) k, as gated DeltaNet's attention does.
+
+    The key k is x / |x|^2, with 0 < rate < 2, or without `normalized` x itself. `delta_layer` predicts its errors.
+    """
+    return _DeltaRule(checked_rate(rate, normalized), checked_decay(decay), bool(normalized))
 
 
 def recursive_least_squares(factor: Numeric, *, penalty: Numeric = 0.01) -> Learner:

@@ -1,4 +1,4 @@
-"""How to split a budget of examples, which decay to use, and which tasks help which."""
+"""How to split a budget of examples, and which tasks help which."""
 
 import dataclasses
 import itertools
@@ -6,18 +6,17 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.planning.costs import Problem, checked_problem
+from iccl_jax._src.planning.costs import Problem, checked_problem, error_problem
 from iccl_jax._src.predictors.predictor import Predictor, require_predictor
 from iccl_jax._src.tasks.tasks import Tasks
 
-_MAX_ENUMERATED, _MAX_EXCHANGES, _DRAWN_SPLITS, _LEAST_DECAY = 200_000, 200, 1024, 1e-3
+_MAX_ENUMERATED, _MAX_EXCHANGES, _DRAWN_SPLITS = 200_000, 200, 1024
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,20 +26,6 @@ class Split:
     num_examples: np.ndarray
     cost: float
     exact: bool
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Decay:
-    """The best `decay`, and the summed `cost` under it."""
-
-    decay: float
-    cost: float
-
-
-def _error_problem(tasks: Tasks, num_examples: Numeric, predictor: Predictor, objective: str) -> Problem:
-    if objective == "forgetting":
-        raise InputError("objective must be generalization or final_error: a layer that predicts 0 never forgets.")
-    return checked_problem(tasks, num_examples, predictor, objective)
 
 
 def _require_any_lengths(predictor: Predictor) -> None:
@@ -53,6 +38,10 @@ def _require_any_lengths(predictor: Predictor) -> None:
 
 def _rounded(shares: np.ndarray, total: int) -> np.ndarray:
     return np.diff(np.round(np.cumsum(np.append(0, shares)) / shares.sum() * total)).astype(int)
+
+
+def equal_shares(total: int, count: int) -> np.ndarray:
+    return _rounded(np.ones(count), total)
 
 
 def _all_splits(total: int, parts: int) -> np.ndarray:
@@ -111,14 +100,17 @@ def best_split(
     Args:
         tasks: T tasks.
         budget: The examples in all, every one of which is used.
-        predictor: From `one_layer` or `pooled_least_squares`.
+        predictor: Any but a kernel, which holds for one split alone.
         objective: `generalization` or `final_error`.
         at_least: The fewest examples that a task may get.
     """
     _require_any_lengths(predictor)
-    problem, count = _error_problem(tasks, 0, predictor, objective), len(tasks)
+    problem, count = error_problem(tasks, 0, predictor, objective), len(tasks)
     least = checks.whole_number("at_least", at_least, 0)
     spare = checks.whole_number("budget", budget, least * count, 10**7) - least * count
+    if problem.predictor.scope.most_points is not None:
+        # Outside a trace, where the predictor can refuse a budget that is too long for it.
+        dataclasses.replace(problem, counts=equal_shares(budget, count)).by_position(problem.given)
     exact = math.comb(spare + count - 1, count - 1) <= _MAX_ENUMERATED
     if exact:
         options = least + _all_splits(spare, count)
@@ -126,7 +118,8 @@ def best_split(
         # Least squares has a basin on each side of d points for every query, which random splits reach into.
         drawn = np.random.default_rng(0).dirichlet(np.ones(count), _DRAWN_SPLITS)
         luckiest = _costs(problem, least + np.stack([_rounded(shares, spare) for shares in drawn])).argsort()[:3]
-        starts = (np.ones(count), _relaxed_shares(problem, spare, least), *drawn[luckiest])
+        relaxed = [_relaxed_shares(problem, spare, least)] if problem.predictor.takes_fractional_examples else []
+        starts = (np.ones(count), *relaxed, *drawn[luckiest])
         options = np.stack([_exchanged(problem, least + _rounded(shares, spare), least) for shares in starts])
     costs = _costs(problem, options)
     if np.isinf(costs.min()):
@@ -134,31 +127,6 @@ def best_split(
             f"No split of {budget} examples has a finite, known error at d = {tasks.dims}. Raise the budget."
         )
     return Split(options[costs.argmin()], float(costs.min()), exact)
-
-
-def best_decay(
-    tasks: Tasks, num_examples: Numeric, *, predictor: Predictor, objective: str = "generalization"
-) -> Decay:
-    """Returns the decay, from 0.001 to 1, with which `predictor` has the least summed error on tasks in their order.
-
-    A fine grid finds the lowest basin, and the gradient its bottom. `objective` is `generalization` or `final_error`.
-    """
-    if "decay" not in require_predictor(predictor).tunable:
-        raise InputError("Only one_layer, or a predictor of your own with a tunable decay, has a decay to choose.")
-    problem = _error_problem(tasks, num_examples, predictor, objective)
-
-    def cost(decay: Array) -> Array:
-        return predictor.with_values(decay=decay).predict(objective, tasks, problem.counts).total.sum()
-
-    dtype = tasks.covariance.dtype
-    on_grid = jax.jit(lambda grid: jax.lax.map(jax.value_and_grad(cost), jnp.asarray(grid, dtype)))
-    grid = np.append(np.exp(-np.geomspace(-np.log(_LEAST_DECAY), 1e-7, 255)), 1)
-    lowest = int(np.argmin(on_grid(grid)[0]))
-    grid = np.linspace(grid[max(lowest - 1, 0)], grid[min(lowest + 1, len(grid) - 1)], len(grid))
-    costs, slopes = on_grid(grid)
-    # Near the bottom the slope's sign is still sure where the costs differ only by rounding.
-    chosen = int(np.argmax(slopes > 0)) if (slopes > 0).any() else -1
-    return Decay(float(grid[chosen]), float(costs[chosen]))
 
 
 def leave_one_out(

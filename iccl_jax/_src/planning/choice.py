@@ -1,53 +1,86 @@
 """The predictor that a command's flags choose."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from iccl_jax._src.base import checks
+from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.predictors.delta_layer import delta_layer
 from iccl_jax._src.predictors.least_squares import pooled_least_squares
 from iccl_jax._src.predictors.one_layer import one_layer
 from iccl_jax._src.predictors.predictor import Predictor, require_predictor
-from iccl_jax._src.storage import user_code
-from iccl_jax._src.storage.kernels import load_kernel
+from iccl_jax._src.storage import files, kernels, surrogates, user_code
 from iccl_jax._src.tasks.prompts import PAST_QUERIES
 
+_BUILT_IN = ("one_layer", "least_squares", "delta_layer")
 PREDICTOR_HELP = (
-    "one_layer (the default), least_squares, the path of a kernel from `iccl evaluate --calibrate`,"
+    "one_layer (the default), least_squares, delta_layer, the path of a surrogate or a kernel from `iccl evaluate`,"
     " or file.py:name for your own."
 )
 PAST_QUERIES_HELP = "zero, labelled or dropped. Default: zero for one_layer, as in the paper; else labelled."
+NORMALIZED_HELP = "delta_layer: true (the default) divides each key by its squared length."
 
 
 def own_predictor(choice: str | Predictor | None) -> Predictor | None:
-    """Returns the predictor that a user gives whole: an object, a kernel's file or a Python file. Else None."""
-    if choice is None or (isinstance(choice, str) and choice in ("one_layer", "least_squares")):
+    """Returns the predictor that a user gives whole: an object, a fitted one's file or a Python file. Else None."""
+    if choice is None or (isinstance(choice, str) and choice in _BUILT_IN):
         return None
     if not isinstance(choice, str):
         return require_predictor(choice)
     if user_code.names_python_file(choice):
         return require_predictor(user_code.load(choice, "--predictor"))
-    if not Path(choice).expanduser().exists():
+    path = Path(choice).expanduser()
+    if not path.exists():
         raise InputError(f"--predictor is {choice!r}, but must be {PREDICTOR_HELP}")
-    return load_kernel(choice)
+    if path.is_dir():
+        is_surrogate = (path / surrogates.NAME).exists() and not (path / kernels.NAME).exists()
+    else:
+        content = files.read_json(path)
+        is_surrogate = isinstance(content, dict) and content.get("kind") == surrogates.KIND
+    return surrogates.load_surrogate(path) if is_surrogate else kernels.load_kernel(path)
 
 
 def choose_predictor(
     choice: str | Predictor | None,
+    values: Mapping[str, float | None],
     *,
-    train_length: float | None,
-    decay: float | None,
     past_queries: str | None,
     dims: int,
+    normalized: bool | None = None,
+    train_covariance: Numeric | None = None,
 ) -> Predictor:
-    """`choice` is a built-in name, or from `own_predictor`. N defaults to 2 d. Settings that it lacks are refused."""
+    """`choice` is a built-in name, or from `own_predictor`. `values` has the tunable flags, None where not given.
+
+    N defaults to 2 d, and the rate to 1. Flags that the predictor lacks are refused.
+    """
+    given = {name: value for name, value in values.items() if value is not None}
+    if normalized is not None and choice != "delta_layer":
+        raise InputError("--normalized applies only to --predictor=delta_layer.")
+    if normalized is False and "rate" not in given:
+        raise InputError("Plain keys need --rate. For standard inputs, the rule diverges above 2 / (d + 2).")
+    layout, decay = past_queries or "labelled", given.get("decay", 1)
+    predictor: Predictor
     if choice is None or choice == "one_layer":
-        length = 2 * dims if train_length is None else train_length
-        return one_layer(train_length=length, decay=1 if decay is None else decay, past_queries=past_queries or "zero")
-    predictor = pooled_least_squares(past_queries=past_queries or "labelled") if isinstance(choice, str) else choice
+        length, layout = given.get("train_length", 2 * dims), past_queries or "zero"
+        predictor = one_layer(train_length=length, decay=decay, past_queries=layout, train_covariance=train_covariance)
+    elif choice == "delta_layer":
+        predictor = delta_layer(
+            given.get("rate", 1), decay=decay, normalized=normalized is not False, past_queries=layout
+        )
+    else:
+        predictor = pooled_least_squares(past_queries=layout) if isinstance(choice, str) else choice
     own_layout = checks.one_of("The predictor's past_queries", getattr(predictor, "past_queries", None), PAST_QUERIES)
     if past_queries not in (None, own_layout):
         raise InputError(f"The predictor holds for --past_queries={own_layout}, and no other.")
-    given = {name: value for name, value in (("train_length", train_length), ("decay", decay)) if value is not None}
     if lacking := given.keys() - predictor.tunable.keys():
-        raise InputError(f"--{max(lacking)} applies only to --predictor=one_layer, or to your own that can tune it.")
-    return predictor.with_values(**given)
+        owners = {"rate": "delta_layer", "decay": "one_layer or delta_layer"}.get(max(lacking), "one_layer")
+        raise InputError(f"--{max(lacking)} applies only to --predictor={owners}, or to your own that can tune it.")
+    return predictor if choice is None or isinstance(choice, str) else predictor.with_values(**given)
+
+
+def usual_examples(predictor: Predictor, num_tasks: int) -> int:
+    """Returns 20, or the most examples a task that fit the predictor's longest prompt."""
+    if (points := predictor.scope.most_points) is None:
+        return 20
+    return max(0, min(20, (points - 1) // num_tasks - (predictor.past_queries != "dropped")))

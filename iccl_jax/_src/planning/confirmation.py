@@ -11,6 +11,7 @@ from iccl_jax._src.base import statistics
 from iccl_jax._src.base.keys import Stream, derived_seed
 from iccl_jax._src.base.statistics import Interval, Verdict
 from iccl_jax._src.evaluation.evaluate import evaluate
+from iccl_jax._src.learners.cue_adapters import tasks_for
 from iccl_jax._src.learners.interface import Learner
 from iccl_jax._src.tasks.prompts import schedule_layout
 from iccl_jax._src.tasks.tasks import Tasks
@@ -69,7 +70,13 @@ def try_layouts(
     def replicates(name: str, seed: int, prompts: int) -> np.ndarray:
         layout = schedule_layout(*layouts[name], past_queries=past_queries)
         found = evaluate(
-            {name: learner}, tasks, layout, num_prompts=prompts, num_probes=_PROBES, transfer=False, seed=seed
+            {name: learner},
+            tasks_for(learner, tasks),
+            layout,
+            num_prompts=prompts,
+            num_probes=_PROBES,
+            transfer=False,
+            seed=seed,
         )
         return found.replicates[objective].sum(["learner", "position"], skipna=False).values
 

@@ -38,9 +38,10 @@ class Problem:
 
     @property
     def chunk(self) -> int:
-        """How many layouts to price at once. T tasks span at most 2 T dimensions of a closed form."""
+        """How many layouts to price at once. T tasks span at most 2 T dimensions, with a matrix if inputs differ."""
         count = len(self.tasks)
-        return int(np.clip(2**20 // (count * (count + min(self.tasks.dims, 2 * count))), 16, 512))
+        span = min(self.tasks.dims, 2 * count)
+        return int(np.clip(2**20 // (count * (count + span ** (1 + self.tasks.has_own_probes))), 16, 512))
 
     @functools.cached_property
     def _in_any_order(self) -> OrderErrors:
@@ -73,3 +74,10 @@ def checked_problem(tasks: Tasks, num_examples: Numeric, predictor: Predictor, o
     counts = checks.per_task("num_examples", counts, len(tasks))
     predictor = require_predictor(predictor)
     return Problem(tasks, np.asarray(counts, float), predictor, checked_objective(predictor, objective))
+
+
+def error_problem(tasks: Tasks, num_examples: Numeric, predictor: Predictor, objective: str) -> Problem:
+    """For searches that could make forgetting vanish by learning nothing."""
+    if objective == "forgetting":
+        raise InputError("objective must be generalization or final_error: a layer that predicts 0 never forgets.")
+    return checked_problem(tasks, num_examples, predictor, objective)

@@ -114,8 +114,8 @@ def best_order(tasks: Tasks, num_examples: Numeric, *, predictor: Predictor, obj
     Args:
         tasks: T tasks.
         num_examples: M, a scalar or one value a task, which moves with its task.
-        predictor: From `one_layer`, `pooled_least_squares` or `calibrate`, or your own `Predictor`.
-        objective: `generalization`, `forgetting` (the layer only), or `final_error`. No order changes the last for
+        predictor: Any `Predictor`: a closed form, a fitted one, or your own.
+        objective: `generalization`, `forgetting` (the two layers only), or `final_error`. No order changes the last for
             least squares or the undecayed layer, and the given order is then returned.
 
     Examples:

@@ -9,7 +9,6 @@ each task's norm to the fourth power.
 """
 
 import dataclasses
-import warnings
 from typing import Any
 
 import jax.numpy as jnp
@@ -22,18 +21,14 @@ from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import einsum, matmul
 from iccl_jax._src.base.pytrees import pytree
+from iccl_jax._src.predictors.fitted import agrees, has_measured_inputs, require_fixed_weights, warn_of_norms
 from iccl_jax._src.predictors.predictor import Estimate, HeldOutError, Predictor, Scope
-from iccl_jax._src.tasks.tasks import LinearTasks, Tasks, require_tasks
+from iccl_jax._src.tasks.tasks import Tasks
 
 ARRAYS = ("constants", "factors", "corrections", "error_factors")
 _STATIC = {"static": True}
-_NORM_SLACK = 1.25
 # A step is half way up where two tasks of the typical norm are 18 degrees apart.
 _STEP_WIDTH = 0.1
-
-
-class CalibrationWarning(UserWarning):
-    """A kernel's predictions should not be trusted here."""
 
 
 def gram_features(gram: Any, xp: Any = jnp) -> Any:
@@ -125,8 +120,7 @@ class Kernel(Predictor):
 
     def _applies(self, tasks: Tasks, num_examples: Numeric) -> Array:
         """Refuses what the calibration did not measure, or under a trace returns False for it."""
-        if type(require_tasks(tasks)) is not LinearTasks:
-            raise InputError("A kernel predicts only linear tasks with fixed weights. Measure others with evaluate.")
+        require_fixed_weights("kernel", tasks)
         if (len(tasks), tasks.dims) != (len(self.num_examples), self.dims):
             raise InputError(
                 f"The kernel was calibrated for {len(self.num_examples)} tasks at d={self.dims}, but these are "
@@ -134,32 +128,12 @@ class Kernel(Predictor):
             )
         counts = checks.real_array("num_examples", num_examples)
         checks.per_task("num_examples", counts, len(tasks))
-        valid: Any = True
-        for name, given, own, shown in (
-            ("num_examples", counts, np.array(self.num_examples), ",".join(map(str, self.num_examples))),
-            ("noise_std", tasks.noise_std, self.noise_std, f"{self.noise_std:g}"),
-            ("covariance", tasks.covariance, np.eye(self.dims), "the identity"),
-        ):
-            agrees = checks.array_module(given).allclose(given, own, atol=1e-6, rtol=1e-6)
-            if not checks.is_traced(agrees) and not agrees:
-                raise InputError(
-                    f"The kernel was calibrated with {name} {shown}, and holds for no other. Calibrate again."
-                )
-            valid &= agrees
-        return valid
+        own = np.array(self.num_examples), ",".join(map(str, self.num_examples))
+        return agrees("kernel", "num_examples", counts, *own) & has_measured_inputs("kernel", tasks, self.noise_std)
 
     def _predict(self, metric: int, tasks: Tasks, num_examples: Numeric) -> Estimate:
         valid, weights = self._applies(tasks, num_examples), tasks.linear_part()
-        if not checks.is_traced(weights):
-            self._warn_of_norms(np.linalg.norm(np.asarray(weights), axis=1))
+        warn_of_norms("kernel", tasks, self.norms)
         xp = checks.array_module(self.constants)
         arrays = [xp.asarray(getattr(self, name), weights.dtype)[metric] for name in ARRAYS]
         return _estimate(weights, self.norm, valid, *arrays)
-
-    def _warn_of_norms(self, norms: np.ndarray) -> None:
-        if norms.min() < self.norms[0] / _NORM_SLACK or norms.max() > self.norms[1] * _NORM_SLACK:
-            message = (
-                f"These tasks have norms from {norms.min():.3g} to {norms.max():.3g}, but the kernel saw "
-                f"{self.norms[0]:.3g} to {self.norms[1]:.3g}. A trained model is not linear, so it may be far off here."
-            )
-            warnings.warn(message, CalibrationWarning, stacklevel=4)

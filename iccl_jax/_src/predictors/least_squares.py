@@ -53,6 +53,9 @@ def _geometry(tasks: Tasks) -> _Geometry:
     factor, random = jnp.linalg.cholesky(covariance), jnp.zeros((len(tasks), len(tasks)), raw.dtype)
     if isinstance(tasks, PriorTasks):
         random = tasks.task_covariance * jnp.sum(covariance * tasks.weight_covariance)
+    # A concrete singular covariance was refused before. Rounding can leave a traced one with a factor.
+    pivots = jnp.diag(factor) ** 2 / jnp.diag(covariance)
+    factor = checks.nan_unless(pivots.min() > 4 * jnp.finfo(raw.dtype).eps, factor)
     weights, spread = matmul(raw, factor), jnp.diag(random)
     distances = jnp.sum((weights[:, None] - weights[None]) ** 2, axis=-1) + (
         spread[:, None] + spread[None] - 2 * random

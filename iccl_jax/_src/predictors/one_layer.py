@@ -19,11 +19,11 @@ from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.predictors.predictor import GridErrors, OrderErrors, PlacementCost, Predictor
 from iccl_jax._src.tasks.prior import PriorTasks
 from iccl_jax._src.tasks.prompts import PAST_QUERIES
-from iccl_jax._src.tasks.tasks import Tasks
+from iccl_jax._src.tasks.tasks import Tasks, require_solvable
 from iccl_jax._src.theory import token_weights
 from iccl_jax._src.theory.over_orders import any_errors, undecayed_errors
 from iccl_jax._src.theory.results import Forgetting, ForgettingSources, MeanFinalError, Risk, RiskDifference, difference
-from iccl_jax._src.theory.risk import Pretraining, Whitened, checked_pretraining, whiten
+from iccl_jax._src.theory.risk import Pretraining, Whitened, checked_pretraining, factoring, whiten
 from iccl_jax._src.theory.token_weights import Blocks
 
 
@@ -81,13 +81,12 @@ _IN_ORDER = {metric: functools.partial(_errors_in_order, metric) for metric in O
 
 def _generalization_after(whitened: Whitened, blocks: Blocks, earlier: Array, own: Array) -> Array:
     weights, _ = token_weights.after_any_of(earlier, own, blocks)
-    variance = matmul(weights.squares, whitened.variance)
-    return matmul(own, whitened.irreducible) + variance + whitened.squared_distance(weights.sums, own)
+    return matmul(own, whitened.irreducible) + jnp.add(*whitened.variance_and_bias(weights, own, own))
 
 
 def _forgetting_after(whitened: Whitened, blocks: Blocks, earlier: Array, own: Array) -> Array:
     _, change = token_weights.after_any_of(earlier, own, blocks)
-    return whitened.forgetting(change).total
+    return jnp.add(*whitened.variance_and_bias(change, 0 * own, own))
 
 
 @pytree
@@ -138,7 +137,8 @@ class OneLayer(Predictor):
 
     def mean_final_error(self, tasks: Tasks, num_examples: Numeric) -> MeanFinalError:
         """Returns the mean of H_t, with its bias split about the tasks' centre (Corollary B.5)."""
-        return _mean_final_error(*self._checked(tasks, num_examples))
+        tasks, pretraining, blocks = self._checked(require_solvable(tasks), num_examples)
+        return _mean_final_error(tasks, factoring(tasks, pretraining), blocks)
 
     @property
     def description(self) -> str:
@@ -150,6 +150,9 @@ class OneLayer(Predictor):
     def tunable(self) -> Mapping[str, float]:
         return {"train_length": float(np.asarray(self.train_length)), "decay": float(np.asarray(self.decay))}
 
+    def search_grid(self, name: str) -> np.ndarray:
+        return np.append(np.geomspace(0.1, 1e6, 255), 1e12) if name == "train_length" else super().search_grid(name)
+
     @property
     def ignores_earlier_order(self) -> bool:
         return not checks.is_traced(self.decay) and bool(np.asarray(self.decay) == 1)
@@ -159,9 +162,9 @@ class OneLayer(Predictor):
         return jax.tree_util.Partial(_IN_ORDER[metric], _compressed(tasks, pretraining), blocks)
 
     def over_orders(self, tasks: Tasks, examples: Float[Array, " M"]) -> GridErrors:
-        if isinstance(tasks, PriorTasks):
+        if isinstance(tasks, PriorTasks) or tasks.has_own_probes:
             return super().over_orders(tasks, examples)
-        whitened = whiten(tasks, self._pretraining(tasks))
+        whitened = whiten(tasks, factoring(tasks, self._pretraining(tasks)))
         if self.ignores_earlier_order and self.past_queries == "zero":
             return lambda orders, _: undecayed_errors(whitened, examples, orders)
         blocks = jax.vmap(lambda count: self._checked(tasks, count)[2])(examples)
@@ -195,7 +198,8 @@ def one_layer(
     Args:
         train_length: N, the examples in each pretraining prompt, without the query. May be infinite.
         decay: g in (0, 1]. A key k points before the query gets g^k of its weight; 1 is the paper's mask.
-        train_covariance: The inputs' covariance in pretraining. That of the tasks by default.
+        train_covariance: The inputs' covariance in pretraining. By default that of the tasks, so their `covariance`
+            alone makes no shift. Tasks whose inputs differ need it.
         train_noise_std: The label noise in pretraining.
         past_queries: They stay with the label `zero`, as in the paper; stay `labelled`; or are `dropped`.
 

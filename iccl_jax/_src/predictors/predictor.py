@@ -48,11 +48,13 @@ class HeldOutError:
 
     Attributes:
         noise: The value that sampling alone would give a perfect predictor.
+        median: The median of |predicted - measured| / measured, which large errors do not dominate, if it is known.
     """
 
     geometries: str
     value: float
     noise: float
+    median: float | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -62,6 +64,8 @@ class Scope:
     Attributes:
         num_examples: One value a task, which also fixes their number.
         learner: The fingerprint of the learner that it was fitted to.
+        most_tasks: The most tasks that it takes.
+        most_points: The longest prompt that it takes, with queries.
         held_out_errors: How far off it was on cases that it was not fitted to.
     """
 
@@ -70,6 +74,8 @@ class Scope:
     noise_std: float | None = None
     learner: str | None = None
     held_out_errors: tuple[HeldOutError, ...] = ()
+    most_tasks: int | None = None
+    most_points: int | None = None
 
 
 class Predictor(abc.ABC):
@@ -120,6 +126,17 @@ class Predictor(abc.ABC):
     def ignores_earlier_order(self) -> bool:
         """Whether every error depends only on the task and the set of those before it, which saves most of the work."""
         return False
+
+    @property
+    def takes_fractional_examples(self) -> bool:
+        """Whether it has values, and a gradient, between whole numbers of examples."""
+        return True
+
+    def search_grid(self, name: str) -> np.ndarray:
+        """Returns rising values of a `tunable` field, which span all that a search should consider."""
+        if name == "decay":
+            return np.append(np.exp(-np.geomspace(-np.log(1e-3), 1e-7, 255)), 1)
+        return np.sort(self.tunable[name] * np.geomspace(1e-3, 1e3, 256))
 
     def with_values(self, **values: Numeric) -> Self:
         """Returns a copy with other values for some `tunable` fields."""
@@ -210,16 +227,16 @@ def require_predictor(predictor: object) -> Predictor:
         return predictor
     if not all(callable(getattr(predictor, name, None)) for name in RISKS):
         raise InputError(
-            "predictor must come from one_layer, pooled_least_squares or calibrate, or be your own subclass of "
-            f"Predictor, but is {predictor!r:.60}."
+            "predictor must come from one_layer, pooled_least_squares, delta_layer, calibrate or surrogate, or be your "
+            f"own subclass of Predictor, but is {predictor!r:.60}."
         )
     return AdaptedPredictor(jit_argument(cast(Predictor, predictor)), getattr(predictor, "past_queries", "labelled"))
 
 
 def _no_forgetting() -> InputError:
     return InputError(
-        "Only one_layer, or a predictor of your own that defines it, predicts forgetting. Choose the objective "
-        "generalization or final_error."
+        "Only one_layer, delta_layer, or a predictor of your own that defines it, predicts forgetting. Choose the "
+        "objective generalization or final_error."
     )
 
 

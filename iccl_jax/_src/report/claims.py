@@ -64,6 +64,19 @@ class Statement:
         verdict = min(map(statistics.verdict, intervals))
         return Claim(self.id, self.text, self.source, learner, verdict.name.lower(), evidence)
 
+    def judge_seeds(self, learner: str, contrasts: Mapping[str, xr.DataArray]) -> Claim:
+        """For contrasts over (`seed`, `replicate`). Each seed is judged on its prompts, and all must agree."""
+        seeds = range(min(values.sizes["seed"] for values in contrasts.values()))
+        verdicts = [self.judge(learner, {n: v.isel(seed=seed) for n, v in contrasts.items()}).verdict for seed in seeds]
+        evidence: dict[str, float | str] = {"each seed": ", ".join(verdicts)}
+        for name, values in contrasts.items():
+            means = values.mean("replicate")
+            evidence[name] = (
+                f"{float(means.mean()):.3g} (over seeds, {float(means.min()):.3g} to {float(means.max()):.3g})"
+            )
+        verdict = verdicts[0] if len(set(verdicts)) == 1 else "inconclusive"
+        return Claim(self.id, self.text, self.source, learner, verdict, evidence)
+
     def judge_each(self, replicates: xr.DataArray, contrasts: Callable[[xr.DataArray], Contrasts]) -> list[Claim]:
         """Judges every learner of `replicates` by the same contrasts."""
         return [self.judge(str(name), contrasts(replicates.sel(learner=name))) for name in replicates.learner.values]

@@ -12,8 +12,10 @@ from matplotlib.figure import Figure
 
 from iccl_jax._src.report import style
 from iccl_jax._src.report.claims import Claim
+from iccl_jax._src.report.latex import latex_table
 from iccl_jax._src.report.page import Section, Table
 from iccl_jax._src.report.results import long_table, save_dataset
+from iccl_jax._src.storage import files
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,12 +50,14 @@ class Exhibit:
         """Writes its files, and returns its part of the page."""
         saved = save_dataset(dataset.assign_attrs(study=self.name), folder / self.name, self.as_table)
         style.save_figure(self.figure(saved), folder / self.name)
+        if tables := self.tables(saved):
+            files.write_text(folder / f"{self.name}.tex", "\n".join(map(latex_table, tables)))
         return Section(
             self.name,
             self.title,
             self.caption,
             notes_of(saved),
-            self.tables(saved),
+            tables,
             self.claims(saved),
             finding=self.finding(saved),
         )

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
@@ -15,6 +16,8 @@ LABELS = {
     "degrees": "angle (degrees)",
     "position": "task's place in the prompt",
     "train_length": "N, examples in pretraining",
+    "accuracy": "accuracy after a task's own examples",
+    "final_accuracy": "accuracy at the end",
     **AXIS_LABELS,
 }
 
@@ -28,13 +31,14 @@ def mark_training_end(axes: Axes, dataset: xr.Dataset) -> None:
 def learners_against(axes: Axes, dataset: xr.Dataset, metric: str, dim: str, title: str = "", **options: Any) -> None:
     """Draws one metric of every learner. Places in the prompt are shown from 1, as the paper counts them."""
     x = dataset[dim] + 1 if dim == "position" else dataset[dim]
-    for index, name in enumerate(dataset.learner.values):
-        curve, look = dataset.sel(learner=name), style.look(str(name), index)
+    for name, look in style.looks(dataset.learner.values).items():
+        curve = dataset.sel(learner=name)
         style.draw(axes, x, curve[metric], curve[f"{metric}_se"], look, **options)
-        if (spread := curve.get(f"{metric}_seed_std")) is not None:
+        if (spread := curve.get(f"{metric}_seed_std")) is not None and spread.notnull().any():
             axes.fill_between(
-                x, curve[metric] - spread, curve[metric] + spread, color=look.color, alpha=0.2, linewidth=0
+                x, curve[metric] - spread, curve[metric] + spread, color=look.color, alpha=0.15, linewidth=0
             )
+            axes.fill_between([], [], [], color=style.LIGHT_GREY, label="One standard deviation over seeds")
     axes.set(xlabel=LABELS.get(dim, dim), ylabel=LABELS.get(metric, metric), title=title)
     if dim in ("examples", "position"):
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
@@ -53,8 +57,11 @@ def by_position(row: Any, dataset: xr.Dataset, metric: str, dim: str, title: str
 
 
 def single_task_curves(axes: Axes, dataset: xr.Dataset, title: str) -> None:
-    learners_against(axes, dataset, "error", "examples", title, joined=True)
-    axes.set(xlabel="examples", ylabel="MSE", ylim=(0, 1.2 * float(dataset.error.isel(learner=0).max())))
+    learners_against(axes, dataset, "error", "examples", title)
+    reference = [0, *np.flatnonzero(dataset.learner.values == "predict_zero")]
+    top = 1.3 * float(dataset.error.isel(learner=reference).max())
+    axes.set(xlabel="examples", ylabel=dataset.attrs.get("loss", "MSE"), ylim=(0, top if 0 < top < np.inf else None))
+    style.mark_clipped(axes)
 
 
 def single_task_table(dataset: xr.Dataset, caption: str) -> Table:
@@ -67,3 +74,25 @@ def single_task_table(dataset: xr.Dataset, caption: str) -> Table:
         for name in dataset.learner.values
     ]
     return Table(caption, ["Examples", *map(str, dataset.examples.values)], rows)
+
+
+def heat_map(axes: Axes, values: xr.DataArray, title: str, *, top: float) -> Any:
+    """Draws a matrix from 0 to `top`, with its numbers where they fit. Its coordinates label the rows and columns."""
+    image = axes.imshow(values, cmap="Blues", vmin=0, vmax=top, aspect="auto")
+    rows, columns = (values[dim].values for dim in values.dims)
+    axes.set_yticks(range(len(rows)), [f"{name:.20}" for name in map(str, rows)])
+    is_long = sum(min(len(str(name)), 20) for name in columns) > 20
+    axes.set_xticks(
+        range(len(columns)),
+        [f"{name:.20}" for name in map(str, columns)],
+        rotation=30 * is_long,
+        ha="right" if is_long else "center",
+    )
+    axes.set(title=title)
+    axes.grid(False)
+    for (row, column), value in np.ndenumerate(values.values) if len(columns) <= 8 else ():
+        text = f"{value:.2f}" if 0.095 <= abs(value) < 10 else f"{value:.3f}" if abs(value) < 10 else f"{value:.3g}"
+        axes.text(
+            column, row, text, ha="center", va="center", fontsize=8, color="white" if value > 0.6 * top else "black"
+        )
+    return image

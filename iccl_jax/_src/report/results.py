@@ -63,3 +63,16 @@ def save_dataset(dataset: xr.Dataset, stem: Path, as_table: Callable[[xr.Dataset
     write_netcdf(stem.with_suffix(".nc"), dataset)
     write_csv(stem.with_suffix(".csv"), as_table(dataset))
     return xr.load_dataset(stem.with_suffix(".nc"), engine="scipy")
+
+
+def over_seeds(measured: xr.Dataset) -> xr.Dataset:
+    """From replicates over `seed`: `summarized` for their mean, `_seed_std`, and `_by_seed_replicates` for verdicts."""
+    extras = {"seed_std": seed_spread(measured, "seed"), "by_seed_replicates": measured.astype(np.float32)}
+    dataset = summarized(measured.mean("seed", skipna=False))
+    return dataset.assign({f"{name}_{end}": part[name] for end, part in extras.items() for name in measured.data_vars})
+
+
+def seed_spread(replicates: xr.Dataset, dim: str) -> xr.Dataset:
+    """Returns the standard deviation of the means along `dim`; NaN for a single one."""
+    means = replicates.mean("replicate", skipna=False)
+    return means.std(dim, ddof=1) if means.sizes[dim] > 1 else means.mean(dim) * np.nan

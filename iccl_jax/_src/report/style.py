@@ -1,7 +1,8 @@
 """One look for every figure: a colour, a marker and a name for each learner."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,10 @@ from iccl_jax._src.storage import files
 # The palette of Okabe and Ito (2008), which colour-blind readers can tell apart.
 BLACK, ORANGE, SKY, GREEN, BLUE, RED, PINK = "#000000", "#E69F00", "#56B4E9", "#009E73", "#0072B2", "#D55E00", "#CC79A7"
 PALETTE = (RED, BLUE, ORANGE, PINK, SKY, GREEN, BLACK)
+# Further ones, from Tol's (2021) muted scheme.
+WINE, INDIGO, OLIVE = "#882255", "#332288", "#999933"
+# For users' models, which often stand beside the baselines, and so take none of their usual colours.
+_SPARE = (RED, INDIGO, ORANGE, WINE, OLIVE)
 MARKERS = "os^DvPX"
 GREY, LIGHT_GREY = "#767676", "#C8C8C8"
 _LEGEND_CHARACTERS, _DOTS_AN_INCH = 180, 130
@@ -59,6 +64,24 @@ LEARNERS = {
     "one_layer_fitted": Look("One-layer theory, best-fitting N", GREY, "+"),
     "pooled_least_squares": Look("Least-squares theory", GREEN, "D"),
     "kernel": Look("Calibrated kernel", PINK, "s"),
+    "surrogate": Look("Surrogate", RED, "^"),
+    "delta_layer": Look("Delta-rule theory", SKY, "<"),
+    "predict_zero": Look("Predicting 0", GREY, ""),
+    "logistic_regression": Look("Logistic regression", GREEN, "D"),
+    "nearest_mean": Look("Nearest mean", SKY, "P"),
+    "neighbor_votes": Look("3 nearest neighbours", GREY, "P"),
+    "cued_ridge": Look("Limit: ridge on the asked cue's points", GREEN, "*"),
+    "cued_attention": Look("Linear attention with cues", BLUE, "X"),
+    "cued": Look("Llama trained with cues", WINE, "D"),
+    "classifier": Look("Llama trained on Gaussian mixtures", WINE, "o"),
+    "gpt2_paired": Look("GPT-2", RED, "s"),
+    "llama": Look("Llama", WINE, "o"),
+    "mamba2": Look("Mamba-2", ORANGE, "v"),
+    "gated_deltanet": Look("Gated DeltaNet", BLUE, "^"),
+    "gated_deltanet_small": Look("Gated DeltaNet, small state", SKY, "<"),
+    "hybrid": Look("Gated DeltaNet, small state, one attention layer", PINK, "P"),
+    "standard_inputs": Look("Llama trained on standard inputs", WINE, "o"),
+    "varied_inputs": Look("Llama trained on varied inputs", BLUE, "s"),
     "relu_kernel": Look("Arc-cosine kernel regression", BLACK, "*"),
 }
 
@@ -87,6 +110,25 @@ def look(learner: str, index: int = 0) -> Look:
     return LEARNERS.get(learner) or Look(learner, PALETTE[index % len(PALETTE)], MARKERS[index % len(MARKERS)])
 
 
+def _without_folders(name: str) -> str:
+    return re.sub(r"[^\s,]*[/\\](?=[^\s,])", "", name)
+
+
+def looks(learners: Iterable[str]) -> dict[str, Look]:
+    """Returns the looks of one figure's learners. Users' models lose their folders, where that leaves them apart.
+
+    Their colours follow their order among themselves, so they are the same in every figure of a page.
+    """
+    names = list(map(str, learners))
+    own = [name for name in names if name not in LEARNERS]
+    short = list(map(_without_folders, own))
+    spare = {
+        name: Look(label if short.count(label) == 1 else name, _SPARE[n % len(_SPARE)], MARKERS[n % len(MARKERS)])
+        for n, (name, label) in enumerate(zip(own, short, strict=True))
+    }
+    return {name: LEARNERS.get(name) or spare[name] for name in names}
+
+
 @contextlib.contextmanager
 def panels(
     rows: int, columns: int, *, height: float = 2.7, width: float = 11, **shared: Any
@@ -107,13 +149,14 @@ def log_scale(axes: Axes, which: str = "y") -> None:
     axis.set_minor_formatter(lambda x, _: f"{x:g}" if is_narrow and f"{x:e}"[0] in "235" else "")
 
 
-def draw(axes: Axes, x: Any, values: Any, standard_errors: Any, style: Look, *, joined: bool = False) -> None:
-    """Draws an exact value as a line, and a measurement as points with bars of one standard error."""
+def draw(axes: Axes, x: Any, values: Any, standard_errors: Any, style: Look, *, joined: bool = True) -> None:
+    """Draws an exact value as a line, and a measurement as joined points with bars of one standard error."""
     mark_infinite(axes, x, values)
     if not np.isfinite(values).any():
         return
     if not style.marker:
-        axes.plot(x, values, color=style.color, label=style.label, linewidth=1.4, zorder=3)
+        line = ":" if style.color == GREY else "-"
+        axes.plot(x, values, line, color=style.color, label=style.label, linewidth=1.4, zorder=3)
         return
     line = "-" if joined else ""
     axes.errorbar(
@@ -131,6 +174,7 @@ def mark_clipped(axes: Axes) -> None:
             axes.plot(
                 x[y > top], np.full((y > top).sum(), top), marker=6, linestyle="", color=line.get_color(), clip_on=False
             )
+            axes.plot([], [], marker=6, linestyle="", color=GREY, label="Above the scale")
 
 
 def mark_infinite(axes: Axes, x: Any, values: Any) -> None:

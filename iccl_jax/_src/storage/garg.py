@@ -13,6 +13,7 @@ import yaml
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.extras import optional_module
+from iccl_jax._src.base.progress import note
 from iccl_jax._src.learners.trained import GPT2
 from iccl_jax._src.networks.architecture import Architecture, Params
 from iccl_jax._src.networks.network import abstract_params
@@ -88,11 +89,18 @@ def params_from_torch(weights: Mapping[str, Any], shape: Architecture) -> Params
     return jax.tree.map_with_path(convert, abstract_params(shape))
 
 
-def _trained_points(schedule: Mapping[str, int], step: int) -> int:
-    """A checkpoint from the middle of the curriculum has not seen its last length."""
+def _reached(schedule: Mapping[str, int], step: int) -> int:
+    """A checkpoint from the middle of the curriculum has not seen its last length or dimension."""
     if not {"start", "inc", "interval"} <= schedule.keys():
         return schedule["end"]
     return min(schedule["end"], schedule["start"] + schedule["inc"] * (step // schedule["interval"]))
+
+
+def pool_remark(name: str, size: int) -> str:
+    return (
+        f"{name} was trained on a pool of {size} tasks, which its folder does not hold. It is measured on tasks "
+        "that it never saw, where a model that memorised its pool does badly."
+    )
 
 
 def load(folder: Path, weights_file: Path, step: int) -> tuple[GPT2, dict[str, Any]]:
@@ -106,8 +114,12 @@ def load(folder: Path, weights_file: Path, step: int) -> tuple[GPT2, dict[str, A
             ours: checks.whole_number(f"model.{theirs} in {path}", model[theirs]) for ours, theirs in _SHAPE.items()
         }
         points = checks.whole_number(
-            f"The curriculum's length in {path}", _trained_points(training["curriculum"]["points"], step)
+            f"The curriculum's length in {path}", _reached(training["curriculum"]["points"], step)
         )
+        live = _reached(training["curriculum"].get("dims") or {"end": sizes["dims"]}, step)
+        live = checks.whole_number(f"The curriculum's dimensions in {path}", live, most=sizes["dims"])
+        pool = training.get("num_tasks")
+        pool = None if pool is None else checks.whole_number(f"training.num_tasks in {path}", pool)
         options = training.get("task_kwargs") or {}
         # Our families cannot stand for a rescaled or unknown task.
         family = _FAMILIES.get(training["task"], "custom") if options.keys() <= _TASK_OPTIONS.keys() else "custom"
@@ -128,4 +140,13 @@ def load(folder: Path, weights_file: Path, step: int) -> tuple[GPT2, dict[str, A
         "training": repr(training),
     }
     settings |= {ours: options[theirs] for theirs, ours in _TASK_OPTIONS.items() if theirs in options}
+    if live < shape.dims:
+        settings["covariance"] = [1.0] * live + [0.0] * (shape.dims - live)
+        note(
+            f"{folder} was trained with {live} of its {shape.dims} dimensions live. The others are 0 in its own tasks."
+        )
+    if pool is not None:
+        settings |= {"pool_size": pool} if family in ("linear", "noisy_linear") else {}
+        settings["unknown_pool"] = pool
+        note(pool_remark(str(folder), pool))
     return GPT2(params, shape, min(points, shape.positions)), settings

@@ -19,7 +19,7 @@ from iccl_jax._src.learners.interface import Model
 from iccl_jax._src.learners.trained import TrainedModel, trained_model
 from iccl_jax._src.networks import custom
 from iccl_jax._src.networks.architecture import Architecture, NetworkFactory
-from iccl_jax._src.networks.network import abstract_params
+from iccl_jax._src.networks.network import BLOCKS, abstract_params
 from iccl_jax._src.storage import checkpoints, files, garg, user_code
 from iccl_jax._src.tasks.distribution import TaskDistribution, standard_distribution
 from iccl_jax._src.tasks.prompts import MAX_POINTS
@@ -114,7 +114,10 @@ def _open_own(
 ) -> tuple[TrainedModel, int, dict[str, Any]]:
     manifest = files.read_manifest(folder, "train")
     shape, settings = files.stored_settings(folder, manifest, Architecture), manifest["settings"]
-    if shape.is_custom:
+    if not shape.is_custom:
+        for kind in shape.kinds:
+            checks.one_of(f"The network in {folder / files.MANIFEST}", kind, BLOCKS)
+    else:
         if network is None:
             raise InputError(
                 f"{folder} was trained with your own network, whose code is not stored. Give it again: "
@@ -127,11 +130,16 @@ def _open_own(
     return trained_model(trees["params"], shape, trained_points), step, settings
 
 
-def _open_function(name: str) -> ExternalLearner | TrainedModel:
-    function = user_code.load(name, "--model")
-    if not callable(function):
-        raise InputError(f"--model={name} is no function (xs, ys) -> predictions.")
-    return function if isinstance(function, ExternalLearner | TrainedModel) else external_learner(function)
+def _open_functions(name: str) -> dict[str, ExternalLearner | TrainedModel]:
+    """The file may also hold a list of functions, one for each seed. They are named `file.py:name[0]` and so on."""
+    found = user_code.load(name, "--model")
+    named = {f"{name}[{n}]": one for n, one in enumerate(found)} if isinstance(found, list | tuple) else {name: found}
+    if not named or not all(map(callable, named.values())):
+        raise InputError(f"--model={name} is no function (xs, ys) -> predictions, and no list of them.")
+    return {
+        own: one if isinstance(one, ExternalLearner | TrainedModel) else external_learner(one)
+        for own, one in named.items()
+    }
 
 
 def _each_seed(name: str) -> list[str]:
@@ -150,7 +158,7 @@ def open_models(
     own_network = None if network is None else user_code.network(network)
     for name in dict.fromkeys(run for given in names for run in _each_seed(os.fspath(given))):
         if user_code.names_python_file(name):
-            opened.append((name, _open_function(name), 0, None))
+            opened.extend((own, model, 0, None) for own, model in _open_functions(name).items())
         else:
             opened.append((name, *_open_folder(name, allow_longer, None, own_network)))
     known = {name: model.dims for name, model, *_ in opened if model.dims is not None}
@@ -164,16 +172,17 @@ def open_models(
     return [StoredModel(name, model, dims, step, settings) for name, model, step, settings in opened]
 
 
-def _one_of_seeds(name: str | os.PathLike) -> InputError:
-    return InputError(f"{name} holds a model for each seed. Choose one, such as {_each_seed(os.fspath(name))[0]}.")
+def _one_of_seeds(name: str | os.PathLike, first: str | os.PathLike) -> InputError:
+    return InputError(f"{name} holds a model for each seed. Choose one, such as {first}.")
 
 
 def open_model(
     name: str, *, allow_longer: bool = False, dims: int | None = None, network: str | None = None
 ) -> StoredModel:
-    if len(_each_seed(os.fspath(name))) > 1:
-        raise _one_of_seeds(name)
-    return open_models([name], allow_longer=allow_longer, dims=dims, network=network)[0]
+    first, *others = open_models([name], allow_longer=allow_longer, dims=dims, network=network)
+    if others:
+        raise _one_of_seeds(name, first.name)
+    return first
 
 
 def _open_folder(
@@ -186,8 +195,8 @@ def _open_folder(
         available = garg.weight_files(folder)
         step = choose_step(folder, step, sorted(available))
         model, settings = garg.load(folder, available[step], step)
-    elif seed_runs(folder):
-        raise _one_of_seeds(folder)
+    elif runs := seed_runs(folder):
+        raise _one_of_seeds(folder, runs[0])
     else:
         raise InputError(f"{folder} is not a model: it has neither {files.MANIFEST} nor Garg et al.'s {garg.CONFIG}.")
     model = dataclasses.replace(model, params=jax.device_put(model.params), allow_longer=bool(allow_longer))

@@ -7,6 +7,8 @@ from pathlib import Path
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.networks.architecture import NetworkFactory
 
+NETWORK_HELP = "For a model that was trained with your own network: file.py:name, as it was then."
+
 
 def names_python_file(text: str) -> bool:
     return text.rpartition(":")[0].endswith(".py")

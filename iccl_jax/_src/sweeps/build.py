@@ -7,10 +7,10 @@ import numpy as np
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.learners.interface import Learner, dims_of
-from iccl_jax._src.planning.choice import choose_predictor, own_predictor
+from iccl_jax._src.learners.interface import Learner, cue_dims_of, dims_of
+from iccl_jax._src.planning.choice import choose_predictor, own_predictor, usual_examples
 from iccl_jax._src.predictors.predictor import Scope
-from iccl_jax._src.sweeps.grid import MAX_TASKS, THEORY, TUNED_AXES, Grid
+from iccl_jax._src.sweeps.grid import MAX_TASKS, THEORY, TUNED_AXES, Grid, TaskPoint
 from iccl_jax._src.sweeps.settings import SweepSettings
 from iccl_jax._src.tasks.orders import parse_orders
 from iccl_jax._src.tasks.tasks import Tasks
@@ -41,7 +41,9 @@ def _opened_models(settings: SweepSettings, dims: int | None) -> tuple[dict[str,
     # Imported here, because it loads Flax and Orbax, which a sweep of the theory does without.
     from iccl_jax._src.storage.models import open_models
 
-    opened = open_models([settings.model] if isinstance(settings.model, str) else settings.model, dims=dims)
+    opened = open_models(
+        [settings.model] if isinstance(settings.model, str) else settings.model, dims=dims, network=settings.network
+    )
     return {stored.name: stored.model for stored in opened}, opened[0].dims
 
 
@@ -53,14 +55,23 @@ def _check_values(grid: Grid) -> None:
     checks.checked("degrees", grid.axes["degrees"])
     checks.checked("train_length", grid.axes["train_length"], "above 0", lambda n: n > 0)
     checks.checked("decay", grid.axes["decay"], "above 0 and at most 1", lambda g: (g > 0) & (g <= 1))
+    for name in {"input_overlap", "cue_overlap"} & grid.axes.keys():
+        checks.checked(name, grid.axes[name], "from 0 to 1", lambda overlap: (overlap >= 0) & (overlap <= 1))
     degrees, noise = grid.axes["degrees"], grid.axes["noise_std"]
-    grid.tasks_at(noise[0], min(degrees))
-    _check_scale(grid.tasks_at(max(noise), max(degrees)))
+    first = grid.tasks_at(grid.task_point(min(degrees)))
+    _check_scale(grid.tasks_at(TaskPoint(max(degrees), max(noise))))
+    for name, learner in grid.learners.items():
+        if 0 < cue_dims_of(learner) < grid.num_tasks:
+            raise InputError(
+                f"{name} has {cue_dims_of(learner)} cues, too few for {grid.num_tasks} tasks. Lower --num_tasks."
+            )
+    for rate in {min(rates), max(rates)} if len(rates := grid.axes.get("rate", ())) > 1 else ():
+        grid.predictor.with_values(rate=rate).predict("generalization", first, grid.axes["examples"][0])
     if grid.predictor.scope.noise_std is not None and len(noise) > 1:
-        raise InputError("A kernel holds only for its own noise_std.")
+        raise InputError("A kernel or a surrogate holds only for its own noise_std.")
     positive = [count for count in grid.axes["examples"] if count] or [0]
     for count in {min(grid.axes["examples"]), min(positive), max(positive)}:
-        grid.predictor.predict("generalization", grid.tasks_at(noise[0], degrees[0]), count)
+        grid.predictor.predict("generalization", first, count)
 
 
 def _check_scale(tasks: Tasks) -> None:
@@ -79,6 +90,8 @@ def make_grid(settings: SweepSettings, own_tasks: Tasks | None, learners: Mappin
     """`own_tasks` are those of the user's table, and `learners` are measured beside the models that are named."""
     if own_tasks is not None and settings.degrees is not None:
         raise InputError("Tasks from a table have their own angles, so they take no --degrees.")
+    if settings.data and settings.input_overlap is not None:
+        raise InputError("--data brings its own inputs, so it takes no --input_overlap. See --own_inputs.")
     own = own_predictor(settings.predictor)
     scope = own.scope if own else Scope()
     table_dims, table_tasks = (None, None) if own_tasks is None else (own_tasks.dims, len(own_tasks))
@@ -89,19 +102,31 @@ def make_grid(settings: SweepSettings, own_tasks: Tasks | None, learners: Mappin
         raise InputError(f"The name {THEORY!r} is taken by the predictor. Call the learner something else.")
     dims = _agreed("dims", 20, _MAX_DIMS, *sizes, model_dims)
     scope_tasks = len(scope.num_examples) if scope.num_examples else None
-    count = _agreed("num_tasks", 5, MAX_TASKS, settings.num_tasks, table_tasks, scope_tasks)
+    count = _agreed("num_tasks", min(5, scope.most_tasks or 5), MAX_TASKS, settings.num_tasks, table_tasks, scope_tasks)
     first = {
         name: None if (axis := getattr(settings, name)) is None else _axis(name, axis, ())[0] for name in TUNED_AXES
     }
-    predictor = choose_predictor(own or settings.predictor, **first, past_queries=settings.past_queries, dims=dims)
+    # The layer was pretrained on standard inputs, or on all of a table's together.
+    pooled = own_tasks.covariance if own_tasks is not None and own_tasks.inputs_differ else None
+    predictor = choose_predictor(
+        own or settings.predictor,
+        first,
+        past_queries=settings.past_queries,
+        dims=dims,
+        normalized=settings.normalized,
+        train_covariance=pooled if settings.input_overlap is None else np.eye(dims),
+    )
     has_angle = own_tasks is None and settings.geometry != "independent"
     defaults = {
         "noise_std": scope.noise_std or 0,
         "train_length": predictor.tunable.get("train_length", 2 * dims),
         "decay": predictor.tunable.get("decay", 1),
         "degrees": np.arange(0, 91, 15) if has_angle else 0,
-        "examples": scope.num_examples[0] if scope.num_examples else np.arange(1, 21),
+        "examples": scope.num_examples[0] if scope.num_examples else np.arange(1, usual_examples(predictor, count) + 1),
     }
+    defaults |= {name: () for name in ("input_overlap", "cue_overlap") if getattr(settings, name) is not None}
+    if "rate" in predictor.tunable:
+        defaults["rate"] = predictor.tunable["rate"]
     checks.whole_number("prompts", settings.prompts, 2)
     axes = {name: _axis(name, getattr(settings, name), default) for name, default in defaults.items()}
     orders = parse_orders(settings.orders, count, checks.whole_number("seed", settings.seed, 0, checks.MAX_SEED))

@@ -9,9 +9,11 @@ import numpy as np
 
 from iccl_jax._src.evaluation.evaluate import evaluate
 from iccl_jax._src.evaluation.lengths import ROUND_POINTS
-from iccl_jax._src.learners.interface import longest_prompt
-from iccl_jax._src.sweeps.grid import Grid, Unit
+from iccl_jax._src.learners.cue_adapters import ignoring_cues, tasks_for
+from iccl_jax._src.learners.interface import cue_dims_of, dims_of, longest_prompt
+from iccl_jax._src.sweeps.grid import Grid, TaskPoint, Unit
 from iccl_jax._src.sweeps.predict import PredictedCells
+from iccl_jax._src.tasks.cues import CuedTasks
 from iccl_jax._src.tasks.prompts import sequence_layout
 from iccl_jax._src.tasks.tasks import Tasks
 
@@ -37,7 +39,9 @@ def _measure(grid: Grid, tasks: Tasks, examples: int) -> dict[str, np.ndarray]:
                 "num_probes": _PROBES,
                 "seed": grid.settings.seed,
             }
-            measured = evaluate({name: learner}, tasks, layout, **options, transfer=False).by_task
+            if isinstance(tasks, CuedTasks) and dims_of(learner):
+                learner = ignoring_cues(learner, tasks.cues.shape[1] - cue_dims_of(learner))
+            measured = evaluate({name: learner}, tasks_for(learner, tasks), layout, **options, transfer=False).by_task
             for variable, values in found.items():
                 values[index] = measured[variable].values[0]
     return found
@@ -48,17 +52,17 @@ def chunk_maker(grid: Grid) -> Callable[[Unit, int], dict[str, np.ndarray]]:
     predicted = PredictedCells(grid)
 
     @functools.lru_cache(maxsize=4096)
-    def measured(noise: float, angle: float, order: tuple[int, ...]) -> dict[str, np.ndarray]:
-        rows = [_measure(grid, predicted.tasks_at(noise, angle)[list(order)], count) for count in grid.axes["examples"]]
+    def measured(point: TaskPoint, order: tuple[int, ...]) -> dict[str, np.ndarray]:
+        rows = [_measure(grid, predicted.tasks_at(point)[list(order)], count) for count in grid.axes["examples"]]
         return {name: np.stack([row[name] for row in rows], axis=1) for name in grid.variables}
 
     def at_angle(outer: tuple[int, ...], angle: float, start: int, stop: int) -> dict[str, np.ndarray]:
         theory = predicted.between(outer, angle, start, stop)
         if not grid.learners:
             return {name: values[None] for name, values in theory.items()}
-        noise, orders = grid.axes["noise_std"][outer[0]], grid.orders.between(start, stop)
-        theory |= predicted.standard_errors(grid.tuned_values(outer), predicted.tasks_at(noise, angle), orders)
-        rows = [measured(noise, angle, tuple(order)) for order in orders.tolist()]
+        point, orders = grid.task_point(angle, outer), grid.orders.between(start, stop)
+        theory |= predicted.standard_errors(grid.tuned_values(outer), predicted.tasks_at(point), orders)
+        rows = [measured(point, tuple(order)) for order in orders.tolist()]
         return {
             name: np.concatenate([np.asarray(theory[name])[None], np.stack([row[name] for row in rows], axis=1)])
             for name in grid.variables

@@ -1,13 +1,17 @@
 """A sweep's figure, from its summary."""
 
+import matplotlib as mpl
 import numpy as np
 import xarray as xr
 
 from iccl_jax._src.base.metrics import OBJECTIVES, in_words
-from iccl_jax._src.report import style
+from iccl_jax._src.report import plots, style
 from iccl_jax._src.report.exhibit import Exhibit
 
-_MAX_CURVES = 7
+_MAX_CURVES = 5
+# The first two of these that vary make the figure: one runs along it, and one has a curve for each value.
+_AXES = ("input_overlap", "cue_overlap", "rate", "examples", "degrees", "decay", "train_length", "noise_std")
+_VALUE_LABELS = {"degrees": "{:g} degrees", "examples": "M = {:g}", "train_length": "N = {:g}"}
 
 
 def metrics_in(summary: xr.Dataset) -> list[str]:
@@ -18,28 +22,36 @@ def panels(summary: xr.Dataset) -> tuple[int, int]:
     return summary.sizes.get("learner", 1), len(metrics_in(summary))
 
 
+def _value_label(name: str, value: float) -> str:
+    return _VALUE_LABELS.get(name, f"{in_words(name)} {{:g}}").format(value)
+
+
 def draw(summary: xr.Dataset, axes: np.ndarray) -> None:
-    """Draws on `[learners, metrics]` axes, at the first value of any axis for N, noise or decay."""
-    outer = [name for name in ("noise_std", "train_length", "decay") if name in summary.dims]
-    part = summary.isel(dict.fromkeys(outer, 0))
+    """Draws on `[learners, metrics]` axes. Further axes keep their first value, but M and the angle their last."""
+    along, across, *others = sorted(
+        (name for name in _AXES if name in summary.dims), key=lambda n: summary.sizes[n] == 1
+    )
+    part = summary.isel({name: -1 if name in ("examples", "degrees") else 0 for name in others}).sortby(along)
     part = part if "learner" in part.dims else part.expand_dims(learner=["theory"])
-    along, across = ("examples", "degrees") if part.sizes["examples"] > 1 else ("degrees", "examples")
-    part = part.sortby(along)
     curves = np.unique(np.linspace(0, part.sizes[across] - 1, _MAX_CURVES).round().astype(int))
+    colors = mpl.colormaps["viridis"](np.linspace(0, 0.85, len(curves)))
+    fixed = "".join(f", {_value_label(name, part[name].item())}" for name in others)
+    looks = style.looks(part.learner.values)
     for row, learner in zip(axes, part.learner.values, strict=True):
         for panel, metric in zip(row, metrics_in(part), strict=True):
-            for number, index in enumerate(curves):
+            for color, marker, index in zip(colors, style.MARKERS, curves, strict=False):
                 curve = part.sel(learner=learner).isel({across: index})
-                value = curve[across].item()
-                look = style.look(f"{value:g} degrees" if across == "degrees" else f"M = {value}", number)
                 mean, best, worst = (curve[f"{metric}_total_{name}"] for name in ("mean", "best", "worst"))
-                panel.plot(curve[along], mean, color=look.color, marker=look.marker, markersize=3, label=look.label)
-                panel.fill_between(curve[along], best, worst, color=look.color, alpha=0.15, linewidth=0)
+                label = _value_label(across, curve[across].item())
+                panel.plot(curve[along], mean, color=color, marker=marker, markersize=3, label=label)
+                panel.plot(curve[along], np.transpose([best, worst]), color=color, linewidth=0.7, linestyle=":")
                 style.mark_infinite(panel, curve[along], worst)
-            fixed = "".join(f", {name} = {part[name].item():g}" for name in outer)
-            xlabel = "M, examples a task" if along == "examples" else "angle (degrees)"
-            panel.set(xlabel=xlabel, ylabel=f"{in_words(metric)}, summed over tasks", title=f"{learner:.40}{fixed}")
-    axes[0][0].figure.suptitle("Lines: the mean over orders. Bands: from the best order to the worst.", fontsize=10)
+            title = "Predicted" if learner == "theory" else f"{looks[learner].label:.40}"
+            panel.set(xlabel=plots.LABELS.get(along, in_words(along)), title=title + fixed)
+            panel.set(ylabel=f"{in_words(metric)}, summed over tasks")
+    axes[0][0].plot(
+        [], [], color=style.GREY, linewidth=0.9, linestyle=":", label="Best and worst order; solid: their mean"
+    )
 
 
 EXHIBIT = Exhibit(name="sweep", title="", caption="", draw=draw, panels=panels)

@@ -9,22 +9,32 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from iccl_jax._src.base import checks
-from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.keys import Stream, seeded_key
-from iccl_jax._src.learners.interface import Learner
+from iccl_jax._src.learners.interface import Learner, cue_dims_of
 from iccl_jax._src.predictors.predictor import Predictor
 from iccl_jax._src.sweeps.settings import SweepSettings
-from iccl_jax._src.tasks.geometry import task_weights
+from iccl_jax._src.tasks.cues import task_cues, with_cues
+from iccl_jax._src.tasks.geometry import input_subspaces, task_weights
+from iccl_jax._src.tasks.linear import linear_tasks
 from iccl_jax._src.tasks.orders import Orders
-from iccl_jax._src.tasks.tasks import Tasks, linear_tasks
+from iccl_jax._src.tasks.tasks import Tasks
 
-OUTER_AXES = ("noise_std", "train_length", "decay")
-TUNED_AXES = OUTER_AXES[1:]
+# A grid has the first three always, and the others where they apply. Stored units are named by these, in this order.
+OUTER_AXES = ("noise_std", "train_length", "decay", "rate", "input_overlap", "cue_overlap")
+TUNED_AXES = ("train_length", "decay", "rate")
 THEORY = "theory"
 MAX_TASKS = 256
 
 _NUMBERS_A_CHUNK, _MAX_SPANS = 2**21, 256
+
+
+class TaskPoint(NamedTuple):
+    """The values of the axes that change the tasks."""
+
+    degrees: float
+    noise_std: float
+    input_overlap: float | None = None
+    cue_overlap: float | None = None
 
 
 class Unit(NamedTuple):
@@ -51,6 +61,10 @@ class Grid:
     predictor: Predictor
     own_tasks: Tasks | None
     learners: Mapping[str, Learner]
+
+    @property
+    def outer_axes(self) -> list[str]:
+        return [name for name in OUTER_AXES if name in self.axes]
 
     @property
     def metrics(self) -> tuple[str, ...]:
@@ -90,22 +104,38 @@ class Grid:
         span = orders * math.ceil(count / (orders * _MAX_SPANS))
         # The outer axes vary fastest, so that a measurement, which N and decay do not change, is still at hand.
         for start, first in itertools.product(range(0, count, span), degrees[::angles]):
-            for outer in np.ndindex(*(len(self.axes[name]) for name in OUTER_AXES)):
+            for outer in np.ndindex(*(len(self.axes[name]) for name in self.outer_axes)):
                 yield Unit(outer, degrees[first : first + angles], range(start, min(start + span, count), orders))
 
     def tuned_values(self, outer: tuple[int, ...]) -> dict[str, np.float64]:
         """Returns the predictor's fields that the sweep varies, at one point of the outer axes."""
-        indices = dict(zip(OUTER_AXES, outer, strict=True))
-        return {name: np.float64(self.axes[name][indices[name]]) for name in TUNED_AXES if len(self.axes[name]) > 1}
+        varied = [name for name in TUNED_AXES if len(self.axes.get(name, ())) > 1]
+        return {name: np.float64(value) for name, value in self._values_at(outer).items() if name in varied}
 
-    def tasks_at(self, noise_std: Numeric, degrees: Numeric) -> Tasks:
+    def _values_at(self, outer: tuple[int, ...]) -> dict[str, float]:
+        return {name: self.axes[name][index] for name, index in zip(self.outer_axes, outer, strict=True)}
+
+    def task_point(self, degrees: float, outer: tuple[int, ...] | None = None) -> TaskPoint:
+        """By default at the first value of every outer axis."""
+        values = self._values_at(outer or (0,) * len(self.outer_axes))
+        return TaskPoint(degrees, **{name: value for name, value in values.items() if name not in TUNED_AXES})
+
+    def tasks_at(self, point: TaskPoint) -> Tasks:
+        tasks = self._uncued_tasks(point)
+        if point.cue_overlap is None:
+            return tasks
+        size = max([self.num_tasks, *map(cue_dims_of, self.learners.values())])
+        return with_cues(tasks, task_cues(self.num_tasks, size=size, overlap=point.cue_overlap))
+
+    def _uncued_tasks(self, point: TaskPoint) -> Tasks:
+        if self.settings.data and self.own_tasks is not None:
+            return self.own_tasks
+        shape = {"num_tasks": self.num_tasks, "dims": self.dims}
         if self.own_tasks is None:
             key = seeded_key(self.settings.seed, Stream.TASKS)
-            weights = task_weights(
-                key, self.settings.geometry, num_tasks=self.num_tasks, dims=self.dims, degrees=degrees
-            )
-            return linear_tasks(weights, noise_std=noise_std)
-        if self.settings.data:
-            return self.own_tasks
-        noise = checks.non_negative("noise_std", noise_std, dtype=self.own_tasks.noise_std.dtype)
-        return dataclasses.replace(self.own_tasks, noise_std=checks.per_task("noise_std", noise, self.num_tasks))
+            weights = task_weights(key, self.settings.geometry, **shape, degrees=point.degrees)
+        else:
+            weights = self.own_tasks.linear_part()
+        overlap = point.input_overlap
+        covariance = None if overlap is None else input_subspaces(**shape, overlap=overlap)
+        return linear_tasks(weights, noise_std=point.noise_std, covariance=covariance)

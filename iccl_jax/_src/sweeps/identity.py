@@ -15,7 +15,8 @@ from iccl_jax._src.storage import files
 from iccl_jax._src.sweeps.grid import MAX_TASKS, Grid
 from iccl_jax._src.sweeps.settings import SweepSettings
 from iccl_jax._src.tables.task_tables import TaskSource, read_tasks, readings_with_ids
-from iccl_jax._src.tasks.tasks import LinearTasks, Tasks
+from iccl_jax._src.tasks.linear import OwnInputTasks
+from iccl_jax._src.tasks.tasks import FittedTasks, LinearTasks, Tasks
 
 _TASKS = "tasks.npz"
 
@@ -40,13 +41,16 @@ class StoredSweep:
     table: str | None = None
     model: dict[str, str] = dataclasses.field(default_factory=dict)
     prompts: int | None = None
+    rate: tuple[float, ...] | None = None
+    input_overlap: tuple[float, ...] | None = None
+    cue_overlap: tuple[float, ...] | None = None
 
 
 def _predictor_fingerprint(grid: Grid) -> str:
     """A digest of its numbers or, where a user's class keeps them to itself, of its rounded errors on one cell."""
     if is_numeric_tree(grid.predictor) and not isinstance(grid.predictor, AdaptedPredictor):
         return digest(grid.predictor)
-    tasks = grid.tasks_at(grid.axes["noise_std"][0], grid.axes["degrees"][-1])
+    tasks = grid.tasks_at(grid.task_point(grid.axes["degrees"][-1]))
     errors = [grid.predictor.predict(name, tasks, grid.axes["examples"][-1]).total for name in grid.metrics]
     return short_hash(" ".join(f"{error:.3g}" for error in np.ravel(errors)).encode())
 
@@ -70,6 +74,9 @@ def identity(grid: Grid) -> StoredSweep:
         table=None if grid.own_tasks is None else digest(grid.own_tasks),
         model={name: fingerprint(learner, grid.dims) for name, learner in grid.learners.items()},
         prompts=settings.prompts if grid.learners else None,
+        rate=axes.get("rate"),
+        input_overlap=axes.get("input_overlap"),
+        cue_overlap=axes.get("cue_overlap"),
     )
 
 
@@ -103,7 +110,11 @@ def _kept_tasks(folder: Path, settings: SweepSettings) -> Tasks | None:
         return None
     if path.is_file() and kept["checksum"] != files.checksum(path):
         return None
-    return LinearTasks(**{name: jax.device_put(kept[name]) for name in ("covariance", "noise_std", "weights")})
+    shared = {name: jax.device_put(kept[name]) for name in ("covariance", "noise_std", "weights")}
+    if "covariances" not in kept:
+        return (FittedTasks if settings.data else LinearTasks)(**shared)
+    own = {name: jax.device_put(kept[name]) for name in ("covariances", "means")}
+    return OwnInputTasks(**shared, **own, is_shared=bool(kept["is_shared"]), is_fitted=True)
 
 
 def table_tasks(folder: Path, settings: SweepSettings) -> Tasks | None:

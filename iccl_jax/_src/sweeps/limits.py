@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.sweeps.grid import Grid
+from iccl_jax._src.sweeps.grid import TUNED_AXES, Grid
 
 _MAX_SECONDS, _MAX_SUMMARY_NUMBERS = 2 * 86400, 2**25
 # Rough speeds of two CPU cores, only to tell hours from days. An accelerator is counted as twenty times that.
@@ -24,7 +24,7 @@ def refuse_if_slow(grid: Grid) -> None:
     is_fast = grid.predictor.ignores_earlier_order and len(grid.axes["decay"]) == 1
     work = numbers / _NUMBERS_A_SECOND * (1 if is_fast else 1 + grid.num_tasks / 2)
     mean_points = sum(grid.axes["examples"]) / len(grid.axes["examples"]) + 8
-    measured = numbers / len(grid.axes["train_length"]) / len(grid.axes["decay"]) * len(grid.learners)
+    measured = numbers / math.prod(len(grid.axes.get(name, [0])) for name in TUNED_AXES) * len(grid.learners)
     work += measured * mean_points * grid.settings.prompts / _POINTS_A_SECOND
     speed = jax.process_count() * (1 if jax.default_backend() == "cpu" else 20 * jax.local_device_count())
     settings = grid.cells // grid.orders.count

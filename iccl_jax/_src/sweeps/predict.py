@@ -71,7 +71,7 @@ class PredictedCells:
         orders = self._grid.orders
         if self.uses_table(outer):
             return self._from_table(self._table(outer, degrees), orders.between(start, stop))
-        tasks = self.tasks_at(self._grid.axes["noise_std"][outer[0]], degrees)
+        tasks = self.tasks_at(self._grid.task_point(degrees, outer))
         if orders.listed is not None:
             return self._computed(outer, tasks, orders.between(start, stop), self._block_of_any_orders())
         # In the list of all orders, each k! in a row share all but their last k tasks. Blocks keep to those bounds.
@@ -117,7 +117,7 @@ class PredictedCells:
     def _make_table(self, outer: tuple[int, ...], degrees: float) -> dict[str, Array]:
         """Returns each error as `[pairs of a set and a task, M]`."""
         orders, positions, _ = _placements(self._grid.num_tasks)
-        tasks, parts = self.tasks_at(self._grid.axes["noise_std"][outer[0]], degrees), []
+        tasks, parts = self.tasks_at(self._grid.task_point(degrees, outer)), []
         for start in range(0, len(orders), 2**13):
             own = slice(start, start + 2**13)
             found = self._computed(outer, tasks, orders[own], self._block_of_any_orders())

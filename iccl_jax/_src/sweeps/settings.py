@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Sequence
 
 from iccl_jax._src.base.settings import setting
-from iccl_jax._src.planning.choice import PAST_QUERIES_HELP, PREDICTOR_HELP
+from iccl_jax._src.planning.choice import NORMALIZED_HELP, PAST_QUERIES_HELP, PREDICTOR_HELP
 from iccl_jax._src.predictors.predictor import Predictor
+from iccl_jax._src.storage.user_code import NETWORK_HELP
 from iccl_jax._src.tables.task_tables import TaskSource
 from iccl_jax._src.tasks.geometry import GEOMETRIES
 from iccl_jax._src.tasks.orders import ORDERS_HELP
@@ -22,11 +23,18 @@ class SweepSettings(TaskSource):
     degrees: tuple[float, ...] | None = setting(None, help="The grid of angles. Default: 0:90:15.")
     examples: tuple[int, ...] | None = setting(None, help="The grid of M. Default: 1:20, or a kernel's own.")
     train_length: tuple[float, ...] | None = setting(None, help="one_layer: the grid of N. Default: 2 d.")
-    decay: tuple[float, ...] | None = setting(None, help="one_layer: the grid of decays. Default: 1.")
+    decay: tuple[float, ...] | None = setting(None, help="one_layer and delta_layer: the grid of decays. Default: 1.")
+    rate: tuple[float, ...] | None = setting(None, help="delta_layer: the grid of rates. Default: 1.")
+    normalized: bool | None = setting(None, help=NORMALIZED_HELP)
+    input_overlap: tuple[float, ...] | None = setting(
+        None, help="Gives each task's inputs a subspace of d // T dimensions: the grid of their overlaps, from 0 to 1."
+    )
+    cue_overlap: tuple[float, ...] | None = setting(None, help="Gives each task a cue: the grid of their overlaps.")
     noise_std: tuple[float, ...] | None = setting(None, help="The grid of label noise. Default: 0, or a kernel's own.")
     predictor: str | Predictor = setting("one_layer", help=PREDICTOR_HELP)
     past_queries: str | None = setting(None, help=PAST_QUERIES_HELP)
     model: tuple[str, ...] = setting((), help="Also measure these: shipped names, runs' folders, or file.py:function.")
+    network: str | None = setting(None, help=NETWORK_HELP)
     prompts: int = setting(256, help="--model: the prompts for each cell.")
     summary: bool = setting(False, help="Keep only the mean, spread, best and worst over the orders.")
     seed: int = setting(0, help="Seeds the tasks, a sample of orders and the prompts.")

@@ -15,7 +15,7 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.settings import as_json
 from iccl_jax._src.storage import files
 from iccl_jax._src.sweeps import chunks
-from iccl_jax._src.sweeps.grid import OUTER_AXES, Grid, Unit
+from iccl_jax._src.sweeps.grid import Grid, Unit
 from iccl_jax._src.sweeps.identity import identity
 from iccl_jax._src.sweeps.summary import Tally, merged, statistics, tally
 
@@ -37,7 +37,9 @@ class Store:
     def _outer(self) -> dict[str, Any]:
         """The leading dimensions that the files have."""
         learner = {"learner": self.grid.learner_names} if self.grid.learners else {}
-        return learner | {name: list(self.grid.axes[name]) for name in OUTER_AXES if len(self.grid.axes[name]) > 1}
+        return learner | {
+            name: list(self.grid.axes[name]) for name in self.grid.outer_axes if len(self.grid.axes[name]) > 1
+        }
 
     @property
     def _coords(self) -> dict[str, Any]:
@@ -50,7 +52,7 @@ class Store:
         return {"format_version": files.FORMAT_VERSION, "settings": json.dumps(as_json(identity(self.grid)))}
 
     def _index(self, unit: Unit) -> tuple:
-        kept = [index for name, index in zip(OUTER_AXES, unit.outer, strict=True) if name in self._outer]
+        kept = [index for name, index in zip(self.grid.outer_axes, unit.outer, strict=True) if name in self._outer]
         return (*[slice(None)] * bool(self.grid.learners), *kept)
 
     @property

@@ -18,6 +18,7 @@ _WHOLE = re.compile(r"([+-]?\d+)([.,]0+)?")
 _DRESSED_NUMBER = re.compile(r"[-+]?[$€£¥\[(] ?[-+]?\.?\d.*|[-+]?[\d.,]+ ?[%$€£¥]|[-+]?\d*[.,]\d+ ?[^\d.,]+")
 _MIN_RUN = 4
 is_target_header = re.compile("y|target|label|response|outcome", re.I).fullmatch
+is_class_header = re.compile("y|target|label|response|outcome|class|category", re.I).fullmatch
 # The rows of each task.
 Groups = Collection[Sequence[int]]
 

@@ -10,21 +10,21 @@ from pathlib import Path
 
 import numpy as np
 
-from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.errors import DataWarning, InputError
 from iccl_jax._src.base.settings import setting
 from iccl_jax._src.tables import cells, columns, files
 from iccl_jax._src.tables.numeric import MAX_BYTES, MAX_DIMS, SUMMARY_NAME, numbers, read_numeric_table
 from iccl_jax._src.tables.options import TableFormat
 from iccl_jax._src.tables.reader import Table
-from iccl_jax._src.tasks.fit import DataWarning, fit_tasks
-from iccl_jax._src.tasks.tasks import Tasks, linear_tasks
+from iccl_jax._src.tasks.fit import fit_tasks
+from iccl_jax._src.tasks.linear import linear_tasks
+from iccl_jax._src.tasks.tasks import Tasks
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TaskSource(TableFormat):
-    """A user's tasks."""
+class DataSource(TableFormat):
+    """A user's table of examples."""
 
-    weights: str | None = setting(None, help="A table with a row of weights for each task, or a .npy file.")
     data: str | None = setting(None, help="A table of examples: a task column, features and a target.")
     task_column: str | int | None = setting(
         None, help="--data: a name or 0-based number. Default: `task`, or the first."
@@ -34,7 +34,27 @@ class TaskSource(TableFormat):
     ignore_columns: tuple[str | int, ...] | None = setting(
         None, help="Columns to leave out, by name or 0-based number."
     )
-    intercept: bool = setting(False, help="--data: fit each task with an intercept, by centring its rows.")
+    intercept: bool = setting(False, help="--data: allow each task an intercept, by centring its rows.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TaskSource(DataSource):
+    """A user's tasks."""
+
+    weights: str | None = setting(None, help="A table with a row of weights for each task, or a .npy file.")
+    own_inputs: bool = setting(False, help="--data: give each task its own inputs' mean and covariance.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """Each task's examples. `summary` says what was read and done to it. `classes` names the labels, if any."""
+
+    xs: Sequence[np.ndarray]
+    ys: Sequence[np.ndarray]
+    names: tuple[str, ...]
+    features: tuple[str, ...]
+    summary: str
+    classes: tuple[str, ...] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +87,7 @@ def _filled_columns(table: Table) -> list[int]:
     ]
 
 
-def _choice(table: Table, source: TaskSource) -> tuple[list[int], list[int]]:
+def _choice(table: Table, source: DataSource) -> tuple[list[int], list[int]]:
     """Returns the columns that are not ignored, and those of them that --columns lists."""
     ignored = {_find(table, given, "--ignore_columns") for given in source.ignore_columns or ()}
     listed = dict.fromkeys(_find(table, given, "--columns") for given in source.columns or ())
@@ -123,17 +143,23 @@ def _read_weights(path: Path, source: TaskSource, max_tasks: int) -> tuple[np.nd
     return numbers(table, used, source), names, details + _left_out(table, [*used, naming])
 
 
+def _names_in(column: Sequence[str]) -> list[str]:
+    """A spreadsheet may have saved the name 1 as 1.0."""
+    names = {cell: re.sub(r"^(-?\d+)[.,]0+$", r"\1", cells.name(cell)) for cell in set(column)}
+    return [names[cell] for cell in column]
+
+
 def _rows_by_task(table: Table, task: int, max_tasks: int) -> dict[str, list[int]]:
     column = table.columns[task]
-    if len(spellings := set(column)) > len(column) / 2:
+    if len(set(column)) > len(column) / 2:
         raise InputError(
             f"{table.path}: {table.column_name(task)} hardly repeats, so it names no tasks. Give --task_column."
         )
-    names = {cell: re.sub(r"^(\d+)[.,]0+$", r"\1", cells.name(cell)) for cell in spellings}
-    _check_size(table.path, len(set(names.values())), 1, max_tasks)
+    names = _names_in(column)
+    _check_size(table.path, len(set(names)), 1, max_tasks)
     groups: dict[str, list[int]] = {}
-    for row, cell in enumerate(column):
-        groups.setdefault(names[cell], []).append(row)
+    for row, name in enumerate(names):
+        groups.setdefault(name, []).append(row)
     if "" in groups:
         raise InputError(
             f"{table.path}, row {table.row_numbers[groups[''][0]]}, column {task + 1}: the task is missing."
@@ -146,19 +172,46 @@ def _rows_by_task(table: Table, task: int, max_tasks: int) -> dict[str, list[int
     return groups
 
 
-def _read_data(path: Path, source: TaskSource, max_tasks: int) -> NamedTasks:
+def _classes(table: Table, target: int) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Returns each row's class as a number, and the classes' names in rising order."""
+    labels = _names_in(table.columns[target])
+    for number in [number for number, label in zip(table.row_numbers, labels, strict=True) if cells.is_gap(label)][:1]:
+        raise InputError(f"{table.path}, row {number}, column {target + 1}: the class is missing.")
+    is_whole = all(re.fullmatch(r"-?\d+", label) for label in set(labels))
+    names = sorted(set(labels), key=int if is_whole else str)
+    if len(names) > len(labels) / 2:
+        raise InputError(f"{table.path}: {table.column_name(target)} hardly repeats, so it holds no classes.")
+    if len({name.casefold() for name in names}) < len(names):
+        raise InputError(
+            f"{table.path}: some classes differ only in their case ({', '.join(names):.200}). Spell them alike."
+        )
+    index = {name: number for number, name in enumerate(names)}
+    return np.array([index[label] for label in labels], float), tuple(names)
+
+
+def read_rows(source: DataSource, *, max_tasks: int, has_classes: bool = False) -> Rows:
+    """Reads `source.data`. With `has_classes` the target holds labels, which may be words."""
+    path = Path(source.data or "").expanduser()
     table = read_numeric_table(path, source)
     kept, listed = _choice(table, source)
     if len(kept) < 3:
         raise InputError(f"{path} needs a task column, a feature and a target, but has {len(kept)} columns of data.")
+    if source.target_column is not None:
+        named_target: int | None = _find(table, source.target_column, "--target_column")
+    else:
+        named_target = None
+    if has_classes and named_target is None:
+        by_header = columns.by_header(table, kept, columns.is_class_header, "--target_column")
+        named_target = kept[-1] if by_header is None else by_header
     if source.task_column is None:
-        task = columns.task_column(table, kept, source.row_names)
+        candidates = [index for index in kept if not (has_classes and index == named_target)]
+        task = columns.task_column(table, candidates, source.row_names)
     else:
         task = _find(table, source.task_column, "--task_column")
     groups = _rows_by_task(table, task, max_tasks)
     others = [index for index in kept if index != task]
-    if source.target_column is not None:
-        target = _find(table, source.target_column, "--target_column")
+    if named_target is not None:
+        target = named_target
     elif (found := columns.by_header(table, others, columns.is_target_header, "--target_column")) is not None:
         target = found
     else:
@@ -169,19 +222,25 @@ def _read_data(path: Path, source: TaskSource, max_tasks: int) -> NamedTasks:
     features = listed or columns.data_columns(table, candidates, source.row_names, groups.values())
     features = [index for index in features if index not in (task, target)]
     _check_size(path, len(groups), len(features), max_tasks)
-    values = numbers(table, [*features, target], source)
-    tasks = fit_tasks(
-        [values[rows, :-1] for rows in groups.values()],
-        [values[rows, -1] for rows in groups.values()],
-        task_names=list(groups),
-        feature_names=list(map(table.column_name, features)),
-        intercept=source.intercept,
-    )
+    if has_classes:
+        labels, classes = _classes(table, target)
+        values = np.column_stack([numbers(table, features, source), labels])
+    else:
+        values, classes = numbers(table, [*features, target], source), None
     summary = (
         f"Read {len(values):,} examples of {len(groups)} tasks from {path}: the task is {table.column_name(task)}, the "
         f"target is {table.column_name(target)}, and there are {len(features)} features: {_names(table, features)}."
     )
-    return NamedTasks(tasks, tuple(groups), summary + _left_out(table, [task, target, *features]))
+    summary += f" The classes are {', '.join(classes):.500}." if classes else ""
+    xs, ys = ([values[rows, part] for rows in groups.values()] for part in (np.s_[:-1], -1))
+    feature_names = tuple(map(table.column_name, features))
+    return Rows(xs, ys, tuple(groups), feature_names, summary + _left_out(table, [task, target, *features]), classes)
+
+
+def fitted(rows: Rows, source: TaskSource) -> NamedTasks:
+    options = {"intercept": source.intercept, "own_inputs": source.own_inputs}
+    tasks = fit_tasks(rows.xs, rows.ys, task_names=rows.names, feature_names=rows.features, **options)
+    return NamedTasks(tasks, rows.names, rows.summary)
 
 
 def read_tasks(
@@ -194,9 +253,10 @@ def read_tasks(
     if source.data is not None:
         if noise_std is not None:
             raise InputError("--data fits each task's noise, so it takes no --noise_std.")
-        return _read_data(path, source, max_tasks)
-    if source.intercept:
-        raise InputError("--intercept needs --data: --weights are not fitted.")
+        return fitted(read_rows(source, max_tasks=max_tasks), source)
+    for flag in ("intercept", "own_inputs"):
+        if getattr(source, flag):
+            raise InputError(f"--{flag} needs --data: --weights are not fitted.")
     read = _read_npy if path.suffix.lower() == ".npy" else _read_weights
     weights, names, details = read(path, source, max_tasks)
     return NamedTasks(

@@ -1,7 +1,9 @@
 """A pretraining distribution, described by settings that can be stored beside a model."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -104,12 +106,24 @@ class TaskDistribution:
 
     def tasks(self, num_tasks: int = 1) -> Tasks:
         """Returns tasks that each prompt draws anew from this distribution."""
-        dims, covariance = checks.whole_number("dims", self.dims), self.input_covariance()
+        covariance = self.input_covariance()
+        if covariance is None or np.diag(covariance).all():
+            return self._tasks(num_tasks, covariance)
+        return with_dead_coordinates(functools.partial(self._tasks, num_tasks), covariance)
+
+    def _tasks(self, num_tasks: int, covariance: np.ndarray | None) -> Tasks:
+        dims = checks.whole_number("dims", self.dims)
         shared: dict[str, Any] = {"num_tasks": num_tasks, "dims": dims, "covariance": covariance}
         if self.family in CLASS_FAMILIES:
             classes = 2 if self.classes is None else self.classes
             return class_tasks(str(self.family), classes=classes, separation=self.separation, **shared)
         return family_tasks(self.function_family(), noise_std=self.noise_std or 0.0, **shared)
+
+
+def with_dead_coordinates(make: Callable[[np.ndarray], Tasks], covariance: np.ndarray) -> Tasks:
+    """Returns `make(covariance)` where some variances are 0, which the makers of random tasks would refuse."""
+    checked = checks.symmetric_matrix("covariance", covariance, None, np.float32, definite=False)
+    return dataclasses.replace(make(covariance + np.diag(np.diag(covariance) == 0)), covariance=checked)
 
 
 def standard_distribution(dims: int) -> TaskDistribution:

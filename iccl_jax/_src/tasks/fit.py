@@ -1,32 +1,23 @@
 """Linear tasks fitted to a user's samples, in float64."""
 
+import dataclasses
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
-from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.tasks.tasks import Tasks, linear_tasks
+from iccl_jax._src.base.errors import DataWarning, InputError
+from iccl_jax._src.tasks.linear import linear_tasks
+from iccl_jax._src.tasks.rows import checked_rows
+from iccl_jax._src.tasks.tasks import FittedTasks, Tasks, shared_fields, task_matrix
 
 _SINGULAR, _ILL_CONDITIONED = 1e12, 1e4
 
 
-class DataWarning(UserWarning):
-    """The data break an assumption of the theory, so its numbers may not describe them."""
-
-
 def _checked_samples(name: str, xs: Numeric, ys: Numeric, intercept: bool) -> tuple[np.ndarray, np.ndarray]:
-    inputs, labels = (
-        np.asarray(checks.real_array(f"{kind} of {name}", v), float) for kind, v in (("xs", xs), ("ys", ys))
-    )
-    if inputs.ndim != 2 or inputs.shape[1] == 0 or labels.shape != inputs.shape[:1]:
-        raise InputError(
-            f"{name} needs xs of shape [rows, d] and ys of [rows], but has {inputs.shape} and {labels.shape}."
-        )
-    if not (np.isfinite(inputs).all() and np.isfinite(labels).all()):
-        raise InputError(f"The xs and ys of {name} must be finite, but hold NaN or infinity.")
+    inputs, labels = checked_rows(name, xs, ys)
     rows, dims = inputs.shape
     if rows <= dims + intercept:
         unknowns = f"{dims} weights{', an intercept' if intercept else ''} and a noise level"
@@ -37,10 +28,15 @@ def _checked_samples(name: str, xs: Numeric, ys: Numeric, intercept: bool) -> tu
     return inputs, labels
 
 
+def _column_norms(rows: np.ndarray) -> np.ndarray:
+    norms = np.linalg.norm(rows, axis=0)
+    return np.where(norms > 0, norms, 1)
+
+
 def _needs_intercept(inputs: np.ndarray, labels: np.ndarray, residuals: np.ndarray) -> bool:
     """Whether an intercept would shrink the residuals by a tenth, and by far more than chance (p of about 1e-5)."""
     design = np.column_stack([inputs, np.ones(len(inputs))])
-    design /= np.linalg.norm(design, axis=0)
+    design /= _column_norms(design)
     without, freedom = np.linalg.norm(residuals), len(design) - design.shape[1]
     if freedom == 0 or without <= 1e-6 * np.linalg.norm(labels):
         return False
@@ -49,8 +45,7 @@ def _needs_intercept(inputs: np.ndarray, labels: np.ndarray, residuals: np.ndarr
 
 
 def _check_conditioning(name: str, inputs: np.ndarray, features: Sequence[str]) -> None:
-    norms = np.linalg.norm(inputs, axis=0)
-    _, values, vectors = np.linalg.svd(inputs / np.where(norms > 0, norms, 1), full_matrices=False)
+    _, values, vectors = np.linalg.svd(inputs / _column_norms(inputs), full_matrices=False)
     if values[0] ** 2 < _ILL_CONDITIONED * values[-1] ** 2:
         return
     involved = ", ".join(
@@ -91,7 +86,7 @@ def _check_shared_moment(names: Sequence[str], inputs: Sequence[np.ndarray], poo
         farthest = names[int(np.argmax(distances))]
         message = (
             f"The tasks' inputs plainly differ in their second moments, most of all for {farthest}. "
-            "The theory assumes that they share one, and uses the pooled one; treat its numbers as rough."
+            "The pooled one is used, so treat the numbers as rough, or give --own_inputs (own_inputs=True in Python)."
         )
         warnings.warn(message, DataWarning, stacklevel=3)
 
@@ -103,11 +98,13 @@ def fit_tasks(
     task_names: Sequence[str] | None = None,
     feature_names: Sequence[str] | None = None,
     intercept: bool = False,
+    own_inputs: bool = False,
 ) -> Tasks:
     """Returns linear tasks whose weights and noise are least-squares fits to samples. It cannot be traced.
 
     The covariance is the second moment of all inputs together. It warns (`DataWarning`) where the tasks plainly do
-    not share that moment, where a fit is ill-conditioned, and where it plainly lacks an intercept.
+    not share that moment, where a fit is ill-conditioned, and where it plainly lacks an intercept. The tasks'
+    inputs are Gaussian: `data_tasks` has the rows themselves.
 
     Args:
         xs: One `[rows, d]` array for each task, with more rows than d.
@@ -116,6 +113,7 @@ def fit_tasks(
         feature_names: Used in messages.
         intercept: Centre each task's xs and ys first, which gives the weights and noise of a fit with an intercept.
             The tasks then describe the centred data.
+        own_inputs: Give each task the mean and the covariance of its own inputs, which may then be singular.
 
     Examples:
         >>> tasks = fit_tasks([[[1.0], [2.0]], [[2.0], [1.0]]], [[2.0, 4.0], [-2.0, -1.0]])
@@ -131,11 +129,14 @@ def fit_tasks(
     for name, rows, targets in zip(names, inputs, labels, strict=True):
         if rows.shape[1] != dims:
             raise InputError(f"xs of {name} has {rows.shape[1]} features, but that of {names[0]} has {dims}.")
-        _check_conditioning(name, rows, feature_names or [f"feature {index}" for index in range(dims)])
-        norms = np.linalg.norm(rows, axis=0)
-        weights.append(np.linalg.lstsq(rows / norms, targets)[0] / norms)
+        # On a task's own inputs, weights that its rows leave open change no label.
+        if not own_inputs:
+            _check_conditioning(name, rows, feature_names or [f"feature {index}" for index in range(dims)])
+        norms = _column_norms(rows)
+        solution, _, rank, _ = np.linalg.lstsq(rows / norms, targets)
+        weights.append(solution / norms)
         residuals = targets - rows @ weights[-1]
-        noise.append(np.linalg.norm(residuals) / np.sqrt(len(rows) - dims - intercept))
+        noise.append(np.linalg.norm(residuals) / np.sqrt(len(rows) - rank - intercept))
         if not intercept and _needs_intercept(rows, targets, residuals):
             offset.append(name)
     if offset:
@@ -144,6 +145,12 @@ def fit_tasks(
             "are fitted without an intercept. Give --intercept, or intercept=True in Python."
         )
         warnings.warn(message, DataWarning, stacklevel=2)
+    if own_inputs:
+        covariances = np.stack([np.atleast_2d(np.cov(rows.T, bias=True)) for rows in inputs])
+        means = np.stack([rows.mean(axis=0) * (not intercept) for rows in inputs])
+        own: Any = linear_tasks(np.stack(weights), covariance=covariances, noise_std=np.array(noise), input_mean=means)
+        return dataclasses.replace(own, is_fitted=True)
     pooled = np.sum([rows.T @ rows for rows in inputs], axis=0) / sum(map(len, inputs))
     _check_shared_moment(names, inputs, pooled)
-    return linear_tasks(np.stack(weights), covariance=pooled, noise_std=np.array(noise))
+    matrix = task_matrix("weights", np.stack(weights))
+    return FittedTasks(weights=matrix, **shared_fields(pooled, np.array(noise), matrix.shape, matrix.dtype))

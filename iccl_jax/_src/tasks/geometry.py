@@ -1,4 +1,4 @@
-"""Task weights with chosen angles between them."""
+"""Task weights with chosen angles between them, and inputs in subspaces with a chosen overlap."""
 
 import functools
 from typing import Any
@@ -22,6 +22,41 @@ def _equiangular(radians: Array, num_tasks: int) -> Float[Array, "T T"]:
     centre = jnp.full((num_tasks, num_tasks), 1 / num_tasks, radians.dtype)
     along = jnp.sqrt(jnp.maximum(1 + (num_tasks - 1) * jnp.cos(radians), 0))
     return 2**0.5 * jnp.sin(radians / 2) * (jnp.eye(num_tasks, dtype=radians.dtype) - centre) + along * centre
+
+
+def overlapping_units(overlap: Array, count: int) -> Float[Array, "T T"]:
+    """Returns unit vectors, any two of which have the inner product `overlap`. At 0 they are exactly one-hot."""
+    apart, along = jnp.sqrt(1 - overlap), jnp.sqrt(1 + (count - 1) * overlap)
+    return apart * jnp.eye(count, dtype=overlap.dtype) + (along - apart) / count
+
+
+def input_subspaces(*, num_tasks: int, dims: int, overlap: Numeric, rank: int | None = None) -> Float[Array, "T d d"]:
+    """Returns covariances for `linear_tasks`: each task's inputs are standard normal within a subspace of its own.
+
+    Args:
+        num_tasks: T.
+        dims: d, at least T times `rank`.
+        overlap: The cosine of every principal angle between any two subspaces. At 0 task t has the t-th block of
+            coordinates, and at 1 all share one subspace. It can be traced, and differentiated below 1.
+        rank: Each subspace's dimension; d // T by default.
+
+    Examples:
+        >>> input_subspaces(num_tasks=2, dims=2, overlap=0).tolist()
+        [[[1.0, 0.0], [0.0, 0.0]], [[0.0, 0.0], [0.0, 1.0]]]
+    """
+    num_tasks, dims = checks.whole_number("num_tasks", num_tasks), checks.whole_number("dims", dims)
+    rank = max(1, dims // num_tasks) if rank is None else checks.whole_number("rank", rank)
+    if num_tasks * rank > dims:
+        raise InputError(
+            f"{num_tasks} subspaces of rank {rank} need {num_tasks * rank} dimensions, but dims is {dims}."
+        )
+    return _projectors(checks.probability("overlap", overlap), num_tasks, dims, rank)
+
+
+@functools.partial(formula_jit, static_argnames=("num_tasks", "dims", "rank"))
+def _projectors(overlap: Array, num_tasks: int, dims: int, rank: int) -> Array:
+    units, block = overlapping_units(overlap, num_tasks), jnp.eye(rank, dtype=overlap.dtype)
+    return jax.vmap(lambda unit: jnp.pad(jnp.kron(jnp.outer(unit, unit), block), (0, dims - num_tasks * rank)))(units)
 
 
 def _checked_degrees(geometry: str, degrees: Numeric, num_tasks: int, dtype: Any) -> Array:

@@ -10,16 +10,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
-from iccl_jax._src.base.linalg import einsum, matmul
+from iccl_jax._src.base.linalg import einsum, matmul, semidefinite_root
 from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.tasks.tasks import LinearTasks, Tasks, shared_fields, task_matrix
-
-
-def _square_root(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    # Cholesky would fail on the singular matrices of identical tasks.
-    values, vectors = jnp.linalg.eigh(matrix)
-    significant = values > len(values) * jnp.finfo(values.dtype).eps * values[-1]
-    return matmul(vectors * jnp.sqrt(values * significant)[None], vectors.T)
 
 
 @pytree
@@ -37,7 +30,7 @@ class PriorTasks(LinearTasks):
 
     def labels(self, key: PRNGKeyArray, xs: Float[Array, "points d"]) -> Float[Array, "T points"]:
         normal = jax.random.normal(key, self.weights.shape, self.weights.dtype)
-        roots = _square_root(self.task_covariance), _square_root(self.weight_covariance)
+        roots = semidefinite_root(self.task_covariance), semidefinite_root(self.weight_covariance)
         return matmul(self.weights + einsum("st,ij,tj->si", *roots, normal), xs.T)
 
     def product_spread(self, metric: Float[Array, "d d"]) -> Float[Array, " T"]:

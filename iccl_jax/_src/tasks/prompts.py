@@ -17,7 +17,7 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import matmul
 from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.tasks.losses import Loss, SquaredLoss
-from iccl_jax._src.tasks.tasks import Tasks, require_tasks
+from iccl_jax._src.tasks.tasks import Tasks, own_labels, require_tasks
 
 PAST_QUERIES = ("zero", "labelled", "dropped")
 MAX_POINTS = 1_000_000
@@ -189,14 +189,15 @@ class Prompts:
 def _draw_prompt(key: PRNGKeyArray, tasks: Tasks, layout: Layout, num_probes: int) -> tuple[Array, ...]:
     input_key, probe_key, task_key, label_key, target_key = jax.random.split(key, 5)
     count, sets = len(tasks), len(tasks) if tasks.has_own_probes else 1
-    xs = tasks.inputs(input_key, jnp.asarray(layout.task))
-    probes = tasks.inputs(probe_key, jnp.repeat(jnp.arange(sets), num_probes))
-    labels, targets = jnp.split(tasks.labels(task_key, jnp.concatenate([xs, probes])), [layout.points], axis=1)
+    task, owners = jnp.asarray(layout.task), jnp.repeat(jnp.arange(sets), num_probes)
+    inputs, all_labels = tasks.draw([input_key, probe_key], task_key, [task, owners])
+    (xs, probes), (labels, targets) = jnp.split(inputs, [layout.points]), jnp.split(all_labels, [layout.points], axis=1)
     if tasks.has_own_probes:
-        probes = probes.reshape(count, num_probes, -1)
-        targets = targets.reshape(count, count, num_probes)[np.diag_indices(count)]
+        probes, targets = probes.reshape(count, num_probes, -1), own_labels(targets, owners).reshape(count, num_probes)
+        # Real rows may run out in the padding, which no causal learner reads.
+        xs = jnp.where((jnp.arange(layout.points) > layout.final_position)[:, None], 0, xs)
     noise = tasks.noise_std[layout.task] * jax.random.normal(label_key, (layout.points,), xs.dtype)
-    ys = jnp.where(layout.role == Role.ZERO_QUERY, 0, labels[layout.task, jnp.arange(layout.points)] + noise)
+    ys = jnp.where(layout.role == Role.ZERO_QUERY, tasks.loss.no_label, own_labels(labels, task) + noise)
     targets += tasks.noise_std[:, None] * jax.random.normal(target_key, targets.shape, xs.dtype)
     return xs, ys, probes, targets
 
@@ -214,6 +215,13 @@ def prompts_from_keys(keys: Shaped[PRNGKeyArray, " batch"], tasks: Tasks, layout
     return Prompts(xs, ys, probes, targets, layout, tasks.loss)
 
 
+def require_drawable(tasks: Tasks, layout: Layout, num_probes: int) -> None:
+    """Refuses a layout that the tasks have too few rows for. Under a trace those prompts hold NaN instead."""
+    if tasks.noise_std.ndim == 1 and not checks.is_traced(layout.task) and layout.num_tasks == len(tasks):
+        shown = np.asarray(layout.task)[: int(np.asarray(layout.final_position)) + 1]
+        tasks.require_points(np.bincount(shown, minlength=len(tasks)) + num_probes)
+
+
 def sample_prompts(
     key: PRNGKeyArray, tasks: Tasks, layout: Layout, *, num_prompts: int, num_probes: int = 1
 ) -> Prompts:
@@ -228,6 +236,6 @@ def sample_prompts(
         num_probes: Fresh inputs for each prompt. More of them lower the sampling error.
     """
     keys = jax.random.split(key, checks.whole_number("num_prompts", num_prompts))
-    return prompts_from_keys(
-        keys, require_tasks(tasks, batched=True), layout, checks.whole_number("num_probes", num_probes)
-    )
+    num_probes = checks.whole_number("num_probes", num_probes)
+    require_drawable(require_tasks(tasks, batched=True), layout, num_probes)
+    return prompts_from_keys(keys, tasks, layout, num_probes)

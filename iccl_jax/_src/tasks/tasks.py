@@ -18,10 +18,15 @@ from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.tasks.families import Family, family_labels
 from iccl_jax._src.tasks.losses import Loss, SquaredLoss
 
+GAUSSIAN_STAND_IN = (
+    "These tasks were fitted to data, but their inputs are Gaussian and their labels linear, so the errors are not "
+    "those on your rows. To measure on the rows themselves, use data_tasks, or `iccl evaluate --data`."
+)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tasks:
-    """T regression tasks in order, which share one input covariance. Make them with `linear_tasks` or its kin.
+    """T tasks in order, by default with one input covariance. Make them with `linear_tasks` or its kin.
 
     `tasks[order]` reorders or selects them, by a slice or 0-based integers, and can be traced.
 
@@ -49,6 +54,24 @@ class Tasks:
         """Whether `inputs` differ between tasks, so that each task must be asked about inputs of its own."""
         return False
 
+    @property
+    def own_moments(self) -> Float[Array, "T d d"] | None:
+        """Each task's `E[x x']`, for the one-layer theory. None where `covariance` is that of all."""
+        return None
+
+    @property
+    def inputs_differ(self) -> bool:
+        """Whether the tasks' inputs come from different distributions."""
+        return self.has_own_probes
+
+    @property
+    def caveat(self) -> str | None:
+        """What a user should be told who measures a learner on these tasks."""
+        return None
+
+    def require_points(self, counts: np.ndarray) -> None:
+        """Refuses a prompt that needs this many inputs of each task, probes included, if they cannot be drawn."""
+
     def __len__(self) -> int:
         return self.noise_std.shape[-1]
 
@@ -56,7 +79,9 @@ class Tasks:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, order: slice | Numeric) -> Self:
-        return cast(Self, _selected(self, _task_indices(order, len(self))))
+        selected = _selected(self, _task_indices(order, len(self)))
+        # The very same covariance: it stays concrete under a trace, and `vmap` over orders factorises it only once.
+        return cast(Self, dataclasses.replace(selected, covariance=self.covariance))
 
     def select(self, indices: Array | np.ndarray) -> Self:
         """Does the work of `tasks[order]`, for checked indices."""
@@ -115,9 +140,7 @@ def _selected(tasks: Tasks, indices: Array) -> Tasks:
     def guarded(leaf: Array) -> Array:
         return checks.nan_unless(valid, leaf) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
 
-    # The covariance stays unguarded, or `vmap` over orders would factorise it once for each.
-    selected = tasks.select(indices)
-    return dataclasses.replace(jax.tree.map(guarded, selected), covariance=selected.covariance)
+    return jax.tree.map(guarded, tasks.select(indices))
 
 
 def require_tasks(tasks: Any, *, batched: bool = False) -> Tasks:
@@ -171,21 +194,19 @@ class LinearTasks(Tasks):
         return signal * jnp.sum(self.covariance * metric) + jnp.sum(matmul(means, metric) * means, axis=-1)
 
 
-def linear_tasks(weights: Numeric, *, covariance: Numeric | None = None, noise_std: Numeric = 0.0) -> Tasks:
-    """Returns the tasks `y = w_t . x + noise`, with `x ~ N(0, covariance)`.
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class FittedTasks(LinearTasks):
+    """Linear tasks whose weights, noise and covariance were fitted to a user's rows."""
 
-    Args:
-        weights: `[T, d]`, a row for each task. Results take its dtype.
-        covariance: Lambda, `[d, d]`. The identity by default.
-        noise_std: The standard deviation of the label noise, a scalar or one value a task.
+    @property
+    def caveat(self) -> str:
+        return GAUSSIAN_STAND_IN
 
-    Examples:
-        >>> tasks = linear_tasks([[1, 0], [0, 1], [1, 1]])
-        >>> len(tasks), len(tasks[[2, 0]])
-        (3, 2)
-    """
-    matrix = task_matrix("weights", weights)
-    return LinearTasks(weights=matrix, **shared_fields(covariance, noise_std, matrix.shape, matrix.dtype))
+
+def has_fixed_weights(tasks: Tasks) -> bool:
+    """Whether the tasks are linear with known weights, and share Gaussian inputs of mean 0."""
+    return type(require_tasks(tasks)) in (LinearTasks, FittedTasks)
 
 
 @pytree
@@ -273,7 +294,10 @@ def family_tasks(
 
 def sample_inputs(key: PRNGKeyArray, covariance: Float[Array, "d d"], *shape: int) -> Float[Array, "... d"]:
     normal = jax.random.normal(key, (*shape, len(covariance)), covariance.dtype)
-    return matmul(normal, jnp.linalg.cholesky(covariance).T)
+    # A coordinate without variance, as in a model that was trained on fewer live dimensions, stays exactly 0.
+    is_dead = jnp.diag(covariance) == 0
+    factor = jnp.linalg.cholesky(covariance + jnp.diag(is_dead.astype(covariance.dtype)))
+    return matmul(normal, jnp.where(is_dead[:, None], 0, factor).T)
 
 
 def only_live(xs: Float[Array, "points d"], live_dims: Array | int | None) -> Float[Array, "points d"]:
@@ -296,7 +320,10 @@ def sample_examples(
 
 
 def require_solvable(tasks: Any) -> Tasks:
-    """Refuses tasks that break what every closed form assumes."""
+    """Refuses tasks that break what most closed forms assume."""
     if require_tasks(tasks).has_own_probes or tasks.loss != SquaredLoss():
-        raise InputError("Closed forms need tasks that share their inputs and the squared loss. Use evaluate.")
+        raise InputError(
+            "This closed form needs tasks that share their inputs, with mean 0 and a covariance that is not singular, "
+            "no cues, and the squared loss. one_layer takes own inputs and cues, and evaluate measures any tasks."
+        )
     return tasks

@@ -13,9 +13,9 @@ from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import matmul
 from iccl_jax._src.base.pytrees import pytree
-from iccl_jax._src.tasks.tasks import LinearTasks, Tasks, require_tasks
+from iccl_jax._src.tasks.tasks import LinearTasks, Tasks, require_solvable
 from iccl_jax._src.theory.results import Risk
-from iccl_jax._src.theory.risk import Pretraining, checked_pretraining, whiten
+from iccl_jax._src.theory.risk import Pretraining, checked_pretraining, factoring, whiten
 from iccl_jax._src.theory.token_weights import TokenWeights, checked_counts
 
 
@@ -49,7 +49,7 @@ def best_token_weights(
         query: `own`, which sees the tasks up to its own, or `final`, which sees all.
         train_covariance: The inputs' covariance in pretraining.
     """
-    pretraining = checked_pretraining(tasks, train_length, train_covariance)
+    pretraining = factoring(tasks, checked_pretraining(require_solvable(tasks), train_length, train_covariance))
     counts = checked_counts(num_examples, len(tasks), tasks.covariance.dtype)
     return _best_token_weights(tasks, pretraining, counts, checks.one_of("query", query, ("own", "final")))
 
@@ -82,10 +82,10 @@ def final_error_floor(tasks: Tasks) -> Array:
         >>> final_error_floor(linear_tasks([[1.0], [-1.0]])).item()
         1.0
     """
-    if not isinstance(require_tasks(tasks), LinearTasks):
+    if not isinstance(require_solvable(tasks), LinearTasks):
         raise InputError("tasks must be linear: a learner can get below the error of other tasks' best linear fit.")
     # Pretraining plays no part in either term.
-    return _floor(tasks, checked_pretraining(tasks, 1, None))
+    return _floor(tasks, factoring(tasks, checked_pretraining(tasks, 1, None)))
 
 
 @formula_jit

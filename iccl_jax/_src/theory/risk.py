@@ -3,6 +3,9 @@
 For the prediction x' Gamma^-1 sum_i omega_i x_i y_i, with p_s and q_s the sums of task s's token weights and squares:
 
     risk on task t = irreducible_t + sum_s q_s v_s + |sum_s p_s z_s - r_t|^2
+
+Where tasks have their own inputs, v_s and the norm are those of the asked task's inputs. Where they have cues, p_s
+gains the overlap of the two tasks' cues as a factor, and q_s its square.
 """
 
 import dataclasses
@@ -19,8 +22,9 @@ from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import einsum, matmul
 from iccl_jax._src.base.pytrees import pytree
+from iccl_jax._src.tasks.cues import CuedTasks, split_cues
 from iccl_jax._src.tasks.prior import PriorTasks
-from iccl_jax._src.tasks.tasks import Tasks, require_solvable
+from iccl_jax._src.tasks.tasks import Tasks, require_solvable, require_tasks
 from iccl_jax._src.theory.results import Forgetting, Risk
 from iccl_jax._src.theory.token_weights import TokenWeights
 
@@ -31,17 +35,14 @@ class Pretraining:
     """The checked covariance, prompt length and label noise that a layer was pretrained with.
 
     `is_diagonal` says that this covariance and the tasks' are known to be diagonal, which saves d^3 operations.
+    `can_factor` says that the tasks are known to share a covariance that has a Cholesky factor.
     """
 
     covariance: Float[Array, "d d"]
     length: Float[Array, ""]
     noise_std: Float[Array, ""]
     is_diagonal: bool = dataclasses.field(default=False, metadata={"static": True})
-
-
-def _is_diagonal(matrix: Array) -> bool:
-    """A traced matrix never counts: its gradient needs the entries off the diagonal."""
-    return not checks.is_traced(matrix) and np.count_nonzero(np.asarray(matrix)) == len(matrix)
+    can_factor: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 def _pretraining(covariance: Array, length: Numeric, noise_std: Numeric) -> Pretraining:
@@ -53,11 +54,25 @@ def checked_pretraining(
     tasks: Tasks, train_length: Numeric, train_covariance: Numeric | None, train_noise_std: Numeric = 0.0
 ) -> Pretraining:
     """Without `train_covariance`, pretraining had the tasks' own."""
-    covariance = require_solvable(tasks).covariance
+    plain = tasks.plain if isinstance(require_tasks(tasks), CuedTasks) else tasks  # type: ignore[attr-defined]
+    plain.linear_part()  # Tasks without a closed form say so themselves.
+    if plain.own_moments is None:
+        require_solvable(plain)
+    covariance = tasks.covariance
+    is_definite = None if checks.is_traced(covariance) else checks.is_definite(covariance)
     if train_covariance is not None:
         covariance = checks.symmetric_matrix("train_covariance", train_covariance, tasks.dims, covariance.dtype)
-    is_diagonal = _is_diagonal(covariance) and _is_diagonal(tasks.covariance)
-    return dataclasses.replace(_pretraining(covariance, train_length, train_noise_std), is_diagonal=is_diagonal)
+    elif plain.inputs_differ:
+        raise InputError(
+            "The tasks' inputs differ, so the layer cannot have been pretrained on theirs. Give train_covariance: the "
+            "covariance of the inputs in pretraining, such as the identity."
+        )
+    elif is_definite is not None and not is_definite and not checks.is_traced(train_length) and train_length == np.inf:
+        raise InputError("With a singular covariance, give a finite train_length, or a train_covariance.")
+    can_factor = plain.own_moments is None and bool(is_definite)
+    is_diagonal = can_factor and checks.is_diagonal(covariance) and checks.is_diagonal(tasks.covariance)
+    pretraining = _pretraining(covariance, train_length, train_noise_std)
+    return dataclasses.replace(pretraining, is_diagonal=is_diagonal, can_factor=can_factor)
 
 
 @formula_jit
@@ -90,51 +105,88 @@ def regularized_covariance(
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Whitened:
-    """Tasks in coordinates where errors are squared distances.
+    """Tasks in coordinates where errors are squared distances, in the norm of `metrics` if there are any.
 
     Attributes:
         learned: z, the mean prediction that a unit weight on the task's examples gives.
         best: r, the task's best linear predictor.
-        variance: v, the variance that one example of unit weight brings.
+        variance: v, the variance that one example of unit weight brings. With `metrics`, a row for each asked task.
         irreducible: The error of `best`.
         task_covariance: For random weights, their covariance between tasks; else None.
         random_gram: For random weights, the expected inner products of the random parts of z and of z - r.
+        metrics: The second moment of each task's inputs, where no one change of coordinates removes them all.
+        overlaps: With cues, a row for each asked task of its cue's overlap with each task's.
     """
 
     learned: Float[Array, "T d"]
     best: Float[Array, "T d"]
-    variance: Float[Array, " T"]
+    variance: Float[Array, "*asked T"]
     irreducible: Float[Array, " T"]
     task_covariance: Float[Array, "T T"] | None = None
     random_gram: Float[Array, "2 2"] | None = None
+    metrics: Float[Array, "T d d"] | None = None
+    overlaps: Float[Array, "T T"] | None = None
 
     def compressed(self) -> Self:
         """Returns the same inner products in at most 2T dimensions. It has no gradient where tasks are dependent."""
         if self.best.shape[1] <= 2 * len(self.best):
             return self
-        vectors = jnp.linalg.qr(jnp.concatenate([self.learned, self.best]).T, mode="r").T
-        return dataclasses.replace(self, learned=vectors[: len(self.best)], best=vectors[len(self.best) :])
+        stacked, count = jnp.concatenate([self.learned, self.best]).T, len(self.best)
+        if self.metrics is None:
+            vectors, metrics = jnp.linalg.qr(stacked, mode="r").T, None
+        else:
+            # Features may have any units, and only in the inputs' own does no coordinate drown the others.
+            scale = jnp.sqrt(einsum("tii->i", self.metrics))
+            scale = jnp.where(scale > 0, scale, 1)[:, None]
+            basis, triangle = jnp.linalg.qr(stacked * scale)
+            vectors, metrics = triangle.T, einsum("ia,tij,jb->tab", basis / scale, self.metrics, basis / scale)
+        return dataclasses.replace(self, learned=vectors[:count], best=vectors[count:], metrics=metrics)
 
     def reordered(self, order: Int[Array, " T"]) -> Self:
-        moved = {name: getattr(self, name)[order] for name in ("learned", "best", "variance", "irreducible")}
-        between = None if self.task_covariance is None else self.task_covariance[order][:, order]
-        return dataclasses.replace(self, **moved, task_covariance=between)
+        moved = {name: getattr(self, name) for name in ("learned", "best", "variance", "irreducible", "metrics")}
+        between = {name: getattr(self, name) for name in ("task_covariance", "overlaps")}
+        if self.variance.ndim == 2:
+            between["variance"] = moved.pop("variance")
+        moved = jax.tree.map(lambda values: values[order], moved)
+        return dataclasses.replace(self, **moved, **jax.tree.map(lambda values: values[order][:, order], between))
 
     def squared_distance(
-        self, sums: Float[Array, "#queries T"], targets: Float[Array, "queries T"]
+        self, sums: Float[Array, "#queries T"], targets: Float[Array, "queries T"], asked: Array | None = None
     ) -> Float[Array, " queries"]:
-        """Returns E |sum_s sums_s z_s - sum_s targets_s r_s|^2."""
-        distance = jnp.sum((matmul(sums, self.learned) - matmul(targets, self.best)) ** 2, axis=-1)
+        """Returns E |sum_s sums_s z_s - sum_s targets_s r_s|^2.
+
+        `asked` holds each query's task, one-hot. By default query t is on task t.
+        """
+        gaps = matmul(sums, self.learned) - matmul(targets, self.best)
+        if self.metrics is None:
+            distance = jnp.sum(gaps**2, axis=-1)
+        else:
+            distance = jnp.sum(einsum("qij,qj->qi", _of_asked(self.metrics, asked), gaps) * gaps, axis=-1)
+            distance -= jax.lax.stop_gradient(jnp.minimum(distance, 0))
         if self.task_covariance is None or self.random_gram is None:
             return distance
         # As (sums - targets) z + targets (z - r), whose two terms are each small when the distance is.
         factors = jnp.stack([sums - targets, jnp.broadcast_to(targets, (sums - targets).shape)])
         return distance + einsum("aqt,bqt,ab->q", matmul(factors, self.task_covariance), factors, self.random_gram)
 
+    def variance_and_bias(
+        self, weights: TokenWeights, targets: Float[Array, "queries T"], asked: Array | None = None
+    ) -> tuple[Float[Array, " queries"], Float[Array, " queries"]]:
+        """The one formula: the two parts of the mean square of a prediction minus `targets` of the tasks' own."""
+        sums, squares = self._cued(weights, asked)
+        bias = self.squared_distance(sums, targets, asked)
+        rows = self.variance[None] if self.variance.ndim == 1 else _of_asked(self.variance, asked)
+        return jnp.broadcast_to(jnp.sum(squares * rows, axis=-1), bias.shape), bias
+
+    def _cued(self, weights: TokenWeights, asked: Array | None) -> TokenWeights:
+        if self.overlaps is None:
+            return weights
+        overlaps = _of_asked(self.overlaps, asked)
+        return TokenWeights(weights.sums * overlaps, weights.squares * overlaps**2)
+
     def risk(self, weights: TokenWeights) -> Risk:
         """Returns each task's error under its row of weights, or under the only row."""
-        bias = self.squared_distance(weights.sums, jnp.eye(len(self.best), dtype=self.best.dtype))
-        variance = jnp.broadcast_to(matmul(weights.squares, self.variance), bias.shape)
+        variance, bias = self.variance_and_bias(weights, jnp.eye(len(self.best), dtype=self.best.dtype))
         return Risk(self.irreducible, variance, bias, self.irreducible + variance + bias)
 
     def spread(self) -> Float[Array, ""]:
@@ -144,12 +196,18 @@ class Whitened:
 
     def forgetting(self, change: TokenWeights) -> Forgetting:
         """Returns the mean square of the prediction that a difference of token weights gives."""
-        none = jnp.zeros_like(change.sums)
-        variance, mean_part = matmul(change.squares, self.variance), self.squared_distance(change.sums, none)
         each = jnp.eye(len(self.best), dtype=self.best.dtype)
-        norms = self.squared_distance(each, jnp.zeros_like(each))
-        intra_task = matmul(change.sums**2, norms)
+        variance, mean_part = self.variance_and_bias(change, 0 * each)
+        if self.metrics is None:
+            norms = self.squared_distance(each, 0 * each)[None]
+        else:
+            norms = jax.vmap(lambda task: self.squared_distance(task[None], 0 * each), out_axes=1)(each)
+        intra_task = jnp.sum(self._cued(change, None).sums ** 2 * norms, axis=-1)
         return Forgetting(variance, intra_task, mean_part - intra_task, variance + mean_part)
+
+
+def _of_asked(by_task: Array, asked: Array | None) -> Array:
+    return by_task if asked is None else by_task[asked.argmax(axis=-1)]
 
 
 def preconditioned(tasks: Tasks, pretraining: Pretraining) -> tuple[Float[Array, "d d"], Float[Array, "d d"]]:
@@ -161,6 +219,45 @@ def preconditioned(tasks: Tasks, pretraining: Pretraining) -> tuple[Float[Array,
 
 
 def whiten(tasks: Tasks, pretraining: Pretraining) -> Whitened:
+    plain, overlaps = split_cues(tasks)
+    whitened = _factored(plain, pretraining) if pretraining.can_factor else _in_own_norms(plain, pretraining)
+    return dataclasses.replace(whitened, overlaps=overlaps)
+
+
+def _in_own_norms(tasks: Tasks, pretraining: Pretraining) -> Whitened:
+    """It needs no factor or inverse of the tasks' second moments, so they may be singular, in gradients too."""
+    own, count, dims = tasks.own_moments, len(tasks), tasks.dims
+    distinct = tasks.covariance[None] if own is None else own
+    factor = jnp.linalg.cholesky(_gamma(pretraining))
+
+    def filtered(matrices: Array) -> Array:
+        """Returns each matrix times Gamma^-1, all from one solve."""
+        return jax.scipy.linalg.cho_solve((factor, True), matrices.reshape(-1, dims).T).T.reshape(matrices.shape)
+
+    to_learned, noise = filtered(distinct), tasks.noise_std**2
+    scores, moments = filtered(to_learned.mT), jnp.broadcast_to(distinct, (count, dims, dims))
+    variance = jax.vmap(tasks.product_spread)(scores) + noise[None] * einsum("tij,sij->ts", scores, distinct)
+    whitened = Whitened(
+        matmul(tasks.linear_part()[:, None], to_learned)[:, 0],
+        tasks.linear_part(),
+        jnp.broadcast_to(variance, (count, count)),
+        tasks.nonlinear_error() + noise,
+        metrics=moments,
+    )
+    if not isinstance(tasks, PriorTasks):
+        return whitened
+    maps = jnp.stack([to_learned[0], to_learned[0] - jnp.eye(dims, dtype=noise.dtype)])
+    gram = einsum("aik,ij,bjl,kl->ab", maps, tasks.weight_covariance, maps, tasks.covariance)
+    return dataclasses.replace(whitened, task_covariance=tasks.task_covariance, random_gram=gram)
+
+
+def factoring(tasks: Tasks, pretraining: Pretraining) -> Pretraining:
+    """For formulas that need one norm for all tasks. A traced covariance that is singular then gives NaN."""
+    require_solvable(tasks)
+    return dataclasses.replace(pretraining, can_factor=True)
+
+
+def _factored(tasks: Tasks, pretraining: Pretraining) -> Whitened:
     weights, covariance = tasks.linear_part(), tasks.covariance
     if pretraining.is_diagonal:
         variances = jnp.diag(covariance)

@@ -15,7 +15,7 @@ from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.compiling import light_jit
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import matmul
-from iccl_jax._src.tasks.tasks import LinearTasks, Tasks, require_tasks
+from iccl_jax._src.tasks.tasks import Tasks, has_fixed_weights
 from iccl_jax._src.theory.results import SequenceErrors
 from iccl_jax._src.theory.risk import Pretraining, checked_pretraining, preconditioned
 from iccl_jax._src.theory.token_weights import checked_counts
@@ -43,8 +43,10 @@ def sample_errors(
         num_samples: The number of prompts that are stood in for.
         train_covariance: The inputs' covariance in pretraining.
     """
-    if type(require_tasks(tasks)) is not LinearTasks:
-        raise InputError("tasks must come from linear_tasks: only their sums can be drawn exactly.")
+    if not has_fixed_weights(tasks):
+        raise InputError(
+            "tasks must come from linear_tasks, with shared inputs and no cues: only their sums can be drawn exactly."
+        )
     counts = checked_counts(num_examples, len(tasks), tasks.covariance.dtype)
     pretraining = checked_pretraining(tasks, train_length, train_covariance)
     return _sample(key, tasks, counts, pretraining, checks.whole_number("num_samples", num_samples))

@@ -23,7 +23,7 @@ from iccl_jax._src.report import claims, style
 from iccl_jax._src.report.page import Table, with_error
 from iccl_jax._src.report.results import along, summarized
 from iccl_jax._src.storage.models import load_model, open_model
-from iccl_jax._src.tasks.tasks import linear_tasks
+from iccl_jax._src.tasks.linear import linear_tasks
 
 
 @dataclasses.dataclass(frozen=True)

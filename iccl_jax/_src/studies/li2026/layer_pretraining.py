@@ -18,8 +18,8 @@ from iccl_jax._src.predictors.one_layer import one_layer
 from iccl_jax._src.report import claims, plots, style
 from iccl_jax._src.report.claims import Claim, Statement
 from iccl_jax._src.report.results import summarized
+from iccl_jax._src.tasks.linear import linear_tasks
 from iccl_jax._src.tasks.prompts import sequence_layout
-from iccl_jax._src.tasks.tasks import linear_tasks
 from iccl_jax._src.training.layer import gradient_flow, initial_weights, train_layer
 
 _DIMS, _LENGTH, _TASKS, _EXAMPLES, _SCALE = 4, 20, 5, 10, 0.3

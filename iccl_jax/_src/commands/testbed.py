@@ -1,0 +1,227 @@
+"""What `iccl evaluate` measures on: the models, their tasks, the baselines that suit those, and the theory."""
+
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from iccl_jax._src.base import checks
+from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.settings import setting
+from iccl_jax._src.evaluation import continual
+from iccl_jax._src.evaluation.beside_theory import solvable_like
+from iccl_jax._src.evaluation.groups import Groups
+from iccl_jax._src.evaluation.lengths import Lengths
+from iccl_jax._src.evaluation.sampling import Sampling
+from iccl_jax._src.evaluation.single_task import class_baselines
+from iccl_jax._src.learners import baselines
+from iccl_jax._src.learners.cue_adapters import ignoring_cues
+from iccl_jax._src.learners.interface import Learner, classes_of, cue_dims_of, fingerprint
+from iccl_jax._src.learners.layers import optimal_weights
+from iccl_jax._src.learners.linear_attention import linear_attention
+from iccl_jax._src.predictors.one_layer import OneLayer, one_layer
+from iccl_jax._src.report import style
+from iccl_jax._src.storage import garg, user_code
+from iccl_jax._src.storage.models import StoredModel, open_models
+from iccl_jax._src.tables.preparation import Preparation, prepared, row_tasks, scale_remarks
+from iccl_jax._src.tables.task_tables import Rows, read_rows
+from iccl_jax._src.tasks.cues import task_cues, with_cues
+from iccl_jax._src.tasks.rows import row_moments
+from iccl_jax._src.tasks.tasks import Tasks
+
+_LEAST_PENALTY = 1e-3
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TestbedSettings(Preparation, Sampling):
+    model: tuple[str, ...] = setting(
+        (), help="Shipped names, runs' folders, folders of --seeds, or file.py:function. With --data, none is needed."
+    )
+    network: str | None = setting(None, help=user_code.NETWORK_HELP)
+    classify: bool = setting(False, help="--data: the target holds classes. A classifier among the models implies it.")
+
+    def __post_init__(self) -> None:
+        Preparation.__post_init__(self)
+        Sampling.__post_init__(self)
+        self.require_data()
+        if not (self.model or self.data):
+            raise InputError("Give --model, --data or both.")
+
+
+def label(name: str) -> str:
+    """Keeps a folder named like one of our learners apart from it."""
+    return f"./{name}" if name in style.LEARNERS else name
+
+
+def _group_name(names: Sequence[str]) -> str:
+    sources = {re.sub(r"[/\\]seed_\d+$|\[\d+\]$", "", name) for name in names}
+    return (
+        names[0]
+        if len(names) == 1
+        else f"{sources.pop() if len(sources) == 1 else ', '.join(names)} ({len(names)} seeds)"
+    )
+
+
+def _groups(models: Sequence[StoredModel]) -> Groups:
+    by_recipe: dict[str, dict[Any, str]] = {}
+    for stored in models:
+        settings = stored.settings or {"name": re.sub(r"\[\d+\]$", "", stored.name)}
+        recipe = json.dumps(
+            [stored.step, {name: one for name, one in settings.items() if name != "seed"}], sort_keys=True
+        )
+        by_recipe.setdefault(recipe, {}).setdefault(fingerprint(stored.model, stored.dims), label(stored.name))
+    groups = [list(members.values()) for members in by_recipe.values()]
+    return {_group_name(names): names for names in groups}
+
+
+@dataclasses.dataclass(frozen=True)
+class Testbed:
+    """`plain` are the tasks without cues: those of `rows` if there are any, or else those of `host`'s training."""
+
+    models: Sequence[StoredModel]
+    groups: Groups
+    host: StoredModel | None
+    rows: Rows | None
+    plain: Tasks
+    examples: Sequence[int]
+    remarks: Sequence[str]
+
+    @property
+    def cue_dims(self) -> int:
+        return max((cue_dims_of(one.model) for one in self.models), default=0)
+
+    @property
+    def classes(self) -> int | None:
+        return getattr(self.plain.loss, "classes", None)
+
+    @property
+    def lengths(self) -> Lengths:
+        return Lengths(len(self.plain), [one.model for one in self.models])
+
+    @property
+    def train_length(self) -> int:
+        return self.host.train_length if self.host else 2 * self.plain.dims
+
+    @property
+    def tasks(self) -> Tasks:
+        return with_cues(self.plain, task_cues(len(self.plain), size=self.cue_dims)) if self.cue_dims else self.plain
+
+    def learners(self, past_queries: str) -> dict[str, Learner]:
+        """The models and the baselines, each of which sees as much of a cue as it takes."""
+        learners: dict[str, Learner] = {label(one.name): one.model for one in self.models}
+        if past_queries != "zero":
+            learners |= self._baselines()
+        if self.rows and not self.classes:
+            weights = (
+                optimal_weights(self.plain.covariance, train_length=self.train_length) if self.layer_applies else None
+            )
+            learners |= {"attention": linear_attention(*weights)} if weights else {}
+        return {name: ignoring_cues(one, self.cue_dims - cue_dims_of(one)) for name, one in learners.items()}
+
+    def _baselines(self) -> dict[str, Learner]:
+        if self.classes:
+            return class_baselines(self.classes)
+        # On real rows, which are noisy, least squares is wild near d points.
+        penalty = 1.0 if self.rows else max(float(self.plain.noise_std[0]) ** 2, _LEAST_PENALTY)
+        found = {"ridge": baselines.ridge(penalty)} if self.rows else {"least_squares": baselines.least_squares()}
+        return found | ({"cued_ridge": baselines.cued_ridge(penalty, cue_dims=self.cue_dims)} if self.cue_dims else {})
+
+    @property
+    def layer_applies(self) -> bool:
+        return not self.classes and (not self.rows or bool(checks.is_definite(self.plain.covariance)))
+
+    def theory(self, past_queries: str) -> tuple[OneLayer, Tasks] | None:
+        """The one-layer theory without cues, and tasks for it: for the paper's layout, and for real rows in any."""
+        if not self.layer_applies:
+            return None
+        if self.rows:
+            layer = one_layer(
+                train_length=self.train_length, train_covariance=self.plain.covariance, past_queries=past_queries
+            )
+            return layer, row_moments(self.plain)  # type: ignore[arg-type]
+        tasks = solvable_like(self.host.measured_on, len(self.plain)) if self.host and past_queries == "zero" else None
+        return None if tasks is None else (one_layer(train_length=self.train_length), tasks)
+
+    @property
+    def introduction(self) -> str:
+        theory = f" The theory is for one layer, pretrained with N = {self.train_length}." if self.layer_applies else ""
+        if self.rows or self.host is None:
+            source = "All learners get the same prompts of your own rows, none of which comes twice in a prompt."
+            theory += " It was pretrained on your features' second moment, and knows each task's moments." * bool(
+                theory
+            )
+        else:
+            tasks = (
+                "standard tasks"
+                if self.host.distribution is None
+                else f"the tasks that {self.host.name} was trained on"
+            )
+            family = self.host.measured_on.family
+            source = (
+                f"All models get the same prompts, drawn from {tasks}: the family {family}, at d = {self.plain.dims}."
+            )
+        cues = " Each task has a one-hot cue, which only the learners that take cues can see." * bool(self.cue_dims)
+        return source + theory + cues + " Errors are not divided by d." * (not self.classes)
+
+
+def _remarks(everyone: Sequence[StoredModel], kept: Sequence[StoredModel], host: StoredModel | None) -> Iterator[str]:
+    for one in everyone:
+        if one.name not in {other.name for other in kept}:
+            yield f"{one.name} repeats another model's weights, and is left out."
+        elif host and one.distribution not in (None, host.measured_on):
+            yield f"{one.name} was trained on other tasks than these."
+        if size := (one.settings or {}).get("unknown_pool"):
+            yield garg.pool_remark(one.name, size)
+
+
+def _opened(settings: TestbedSettings) -> tuple[list[StoredModel], Rows | None]:
+    def read(has_classes: bool) -> Rows:
+        return read_rows(settings, max_tasks=continual.MAX_TASKS, has_classes=has_classes)
+
+    dims, are_functions = settings.dims, all(user_code.names_python_file(os.fspath(name)) for name in settings.model)
+    if settings.data and settings.model and are_functions and dims is None and not settings.project:
+        dims = len(read(settings.classify).features)
+    options = {"allow_longer": settings.allow_longer, "dims": dims, "network": settings.network}
+    models = open_models(settings.model, **options) if settings.model else []  # type: ignore[arg-type]
+    classes = {classes_of(one.model) for one in models} | ({None} if not settings.classify and not models else set())
+    if len(classes) > 1 or (settings.classify and None in classes):
+        raise InputError(
+            "The models must all be for regression, or all for the same number of classes, as --classify is."
+        )
+    if not settings.data:
+        return models, None
+    return models, prepared(read(None not in classes), settings, models[0].dims if models else dims)
+
+
+def testbed(settings: TestbedSettings) -> Testbed:
+    """Opens the models and the table. Every mistake in them shows here, before any work is done."""
+    everyone, rows = _opened(settings)
+    host = next((one for one in everyone if one.distribution is not None), everyone[0] if everyone else None)
+    groups = _groups(everyone)
+    kept = [one for one in everyone if any(label(one.name) in members for members in groups.values())]
+    remarks = list(_remarks(everyone, kept, None if rows else host))
+    cues = min(filter(None, (cue_dims_of(one.model) for one in kept)), default=None)
+    if rows:
+        plain = row_tasks(rows, rows.classes and (classes_of(kept[0].model) if kept else len(rows.classes)))  # type: ignore[arg-type]
+        remarks += [rows.summary, *(scale_remarks(rows) if kept else ())]
+        if cues and cues < len(plain):
+            raise InputError(f"{settings.data} has {len(plain)} tasks, but a model has only {cues} cues.")
+    elif host:
+        plain = host.measured_on.tasks(min(settings.num_tasks, cues or settings.num_tasks))
+        remarks += [f"A prompt holds {cues} tasks, as a model has only {cues} cues."] * (
+            len(plain) < settings.num_tasks
+        )
+    lengths = Lengths(len(plain), [one.model for one in kept])
+    examples, remarks = lengths.fitting(settings.examples), remarks + lengths.notes(settings.examples)
+    if rows:
+        # A task also gives its own query and its probes, and the last one the final query.
+        needs = settings.num_probes + 1 + (np.arange(len(plain)) == len(plain) - 1)
+        plain.require_points(needs + examples[0])
+        most = int((np.array(list(map(len, rows.ys))) - needs).min())
+        remarks += [f"Dropped M above {most}: some task has too few rows for more."] * (examples[-1] > most)
+        examples = [count for count in examples if count <= most]
+    return Testbed(kept, groups, host, rows, plain, examples, remarks)

@@ -1,0 +1,195 @@
+"""The continual-learning table: every task's error after every block, and the usual summaries of that matrix."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
+
+from iccl_jax._src.base import checks
+from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.statistics import REPLICATES
+from iccl_jax._src.evaluation.continual_exhibit import CONTINUAL, matrix_table, summary_tables
+from iccl_jax._src.evaluation.groups import Groups, grouped
+from iccl_jax._src.evaluation.sampling import PromptCounts
+from iccl_jax._src.evaluation.schedules import errors_along
+from iccl_jax._src.learners.interface import Learner
+from iccl_jax._src.predictors.predictor import Predictor
+from iccl_jax._src.report.latex import latex_table
+from iccl_jax._src.report.results import long_table, write_csv
+from iccl_jax._src.storage import files
+from iccl_jax._src.tasks.losses import LogisticLoss, Misclassification
+from iccl_jax._src.tasks.prompts import Layout, sequence_layout
+from iccl_jax._src.tasks.tasks import Tasks, require_tasks
+
+MAX_TASKS = 100
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ContinualTable:
+    """What `continual_table` returns.
+
+    Attributes:
+        dataset: `error` over (`learner`, `blocks_seen`, `task`), and over `learner` the summaries `average`,
+            `backward_transfer`, `forward_transfer` and `largest_drop`. Each has `_se`, its standard error over
+            prompts, and `_seed_std`, its standard deviation over seeds, which is NaN for a single learner.
+    """
+
+    dataset: xr.Dataset
+
+    def figure(self) -> Figure:
+        """Returns a heat map for each learner."""
+        return CONTINUAL.figure(self.dataset)
+
+    def to_csv(self, path: str | os.PathLike) -> None:
+        """Writes one row a number."""
+        write_csv(files.local_path(path), long_table(self.dataset))
+
+    def to_latex(self, learner: str | None = None) -> str:
+        """Returns all summaries as LaTeX, or one learner's matrix. It needs the package booktabs."""
+        if learner is None:
+            return "\n".join(map(latex_table, summary_tables(self.dataset)))
+        return latex_table(
+            matrix_table(self.dataset, checks.one_of("learner", learner, list(self.dataset.learner.values)))
+        )
+
+
+def _predicted(predictor: Predictor, tasks: Tasks, counts: np.ndarray) -> np.ndarray:
+    """A task's error after some blocks is its generalization as one more block, without examples."""
+    count, matrix = len(tasks), np.zeros((len(tasks) + 1, len(tasks)))
+    for seen, asked in np.ndindex(matrix.shape):
+        # What follows the asked block changes nothing, and keeps all calls to one shape.
+        is_seen = np.arange(count + 1) < seen
+        order, own = np.where(is_seen, np.arange(count + 1), asked), np.append(counts, 0) * is_seen
+        matrix[seen, asked] = np.asarray(predictor.predict("generalization", tasks[order], own).total)[seen]
+    return matrix
+
+
+def with_summaries(errors: xr.DataArray) -> xr.Dataset:
+    """Adds the summaries to replicates over (`replicate`, `learner`, `blocks_seen`, `task`)."""
+    values, index = errors.values, np.arange(errors.sizes["task"])
+    start, before, own, end = (
+        values[:, :, 0],
+        values[:, :, index, index],
+        values[:, :, index + 1, index],
+        values[:, :, -1],
+    )
+    summaries = {"average": end.mean(axis=-1)}
+    if len(index) > 1:
+        rises = (end - own)[..., :-1]
+        worst = np.broadcast_to(rises.mean(axis=0).argmax(axis=-1)[:, None], (*rises.shape[:2], 1))
+        summaries["backward_transfer"] = -rises.mean(axis=-1)
+        summaries["forward_transfer"] = (start - before)[..., 1:].mean(axis=-1)
+        summaries["largest_drop"] = np.take_along_axis(rises, worst, axis=-1)[..., 0]
+    else:
+        summaries |= dict.fromkeys(("backward_transfer", "forward_transfer", "largest_drop"), end[..., 0] * np.nan)
+    return errors.to_dataset(name="error").assign({name: (errors.dims[:2], one) for name, one in summaries.items()})
+
+
+def table_dataset(
+    learners: Mapping[str, Learner | Predictor],
+    groups: Groups,
+    tasks: Tasks,
+    layout: Layout,
+    examples: Numeric,
+    counts: PromptCounts,
+    task_names: Sequence[str] | None = None,
+    predicted_on: Tasks | None = None,
+) -> xr.Dataset:
+    """`layout` is that of `examples`, perhaps padded. Predictors get `predicted_on`, if `tasks` have no closed form."""
+    loss = Misclassification(tasks.loss.classes) if isinstance(tasks.loss, LogisticLoss) else None
+    queries = np.asarray(layout.query_position)
+    # After a block, its own query is past as well, wherever past queries stay.
+    positions = np.append(0, queries + int(np.asarray(layout.final_position)) - queries[-1]).astype(np.int32)
+    sampled: dict[str, Any] = {name: one for name, one in learners.items() if not isinstance(one, Predictor)}
+    shape = (min(REPLICATES, counts["num_prompts"]), len(positions), len(tasks))
+    found = {
+        name: np.broadcast_to(
+            _predicted(one, predicted_on or tasks, np.broadcast_to(np.asarray(examples), len(tasks))), shape
+        )
+        for name, one in learners.items()
+        if isinstance(one, Predictor)
+    }
+    if sampled:
+        found |= zip(
+            sampled, errors_along(sampled, tasks, layout, positions, loss, **counts).values.swapaxes(0, 1), strict=True
+        )
+    return matrices_dataset({name: found[name] for name in learners}, groups, task_names).assign_attrs(
+        loss="share of wrong answers" if loss else "MSE"
+    )
+
+
+def matrices_dataset(found: Mapping[str, np.ndarray], groups: Groups, task_names: Sequence[str] | None) -> xr.Dataset:
+    values = np.stack(list(found.values()), axis=1)
+    count = values.shape[-1]
+    names = [str(name) for name in (range(1, count + 1) if task_names is None else task_names)]
+    if len(set(names)) != count:
+        raise InputError(f"task_names must hold {count} different names, but got {names}.")
+    coords = {"learner": list(found), "blocks_seen": np.arange(count + 1), "task": names}
+    return grouped(with_summaries(xr.DataArray(values, coords, ("replicate", *coords))), groups)
+
+
+def continual_table(
+    learners: Mapping[str, Learner | Predictor | Sequence[Learner] | Mapping[int, Learner]],
+    tasks: Tasks,
+    num_examples: Numeric,
+    *,
+    past_queries: str | None = None,
+    task_names: Sequence[str] | None = None,
+    num_prompts: int = 1024,
+    num_probes: int = 4,
+    seed: int = 0,
+) -> ContinualTable:
+    """Measures E[i, j], the error on task j after i blocks, for all learners on the same prompts.
+
+    The summaries are those of Lopez-Paz and Ranzato (2017), turned round for errors: a positive transfer is good.
+
+        average           = mean_j E[T, j]
+        backward transfer = mean over j < T of E[j, j] - E[T, j]
+        forward transfer  = mean over j > 1 of E[0, j] - E[j - 1, j]
+
+    The largest drop is the greatest E[T, j] - E[j, j] of a task j < T. Noise can only raise that.
+
+    Args:
+        learners: Each name has a learner; a list of learners, or the result of `train_seeds`, for several seeds; or a
+            closed-form predictor, whose matrix is exact.
+        tasks: Any tasks. For classes the error is the share of wrong answers.
+        num_examples: The examples in a block, a whole number or one for each task.
+        past_queries: Whether each block ends with a query that is `labelled`, has the label `zero`, or is `dropped`.
+            By default the predictors' own, or else `dropped`.
+        task_names: For the figure and the files.
+        num_prompts: Standard errors count these.
+        num_probes: Fresh queries on each task after each block.
+        seed: Fixes the prompts.
+
+    Examples:
+        >>> from iccl_jax import delta_layer, linear_tasks
+        >>> table = continual_table({"delta": delta_layer(1.0)}, linear_tasks([[1.0], [-1.0]]), 1)
+        >>> table.dataset.error.values[0].tolist(), table.dataset.backward_transfer.item()
+        ([[1.0, 1.0], [0.0, 4.0], [4.0, 0.0]], -4.0)
+    """
+    if not isinstance(learners, Mapping) or not learners:
+        raise InputError("learners must map at least one name to a learner, as in {'mine': learner}.")
+    runs: dict[str, Any] = {}
+    groups: Groups = {}
+    for name, given in learners.items():
+        seeds = dict(enumerate(given)) if isinstance(given, list | tuple) else given
+        own = {f"{name}, seed {n}": one for n, one in seeds.items()} if isinstance(seeds, Mapping) else {name: given}
+        if not own or own.keys() & runs.keys():
+            raise InputError(f"{name!r} must have at least one learner, and a name that no other's seed has.")
+        runs, groups[name] = runs | own, list(own)
+    layouts = {one.past_queries for one in runs.values() if isinstance(one, Predictor)} | ({past_queries} - {None})
+    if len(layouts) > 1:
+        raise InputError(
+            f"The predictors and past_queries must agree on one layout, but have {sorted(map(str, layouts))}."
+        )
+    count = checks.whole_number("The number of tasks", len(require_tasks(tasks)), most=MAX_TASKS)
+    layout = sequence_layout(count, num_examples, past_queries=next(iter(layouts), None) or "dropped")
+    counts = PromptCounts(
+        num_prompts=checks.whole_number("num_prompts", num_prompts, 2), num_probes=num_probes, seed=seed
+    )
+    return ContinualTable(table_dataset(runs, groups, tasks, layout, num_examples, counts, task_names))

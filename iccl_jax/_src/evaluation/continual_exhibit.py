@@ -1,0 +1,89 @@
+"""The continual-learning table as heat maps and as tables."""
+
+import math
+
+import numpy as np
+import xarray as xr
+
+from iccl_jax._src.base.metrics import in_words
+from iccl_jax._src.report import plots, style
+from iccl_jax._src.report.exhibit import Exhibit
+from iccl_jax._src.report.page import Table, variable_with_error, with_error
+
+SUMMARIES = ("average", "backward_transfer", "forward_transfer", "largest_drop")
+_MOST_COLUMNS = 4
+
+
+def _row_names(dataset: xr.Dataset) -> list[str]:
+    return ["nothing", *map(str, dataset.task.values)]
+
+
+def panels(dataset: xr.Dataset) -> tuple[int, int]:
+    rows = math.ceil(dataset.sizes["learner"] / _MOST_COLUMNS)
+    return rows, math.ceil(dataset.sizes["learner"] / rows)
+
+
+def draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
+    errors = dataset.error.assign_coords(blocks_seen=_row_names(dataset))
+    # One learner that blows up must not leave the others white.
+    finite = errors.where(np.isfinite(errors))
+    top = min(float(finite.max()), 2.5 * float(finite.isel(blocks_seen=0).max())) or 1.0
+    looks, panels = style.looks(dataset.learner.values), list(axes.ravel())
+    for panel, (name, look) in zip(panels, looks.items(), strict=False):
+        image = plots.heat_map(panel, errors.sel(learner=name), f"{look.label:.40}", top=top)
+        panel.set(xlabel="asked task", ylabel="latest task in the prompt" if panel in axes[:, 0] else "")
+    for panel in panels[len(looks) :]:
+        panel.set_axis_off()
+    extend = "max" if errors.max() > top else "neither"
+    panels[0].figure.colorbar(image, ax=panels, label=dataset.attrs["loss"], extend=extend, fraction=0.03, pad=0.01)
+
+
+def summary_table(dataset: xr.Dataset, *, over_seeds: bool = False) -> Table:
+    looks = style.looks(dataset.learner.values)
+    shown = dataset.dropna("learner", subset=["average_seed_std"]) if over_seeds else dataset
+    spread = "seed_std" if over_seeds else "se"
+    rows = [
+        [looks[name].label, *(with_error(own[summary], own[f"{summary}_{spread}"]) for summary in SUMMARIES)]
+        for name in shown.learner.values
+        for own in [shown.sel(learner=name)]
+    ]
+    source = "standard deviation over seeds" if over_seeds else "standard error over prompts"
+    caption = f"Continual-learning summaries of the {dataset.attrs['loss']}: mean ± {source}"
+    return Table(caption, ["Learner", *(in_words(name).capitalize() for name in SUMMARIES)], rows)
+
+
+def summary_tables(dataset: xr.Dataset) -> list[Table]:
+    return [table for table in (summary_table(dataset), summary_table(dataset, over_seeds=True)) if table.rows]
+
+
+def matrix_table(dataset: xr.Dataset, learner: str) -> Table:
+    rows = [
+        [
+            name,
+            *(
+                variable_with_error(dataset, "error", learner=learner, blocks_seen=seen, task=task)
+                for task in dataset.task.values
+            ),
+        ]
+        for seen, name in enumerate(_row_names(dataset))
+    ]
+    label = style.looks(dataset.learner.values)[learner].label
+    caption = f"{label}: each task's {dataset.attrs['loss']} ± standard error over prompts"
+    return Table(caption, ["After", *map(str, dataset.task.values)], rows)
+
+
+def _tables(dataset: xr.Dataset) -> list[Table]:
+    return [*summary_tables(dataset), *(matrix_table(dataset, name) for name in dataset.learner.values)]
+
+
+CONTINUAL = Exhibit(
+    name="continual_table",
+    title="Every task after every block",
+    caption="Each row adds one task's examples to the prompt, and each column asks about one task. Down a column, a task "
+    "is learned and then kept or forgotten. The average is that of the last row. Backward transfer is what later blocks "
+    "did for earlier tasks, and forward transfer what earlier blocks did for tasks still to come: positive is good "
+    "(Lopez-Paz and Ranzato 2017). The largest drop is the most that one task's error rose after its own block.",
+    draw=draw,
+    panels=panels,
+    tables=_tables,
+)

@@ -1,0 +1,125 @@
+"""What a surrogate is fitted to. Every point of a prompt is one sample of the error on every task so far."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.linalg import einsum
+from iccl_jax._src.evaluation.errors import answers
+from iccl_jax._src.evaluation.geometries import varied_weights
+from iccl_jax._src.evaluation.monte_carlo import Chunk, chunk_size, monte_carlo
+from iccl_jax._src.learners.cue_adapters import tasks_for
+from iccl_jax._src.learners.interface import Learner, as_pytree, call, cue_dims_of, learner_jit
+from iccl_jax._src.predictors.surrogate import Query
+from iccl_jax._src.tasks.linear import linear_tasks
+from iccl_jax._src.tasks.losses import SquaredLoss
+from iccl_jax._src.tasks.prompts import Layout, Role, prompts_from_keys, sequence_layout
+
+_SCALES = (0.8, 1.25)
+
+
+class Samples(NamedTuple):
+    """For each prompt: its tasks' inner products, where each block ends, and `[points, T]` errors beyond the noise."""
+
+    grams: Array
+    ends: Array
+    errors: Array
+
+
+def training_weights(generator: np.random.Generator, count: int, num_tasks: int, dims: int) -> np.ndarray:
+    scales = np.exp(generator.uniform(*np.log(_SCALES), (count, 1, 1)))
+    return scales * varied_weights(generator, count, num_tasks, dims)
+
+
+def random_counts(generator: np.random.Generator, num_tasks: int, total: int) -> np.ndarray:
+    """Splits `total` examples among the tasks, evenly or very unevenly."""
+    return generator.multinomial(total, generator.dirichlet(np.full(num_tasks, generator.choice([0.7, 2, 8]))))
+
+
+def _block_ends(generator: np.random.Generator, max_tasks: int, points: int, query: int) -> np.ndarray:
+    """Returns `[max_tasks]` ends. The last task that a prompt has runs on to its full length."""
+    count = generator.integers(min(2, max_tasks), max_tasks + 1)
+    room = points - 1 - count * query
+    total = room if generator.random() < 0.5 else generator.integers(room // 4, room + 1)
+    ends = np.cumsum(random_counts(generator, count, total) + query)
+    return np.append(ends[:-1], np.full(max_tasks - count + 1, points))
+
+
+@learner_jit
+def _errors(learner: Learner, key: PRNGKeyArray, weights: Array, noise_std: float, task: Array, role: Array) -> Array:
+    (count, num_tasks, dims), points = weights.shape, task.shape[1]
+
+    def draw(key: PRNGKeyArray, weights: Array, task: Array, role: Array) -> tuple[Array, Array]:
+        layout = Layout(task, role, jnp.zeros(num_tasks, jnp.int32), jnp.int32(points - 1), 1)
+        prompt = prompts_from_keys(key[None], tasks_for(learner, linear_tasks(weights, noise_std=noise_std)), layout, 1)
+        return prompt.xs[0], prompt.ys[0]
+
+    xs, ys = jax.vmap(draw)(jax.random.split(key, count), weights, task, role)
+    if cue_dims := cue_dims_of(learner):
+        # Each point's input is asked about under every task's cue.
+        cues = jnp.broadcast_to(jnp.eye(num_tasks, cue_dims, dtype=xs.dtype), (count, points, num_tasks, cue_dims))
+        probes = jnp.concatenate([jnp.repeat(xs[:, :, None, :dims], num_tasks, axis=2), cues], axis=-1)
+        predictions = answers(learner, SquaredLoss(), xs, ys, jnp.arange(points), probes)
+    else:
+        predictions = call(learner, xs, ys)[..., None]
+        if predictions.ndim != 3:
+            raise InputError("A surrogate predicts squared errors, so it cannot be fitted to a classifier.")
+    return jnp.square(predictions - einsum("bpd,btd->bpt", xs[..., :dims], weights))
+
+
+def measured_samples(
+    learner: Learner,
+    key: PRNGKeyArray,
+    generator: np.random.Generator,
+    weights: np.ndarray,
+    *,
+    norm: float,
+    max_points: int,
+    noise_std: float,
+    past_queries: str,
+) -> Samples:
+    """Runs one prompt for each of the `[prompts, T, d]` weights, which are in units of `norm`."""
+    (count, max_tasks, _), query = weights.shape, int(past_queries != "dropped")
+    ends = np.stack([_block_ends(generator, max_tasks, max_points, query) for _ in range(count)])
+    index = np.arange(max_points)
+    task = (ends[:, None] <= index[None, :, None]).sum(axis=-1, dtype=np.int32)
+    # The last task's own query stands just before the final one.
+    is_query = (np.minimum(ends, max_points - 1)[:, None] - 1 == index[None, :, None]).any(axis=-1)
+    role = np.where(is_query & (past_queries == "zero"), Role.ZERO_QUERY, Role.EXAMPLE).astype(np.int32)
+    scaled, pytree = (norm * weights).astype(np.float32), as_pytree(learner)
+    size = chunk_size(sequence_layout(1, max_points), 0)
+
+    def measure(first: int) -> Chunk:
+        own = np.arange(first, first + size) % count
+        return {"": _errors(pytree, jax.random.fold_in(key, first), scaled[own], noise_std, task[own], role[own])}
+
+    errors = np.concatenate(
+        [part[:, 0].astype(np.float32) for part in monte_carlo(measure, num_prompts=count, size=size)]
+    )
+    if not np.isfinite(errors).all():
+        raise InputError("The learner predicted NaN or infinity, so no predictor can be fitted to it.")
+    grams = (weights @ weights.swapaxes(1, 2)).astype(np.float32)
+    return Samples(*jax.device_put((grams, ends.astype(np.int32), errors / np.float32(norm**2))))
+
+
+def random_sample(key: PRNGKeyArray, samples: Samples, past_queries: str) -> tuple[Query, Array]:
+    """Picks a prompt, a point, and a task to ask about: half the time the point's own."""
+    (count, points, _), draws = samples.errors.shape, jax.random.uniform(key, (5,), jnp.float32)
+    prompt, point = (
+        jnp.floor(draw * size).astype(jnp.int32) for draw, size in zip(draws, (count, points), strict=False)
+    )
+    ends = samples.ends[prompt]
+    starts, latest = jnp.append(0, ends[:-1]), jnp.sum(ends <= point)
+    follows_zero = jnp.array(False)
+    if past_queries == "zero":
+        # Final queries follow a zero, and few points do. A third of the samples move to one, where a block has ended.
+        follows_zero = (draws[2] < 1 / 3) | (point == points - 1)
+        point = jnp.where(follows_zero, jnp.minimum(ends[latest], points - 1), point)
+    asked = jnp.where(draws[3] < 0.5, latest, jnp.floor(draws[4] * (latest + 1)).astype(latest.dtype))
+    before = jnp.clip(point - starts, 0, ends - starts).astype(jnp.float32)
+    query = Query(samples.grams[prompt], before, latest, asked, follows_zero.astype(jnp.float32))
+    return query, samples.errors[prompt, point, asked]

@@ -1,0 +1,106 @@
+"""Classical classifiers as learners. Each returns a logit for every class, and equal ones before its first example."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from iccl_jax._src.base import checks
+from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.linalg import matmul
+from iccl_jax._src.base.pytrees import pytree
+from iccl_jax._src.learners.baselines import Estimator, accelerated_descent, nearest_points
+from iccl_jax._src.learners.interface import Learner, checked_prompts
+from iccl_jax._src.tasks.classes import MAX_CLASSES
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Classifier(Estimator):
+    classes: int = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, xs: Numeric, ys: Numeric) -> Float[Array, "batch points classes"]:
+        return super().__call__(*checked_prompts(xs, ys, classes=self.classes))
+
+    def _predict(self, xs: Array, ys: Array, seen: Array, probes: Array) -> Array:
+        labels = jax.nn.one_hot(jnp.where(seen, ys, -1), self.classes, dtype=xs.dtype)
+        return checks.nan_unless(jnp.isfinite(ys).all(), self._logits(xs, labels, probes))
+
+    def _logits(self, xs: Array, labels: Float[Array, "points classes"], probes: Array) -> Array:
+        """`labels` is one-hot, and 0 at points that are unseen or have no label."""
+        raise NotImplementedError
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class _LogisticRegression(_Classifier):
+    penalty: Array
+
+    def _logits(self, xs: Array, labels: Array, probes: Array) -> Array:
+        rows, probes = (jnp.pad(values, ((0, 0), (0, 1)), constant_values=1) for values in (xs, probes))
+        rows, penalty = rows * labels.sum(axis=1, keepdims=True), self.penalty.astype(xs.dtype)
+        rate = 1 / (jnp.linalg.norm(matmul(rows.T, rows)) / 2 + penalty)
+
+        def step(weights: Array) -> tuple[Array, Array]:
+            gradient = matmul(rows.T, jax.nn.softmax(matmul(rows, weights)) - labels) + penalty * weights
+            # Where the data cancel and the weights are near 0, the gradient's own rounding is what counts.
+            return weights - rate * gradient, jnp.abs(weights).max() + rate * jnp.abs(rows).sum(axis=0).max()
+
+        return matmul(probes, accelerated_descent(step, jnp.zeros((rows.shape[1], self.classes), xs.dtype)))
+
+
+def _hedged(probabilities: Array, count: Array) -> Array:
+    """Adds one made-up example that is of every class alike. It changes no answer, and keeps the log-loss finite."""
+    return jnp.log((count * probabilities + 1 / probabilities.shape[-1]) / (count + 1))
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class _NearestMean(_Classifier):
+    def _logits(self, xs: Array, labels: Array, probes: Array) -> Array:
+        counts = labels.sum(axis=0)
+        means = matmul(labels.T, xs) / jnp.maximum(counts, 1)[:, None]
+
+        def distances(points: Array) -> Array:
+            return jnp.sum((points[:, None] - means[None]) ** 2, axis=-1)
+
+        # One made-up example of unit variance stands in while no class has a spread of its own.
+        variance = (jnp.sum(labels * distances(xs)) / xs.shape[1] + 1) / (jnp.maximum(counts - 1, 0).sum() + 1)
+        nearness = jax.nn.softmax(-distances(probes) / (2 * variance), where=counts[None] > 0)
+        return _hedged(nearness, counts.sum())
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class _NearestVotes(_Classifier):
+    neighbors: int = dataclasses.field(metadata={"static": True})
+
+    def _logits(self, xs: Array, labels: Array, probes: Array) -> Array:
+        votes = labels[nearest_points(xs, labels.any(axis=1), probes, self.neighbors)].sum(axis=1)
+        count = votes.sum(axis=1, keepdims=True)
+        return _hedged(votes / jnp.maximum(count, 1), count)
+
+
+def _checked_classes(classes: int) -> int:
+    return checks.whole_number("classes", classes, 2, MAX_CLASSES)
+
+
+def logistic_regression(classes: int, *, penalty: Numeric = 1.0) -> Learner:
+    """Returns the learner that minimises the summed log-loss plus penalty |W|^2 / 2, over all earlier points.
+
+    The intercepts are among the penalised weights, so a class that has not come yet keeps a finite logit.
+    """
+    return _LogisticRegression(_checked_classes(classes), checks.positive("penalty", penalty))
+
+
+def nearest_mean(classes: int) -> Learner:
+    """Returns the learner that answers with the class whose mean so far is nearest.
+
+    Its probabilities are those of Gaussians with one shared variance, hedged by one example of every class alike.
+    """
+    return _NearestMean(_checked_classes(classes))
+
+
+def neighbor_votes(classes: int, *, neighbors: int = 3) -> Learner:
+    """Returns the learner whose nearest earlier points vote on the class. One further vote is spread over all."""
+    return _NearestVotes(_checked_classes(classes), checks.whole_number("neighbors", neighbors))

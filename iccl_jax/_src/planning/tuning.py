@@ -1,0 +1,116 @@
+"""The values of a predictor's tunable fields, such as a rate and a decay, that give the least summed error."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from iccl_jax._src.base import checks
+from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.planning.costs import error_problem
+from iccl_jax._src.predictors.predictor import Predictor, require_predictor
+from iccl_jax._src.tasks.tasks import Tasks
+
+_LINE, _GRID_POINTS, _ZOOMS, _MOST_FIELDS = 256, 1024, 4, 4
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tuned:
+    """The best `values` by name, the `predictor` that has them, and its summed `cost`."""
+
+    values: Mapping[str, float]
+    predictor: Predictor
+    cost: float
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Decay:
+    """The best `decay`, and the summed `cost` under it."""
+
+    decay: float
+    cost: float
+
+
+def _zoomed(axis: np.ndarray, centre: int, reach: int, size: int) -> np.ndarray:
+    """Returns `size` values that run along `axis` from `reach` places before `centre` to as many after it."""
+    places = np.linspace(max(centre - reach, 0), min(centre + reach, len(axis) - 1), size)
+    return np.interp(places, np.arange(len(axis)), axis)
+
+
+def best_values(
+    tasks: Tasks,
+    num_examples: Numeric,
+    *,
+    predictor: Predictor,
+    fields: Sequence[str] | None = None,
+    objective: str = "generalization",
+) -> Tuned:
+    """Returns the values of a predictor's tunable fields with the least summed error, on tasks in their order.
+
+    A grid over all fields finds the lowest basin, finer grids follow it down, and the gradient finds its bottom.
+
+    Args:
+        tasks: T tasks.
+        num_examples: M, a scalar or one value a task.
+        predictor: One with `tunable` fields. Its `search_grid` gives the range of each.
+        fields: Those to tune; all by default. The others keep their values.
+        objective: `generalization` or `final_error`.
+    """
+    tunable = require_predictor(predictor).tunable
+    if not tunable:
+        raise InputError("This predictor has nothing to tune. one_layer and delta_layer have, and your own may.")
+    names = [checks.one_of("A field to tune", name, tunable) for name in dict.fromkeys(fields or tunable)]
+    checks.whole_number("The number of fields to tune", len(names), most=_MOST_FIELDS)
+    problem = error_problem(tasks, num_examples, predictor, objective)
+    problem.by_position(problem.given)  # A refusal should come before the search.
+
+    def cost(values: Array) -> Array:
+        varied = predictor.with_values(**dict(zip(names, values, strict=True)))
+        return varied.predict(objective, tasks, problem.counts).total.sum()
+
+    on_line = jax.jit(lambda points: jax.lax.map(jax.value_and_grad(cost), jnp.asarray(points, tasks.covariance.dtype)))
+
+    def priced(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        lines = np.resize(points, (-(-len(points) // _LINE), _LINE, len(names)))
+        costs, slopes = (np.concatenate(part)[: len(points)] for part in zip(*map(on_line, lines), strict=True))
+        return np.nan_to_num(costs, nan=np.inf, posinf=np.inf), slopes
+
+    side = min(_LINE, max(8, round(_GRID_POINTS ** (1 / len(names)))))
+    axes = [_zoomed(grid, 0, len(grid), side) for grid in map(predictor.search_grid, names)]
+    for zoom in range(1 if len(names) == 1 else _ZOOMS):
+        points = np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1)
+        lowest = np.unravel_index(priced(points.reshape(-1, len(names)))[0].argmin(), points.shape[:-1])
+        # A valley may run across the grid, so its lowest cell can be a few places from the bottom.
+        reach = 1 if len(names) == 1 or zoom == _ZOOMS - 1 else side // 8 + 1
+        best, axes = (
+            points[lowest],
+            [_zoomed(axis, int(at), reach, side) for axis, at in zip(axes, lowest, strict=True)],
+        )
+    for field, axis in enumerate(axes):
+        line = np.tile(best, (_LINE, 1))
+        line[:, field] = np.linspace(axis[0], axis[-1], _LINE)
+        costs, slopes = priced(line)
+        # Near the bottom the slope's sign is still sure where the costs differ only by rounding.
+        rises = (slopes[:, field] > 0) | np.isinf(costs) & (np.arange(_LINE) > costs.argmin())
+        chosen = int(rises.argmax()) if rises.any() else -1
+        best, least = line[chosen], float(costs[chosen])
+    if np.isinf(least):
+        raise InputError(f"No value of {' and '.join(names)} that was tried has a finite error.")
+    values = dict(zip(names, best.tolist(), strict=True))
+    return Tuned(values, predictor.with_values(**values), least)
+
+
+def best_decay(
+    tasks: Tasks, num_examples: Numeric, *, predictor: Predictor, objective: str = "generalization"
+) -> Decay:
+    """Short for `best_values` of the decay alone, which it takes from 0.001 to 1."""
+    if "decay" not in require_predictor(predictor).tunable:
+        raise InputError(
+            "Only one_layer, delta_layer, or your own predictor with a tunable decay, has a decay to choose."
+        )
+    found = best_values(tasks, num_examples, predictor=predictor, fields=["decay"], objective=objective)
+    return Decay(found.values["decay"], found.cost)

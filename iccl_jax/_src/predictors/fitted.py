@@ -1,0 +1,48 @@
+"""What the predictors that are fitted to a learner share: they hold only where they were measured."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from iccl_jax._src.base import checks
+from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.tasks.tasks import Tasks, has_fixed_weights
+
+_NORM_SLACK = 1.25
+
+
+class CalibrationWarning(UserWarning):
+    """The predictions of a kernel or a surrogate should not be trusted here."""
+
+
+def agrees(kind: str, name: str, given: Any, own: Any, shown: str) -> Any:
+    """Refuses a value that differs from the measured one, or under a trace returns False for it."""
+    is_same = checks.array_module(given).allclose(given, own, atol=1e-6, rtol=1e-6)
+    if not checks.is_traced(is_same) and not is_same:
+        raise InputError(f"The {kind} was calibrated with {name} {shown}, and holds for no other. Calibrate again.")
+    return is_same
+
+
+def require_fixed_weights(kind: str, tasks: Tasks) -> None:
+    if not has_fixed_weights(tasks):
+        raise InputError(
+            f"A {kind} predicts only linear tasks with fixed weights and shared inputs. Measure others with evaluate."
+        )
+
+
+def has_measured_inputs(kind: str, tasks: Tasks, noise_std: float) -> Any:
+    same_noise = agrees(kind, "noise_std", tasks.noise_std, noise_std, f"{noise_std:g}")
+    return same_noise & agrees(kind, "covariance", tasks.covariance, np.eye(tasks.dims), "the identity")
+
+
+def warn_of_norms(kind: str, tasks: Tasks, seen: tuple[float, float]) -> None:
+    if checks.is_traced(weights := tasks.linear_part()):
+        return
+    norms = np.linalg.norm(np.asarray(weights), axis=1)
+    if norms.min() < seen[0] / _NORM_SLACK or norms.max() > seen[1] * _NORM_SLACK:
+        message = (
+            f"These tasks have norms from {norms.min():.3g} to {norms.max():.3g}, but the {kind} saw "
+            f"{seen[0]:.3g} to {seen[1]:.3g}. A trained model is not linear, so it may be far off here."
+        )
+        warnings.warn(message, CalibrationWarning, stacklevel=4)

@@ -1,0 +1,40 @@
+"""A fitted surrogate as one JSON file."""
+
+import dataclasses
+import os
+
+import jax
+import numpy as np
+
+from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.pytrees import digest
+from iccl_jax._src.predictors.predictor import HeldOutError
+from iccl_jax._src.predictors.surrogate import Surrogate
+from iccl_jax._src.storage import files
+
+NAME, KIND = "surrogate.json", "surrogate"
+
+
+def save_surrogate(surrogate: Surrogate, path: str | os.PathLike) -> None:
+    """Writes a surrogate, with a format version and its learner's fingerprint."""
+    layers = jax.tree.map(lambda leaf: np.asarray(leaf, np.float32), surrogate.layers)
+    content = dataclasses.asdict(surrogate) | {"layers": jax.tree.map(np.ndarray.tolist, layers)}
+    header = {"kind": KIND, "format_version": files.FORMAT_VERSION, "checksum": digest(layers)}
+    files.write_json(files.local_path(path), header | content)
+
+
+def load_surrogate(path: str | os.PathLike) -> Surrogate:
+    """Reads a file of `save_surrogate`, or the surrogate in a folder of `iccl evaluate --surrogate`."""
+    path = files.local_path(path)
+    content = files.read_json(path / NAME if path.is_dir() else path)
+    if not isinstance(content, dict) or content.pop("kind", None) != KIND:
+        raise InputError(f"{path} is not a surrogate. `iccl evaluate --surrogate` writes one.")
+    files.require_known_version(path, content.pop("format_version", None))
+    try:
+        layers = tuple(tuple(np.array(part, np.float32) for part in layer) for layer in content["layers"])
+        if digest(layers) != content.pop("checksum"):
+            raise ValueError("its weights have changed since it was saved")
+        misses = tuple(HeldOutError(**miss) for miss in content["misses"])
+        return Surrogate(**content | {"layers": layers, "norms": tuple(content["norms"]), "misses": misses})
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"The surrogate {path} is damaged: {error!r}. Fit it again.") from error

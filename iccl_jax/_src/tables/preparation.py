@@ -1,0 +1,92 @@
+"""A user's rows, made fit for a model that was trained on standard normal inputs."""
+
+import dataclasses
+
+import numpy as np
+
+from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.settings import setting
+from iccl_jax._src.tables.task_tables import DataSource, Rows
+from iccl_jax._src.tasks.rows import data_tasks
+from iccl_jax._src.tasks.streams import projected, standardized
+from iccl_jax._src.tasks.tasks import Tasks
+
+_FAR = 3.0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Preparation(DataSource):
+    standardize: bool = setting(
+        False, help="--data: give each feature mean 0 and variance 1, and the target mean 0 and variance d."
+    )
+    project: bool = setting(False, help="--data: take as many principal components as the model has dimensions.")
+
+    def require_data(self) -> None:
+        for flag in ("standardize", "project", "intercept"):
+            if getattr(self, flag) and self.data is None:
+                raise InputError(f"--{flag} needs --data.")
+
+
+def prepared(rows: Rows, settings: Preparation, dims: int | None) -> Rows:
+    """Does what the flags ask for, with statistics of all rows together. `dims` is the model's d, if one is known."""
+    xs, ys, features, done = list(rows.xs), list(rows.ys), rows.features, []
+    if settings.intercept:
+        if rows.classes:
+            raise InputError("--intercept does not apply to classes.")
+        xs, ys = ([values - values.mean(axis=0) for values in part] for part in (xs, ys))
+    inputs, labels = np.concatenate(xs), np.concatenate(ys)
+    if settings.standardize:
+        inputs = standardized(inputs)
+        done.append("Each feature is standardised.")
+    if settings.project:
+        if dims is None:
+            raise InputError("--project needs a --model, whose d it takes.")
+        inputs, features = projected(inputs, dims), tuple(f"component {index + 1}" for index in range(dims))
+        done.append(f"The features are replaced by their first {dims} principal components, each with variance 1.")
+        if lacking := int((~inputs.any(axis=0)).sum()):
+            done.append(f"The rows lack {lacking} of those, which are 0.")
+    if dims not in (None, inputs.shape[1]):
+        raise InputError(
+            f"{settings.data} has {inputs.shape[1]} features, but the model takes d={dims}. Add --project."
+        )
+    if settings.standardize and not rows.classes:
+        unit = labels.std() / inputs.shape[1] ** 0.5 or 1.0
+        labels = (labels - labels.mean()) / unit
+        done.append(
+            f"The target is centred, and divided by {unit:.4g}: an error of 1 is {unit**2:.4g} in its own units."
+        )
+    cuts = np.cumsum([len(own) for own in xs])[:-1]
+    return Rows(
+        np.split(inputs, cuts),
+        np.split(labels, cuts),
+        rows.names,
+        features,
+        " ".join([rows.summary, *done]),
+        rows.classes,
+    )
+
+
+def scale_remarks(rows: Rows) -> list[str]:
+    """Says where the rows are far from the unit inputs that models are trained on."""
+    inputs, labels = np.concatenate(rows.xs), np.concatenate(rows.ys)
+    sizes = {"features": np.sqrt(np.mean(inputs**2, axis=0))[inputs.any(axis=0)]}
+    if not rows.classes:
+        sizes["targets"] = np.sqrt(np.mean(labels**2, keepdims=True) / inputs.shape[1])
+    return [
+        f"The {name} are up to {max(size.max(), 1 / size.min()):.3g} times larger or smaller than a trained model "
+        "expects, so its errors mostly measure that. --standardize mends it."
+        for name, size in sizes.items()
+        if size.size and size.all() and not 1 / _FAR < size.min() <= size.max() < _FAR
+    ]
+
+
+def row_tasks(rows: Rows, classes: int | None = None) -> Tasks:
+    """`classes` is the number that the models tell apart, which may be more than the rows have."""
+    if rows.classes and classes and len(rows.classes) > classes:
+        raise InputError(f"The table has {len(rows.classes)} classes, but the model tells only {classes} apart.")
+    for name, labels in zip(rows.names, rows.ys, strict=True):
+        if rows.classes and not np.ptp(labels):
+            raise InputError(
+                f"Task {name} has only the class {rows.classes[int(labels[0])]}, so there is nothing to tell apart."
+            )
+    return data_tasks(rows.xs, rows.ys, classes=classes, task_names=rows.names)

@@ -144,7 +144,7 @@ def surrogate_section(bed: Testbed, sampling: Sampling, folder: Path) -> Section
     )
     sizes = {"dims": stored.dims, "max_tasks": lengths.num_tasks, "max_points": points}
     fitted = surrogate(
-        stored.model, **sizes, noise_std=noise, seed=sampling.seed, num_prompts=32 * sampling.num_prompts
+        stored.model, **sizes, noise_std=noise, seed=sampling.seed, num_prompts=64 * sampling.num_prompts
     )  # type: ignore[arg-type]
     surrogates.save_surrogate(fitted, folder / surrogates.NAME)
     caption = (

@@ -21,7 +21,7 @@ def draw(dataset: xr.Dataset, axes: Any = None) -> Figure:
 
     Args:
         dataset: From `xarray.load_dataset`.
-        axes: Your own Matplotlib axes, at least as many as the figure has panels. By default a new figure with a legend.
+        axes: Your own Matplotlib axes, one for each of the figure's panels. By default a new figure with a legend.
     """
     if not isinstance(dataset, xr.Dataset) or dataset.attrs.get("study") not in _EXHIBITS:
         raise InputError("dataset must be loaded from a .nc file of iccl reproduce, evaluate, sweep or llm.")

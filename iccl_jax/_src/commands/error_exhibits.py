@@ -174,8 +174,8 @@ SEQUENCES = {
     "zero": _sequence_exhibit(
         "sequences_zero",
         "Task sequences, with past queries labelled 0",
-        "The layout of Li et al. (2026); a trained model reads each 0 as data. For linear tasks the black line is their "
-        "one-layer theory, at the N that the introduction gives.",
+        "The layout of Li et al. (2026); a trained model reads each 0 as data. For linear tasks the black line is "
+        "their one-layer theory, at the N that the introduction gives.",
     ),
 }
 SINGLE_TASK = Exhibit(

@@ -104,7 +104,7 @@ def _fitting_jobs(bed: Testbed, settings: EvaluateSettings, folder: Path) -> lis
     wanted = {flag: section for flag, section in sections.items() if getattr(settings, flag)}
     if wanted and (len(bed.models) != 1 or len(bed.plain) > MAX_TASKS or bed.rows or bed.classes):
         raise InputError(
-            f"--{min(wanted)} takes one --model at a time, for regression, with at most {MAX_TASKS} tasks and no --data."
+            f"--{min(wanted)} takes one --model for regression, with at most {MAX_TASKS} tasks and no --data."
         )
     return [
         Job(flag, functools.partial(section, bed, settings, folder), lambda same: same)

@@ -55,7 +55,7 @@ class PlanSettings(TaskSource, Preparation):
     leave_one_out: bool = setting(False, help="Also say which tasks help or hurt each task in the best order.")
     model: str | None = setting(None, help="Plan for this model, by a surrogate of it, and try the plan on the model.")
     network: str | None = setting(None, help=NETWORK_HELP)
-    prompts: int = setting(1024, help="--model: prompts for each layout; the surrogate takes 8 times as many.")
+    prompts: int = setting(1024, help="--model: prompts for each layout; the surrogate takes 16 times as many.")
     seed: int = setting(0, help="--model: seeds the prompts.")
 
 
@@ -129,7 +129,7 @@ def _with_surrogate(settings: PlanSettings, tasks: Tasks, model: Learner) -> Pro
         noise_std=float(tasks.noise_std[0]),
         past_queries=past_queries,
         norm=float(np.sqrt(np.sum(tasks.linear_part() ** 2) / len(tasks))) or None,
-        num_prompts=8 * settings.prompts,
+        num_prompts=16 * settings.prompts,
         seed=settings.seed,
     )
     return dataclasses.replace(problem, predictor=fit)

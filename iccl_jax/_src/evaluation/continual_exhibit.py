@@ -79,10 +79,10 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
 CONTINUAL = Exhibit(
     name="continual_table",
     title="Every task after every block",
-    caption="Each row adds one task's examples to the prompt, and each column asks about one task. Down a column, a task "
-    "is learned and then kept or forgotten. The average is that of the last row. Backward transfer is what later blocks "
-    "did for earlier tasks, and forward transfer what earlier blocks did for tasks still to come: positive is good "
-    "(Lopez-Paz and Ranzato 2017). The largest drop is the most that one task's error rose after its own block.",
+    caption="Each row adds one task's examples to the prompt, and each column asks about one task. Down a column, a "
+    "task is learned and then kept or forgotten. The average is that of the last row. Backward transfer is what later "
+    "blocks did for earlier tasks, and forward transfer what earlier blocks did for tasks still to come: positive is "
+    "good (Lopez-Paz and Ranzato 2017). The largest drop is the most that one task's error rose after its own block.",
     draw=draw,
     panels=panels,
     tables=_tables,

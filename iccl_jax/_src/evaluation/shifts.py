@@ -88,7 +88,7 @@ def shift_errors(
     train_length: float,
     counts: PromptCounts,
 ) -> xr.Dataset:
-    """Returns replicates of `error` over (`shift`, `replicate`, `learner`, `examples`). All shifts share their draws."""
+    """Returns replicates of `error` over (`shift`, `replicate`, `learner`, `examples`)."""
     tasks, key = distribution.tasks(), seeded_key(counts["seed"], Stream.EVALUATION)
     examples = np.unique(np.clip(np.round(np.multiply(_MULTIPLES_OF_DIMS, tasks.dims)), 1, most_examples)).astype(
         np.int32
@@ -147,8 +147,8 @@ SHIFTS = Exhibit(
     name="shifts",
     title="Prompts unlike those of training",
     caption="One task under the shifts of Garg et al. (2022). The one-layer theory is drawn wherever it applies: for "
-    "linear tasks whose query is drawn like the examples. An orthogonal query exists only below d examples. With noise, "
-    "least squares is left out within three examples of the inputs' rank, where its error has no reliable mean.",
+    "linear tasks whose query is drawn like the examples. An orthogonal query exists only below d examples. With "
+    "noise, least squares is left out within three examples of the inputs' rank, where its error has no reliable mean.",
     draw=_draw,
     panels=_panels,
     tables=_tables,

@@ -31,7 +31,8 @@ from iccl_jax._src.predictors.surrogate import Layers, Surrogate, features, log_
 from iccl_jax._src.tasks.prompts import PAST_QUERIES, sequence_layout
 
 _WIDTHS, _BATCH, _STEPS_AT_ONCE = (64, 64), 1024, 256
-_MOST_POINTS, _MOST_SAMPLES, _MOST_STEPS = 4096, 2**28, 2**15
+_MOST_POINTS, _MOST_SAMPLES, _MOST_STEPS = 4096, 2**28, 12_288
+_USUAL_POINTS, _MOST_USUAL_PROMPTS = 3 * 2**19, 2**15
 CASES = 32
 
 
@@ -85,6 +86,28 @@ class Case(NamedTuple):
         return np.asarray(predicted_errors(predictor, self.weights[None], noise_std, self.counts))[0]
 
 
+def measured_case(
+    learner: Learner,
+    fitted: Surrogate,
+    weights: np.ndarray,
+    counts: np.ndarray,
+    key: PRNGKeyArray,
+    generator: np.random.Generator,
+    repeats: int,
+) -> Case:
+    """`weights` has the surrogate's most tasks, so that all cases share a program. The first `len(counts)` are used."""
+    tasks = len(counts)
+    layout = sequence_layout(tasks, counts, past_queries=fitted.past_queries).with_tasks(len(weights))
+    samples = errors_on(
+        learner,
+        rotated(generator, np.broadcast_to(weights, (repeats, *weights.shape))),
+        key=key,
+        noise_std=fitted.noise_std,
+        layout=dataclasses.replace(layout.padded(fitted.max_points), alone_points=1),
+    )
+    return Case(weights[:tasks], counts, samples[..., :tasks])
+
+
 def unseen_cases(learner: Learner, fitted: Surrogate, *, repeats: int, seed: int, count: int = CASES) -> list[Case]:
     """Measures 2 to all of a surrogate's tasks, at random lengths and Gaussian norms, each turned anew for a prompt."""
     key, generator = seeded_key(seed, Stream.CONFIRMATION), np.random.default_rng([seed, int(Stream.CONFIRMATION)])
@@ -94,16 +117,9 @@ def unseen_cases(learner: Learner, fitted: Surrogate, *, repeats: int, seed: int
         tasks = most - number % max(most - 1, 1)
         room = fitted.max_points - 1 - tasks * (fitted.past_queries != "dropped")
         counts = random_counts(generator, tasks, generator.integers(room // 3, room + 1))
-        # One shape for all cases, and so one program.
-        layout = sequence_layout(tasks, counts, past_queries=fitted.past_queries).with_tasks(most)
-        samples = errors_on(
-            learner,
-            rotated(generator, np.broadcast_to(weights, (repeats, *weights.shape))),
-            key=jax.random.fold_in(key, number),
-            noise_std=fitted.noise_std,
-            layout=dataclasses.replace(layout.padded(fitted.max_points), alone_points=1),
+        cases.append(
+            measured_case(learner, fitted, weights, counts, jax.random.fold_in(key, number), generator, repeats)
         )
-        cases.append(Case(weights[:tasks], counts, samples[..., :tasks]))
     return cases
 
 
@@ -126,7 +142,7 @@ def surrogate(
     past_queries: str = "labelled",
     seed: int = 0,
     norm: float | None = None,
-    num_prompts: int = 8192,
+    num_prompts: int | None = None,
 ) -> Surrogate:
     """Measures a learner once, and returns a predictor of its errors for any tasks and lengths within these ranges.
 
@@ -143,7 +159,7 @@ def surrogate(
         past_queries: They stay `labelled`; stay with the label `zero`; or are `dropped`.
         seed: Fixes the tasks, the prompts and the fit.
         norm: The typical norm of a task's weights; sqrt(d) by default.
-        num_prompts: For the fit. The check takes half as many again.
+        num_prompts: For the fit; by default as many as hold about 1.5 million points. The check takes up to 4,096 more.
     """
     dims, max_tasks = checks.whole_number("dims", dims), checks.whole_number("max_tasks", max_tasks, most=MAX_TASKS)
     max_points = checks.whole_number("max_points", max_points, max_tasks + 1, _MOST_POINTS)
@@ -151,7 +167,10 @@ def surrogate(
         raise InputError(f"The prompts have up to {max_points} points, but the model takes {longest_prompt(learner)}.")
     if 0 < cue_dims_of(learner) < max_tasks:
         raise InputError(f"The learner has {cue_dims_of(learner)} cues, too few for max_tasks={max_tasks}.")
-    count = checks.whole_number("num_prompts", num_prompts, 256, _MOST_SAMPLES // (max_points * max_tasks))
+    usual = min(_USUAL_POINTS // max_points, _MOST_USUAL_PROMPTS)
+    count = checks.whole_number(
+        "num_prompts", usual if num_prompts is None else num_prompts, 256, _MOST_SAMPLES // (max_points * max_tasks)
+    )
     checks.non_negative("noise_std", noise_std)
     ranges: dict[str, Any] = {
         "max_points": max_points,
@@ -174,6 +193,8 @@ def surrogate(
         fingerprint=fingerprint(learner, dims),
         **ranges,
     )
-    misses = _misses(fitted, unseen_cases(learner, fitted, repeats=max(count // (2 * CASES), 8), seed=seed))
+    misses = _misses(
+        fitted, unseen_cases(learner, fitted, repeats=int(np.clip(count // (2 * CASES), 8, 128)), seed=seed)
+    )
     warn_of_misses("surrogate", misses)
     return dataclasses.replace(fitted, misses=misses)

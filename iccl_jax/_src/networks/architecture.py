@@ -59,6 +59,11 @@ class Architecture:
         return self.state_size or self.head_size
 
     @property
+    def attention_size(self) -> int:
+        """The size of Llama's heads. Beside recurrent layers, `state_size` is theirs alone."""
+        return self.key_size if set(self.kinds) <= {"llama", "gpt2"} else self.head_size
+
+    @property
     def tokens_per_point(self) -> int:
         return 2 if self.tokens == "interleaved" else 1
 
@@ -69,10 +74,10 @@ class Architecture:
             raise InputError(f"width ({self.width}) must be a multiple of heads ({self.heads}).")
         if self.state_size is not None and (self.is_gpt2 or self.is_custom):
             raise InputError("state_size applies only to llama, mamba2 and gated_deltanet. Leave it unset.")
-        if "llama" in self.kinds and self.key_size % 2:
+        if "llama" in self.kinds and self.attention_size % 2:
             raise InputError(
-                f"Rotary positions turn pairs of coordinates, but llama's heads have {self.key_size}. Make state_size, "
-                "or width / heads, even."
+                f"Rotary positions turn pairs of coordinates, but llama's heads have {self.attention_size}. Make "
+                "state_size, or width / heads, even."
             )
 
 

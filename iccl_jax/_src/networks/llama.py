@@ -28,7 +28,7 @@ def _rotated(
 class RotaryAttention(nnx.Module):
     def __init__(self, shape: Architecture, precision: Precision, rngs: nnx.Rngs) -> None:
         self.heads, self.fused = shape.heads, precision.fused_attention
-        inner = shape.heads * shape.key_size
+        inner = shape.heads * shape.attention_size
         self.query = Projection(shape.width, inner, precision, rngs)
         self.key = Projection(shape.width, inner, precision, rngs)
         self.value = Projection(shape.width, inner, precision, rngs)

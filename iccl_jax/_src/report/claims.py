@@ -66,6 +66,8 @@ class Statement:
 
     def judge_seeds(self, learner: str, contrasts: Mapping[str, xr.DataArray]) -> Claim:
         """For contrasts over (`seed`, `replicate`). Each seed is judged on its prompts, and all must agree."""
+        if not contrasts:
+            return self.judge(learner, contrasts)
         seeds = range(min(values.sizes["seed"] for values in contrasts.values()))
         verdicts = [self.judge(learner, {n: v.isel(seed=seed) for n, v in contrasts.items()}).verdict for seed in seeds]
         evidence: dict[str, float | str] = {"each seed": ", ".join(verdicts)}

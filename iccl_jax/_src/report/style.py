@@ -79,6 +79,7 @@ LEARNERS = {
     "mamba2": Look("Mamba-2", ORANGE, "v"),
     "gated_deltanet": Look("Gated DeltaNet", BLUE, "^"),
     "gated_deltanet_small": Look("Gated DeltaNet, small state", SKY, "<"),
+    "one_layer_deltanet": Look("Gated DeltaNet, one layer", INDIGO, "P"),
     "hybrid": Look("Gated DeltaNet, small state, one attention layer", PINK, "P"),
     "standard_inputs": Look("Llama trained on standard inputs", WINE, "o"),
     "varied_inputs": Look("Llama trained on varied inputs", BLUE, "s"),
@@ -167,14 +168,13 @@ def draw(axes: Axes, x: Any, values: Any, standard_errors: Any, style: Look, *, 
 def mark_clipped(axes: Axes) -> None:
     """Puts an arrow at the top of the panel for each measurement above it."""
     top = axes.get_ylim()[1]
-    for container in axes.containers:
-        line = container[0]
+    lines = [container[0] for container in axes.containers]
+    for line in lines + [line for line in axes.lines if line.get_label() == LEARNERS["theory"].label]:
         x, y = np.transpose(line.get_xydata())
         if (y > top).any():
-            axes.plot(
-                x[y > top], np.full((y > top).sum(), top), marker=6, linestyle="", color=line.get_color(), clip_on=False
-            )
-            axes.plot([], [], marker=6, linestyle="", color=GREY, label="Above the scale")
+            look = {"marker": 6, "linestyle": "", "clip_on": False}
+            axes.plot(x[y > top], np.full((y > top).sum(), top), color=line.get_color(), **look)
+            axes.plot([], [], color=GREY, label="Above the scale", marker=6, linestyle="")
 
 
 def mark_infinite(axes: Axes, x: Any, values: Any) -> None:

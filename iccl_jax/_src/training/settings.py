@@ -65,7 +65,7 @@ class TrainSettings(TaskDistribution):
     )
     tokens: str = setting("interleaved", help="interleaved (x, then y), or paired: one token a point, twice as fast.")
     state_size: int | None = setting(
-        None, help="Each head's key size, by which a recurrent state grows. Not for gpt2. Default: width / heads."
+        None, help="Each recurrent head's key size, or a pure llama's head size. Default: width / heads."
     )
     positions: int | None = setting(None, help="Points that gpt2 has position embeddings for. Default: --points.")
     size: str | None = setting(None, help="tiny (the default; 3 layers, 2 heads, width 64) or standard (12, 8, 256).")

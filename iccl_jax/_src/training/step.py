@@ -34,7 +34,7 @@ def choose_precision(precision: str, recipe: str, shape: Architecture, device: A
     if precision == "auto":
         is_wanted = recipe == "fast" and not shape.is_custom
         precision = "bfloat16" if is_wanted and (is_ampere_or_later or device.platform == "tpu") else "float32"
-    heads_fit = all(size % 8 == 0 and size <= 128 for size in (shape.head_size, shape.key_size))
+    heads_fit = all(size % 8 == 0 and size <= 128 for size in (shape.head_size, shape.attention_size))
     return Precision(precision, precision == "bfloat16" and is_ampere_or_later and heads_fit)
 
 

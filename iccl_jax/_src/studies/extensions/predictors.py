@@ -1,4 +1,4 @@
-"""Three predictors against every shipped model of linear tasks."""
+"""Every predictor against the shipped GPT-2s of linear tasks, at equal norms and one length."""
 
 import dataclasses
 import functools
@@ -8,12 +8,15 @@ import numpy as np
 import xarray as xr
 
 from iccl_jax._src.base.keys import Stream, seeded_key
-from iccl_jax._src.base.metrics import RISKS
+from iccl_jax._src.base.metrics import RISKS, in_words
 from iccl_jax._src.base.pytrees import digest
 from iccl_jax._src.base.statistics import REPLICATES
 from iccl_jax._src.evaluation.calibration import calibrate, errors_on, predicted_errors
+from iccl_jax._src.evaluation.closest_theory import DELTA_GRID, closest
 from iccl_jax._src.evaluation.geometries import held_out_geometries, rotated
 from iccl_jax._src.harness.study import Context, Study, made_with
+from iccl_jax._src.harness.surrogates import FITS, TINY_FIT, Fit, fitted_surrogate
+from iccl_jax._src.predictors.delta_layer import delta_layer
 from iccl_jax._src.predictors.least_squares import pooled_least_squares
 from iccl_jax._src.predictors.one_layer import one_layer
 from iccl_jax._src.report import claims, style
@@ -33,23 +36,27 @@ class _Case:
     num_examples: int
     calibration_prompts: int
     repeats: int
+    fit: Fit
 
 
 _FULL = (
-    _Case("iccl:linear", 5, 19, 8192, 512),
-    _Case("iccl:single-task-d5", 4, 9, 8192, 2048),
-    _Case("iccl:task-sequences-d5", 4, 9, 8192, 2048),
+    _Case("iccl:linear", 5, 19, 8192, 512, FITS["iccl:linear"]),
+    _Case("iccl:single-task-d5", 4, 9, 8192, 1024, FITS["iccl:single-task-d5"]),
+    _Case("iccl:task-sequences-d5", 4, 9, 8192, 1024, FITS["iccl:task-sequences-d5"]),
 )
-_TINY = (_Case("iccl:single-task-d5", 2, 7, 256, 32),)
+_TINY = (_Case("iccl:single-task-d5", 2, 7, 256, 32, TINY_FIT),)
 _NAMES = {
     "one_layer": "The one-layer theory",
     "one_layer_fitted": "The one-layer theory at its best-fitting N",
     "pooled_least_squares": "The least-squares theory",
+    "delta_layer": "The delta rule's theory at its best-fitting rate and decay",
     "kernel": "The calibrated kernel",
+    "surrogate": "The surrogate",
 }
 
 
-def _compare(case: _Case, seed: int) -> xr.Dataset:
+def _compare(case: _Case, context: Context) -> xr.Dataset:
+    seed = context.settings.seed
     stored, count, examples = open_model(case.model), case.num_tasks, case.num_examples
     model, dims, noise = stored.model, stored.dims, stored.measured_on.noise_std or 0.0
     kernel = calibrate(
@@ -66,14 +73,13 @@ def _compare(case: _Case, seed: int) -> xr.Dataset:
     turned = rotated(generator, np.broadcast_to(weights, (case.repeats, *weights.shape)))
     layout = sequence_layout(count, examples, past_queries="labelled")
     samples = errors_on(model, turned, key=seeded_key(seed, Stream.EVALUATION), noise_std=noise, layout=layout)
-    layer = functools.partial(one_layer, train_noise_std=noise, past_queries="labelled")
-    lengths = np.append(np.geomspace(1, 1000, 61), np.inf)
-    gaps = [
-        np.abs(predicted_errors(layer(train_length=n), weights, noise, examples) - samples.mean(axis=0))[:, 0].sum()
-        for n in lengths
-    ]
-    fitted = lengths[np.argmin(gaps)]
-    predictors = [layer(train_length=stored.train_length), layer(train_length=fitted), pooled_least_squares(), kernel]
+    layer = one_layer(train_length=stored.train_length, train_noise_std=noise, past_queries="labelled")
+    nearest = functools.partial(
+        closest, weights=weights, noise_std=noise, examples=examples, measured=samples.mean(axis=0)[:, 0]
+    )
+    best_layer = nearest(layer, {"train_length": np.append(np.geomspace(1, 1000, 61), np.inf)})
+    closed_forms = [layer, best_layer, pooled_least_squares(), nearest(delta_layer(1.0), DELTA_GRID)]
+    predictors = [*closed_forms, kernel, fitted_surrogate(context, case.fit)]
     axes = ("geometry", "metric", "position")
     coords = {
         "metric": list(RISKS),
@@ -93,7 +99,7 @@ def _compare(case: _Case, seed: int) -> xr.Dataset:
                 np.stack([predicted_errors(one, weights, noise, examples) for one in predictors]),
             ),
             train_length=stored.train_length,
-            fitted_length=fitted,
+            fitted_length=best_layer.tunable["train_length"],
             kernel_miss=("case", [miss.value for miss in kernel.misses]),
             kernel_noise=("case", [miss.noise for miss in kernel.misses]),
         )
@@ -102,7 +108,7 @@ def _compare(case: _Case, seed: int) -> xr.Dataset:
 
 def _run(context: Context, design: Sequence[_Case] = _FULL) -> xr.Dataset:
     names = [case.model for case in design]
-    dataset = along("learner", names, (_compare(case, context.settings.seed) for case in design))
+    dataset = along("learner", names, (_compare(case, context) for case in design))
     return made_with(dataset, design, {name: digest(load_model(name).params) for name in names})
 
 
@@ -112,7 +118,7 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
             part = dataset.sel(learner=name, metric=metric)
             diagonal = np.linspace(float(part.measured.min()), float(part.measured.max()))
             panel.plot(diagonal, diagonal, color=style.GREY, linewidth=0.8)
-            for predictor in ("one_layer", "pooled_least_squares", "kernel"):
+            for predictor in ("one_layer", "pooled_least_squares", "delta_layer", "kernel", "surrogate"):
                 look, predicted = style.look(predictor), part.predicted.sel(predictor=predictor).values.ravel()
                 panel.errorbar(
                     part.measured.values.ravel(),
@@ -152,46 +158,33 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
-    misses = [
-        [
-            f"{style.look(predictor).label}",
-            *(
-                "; ".join(f"{_within(dataset, name, predictor, metric)[1]['miss']:.1%}" for metric in RISKS)
-                for name in dataset.learner.values
-            ),
-        ]
-        for predictor in _NAMES
+    names = list(dataset.learner.values)
+    tables = [
+        Table(
+            f"The miss of {in_words(metric)}: sum |predicted - measured| / sum measured",
+            ["Predictor", *names],
+            [
+                [style.look(one).label, *(f"{_within(dataset, name, one, metric)[1]['miss']:.1%}" for name in names)]
+                for one in _NAMES
+            ],
+        )
+        for metric in RISKS
     ]
     lengths = [
-        "N in training; best-fitting N",
-        *(
-            f"{own:g}; {fitted:.3g}"
-            for own, fitted in zip(dataset.train_length.values, dataset.fitted_length.values, strict=True)
-        ),
+        [name, f"{own.train_length.item():g}", f"{own.fitted_length.item():.3g}"]
+        for name in names
+        for own in [dataset.sel(learner=name)]
     ]
-    own = [
-        [
-            str(case),
-            *(
-                f"{miss:.1%} ({noise:.1%})"
-                for miss, noise in zip(
-                    dataset.kernel_miss.sel(case=case).values, dataset.kernel_noise.sel(case=case).values, strict=True
-                )
-            ),
-        ]
+    checks = [
+        [name, str(case), f"{own.kernel_miss.item():.1%}", f"{own.kernel_noise.item():.1%}"]
+        for name in names
         for case in dataset.case.values
+        for own in [dataset.sel(learner=name, case=case)]
     ]
     return [
-        Table(
-            "Sum |predicted - measured| / sum measured: generalization; final error",
-            ["Predictor", *dataset.learner.values],
-            [*misses, lengths],
-        ),
-        Table(
-            "Each kernel's own check: its miss (and what sampling alone would give)",
-            ["Case", *dataset.learner.values],
-            own,
-        ),
+        *tables,
+        Table("The one-layer theory's N", ["Model", "In training", "Best-fitting"], lengths),
+        Table("Each kernel's own check", ["Model", "Case", "Miss", "Sampling noise"], checks),
     ]
 
 
@@ -201,18 +194,19 @@ def _finding(dataset: xr.Dataset) -> str:
         return f"{min(misses):.0%} to {max(misses):.0%}"
 
     return (
-        f"The one-layer theory misses three trained GPT-2s' errors by {span('one_layer')}. A kernel, measured once "
-        f"for each, misses by {span('kernel')}."
+        f"The one-layer theory misses three trained GPT-2s' errors by {span('one_layer')}. At equal norms and "
+        f"one length, a kernel misses by {span('kernel')}, and a surrogate by {span('surrogate')}."
     )
 
 
 STUDY = Study(
     name="predictors",
     title="Which theory describes a trained model",
-    caption="Ten geometries of equal norm that no kernel was fitted to, each turned at random for hundreds of prompts, "
-    "with true labels and each model's training noise: five tasks of 19 examples at d = 20, and four of 9 at d = 5. "
-    "The one-layer theory gets the same layout and the model's training length; its best-fitting N is fitted to these "
-    "very measurements.",
+    caption="Ten geometries of equal norm that no kernel or surrogate saw, each turned at random for hundreds of "
+    "prompts, with true labels and each model's training noise: five tasks of 19 examples at d = 20, and four of 9 at "
+    "d = 5. The one-layer theory gets the same layout and the model's training length; its best-fitting N, and the "
+    "delta rule's rate and decay, are fitted to these very measurements. For a trained model choose the surrogate, "
+    "which holds at any length. The closed forms are exact for their own learners, and a kernel holds for one layout.",
     run=_run,
     draw=_draw,
     panels=lambda dataset: (len(RISKS), dataset.sizes["learner"]),

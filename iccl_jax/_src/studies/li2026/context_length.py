@@ -12,13 +12,13 @@ from iccl_jax._src.report.page import Table
 from iccl_jax._src.report.results import along, summarized
 
 _GEOMETRIES = ("independent", "clusters")
-_FIRST_TASK = Statement("first_task_improves", "More examples lower the first task's error.", "Table 1; section 5.1")
-_PEAK = Statement(
+FIRST_TASK = Statement("first_task_improves", "More examples lower the first task's error.", "Table 1; section 5.1")
+PEAK = Statement(
     "error_peak",
     "Among unrelated tasks, the mean error of the later ones, from the third on, peaks at an intermediate M.",
     "Section 5.1",
 )
-_PLATEAU = Statement(
+PLATEAU = Statement(
     "interference_persists",
     "Interference outlasts the variance: at the largest M, the last of several unrelated tasks has a higher error "
     "than the first.",
@@ -65,9 +65,9 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
     unrelated = errors.sel(geometry="independent")
     later = errors.isel(position=slice(2, None)).mean("position", skipna=False)
     return [
-        *_FIRST_TASK.judge_each(unrelated.isel(position=0), lambda e: claims.falls(e, "examples", "M =")),
-        *_PEAK.judge_each(later.sel(geometry="independent"), lambda e: claims.peaks(e, "examples", "M =")),
-        *_PLATEAU.judge_each(
+        *FIRST_TASK.judge_each(unrelated.isel(position=0), lambda e: claims.falls(e, "examples", "M =")),
+        *PEAK.judge_each(later.sel(geometry="independent"), lambda e: claims.peaks(e, "examples", "M =")),
+        *PLATEAU.judge_each(
             unrelated.isel(examples=-1), lambda e: {"last minus first": e.isel(position=-1) - e.isel(position=0)}
         ),
         *_REPLAY.judge_each(

@@ -10,11 +10,11 @@ from iccl_jax._src.report.results import along, summarized
 from iccl_jax._src.theory.lemmas import unmasked_error
 
 _ROWS = ("forgetting", "error_increase", "final_error")
-_EARLIER = Statement("earlier_tasks_forget_more", "Among unrelated tasks, earlier ones forget more.", "Section 5.3")
-_GENUINE = Statement(
+EARLIER = Statement("earlier_tasks_forget_more", "Among unrelated tasks, earlier ones forget more.", "Section 5.3")
+GENUINE = Statement(
     "first_task_gets_worse", "The first task's error is higher at the end than at its own query.", "Section 5.3"
 )
-_RECENCY = Statement(
+RECENCY = Statement(
     "attention_decays_with_distance",
     "Attention decays with distance, so the final query serves the last of several unrelated tasks better than the "
     "first.",
@@ -67,9 +67,9 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
     unrelated = dataset.sel(sequence="unrelated").assign_coords(position=dataset.position + 1)
     change = float(dataset.unmasked_change)
     return [
-        *_EARLIER.judge_each(unrelated.forgetting_replicates, lambda values: claims.falls(values, "position", "task")),
-        *_GENUINE.judge_each(unrelated.error_increase_replicates.isel(position=0), lambda rise: {"increase": rise}),
-        *_RECENCY.judge_each(
+        *EARLIER.judge_each(unrelated.forgetting_replicates, lambda values: claims.falls(values, "position", "task")),
+        *GENUINE.judge_each(unrelated.error_increase_replicates.isel(position=0), lambda rise: {"increase": rise}),
+        *RECENCY.judge_each(
             unrelated.final_error_replicates, lambda e: {"first minus last": e.isel(position=0) - e.isel(position=-1)}
         ),
         *_FORGETTING.judge_each(dataset.forgetting_replicates, _changed_by_order),

@@ -11,8 +11,8 @@ from iccl_jax._src.report.results import along, summarized
 _SIMILARITY = Statement(
     "similarity_lowers_error", "The later tasks' error rises with the angle between the tasks.", "Table 1; section 5.2"
 )
-_POSITIVE = Statement("positive_transfer", "At the smallest angle, earlier tasks help the later ones.", "Section 5.2")
-_NEGATIVE = Statement("negative_transfer", "At the widest angle, earlier tasks hurt the later ones.", "Section 5.2")
+POSITIVE = Statement("positive_transfer", "At the smallest angle, earlier tasks help the later ones.", "Section 5.2")
+NEGATIVE = Statement("negative_transfer", "At the widest angle, earlier tasks hurt the later ones.", "Section 5.2")
 
 
 def _run(context: Context) -> xr.Dataset:
@@ -35,10 +35,8 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
     widest_first = later.generalization_replicates.isel(degrees=slice(None, None, -1))
     return [
         *_SIMILARITY.judge_each(widest_first, lambda errors: claims.falls(errors, "degrees", "angle")),
-        *_POSITIVE.judge_each(
-            later.transfer_replicates.isel(degrees=0), lambda gain: {"alone minus in sequence": gain}
-        ),
-        *_NEGATIVE.judge_each(
+        *POSITIVE.judge_each(later.transfer_replicates.isel(degrees=0), lambda gain: {"alone minus in sequence": gain}),
+        *NEGATIVE.judge_each(
             later.transfer_replicates.isel(degrees=-1), lambda gain: {"in sequence minus alone": -gain}
         ),
     ]

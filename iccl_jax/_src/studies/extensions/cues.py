@@ -1,0 +1,139 @@
+"""A model that is told which task it is asked about both adapts and remembers."""
+
+import dataclasses
+import functools
+
+import numpy as np
+import xarray as xr
+
+from iccl_jax._src.base.metrics import RISKS
+from iccl_jax._src.base.pytrees import digest
+from iccl_jax._src.evaluation import continual_exhibit, ranking
+from iccl_jax._src.evaluation.continual import continual_table
+from iccl_jax._src.evaluation.cue_controls import control_replicates
+from iccl_jax._src.evaluation.ranking import DIMS, EXAMPLES, NOISE, TASKS, TRAIN_LENGTH
+from iccl_jax._src.harness.study import Context, Study, made_with
+from iccl_jax._src.learners.baselines import cued_ridge, predict_zero
+from iccl_jax._src.learners.cue_adapters import ignoring_cues
+from iccl_jax._src.learners.interface import Learner, cue_dims_of
+from iccl_jax._src.learners.layers import optimal_weights
+from iccl_jax._src.learners.linear_attention import linear_attention
+from iccl_jax._src.report import style
+from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
+from iccl_jax._src.report.page import Table, variable_with_error
+from iccl_jax._src.report.results import summarized
+from iccl_jax._src.storage.models import load_model
+from iccl_jax._src.tasks.cues import task_cues, with_cues
+from iccl_jax._src.theory.limits import final_error_floor
+
+_CUES = 4
+_MODELS = {**ranking.MODELS, "cued": "iccl:cued-d5"}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Design:
+    """The models in the table, and how many times the report's prompts are measured."""
+
+    models: tuple[str, ...]
+    repeats: int
+
+
+_FULL, _TINY = _Design(tuple(_MODELS), 16), _Design((), 1)
+_BEATS_FLOOR = Statement(
+    "cues_beat_the_floor", "With cues, every task's final error is under a tenth of the floor without them.", OUR_SOURCE
+)
+_NO_LEAK = Statement(
+    "unseen_cue_gives_nothing", "Under an unseen cue its error is at least 95% of that of predicting 0.", OUR_SOURCE
+)
+
+
+def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
+    plain, models = ranking.independent_tasks(), {name: load_model(_MODELS[name]) for name in design.models}
+    tasks = with_cues(plain, task_cues(TASKS, size=_CUES))
+    counts = context.settings.counts | {"num_prompts": design.repeats * context.settings.num_prompts}
+    limit: dict[str, Learner] = {"cued_ridge": cued_ridge(NOISE**2, cue_dims=_CUES)}
+    learners = {name: ignoring_cues(model, _CUES - model.cue_dims) for name, model in models.items()} | limit
+    table = continual_table(learners, tasks, EXAMPLES + 1, **counts).dataset.drop_dims("run")  # type: ignore[arg-type]
+    controlled = {name: one for name, one in learners.items() if cue_dims_of(one)} | {
+        "cued_attention": linear_attention(*optimal_weights(np.eye(DIMS), train_length=TRAIN_LENGTH), cue_dims=_CUES),
+        "predict_zero": predict_zero(),
+    }
+    controls = summarized(control_replicates(controlled, tasks, EXAMPLES, "labelled", counts)).rename(
+        learner="controlled"
+    )  # type: ignore[arg-type]
+    dataset = table.merge(controls, combine_attrs="override").assign(floor=float(final_error_floor(plain)))
+    return made_with(dataset, design, {name: digest(load_model(name).params) for name in _MODELS.values()})
+
+
+def _claims(dataset: xr.Dataset) -> list[Claim]:
+    errors = dataset.final_error_replicates.drop_vars("learner", errors="ignore").rename(controlled="learner")
+    guess, learners = (
+        errors.sel(learner="predict_zero", cue="unseen", drop=True),
+        errors.drop_sel(learner="predict_zero"),
+    )
+    tenth = float(dataset.floor) / 10
+    return [
+        *_BEATS_FLOOR.judge_each(
+            learners.sel(cue="right"),
+            lambda own: {f"{tenth:.3f} minus task {t + 1}'s": tenth - own.isel(position=t) for t in range(TASKS)},
+        ),
+        *_NO_LEAK.judge_each(
+            learners.sel(cue="unseen"),
+            lambda own: {"its error minus 95% of that": (own - 0.95 * guess).mean("position")},
+        ),
+    ]
+
+
+def _tables(dataset: xr.Dataset) -> list[Table]:
+    names = {name: style.look(name).label for name in dataset.controlled.values}
+    means = summarized(dataset.final_error_replicates.mean("position").to_dataset(name="error"))
+    by_cue = [
+        [label, *(variable_with_error(means, "error", controlled=name, cue=cue) for cue in dataset.cue.values)]
+        for name, label in names.items()
+    ]
+    by_task = [
+        [
+            label,
+            *(
+                variable_with_error(dataset, risk, 4, controlled=name, cue="right", position=t)
+                for risk in RISKS
+                for t in range(TASKS)
+            ),
+        ]
+        for name, label in names.items()
+    ]
+    header = [f"{title}, task {t + 1}" for title in ("Generalization", "Final error") for t in range(TASKS)]
+    return [
+        continual_exhibit.summary_table(dataset),
+        Table(
+            f"Under the right cue, with {EXAMPLES} examples before a task's own query", ["Learner", *header], by_task
+        ),
+        Table("Mean final error by the query's cue, on the same prompts", ["Learner", *dataset.cue.values], by_cue),
+    ]
+
+
+def _finding(dataset: xr.Dataset) -> str:
+    cued, limit, adapting = dataset.average.sel(learner=["cued", "cued_ridge", "task_sequences"]).values
+    return (
+        "Say which task you are asking about. After three tasks, a model that only adapts has the error "
+        f"{adapting:.1f}, and without a cue no learner gets below {float(dataset.floor):.2f}. A small model that was "
+        f"trained with cues has {cued:.3f}, where the limit is {limit:.3f}."
+    )
+
+
+STUDY = Study(
+    name="cues",
+    title="A model that adapts and remembers",
+    caption=f"Three unrelated tasks of {EXAMPLES + 1} points at d = {DIMS}, with the noise {NOISE}. Each row adds one "
+    "task's points to the prompt, and each column asks about one task; light is good, and predicting 0 costs 5. The "
+    "two GPT-2s see no cue. The Llama is iccl:cued-d5, which gets a one-hot cue with every input.",
+    run=_run,
+    draw=continual_exhibit.draw,
+    panels=continual_exhibit.panels,
+    claims=_claims,
+    tables=_tables,
+    finding=_finding,
+    flags=("num_prompts", "num_probes", "seed"),
+    is_recorded=True,
+    trial=functools.partial(_run, design=_TINY),
+)

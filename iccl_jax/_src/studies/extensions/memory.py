@@ -1,0 +1,181 @@
+"""How much a network can remember: the final error of cued tasks, by their age."""
+
+import dataclasses
+import functools
+
+import numpy as np
+import xarray as xr
+
+from iccl_jax._src.evaluation.ranking import more_prompts
+from iccl_jax._src.evaluation.schedules import errors_along
+from iccl_jax._src.harness.study import Context, Study, made_with
+from iccl_jax._src.harness.trained import fingerprints, late_improvement, trained
+from iccl_jax._src.learners.baselines import cued_ridge
+from iccl_jax._src.learners.interface import Learner
+from iccl_jax._src.report import plots, style
+from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
+from iccl_jax._src.report.page import Table, with_error
+from iccl_jax._src.report.results import along, over_seeds
+from iccl_jax._src.tasks.cues import with_cues
+from iccl_jax._src.tasks.prior import prior_tasks
+from iccl_jax._src.tasks.prompts import sequence_layout
+from iccl_jax._src.theory.limits import final_error_floor
+from iccl_jax._src.training.settings import TrainSettings
+
+_DIMS, _NOISE, _POINTS_A_TASK = 3, 0.1, 7
+_SMALL_STATE = 8
+_NETWORKS: dict[str, dict] = {
+    "llama": {"network": "llama"},
+    "mamba2": {"network": "mamba2"},
+    "gated_deltanet": {"network": "gated_deltanet"},
+    "gated_deltanet_small": {"network": "gated_deltanet", "state_size": _SMALL_STATE},
+    "hybrid": {"network": "gated_deltanet,llama,gated_deltanet", "state_size": _SMALL_STATE},
+}
+# Forgetting by age means that the oldest task ends worse than the newest by this share of what guessing costs.
+_MARGIN = 0.05
+_STILL_IMPROVING = 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class _Design:
+    training: TrainSettings
+    seeds: int
+    networks: tuple[str, ...] = tuple(_NETWORKS)
+
+
+_TRAINING = TrainSettings(dims=_DIMS, noise_std=_NOISE, tokens="paired", cues=8, points=60, steps=3000, batch_size=32)
+_FULL = _Design(_TRAINING, 3)
+_TINY = _Design(
+    dataclasses.replace(_TRAINING, cues=2, points=15, layers=1, width=8, steps=10, batch_size=2, recipe="garg"),
+    1,
+    ("mamba2",),
+)
+_ATTENTION = Statement("attention_keeps_old_tasks", "With cues, attention does not forget by age.", OUR_SOURCE)
+_FIXED_STATE = Statement("fixed_state_forgets", "With cues, a state of fixed size forgets by age.", OUR_SOURCE)
+_LARGER = Statement("larger_state_forgets_less", "A larger state forgets less.", OUR_SOURCE)
+_ONE_LAYER = Statement(
+    "one_attention_layer_suffices", "One attention layer is enough not to forget by age.", OUR_SOURCE
+)
+
+
+def _by_age(learner: Learner, context: Context, most: int) -> xr.Dataset:
+    """A prompt of fewer tasks is the beginning of one with more, so one pass gives every number of them."""
+    tasks = with_cues(prior_tasks(np.zeros((most, _DIMS), np.float32), noise_std=_NOISE))
+    layout = sequence_layout(most, _POINTS_A_TASK, past_queries="dropped")
+    counts = more_prompts(context.settings) | {"num_probes": 2}
+    errors = errors_along({"": learner}, tasks, layout, layout.query_position, **counts).squeeze("learner", drop=True)  # type: ignore[arg-type]
+    ages = (errors.isel(block=last, task=slice(last, None, -1), drop=True) for last in range(1, most))
+    parts = (
+        own.rename(task="age").assign_coords(age=range(own.sizes["task"])).to_dataset(name="final_error")
+        for own in ages
+    )
+    return along("tasks", range(2, most + 1), parts)
+
+
+def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
+    most, seeds = design.training.cues, range(design.seeds)
+    models = {
+        name: trained(context, f"cued_{name}", dataclasses.replace(design.training, **_NETWORKS[name]), design.seeds)
+        for name in design.networks
+    }
+    measured = {name: [_by_age(model, context, most) for model in own] for name, own in models.items()}
+    measured["cued_ridge"] = [_by_age(cued_ridge(_NOISE**2, cue_dims=most), context, most)] * design.seeds
+    dataset = over_seeds(along("learner", measured, (along("seed", seeds, own) for own in measured.values())))
+    improvements = [late_improvement(context, f"cued_{name}", design.seeds) for name in models]
+    floors = (
+        final_error_floor(prior_tasks(np.zeros((count, _DIMS)), noise_std=_NOISE)) for count in dataset.tasks.values
+    )
+    dataset["late_improvement"] = ("learner", "seed"), [*improvements, [np.nan] * design.seeds]
+    dataset["floor"] = "tasks", list(map(float, floors))
+    return made_with(dataset, design, fingerprints(models))
+
+
+def _shown_counts(dataset: xr.Dataset) -> list[int]:
+    return sorted({2, *(count for count in (4,) if count in dataset.tasks), int(dataset.tasks.max())})
+
+
+def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
+    for panel, count in zip(axes[0], _shown_counts(dataset), strict=True):
+        own = dataset.sel(tasks=count).isel(age=slice(count))
+        plots.learners_against(panel, own, "final_error", "age", f"{count} tasks")
+        panel.axhline(
+            float(own.floor), color=style.BLACK, linestyle="--", linewidth=1, label="Floor for the mean without cues"
+        )
+        panel.set(
+            xlabel="age: the tasks that came after it",
+            xticks=own.age,
+            ylim=(0.7 * float(dataset.final_error.min()), 2 * _DIMS),
+        )
+        style.log_scale(panel)
+
+
+def _ageing(dataset: xr.Dataset) -> xr.DataArray:
+    most = dataset.final_error_by_seed_replicates.isel(tasks=-1)
+    return most.isel(age=-1) - most.isel(age=0)
+
+
+def _claims(dataset: xr.Dataset) -> list[Claim]:
+    ageing, margin = (
+        dict(zip(dataset.learner.values, _ageing(dataset).transpose("learner", ...), strict=True)),
+        _MARGIN * _DIMS,
+    )
+    keeps, forgets = f"{margin:g} minus (oldest minus newest)", f"oldest minus newest, minus {margin:g}"
+    fixed = ("mamba2", "gated_deltanet", "gated_deltanet_small")
+    less = ageing["gated_deltanet_small"] - ageing["gated_deltanet"]
+    return [
+        _ATTENTION.judge_seeds("llama", {keeps: margin - ageing["llama"]}),
+        *(_FIXED_STATE.judge_seeds(name, {forgets: ageing[name] - margin}) for name in fixed),
+        _LARGER.judge_seeds("gated_deltanet", {"the small state's rise with age, minus its own": less}),
+        _ONE_LAYER.judge_seeds("hybrid", {keeps: margin - ageing["hybrid"]}),
+    ]
+
+
+def _tables(dataset: xr.Dataset) -> list[Table]:
+    most, rows = dataset.isel(tasks=-1), []
+    for name in dataset.learner.values:
+        own = most.sel(learner=name)
+        errors = [with_error(own.final_error[age], own.final_error_seed_std[age]) for age in (0, -1)]
+        fall = float(own.late_improvement.mean())
+        training = ["n/a"] * 2 if np.isnan(fall) else [f"{fall:.1%}", "yes" if fall > _STILL_IMPROVING else "no"]
+        rows.append([style.look(name).label, *errors, *training])
+    header = [
+        "Learner",
+        "Newest task",
+        "Oldest task",
+        "Fall of the loss in the last tenth of training",
+        "Still improving",
+    ]
+    return [Table(f"Final error among {most.tasks.item()} tasks: mean ± standard deviation over seeds", header, rows)]
+
+
+def _finding(dataset: xr.Dataset) -> str:
+    errors = dataset.final_error.isel(tasks=-1)
+
+    def ends(name: str) -> str:
+        return "{:.2f} and {:.2f}".format(*errors.sel(learner=name).values[[0, -1]])
+
+    return (
+        f"Among {errors.tasks.item()} cued tasks, the newest and the oldest end with the errors {ends('llama')} under "
+        f"attention, {ends('gated_deltanet')} under gated DeltaNet, and {ends('gated_deltanet_small')} with a quarter "
+        f"of its state. One attention layer beside that small state gives {ends('hybrid')}. Guessing costs {_DIMS}."
+    )
+
+
+STUDY = Study(
+    name="memory",
+    title="How much can a network remember?",
+    caption=f"Cued tasks of {_POINTS_A_TASK} examples at d = {_DIMS}, with the noise {_NOISE}. Every network has three "
+    "layers, and the same 3,000 steps of training in each of three seeds. A recurrent head has 32 key coordinates, or "
+    f"{_SMALL_STATE} in the small state. To forget by age means that among eight tasks the oldest ends over "
+    f"{_MARGIN * _DIMS:.2f} worse than the newest. The training is short: the table says which networks were still "
+    "improving, and longer runs may change the verdicts.",
+    run=_run,
+    draw=_draw,
+    panels=lambda dataset: (1, len(_shown_counts(dataset))),
+    claims=_claims,
+    tables=_tables,
+    finding=_finding,
+    flags=("num_prompts", "seed"),
+    is_recorded=True,
+    trial=functools.partial(_run, design=_TINY),
+)

@@ -1,0 +1,180 @@
+"""Whether what Li et al. (2026) find for GPT-2 holds for Llama, Mamba-2 and gated DeltaNet."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import numpy as np
+import xarray as xr
+
+from iccl_jax._src.base.metrics import IN_SEQUENCE
+from iccl_jax._src.evaluation.evaluate import evaluate
+from iccl_jax._src.evaluation.influence import influence
+from iccl_jax._src.evaluation.lengths import Lengths
+from iccl_jax._src.evaluation.ranking import more_prompts
+from iccl_jax._src.harness.study import Context, Study, made_with
+from iccl_jax._src.harness.trained import Seeds, fingerprints, trained
+from iccl_jax._src.learners.trained import TrainedModel
+from iccl_jax._src.report import claims, plots, style
+from iccl_jax._src.report.claims import Claim
+from iccl_jax._src.report.page import Table, with_error
+from iccl_jax._src.report.results import along, over_seeds
+from iccl_jax._src.studies.li2026 import context_length, order, similarity
+from iccl_jax._src.tasks.prior import prior_tasks
+from iccl_jax._src.training.settings import TrainSettings
+
+_TASKS = 3
+# Llama has no gate or convolution, so wider heads bring it to the others' number of weights.
+_NETWORKS: dict[str, dict] = {
+    "gpt2_paired": {"network": "gpt2"},
+    "llama": {"network": "llama", "state_size": 44},
+    "mamba2": {"network": "mamba2"},
+    "gated_deltanet": {"network": "gated_deltanet"},
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Design:
+    training: TrainSettings
+    seeds: int
+    examples: tuple[int, ...]
+    networks: tuple[str, ...] = tuple(_NETWORKS)
+
+
+FULL = Design(TrainSettings(dims=5, points=44, tokens="paired", steps=2000, batch_size=32), 3, (0, 1, 2, 3, 5, 8, 12))
+TINY = Design(
+    TrainSettings(dims=5, points=44, tokens="paired", layers=1, width=8, steps=2, recipe="garg", batch_size=2),
+    1,
+    (1,),
+    ("llama",),
+)
+
+
+def trained_networks(context: Context, design: Design) -> dict[str, Seeds]:
+    return {
+        name: trained(context, name, dataclasses.replace(design.training, **_NETWORKS[name]), design.seeds)
+        for name in design.networks
+    }
+
+
+def _measure(model: TrainedModel, context: Context, design: Design) -> xr.Dataset:
+    def on(task_covariance: np.ndarray) -> xr.Dataset:
+        tasks = prior_tasks(np.zeros((_TASKS, model.dims), np.float32), task_covariance=task_covariance)
+        layouts = (Lengths(_TASKS, []).layout(count, "zero", largest=design.examples[-1]) for count in design.examples)
+        found = (evaluate({"": model}, tasks, one, **more_prompts(context.settings), transfer=False) for one in layouts)
+        return along("examples", design.examples, (one.replicates.squeeze("learner", drop=True) for one in found))
+
+    return along("tasks", ["unrelated", "identical"], map(on, (np.eye(_TASKS), np.ones((_TASKS, _TASKS)))))[
+        list(IN_SEQUENCE)
+    ]
+
+
+def _run(context: Context, design: Design = FULL) -> xr.Dataset:
+    models, seeds = trained_networks(context, design), range(design.seeds)
+
+    def of_each(measure: Callable[[TrainedModel], xr.Dataset]) -> xr.Dataset:
+        return along("learner", models, (along("seed", seeds, map(measure, own)) for own in models.values()))
+
+    dataset = over_seeds(of_each(lambda model: _measure(model, context, design)))
+    counts = {"num_prompts": 4 * context.settings.num_prompts, "seed": context.settings.seed}
+    points = _TASKS * (design.examples[-1] + 1)
+    shares = of_each(lambda model: influence(model, dims=model.dims, num_examples=points, **counts))  # type: ignore[arg-type]
+    dataset = dataset.assign(
+        influence=shares.influence.mean("seed"),
+        # The seeds share their prompts, so the mean of their standard errors is a bound on that of their mean.
+        influence_se=shares.influence_se.mean("seed"),
+        influence_seed_std=shares.influence.std("seed", ddof=min(1, design.seeds - 1)),
+        weights=("learner", [sum(leaf.size for leaf in jax.tree.leaves(own[0].params)) for own in models.values()]),
+    )
+    return made_with(dataset, design, fingerprints(models))
+
+
+def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
+    unrelated, (first, last, forgetting, shares) = dataset.sel(tasks="unrelated"), axes.ravel()
+    plots.learners_against(first, unrelated.isel(position=0), "generalization", "examples", "The first task")
+    plots.learners_against(last, unrelated.isel(position=-1), "generalization", "examples", "The last task")
+    title = f"Forgetting at M = {dataset.examples.values[-1]}"
+    plots.learners_against(forgetting, unrelated.isel(examples=-1), "forgetting", "position", title)
+    plots.learners_against(
+        shares,
+        dataset.assign_coords(point=dataset.point + 1),
+        "influence",
+        "point",
+        "Each example's influence, on one task",
+    )
+    shares.set(xlabel="example's place in the prompt", ylabel="share of the task's weights")
+    for panel in axes.ravel():
+        panel.set_ylim(bottom=0)
+
+
+def _claims(dataset: xr.Dataset) -> list[Claim]:
+    found = []
+    for name in dataset.learner.values:
+        own = dataset.sel(learner=name)
+        errors, largest = own.generalization_by_seed_replicates, own.sel(tasks="unrelated").isel(examples=-1)
+        unrelated, final = errors.sel(tasks="unrelated"), largest.final_error_by_seed_replicates
+        # The first task has no other before it, so its error is every task's error alone.
+        gains = errors.isel(position=0) - errors.isel(position=slice(1, None)).mean("position")
+        by_place = largest.forgetting_by_seed_replicates.assign_coords(position=own.position + 1)
+        middle = own.sizes["examples"] // 2
+        contrasts = {
+            context_length.FIRST_TASK: claims.falls(unrelated.isel(position=0), "examples", "M ="),
+            context_length.PEAK: claims.peaks(unrelated.isel(position=-1), "examples", "M ="),
+            context_length.PLATEAU: {"last minus first": unrelated.isel(examples=-1).diff("position").sum("position")},
+            similarity.POSITIVE: {"alone minus in sequence": gains.sel(tasks="identical").isel(examples=middle)},
+            similarity.NEGATIVE: {"in sequence minus alone": -gains.sel(tasks="unrelated").isel(examples=-1)},
+            order.EARLIER: claims.falls(by_place, "position", "task"),
+            order.GENUINE: {"increase": largest.error_increase_by_seed_replicates.isel(position=0)},
+            order.RECENCY: {"first minus last": final.isel(position=0) - final.isel(position=-1)},
+        }
+        found += [statement.judge_seeds(name, own) for statement, own in contrasts.items()]  # type: ignore[arg-type]
+    return found
+
+
+def _tables(dataset: xr.Dataset) -> list[Table]:
+    largest = dataset.sel(tasks="unrelated").isel(examples=-1)
+    columns = {
+        "First task's generalization": ("generalization", 0),
+        "Last task's generalization": ("generalization", -1),
+        "First task's forgetting": ("forgetting", 0),
+        "First task's final error": ("final_error", 0),
+    }
+    rows = [
+        [style.look(name).label, f"{own.weights.item():,}"]
+        + [with_error(own[metric][place], own[f"{metric}_seed_std"][place]) for metric, place in columns.values()]
+        for name in dataset.learner.values
+        for own in [largest.sel(learner=name)]
+    ]
+    caption = f"Unrelated tasks at M = {largest.examples.item()}: mean ± standard deviation over seeds"
+    return [Table(caption, ["Network", "Weights", *columns], rows)]
+
+
+def _finding(dataset: xr.Dataset) -> str:
+    verdicts = [claim.verdict for claim in _claims(dataset)]
+    errors = dataset.final_error.sel(tasks="unrelated").isel(examples=-1, position=0)
+    least, most = (style.look(name.item()).label for name in (errors.idxmin(), errors.idxmax()))
+    return (
+        f"Of {len(verdicts)} verdicts on the paper's claims, for "
+        f"{dataset.sizes['learner']} networks, {verdicts.count('holds')} hold in every seed. "
+        f"At the end of a prompt the first task's error runs from "
+        f"{float(errors.min()):.1f} for {least} to {float(errors.max()):.1f} for {most}; predicting 0 costs 5."
+    )
+
+
+STUDY = Study(
+    name="networks",
+    title="Does the paper's picture hold beyond GPT-2?",
+    caption="Four networks of three layers, each trained on single tasks at d = 5 for 2,000 steps with paired tokens, "
+    "in three seeds. They then get three tasks in the paper's layout, where past queries have the label 0. Positive "
+    "transfer is tested on identical tasks at M = 3. A claim holds or fails only if it does so in every seed.",
+    run=_run,
+    draw=_draw,
+    panels=lambda _: (2, 2),
+    claims=_claims,
+    tables=_tables,
+    finding=_finding,
+    flags=("num_prompts", "num_probes", "seed"),
+    is_recorded=True,
+    trial=functools.partial(_run, design=TINY),
+)

@@ -1,0 +1,107 @@
+"""What varying the inputs in training does for a model under shifts."""
+
+import dataclasses
+import functools
+
+import xarray as xr
+
+from iccl_jax._src.evaluation.ranking import more_prompts
+from iccl_jax._src.evaluation.shifts import SHIFTS, shift_errors
+from iccl_jax._src.harness.study import Context, Study, made_with
+from iccl_jax._src.harness.trained import fingerprints, trained
+from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
+from iccl_jax._src.report.results import along, over_seeds
+from iccl_jax._src.tasks.distribution import standard_distribution
+from iccl_jax._src.tasks.shifts import TITLES
+from iccl_jax._src.training.settings import TrainSettings
+
+_DIMS, _POINTS = 5, 18
+_TRAININGS: dict[str, dict] = {"standard_inputs": {}, "varied_inputs": {"vary_scale": 3.0, "vary_skew": 2.0}}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Design:
+    training: TrainSettings
+    seeds: int
+    shifts: tuple[str, ...] = tuple(TITLES)
+    trainings: tuple[str, ...] = tuple(_TRAININGS)
+
+
+_TRAINING = TrainSettings(
+    dims=_DIMS, points=_POINTS, network="llama", tokens="paired", loss="huber", steps=2000, batch_size=32
+)
+_FULL = _Design(_TRAINING, 3)
+_TINY = _Design(
+    dataclasses.replace(_TRAINING, layers=1, width=8, steps=2, batch_size=2, recipe="garg"),
+    1,
+    ("skewed",),
+    ("varied_inputs",),
+)
+_SCALE = Statement(
+    "varied_scale_helps", "Varying the inputs in training lowers the error on scaled inputs.", OUR_SOURCE
+)
+_SKEW = Statement("varied_covariance_helps", "It lowers the error under a skewed covariance.", OUR_SOURCE)
+_PRICE = Statement("varied_inputs_cost", "It raises the error on unshifted prompts.", OUR_SOURCE)
+
+
+def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
+    models = {
+        name: trained(context, name, dataclasses.replace(design.training, **_TRAININGS[name]), design.seeds)
+        for name in design.trainings
+    }
+
+    def of_seed(seed: int) -> xr.Dataset:
+        own, counts = {name: seeds[seed] for name, seeds in models.items()}, more_prompts(context.settings)
+        limits = {"most_examples": _POINTS - 1, "train_length": _POINTS - 1}
+        return shift_errors(own, standard_distribution(_DIMS), design.shifts, **limits, counts=counts)
+
+    dataset = over_seeds(along("seed", range(design.seeds), map(of_seed, range(design.seeds))))
+    # Verdicts read only the most examples, and the rest would make the file ten times as large.
+    by_seed = dataset.error_by_seed_replicates.isel(examples=-1, drop=True)
+    return made_with(
+        dataset.drop_vars("error_replicates").assign(error_by_seed_replicates=by_seed), design, fingerprints(models)
+    )
+
+
+def _claims(dataset: xr.Dataset) -> list[Claim]:
+    errors = dataset.error_by_seed_replicates
+    gains = errors.sel(learner="standard_inputs") - errors.sel(learner="varied_inputs")
+
+    def gains_under(*shifts: str) -> dict[str, xr.DataArray]:
+        return {f"gain, {TITLES[name].lower()}": gains.sel(shift=name) for name in shifts}
+
+    return [
+        _SCALE.judge_seeds("varied_inputs", gains_under("inputs_third", "inputs_triple")),
+        _SKEW.judge_seeds("varied_inputs", gains_under("skewed")),
+        _PRICE.judge_seeds("varied_inputs", {"error added": -gains.sel(shift="standard")}),
+    ]
+
+
+def _finding(dataset: xr.Dataset) -> str:
+    def change(shift: str) -> str:
+        return "from {:.2g} to {:.2g}".format(
+            *dataset.error.isel(examples=-1).sel(shift=shift, learner=list(_TRAININGS)).values
+        )
+
+    return (
+        "Varying the inputs in training takes a model's error on inputs of three times the size "
+        f"{change('inputs_triple')}, and that on ordinary prompts {change('standard')}."
+    )
+
+
+STUDY = Study(
+    name="robustness",
+    title="Training on varied inputs, against shifts",
+    caption=f"Two Llamas at d = {_DIMS}, with the same 2,000 steps in each of three seeds. One sees only standard "
+    "normal inputs. For the other, each prompt scales its inputs by a factor from 1/3 to 3 and skews their covariance, "
+    f"so those shifts lie within its training. {SHIFTS.caption}",
+    run=_run,
+    draw=SHIFTS.draw,
+    panels=SHIFTS.panels,
+    claims=_claims,
+    tables=SHIFTS.tables,
+    finding=_finding,
+    flags=("num_prompts", "num_probes", "seed"),
+    is_recorded=True,
+    trial=functools.partial(_run, design=_TINY),
+)

@@ -42,6 +42,10 @@ from ._src.learners.recurrent import recursive_least_squares as recursive_least_
 from ._src.learners.trained import GPT2 as GPT2
 from ._src.learners.trained import TrainedModel as TrainedModel
 from ._src.llm.preview import preview_llm as preview_llm
+from ._src.llm.prompting.run import PromptResult as PromptResult
+from ._src.llm.prompting.run import best_prompt as best_prompt
+from ._src.llm.prompting.run import preview_prompt as preview_prompt
+from ._src.llm.prompting.settings import PromptSettings as PromptSettings
 from ._src.llm.run import LLMResult as LLMResult
 from ._src.llm.run import evaluate_llm as evaluate_llm
 from ._src.llm.settings import LLMRuntime as LLMRuntime

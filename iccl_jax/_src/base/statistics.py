@@ -126,6 +126,27 @@ def grouped_interval(
     return Interval(mean, float(max(bounds[0], low)), float(min(bounds[1], high)))
 
 
+def difference_of(first: Interval, second: Interval) -> Interval:
+    """Returns the interval for the difference of two independent quantities (Newcombe 1998)."""
+    value = first.value - second.value
+    below = np.hypot(first.value - first.low, second.high - second.value)
+    return Interval(
+        value, float(value - below), float(value + np.hypot(first.high - first.value, second.value - second.low))
+    )
+
+
+def coefficient_interval(column: np.ndarray, others: np.ndarray, values: np.ndarray) -> Interval:
+    """Returns the least-squares coefficient of `column`, beside `others`. NaN if it cannot be told from them."""
+    own, rest = (part - others @ np.linalg.lstsq(others, part)[0] for part in (column, values))
+    freedom = len(values) - np.linalg.matrix_rank(others) - 1
+    if own @ own < 1e-9 or freedom < 1:
+        return Interval(np.nan, np.nan, np.nan)
+    value = float(own @ rest / (own @ own))
+    error = np.linalg.norm(rest - value * own) / np.sqrt(freedom * (own @ own))
+    half = float(_half_width(float(error), freedom + 1, SHOWN_LEVEL))
+    return Interval(value, value - half, value + half)
+
+
 class Verdict(enum.IntEnum):
     """What a measurement says of the claim that a quantity is positive. The least of several decides for all."""
 

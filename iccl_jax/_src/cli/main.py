@@ -22,6 +22,7 @@ COMMANDS = {
     "sweep": "Map the errors over orders, angles, examples and more, or resume a sweep.",
     "plan": "Find the best order of your tasks, and what else would help.",
     "llm": "Measure a language model's transfer and forgetting on text tasks.",
+    "prompt": "Find the best prompt for your text tasks within a budget of tokens.",
     "doctor": "Check this machine's devices against float64, and print their throughput.",
 }
 # These commands run many small programs a few times each, so compiling them quickly saves more than it costs.

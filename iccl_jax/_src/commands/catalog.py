@@ -15,6 +15,7 @@ _MODULES = (
     "li2026.error_peak",
     "li2026.language_model",
     "extensions.task_haystack",
+    "extensions.prompt_search",
     "lee2025.prior_forgetting",
     "lee2025.loss_landscape",
     "li2026.layer_pretraining",

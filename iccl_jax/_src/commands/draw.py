@@ -9,11 +9,16 @@ from matplotlib.figure import Figure
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.commands import evaluate
 from iccl_jax._src.commands.catalog import STUDIES
+from iccl_jax._src.llm.prompting import page
 from iccl_jax._src.report.exhibit import Exhibit
 from iccl_jax._src.storage import files
 from iccl_jax._src.sweeps import figure
 
-_EXHIBITS: dict[str, Exhibit] = {**STUDIES, **evaluate.EXHIBITS, figure.EXHIBIT.name: figure.EXHIBIT}
+_EXHIBITS: dict[str, Exhibit] = {
+    **STUDIES,
+    **evaluate.EXHIBITS,
+    **{one.name: one for one in (figure.EXHIBIT, page.EXHIBIT)},
+}
 
 
 def draw(dataset: xr.Dataset, axes: Any = None) -> Figure:
@@ -24,7 +29,7 @@ def draw(dataset: xr.Dataset, axes: Any = None) -> Figure:
         axes: Your own Matplotlib axes, one for each of the figure's panels. By default a new figure with a legend.
     """
     if not isinstance(dataset, xr.Dataset) or dataset.attrs.get("study") not in _EXHIBITS:
-        raise InputError("dataset must be loaded from a .nc file of iccl reproduce, evaluate, sweep or llm.")
+        raise InputError("dataset must be loaded from a .nc file of iccl reproduce, evaluate, sweep, llm or prompt.")
     files.require_known_version("The dataset", dataset.attrs.get("format_version"))
     study = _EXHIBITS[dataset.attrs["study"]]
     if axes is None:

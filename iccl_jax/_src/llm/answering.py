@@ -6,13 +6,14 @@ An answer belongs to its prompt and to nothing else. The rest of a journal's lin
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from iccl_jax._src.base.progress import note, progress
 from iccl_jax._src.llm import journal
-from iccl_jax._src.llm.backends.backend import Answer, Backend
+from iccl_jax._src.llm.backends.backend import Answer, Backend, Request
 from iccl_jax._src.llm.experiment import Experiment, digest
 from iccl_jax._src.llm.protocol import Group
 from iccl_jax._src.llm.settings import LLMRuntime
@@ -22,33 +23,63 @@ def _key(group: Group, index: int) -> tuple:
     return group.task, group.condition, group.examples, group.order, group.queries[index][0]
 
 
-class Answering:
-    """Conditions often share a prompt, such as the first task's `alone` and `in_sequence`; it is asked only once.
+class Answers:
+    """Every answer so far, and the model that gives new ones. `check_backend` may refuse each of those."""
 
-    `check_backend` is called before each answer is written down, and may refuse it.
-    """
+    def __init__(self, experiment: Experiment, runtime: LLMRuntime, check_backend: Callable[[Backend], None]) -> None:
+        self._experiment, self._runtime, self._check_backend = experiment, runtime, check_backend
+        self._answers: dict[bytes, Answer] = {}
+
+    def __len__(self) -> int:
+        return len(self._answers)
+
+    def __getitem__(self, prompt: str) -> Answer:
+        return self._answers.get(digest(prompt), Answer())
+
+    def _learn(self, prompt: str, new: Answer) -> None:
+        old = self[prompt]
+        scores, written = (old.scores or {}) | (new.scores or {}), old if new.output is None else new
+        self._answers[digest(prompt)] = Answer(
+            scores, written.output, written.cut_off, new.prompt_tokens or old.prompt_tokens
+        )
+
+    def learn_from(self, record: dict[str, Any]) -> None:
+        known = {field.name: record[field.name] for field in dataclasses.fields(Answer) if field.name in record}
+        self._learn(record["prompt"], Answer(**known))
+
+    @functools.cached_property
+    def _backend(self) -> Backend:
+        return self._experiment.backend(self._runtime)
+
+    def knows(self, request: Request, prompt: str) -> bool:
+        answer = self[prompt]
+        has_scores = set(request.candidates_of(prompt)) <= set(answer.scores or ())
+        return has_scores and not (request.generate and answer.output is None)
+
+    def ask_unknown(self, request: Request) -> Iterator[str]:
+        """Asks the prompts that have no answer yet, and yields each once it has."""
+        unknown = [prompt for prompt in dict.fromkeys(request.prompts) if not self.knows(request, prompt)]
+        for prompt, answer in self._backend.answer(dataclasses.replace(request, prompts=unknown)) if unknown else ():
+            self._check_backend(self._backend)
+            self._learn(prompt, answer)
+            yield prompt
+
+
+class Answering:
+    """Conditions often share a prompt, such as the first task's `alone` and `in_sequence`; it is asked only once."""
 
     def __init__(
         self, experiment: Experiment, runtime: LLMRuntime, folder: Path, check_backend: Callable[[Backend], None]
     ) -> None:
-        self._experiment, self._runtime, self._folder, self._check_backend = experiment, runtime, folder, check_backend
+        self._experiment, self._folder, self._answers = experiment, folder, Answers(experiment, runtime, check_backend)
         self._written: set[tuple] = set()
-        self._answers: dict[bytes, Answer] = {}
         confirmed = {}
         for record in journal.read(folder):
-            known = {field.name: record[field.name] for field in dataclasses.fields(Answer) if field.name in record}
-            self._learn(record["prompt"], Answer(**known))
+            self._answers.learn_from(record)
             if record.get("condition") == "confirmation":
                 confirmed[tuple(record["order"])] = True
         self._regrade(
             [*experiment.groups(), *experiment.confirmation([o for o in experiment.orders if o in confirmed])]
-        )
-
-    def _learn(self, prompt: str, new: Answer) -> None:
-        old = self._answers.get(digest(prompt), Answer())
-        scores, written = (old.scores or {}) | (new.scores or {}), old if new.output is None else new
-        self._answers[digest(prompt)] = Answer(
-            scores, written.output, written.cut_off, new.prompt_tokens or old.prompt_tokens
         )
 
     def _regrade(self, groups: Iterable[Group]) -> None:
@@ -57,7 +88,7 @@ class Answering:
         def records() -> Iterator[dict[str, Any]]:
             for group, prompts, _ in self._experiment.measured(groups if self._answers else ()):
                 for index, prompt in enumerate(prompts):
-                    if self._is_known(group.task, prompt):
+                    if self._answers.knows(self._experiment.request(group.task), prompt):
                         reused.add(digest(prompt))
                         yield from self._new_records(group, index, prompt)
 
@@ -66,28 +97,11 @@ class Answering:
             kept = f" {unused:,} lines are for prompts that do not, and are kept in {beside}." if unused else ""
             note(f"Resuming {self._folder}: reusing the answers to {len(reused):,} prompts that still occur.{kept}")
 
-    @functools.cached_property
-    def _backend(self) -> Backend:
-        return self._experiment.backend(self._runtime)
-
-    def _is_known(self, task: int, prompt: str) -> bool:
-        answer, wanted = self._answers.get(digest(prompt), Answer()), self._experiment.request(task)
-        return set(wanted.candidates) <= set(answer.scores or ()) and not (wanted.generate and answer.output is None)
-
-    def _ask(self, task: int, prompts: Sequence[str]) -> Iterator[str]:
-        """Yields each prompt once it has its answer."""
-        unknown = [prompt for prompt in prompts if not self._is_known(task, prompt)]
-        yield from (prompt for prompt in prompts if self._is_known(task, prompt))
-        for prompt, answer in self._backend.answer(self._experiment.request(task, unknown)) if unknown else ():
-            self._check_backend(self._backend)
-            self._learn(prompt, answer)
-            yield prompt
-
     def _new_records(self, group: Group, index: int, prompt: str) -> Iterator[dict[str, Any]]:
         if _key(group, index) in self._written:
             return
         self._written.add(_key(group, index))
-        experiment, answer, (number, query) = self._experiment, self._answers[digest(prompt)], group.queries[index]
+        experiment, answer, (number, query) = self._experiment, self._answers[prompt], group.queries[index]
         has_tokenizer = experiment.encoder.tokenizer is not None
         for scoring in experiment.scorings(group.task):
             yield {
@@ -119,7 +133,9 @@ class Answering:
                 indices = collections.defaultdict(list)
                 for index, prompt in enumerate(self._experiment.prompts(group)):
                     indices[prompt].append(index)
-                for prompt in self._ask(group.task, list(indices)):
+                request = self._experiment.request(group.task, list(indices))
+                known = [prompt for prompt in indices if self._answers.knows(request, prompt)]
+                for prompt in itertools.chain(known, self._answers.ask_unknown(request)):
                     if new := [line for index in indices[prompt] for line in self._new_records(group, index, prompt)]:
                         journal.append(self._folder, new)
                     bar.update(len(indices[prompt]))

@@ -74,7 +74,7 @@ class Experiment:
         return Request(prompts, candidates, "generation" in self.scorings(task), self.grader.stops[task])
 
     @functools.cached_property
-    def _answer_tokens(self) -> list[int]:
+    def answer_tokens(self) -> list[int]:
         requests = map(self.request, range(len(self.task_file.tasks)))
         return [
             max([r.generate * self.settings.max_new_tokens, *map(self.encoder.length, r.candidates)]) for r in requests
@@ -83,7 +83,7 @@ class Experiment:
     def measured(self, groups: Iterable[Group]) -> Iterator[tuple[Group, list[str], list[int]]]:
         """Yields each group with its prompts and their lengths, and refuses one that is past the context."""
         for group in groups:
-            prompts, answer = self.prompts(group), self._answer_tokens[group.task]
+            prompts, answer = self.prompts(group), self.answer_tokens[group.task]
             if new := [prompt for prompt in prompts if digest(prompt) not in self.lengths]:
                 self.lengths.update(zip(map(digest, new), self.encoder.prompt_lengths(new), strict=True))
             lengths = [self.lengths[digest(prompt)] for prompt in prompts]
@@ -106,11 +106,11 @@ class Experiment:
         """For each task, what was read and what became of it."""
         return [account.account(s, self.task_file.template, self.encoder.control_tokens) for s in self.protocol.splits]
 
-    def warnings(self) -> Iterator[str]:
+    def warnings(self, of_unseen_labels: bool = True) -> Iterator[str]:
         for task, split in enumerate(() if self.task_file.is_haystack else self.protocol.splits):
             counts = [self.protocol.count(task, examples) for examples in self.settings.examples]
             yield from account.lone_labels(split.task)
-            yield from account.unseen_labels(split, self.task_file.template, counts)
+            yield from account.unseen_labels(split, self.task_file.template, counts) if of_unseen_labels else ()
         if self.context_tokens is None and not self.settings.server:
             yield "The model's context is unknown, so no prompt is checked against it. Give --context_tokens."
         if self.encoder.tokenizer is None:
@@ -157,7 +157,7 @@ def _context_tokens(settings: LLMSettings, described_by: str | None) -> int | No
     return settings.context_tokens or getattr(config, "max_position_embeddings", None)
 
 
-def _without_repeats(task_file: TaskFile) -> TaskFile:
+def without_repeats(task_file: TaskFile) -> TaskFile:
     tasks = (
         dataclasses.replace(
             task, train=sampling.distinct(task, task.train), test=task.test and sampling.distinct(task, task.test)
@@ -175,13 +175,13 @@ def _check_haystack(settings: LLMSettings) -> None:
         )
 
 
-def prepare(settings: LLMSettings, task_file: TaskFile | None = None) -> Experiment:
+def prepare(settings: LLMSettings, task_file: TaskFile | None = None, *, says_unseen_labels: bool = True) -> Experiment:
     """Reads the data and the tokenizer, but not the model's weights, and says what it read."""
     task_file = task_file or read_task_file(settings.tasks)
     if task_file.is_haystack:
         _check_haystack(settings)
     else:
-        task_file = _without_repeats(task_file)
+        task_file = without_repeats(task_file)
     tasks, template, orders = task_file.tasks, task_file.template, _orders(settings, task_file)
     described_by = settings.tokenizer if settings.server else settings.model
     optional_module("openai" if settings.server else "torch", "llm")
@@ -196,6 +196,6 @@ def prepare(settings: LLMSettings, task_file: TaskFile | None = None) -> Experim
         raise InputError(f"That makes {count:,} prompts; the limit is {MAX_PROMPTS:,}. Lower --queries or --orders.")
     grader = Grader(task_file, encoder, settings.stop_at_line_break)
     experiment = Experiment(settings, task_file, encoder, protocol, grader, orders, context_tokens)
-    for line in (*experiment.accounts, *(f"warning: {warning}" for warning in experiment.warnings())):
+    for line in (*experiment.accounts, *(f"warning: {warning}" for warning in experiment.warnings(says_unseen_labels))):
         note(line)
     return experiment

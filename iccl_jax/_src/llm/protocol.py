@@ -59,7 +59,7 @@ class Protocol:
     def _arranged(self, rows: Sequence[Example], draw: int) -> Sequence[Example]:
         return sorted(rows, key=lambda row: lot(self.settings.seed, draw, len(rows), row.text))
 
-    def _block(self, task: int, number: int | None, draw: int, count: int, skip: int = 0) -> Block:
+    def block(self, task: int, number: int | None, draw: int, count: int, skip: int = 0) -> Block:
         """The `count` demonstrations of a draw that follow its first `skip`."""
         rows, own = self._drawn(task, draw), self.splits[task].task
         if skip + count > len(rows):
@@ -72,7 +72,7 @@ class Protocol:
         return Block(number, own.name, own.instruction, own.form, tuple(safe))
 
     def _sequence(self, order: Order, examples: int, draw: int) -> tuple[Block, ...]:
-        return tuple(self._block(task, n, draw, self.count(task, examples)) for n, task in enumerate(order, 1))
+        return tuple(self.block(task, n, draw, self.count(task, examples)) for n, task in enumerate(order, 1))
 
     def _refilled(self, blocks: Sequence[Block], task: int, draw: int) -> tuple[Block, ...]:
         """Replaces each other task's block by the block of this task's further rows that is nearest in length."""
@@ -86,9 +86,9 @@ class Protocol:
         result, used = list(blocks), len(blocks[task].examples)
         for index, block in enumerate(blocks):
             if index != task:
-                target, fillers = size(block), [self._block(task, task + 1, draw, 0)]
+                target, fillers = size(block), [self.block(task, task + 1, draw, 0)]
                 while size(fillers[-1]) < target:
-                    fillers = [fillers[-1], self._block(task, task + 1, draw, len(fillers[-1].examples) + 1, used)]
+                    fillers = [fillers[-1], self.block(task, task + 1, draw, len(fillers[-1].examples) + 1, used)]
                 result[index] = min(fillers, key=lambda filler: abs(size(filler) - target))
                 used += len(result[index].examples)
         return tuple(result)
@@ -129,7 +129,7 @@ class Protocol:
             if name != "shuffled_labels" or self.count(task, examples) > 1:
                 yield name, *controls[name]()
         for count in self.settings.reminders:
-            reminder = self._block(task, task + 1, draw, count, len(own.examples))
+            reminder = self.block(task, task + 1, draw, count, len(own.examples))
             yield f"reminded_{count}", blocks, reminder
             yield f"unseen_{count}", (*blocks[:task], *blocks[task + 1 :]), reminder
 
@@ -182,5 +182,5 @@ class HaystackProtocol(Protocol):
 
     def _conditions(self, task: int, examples: int, draw: int) -> Iterator[tuple[str, Sequence[Block], Block]]:
         # Alone, the query follows the demonstrations directly.
-        block = self._block(task, 1, draw, self.count(task, examples))
+        block = self.block(task, 1, draw, self.count(task, examples))
         yield "alone", [], block

@@ -80,7 +80,7 @@ def _measure(experiment: Experiment, runtime: LLMRuntime, folder: Path, run: Run
         choice = orders.confirm_best(experiment, dataset, answering, folder)
         dataset = outcomes(journal.read(folder), experiment).assign_attrs(choice)
     study = haystack.EXHIBIT.name if experiment.task_file.is_haystack else "language_model"
-    return noted(dataset.assign_attrs(study=study, model=run.model), *experiment.warnings(), *run.caveats)
+    return noted(dataset.assign_attrs(study=study, model=run.model), *experiment.warnings(), *run.served.caveats)
 
 
 def _publish(experiment: Experiment, result: LLMResult, folder: Path, run: RunFolder) -> None:

@@ -38,7 +38,40 @@ def _model_fingerprint(name: str) -> str:
     return digest.hexdigest()[:16]
 
 
-def _data_fingerprint(task_file: TaskFile) -> str:
+def model_identity(settings: LLMSettings, runtime: LLMRuntime, earlier: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the stored settings that say which model answers, where the flags leave that open."""
+    if not settings.server:
+        dtype = local_backend().chosen_dtype(settings, runtime)
+        return {"dtype": dtype, "model_fingerprint": _model_fingerprint(settings.model)}
+    return {} if settings.names_model else {"model": earlier["settings"].get("model", settings.model)}
+
+
+@dataclasses.dataclass
+class Served:
+    """What a run has found out about its back end."""
+
+    folder: Path
+    model: str | None
+    caveats: list[str]
+
+    def has_news(self, backend: Backend) -> bool:
+        """Refuses another model than the run began with, and keeps whatever else is new."""
+        if self.model not in (None, backend.served_model):
+            raise InputError(
+                f"{self.folder} was begun with the model {self.model}, but the server now runs "
+                f"{backend.served_model}. Serve the first again, or use another --out."
+            )
+        new, is_first = [one for one in backend.caveats if one not in self.caveats], self.model != backend.served_model
+        for caveat in new:
+            note(f"warning: {caveat}")
+        self.model, self.caveats = backend.served_model, self.caveats + new
+        return bool(new) or is_first
+
+    def name(self, settings: LLMSettings) -> str:
+        return self.model or (settings.model if settings.names_model else "the server's model")
+
+
+def data_fingerprint(task_file: TaskFile) -> str:
     """Covers all that prompts are made from. Keywords, patterns and metrics only grade, so they may change."""
     tasks = [
         [task.name, vars(task.form), task.instruction, task.examples, task.queries, task.fixed_draws]
@@ -98,12 +131,8 @@ class RunFolder:
         is_first_release = "sampling" not in earlier
         is_finished = is_finished_by_first_release(folder)
         stored = {name: value for name, value in vars(settings).items() if name not in _NOT_STORED}
-        if not settings.server:
-            stored["dtype"] = local_backend().chosen_dtype(settings, runtime)
-            stored["model_fingerprint"] = _model_fingerprint(settings.model)
-        elif not settings.names_model:
-            stored["model"] = earlier["settings"].get("model", settings.model)
-        self._identity = StoredLLMSettings(**stored, data_fingerprint=_data_fingerprint(task_file))
+        stored |= model_identity(settings, runtime, earlier)
+        self._identity = StoredLLMSettings(**stored, data_fingerprint=data_fingerprint(task_file))
         if self._earlier:
             # Answers are found by their prompts, so a stopped run of the first release may read its data anew.
             fingerprint = self._identity.data_fingerprint
@@ -114,14 +143,13 @@ class RunFolder:
                 folder, earlier, dataclasses.replace(self._identity, data_fingerprint=fingerprint)
             )
         self._default_draws = earlier.get("default_draws", _FIRST_DEFAULT_DRAWS)
-        self._served_model: str | None = earlier.get("served_model")
-        self.caveats: list[str] = earlier.get("caveats", [])
+        self.served = Served(folder, earlier.get("served_model"), earlier.get("caveats", []))
         if not is_finished:
             self._write()
 
     @property
     def model(self) -> str:
-        return self._served_model or (self._settings.model if self._settings.names_model else "the server's model")
+        return self.served.name(self._settings)
 
     @property
     def shown_settings(self) -> Mapping[str, Any]:
@@ -129,20 +157,10 @@ class RunFolder:
         return shown if self._settings.names_model else shown | {"model": self.model}
 
     def _write(self) -> None:
-        more = {"sampling": _SAMPLING, "default_draws": self._default_draws, "caveats": self.caveats}
-        more |= {"served_model": self._served_model} if self._settings.server else {}
+        more = {"sampling": _SAMPLING, "default_draws": self._default_draws, "caveats": self.served.caveats}
+        more |= {"served_model": self.served.model} if self._settings.server else {}
         files.write_manifest(self._folder, KIND, self.shown_settings, tasks=self._settings.tasks, **more)
 
     def check_backend(self, backend: Backend) -> None:
-        """Refuses another model than the run began with, and keeps what the back end has found out."""
-        if self._served_model not in (None, backend.served_model):
-            raise InputError(
-                f"{self._folder} was begun with the model {self._served_model}, but the server now runs "
-                f"{backend.served_model}. Serve the first again, or use another --out."
-            )
-        new = [caveat for caveat in backend.caveats if caveat not in self.caveats]
-        for caveat in new:
-            note(f"warning: {caveat}")
-        if new or self._served_model != backend.served_model:
-            self._served_model, self.caveats = backend.served_model, self.caveats + new
+        if self.served.has_news(backend):
             self._write()

@@ -35,6 +35,7 @@ class Section:
     claims: Sequence[Claim] = ()
     has_figure: bool = True
     finding: str = ""
+    code: str = ""
 
 
 def with_error(value: Any, standard_error: Any, digits: int = 3) -> str:

@@ -80,7 +80,7 @@ class CuedCurriculum(FastCurriculum):
 
     def stage(self, step: int) -> Stage:
         sixth = 6 * step // self.steps
-        if sixth < 2:
+        if sixth < 2 and step < self.steps - 1:
             live_dims = min(self.dims, FIRST_DIMS + 3 * step * self.dims // self.steps)
             return self._stage(live_dims, (sixth + 1) * self.short_points)
         is_full = self.points < 6 * self.short_points or (self.steps - 1 - step) % 2 == 0

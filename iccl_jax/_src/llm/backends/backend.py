@@ -5,7 +5,7 @@ import datetime
 import functools
 import json
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +23,19 @@ _ANSWER = "\u2063answer\u2063"
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """Prompts that begin alike: score `candidates` after each, if there are any, and generate if asked to."""
+    """Prompts that begin alike: score `candidates` after each, if there are any, and generate if asked to.
+
+    `own_candidates` holds a prompt's own in their place.
+    """
 
     prompts: Sequence[str]
     candidates: Sequence[str]
     generate: bool
     stops: Stops = dataclasses.field(default_factory=Stops)
+    own_candidates: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+
+    def candidates_of(self, prompt: str) -> Sequence[str]:
+        return self.own_candidates.get(prompt, self.candidates)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -143,7 +143,7 @@ class LocalModel:
     @torch.inference_mode()
     def _answer_batch(self, request: Request, prompts: dict[str, list[int]], shared: int) -> list[Answer]:
         tokens: list[Token] = []
-        endings = [self._continuations(prompt, ids, request.candidates) for prompt, ids in prompts.items()]
+        endings = [self._continuations(prompt, ids, request.candidates_of(prompt)) for prompt, ids in prompts.items()]
         for limb, ids in enumerate(prompts.values()):
             tokens += [Token(ids[at], at, limb, 0, at == len(ids) - 1) for at in range(shared, len(ids))]
             for twig, ending in enumerate(endings[limb], 1):
@@ -151,10 +151,10 @@ class LocalModel:
         new_tokens = request.generate * self._settings.max_new_tokens
         tree, distributions = self._grown(next(iter(prompts.values()))[:shared], tokens, new_tokens)
         rows, first, scores = iter(_finite(distributions)), [], []
-        for own in endings:
+        for prompt, own in zip(prompts, endings, strict=True):
             first.append(next(rows))
             totals = [float(first[-1][ids[0]]) + sum(float(next(rows)[token]) for token in ids[1:]) for ids in own]
-            scores.append(dict(zip(request.candidates, totals, strict=True)) or None)
+            scores.append(dict(zip(request.candidates_of(prompt), totals, strict=True)) or None)
         if not request.generate:
             return [Answer(score) for score in scores]
         outputs = self._generate(tree, torch.stack(first), list(map(len, prompts.values())), request.stops)

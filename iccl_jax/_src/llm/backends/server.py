@@ -94,7 +94,7 @@ class ServerModel:
 
     def _answer(self, prompt: str, request: Request) -> Answer:
         scores, prompt_tokens, bare = {}, None, functools.cache(lambda: self._echo(prompt))
-        for candidate in request.candidates:
+        for candidate in request.candidates_of(prompt):
             whole = self._echo(prompt + candidate)
             scores[candidate] = _candidate_score(prompt, candidate, whole, bare)
             if not math.isfinite(scores[candidate]):

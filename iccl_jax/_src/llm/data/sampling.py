@@ -43,6 +43,14 @@ def _skeleton(text: str) -> str:
     return re.sub(r"[\s.,;:!?'\"`\u2018-\u201f]+", "", unicodedata.normalize("NFKC", text).casefold()) or text
 
 
+def twins_together(rows: Iterable[Example]) -> list[list[Example]]:
+    """Groups the rows whose texts are the same but for their spelling, in the order of each group's first."""
+    groups = collections.defaultdict(list)
+    for row in rows:
+        groups[_skeleton(row.text)].append(row)
+    return list(groups.values())
+
+
 def _by_class(task: TextTask, rows: Iterable[Example], *salt: object) -> dict[str, list[Example]]:
     classes = collections.defaultdict(list)
     for row in sorted(rows, key=lambda row: lot(*salt, row.text)):
@@ -70,7 +78,7 @@ class Split:
         return [example for row in itertools.zip_longest(*turned) for example in row if example]
 
 
-def _in_asking_order(task: TextTask, rows: Iterable[Example], seed: int, *, is_held_out: bool) -> list[Example]:
+def in_asking_order(task: TextTask, rows: Iterable[Example], seed: int, *, is_held_out: bool) -> list[Example]:
     """Every beginning has the classes in their own proportions. Held out, each class keeps one row to the last."""
     places = {
         row: (is_held_out and index == len(own) - 1, (index + 0.5) / len(own), lot(seed, row.text))
@@ -81,7 +89,7 @@ def _in_asking_order(task: TextTask, rows: Iterable[Example], seed: int, *, is_h
 
 
 def _queries(task: TextTask, wanted: int | None, seed: int, *, fresh: bool) -> list[Example]:
-    rows = _in_asking_order(task, (task.test or task.train).examples, seed, is_held_out=task.test is None)
+    rows = in_asking_order(task, (task.test or task.train).examples, seed, is_held_out=task.test is None)
     # Without a test file, half of the rows stay for demonstrations.
     count = task.queries or wanted or max(1, min(_DEFAULT_QUERIES, len(rows) // (1 if task.test else 2)))
     if len(rows) < count:
@@ -91,7 +99,7 @@ def _queries(task: TextTask, wanted: int | None, seed: int, *, fresh: bool) -> l
         )
     chosen = rows[:count]
     if fresh:
-        spare = _in_asking_order(task, task.train.examples, seed, is_held_out=True) if task.test else []
+        spare = in_asking_order(task, task.train.examples, seed, is_held_out=True) if task.test else []
         asked = {_skeleton(row.text) for row in chosen}
         unasked = [row for row in rows[count:] + spare[: len(spare) // 2] if _skeleton(row.text) not in asked]
         if not (chosen := unasked[:count]):

@@ -19,6 +19,13 @@ class Message(NamedTuple):
     content: str
 
 
+class Opening(NamedTuple):
+    """Whole messages, and the beginning of the user's next one."""
+
+    messages: tuple[Message, ...]
+    pending: str
+
+
 def filled(pattern: str, values: Mapping[str, object]) -> str:
     # One pass, so that braces in a user's text are never read as fields.
     return _FIELD.sub(lambda field: str(values.get(field[1], field[0])), pattern)
@@ -129,20 +136,33 @@ class Template:
         values = {"number": block.number, "name": block.name, "labels": block.form.labels}
         return "".join(f"{line}\n" for line in (filled(self.heading, values), block.instruction) if line)
 
+    def _appended(self, messages: Sequence[Message], pending: str, block: Block, index: int, is_chat: bool) -> Opening:
+        form, opening, messages = block.form, self._opening(block), list(messages)
+        pending += (self.between_tasks if index and opening and pending else "") + opening
+        for row in block.examples:
+            if self.chat_turns or (is_chat and form.has_own_turns):
+                question, answer = pending + form.write(form.user, row), form.write(form.assistant, row)
+                messages += [Message("user", question), Message("assistant", answer)]
+                pending = ""
+            else:
+                pending += form.write(form.example, row) + self.separator
+        return Opening(tuple(messages), pending)
+
+    def shared_part(self, blocks: Sequence[Block], *, is_chat: bool) -> Opening:
+        """Returns all that comes before the asked task's heading. Empty blocks are left out."""
+        system = (Message("system", self.system),) if self.system else ()
+        found = Opening(system, self.preamble + self.separator if self.preamble else "")
+        for index, block in enumerate(block for block in blocks if block.examples):
+            found = self._appended(*found, block, index, is_chat)
+        return found
+
+    def before_query(self, blocks: Sequence[Block], asked: Block, *, is_chat: bool) -> Opening:
+        shown = sum(bool(block.examples) for block in blocks)
+        return self._appended(*self.shared_part(blocks, is_chat=is_chat), asked, shown, is_chat)
+
     def messages(self, blocks: Sequence[Block], asked: Block, query: Example, *, is_chat: bool) -> tuple[Message, ...]:
-        """Returns the blocks, then `asked` with the query as its last example. Empty blocks are left out."""
-        messages = [Message("system", self.system)] if self.system else []
-        pending = self.preamble + self.separator if self.preamble else ""
-        for index, block in enumerate((*(block for block in blocks if block.examples), asked)):
-            form, opening = block.form, self._opening(block)
-            pending += (self.between_tasks if index and opening and pending else "") + opening
-            for row in block.examples:
-                if self.chat_turns or (is_chat and form.has_own_turns):
-                    question, answer = pending + form.write(form.user, row), form.write(form.assistant, row)
-                    messages += [Message("user", question), Message("assistant", answer)]
-                    pending = ""
-                else:
-                    pending += form.write(form.example, row) + self.separator
+        """Returns the blocks, then `asked` with the query as its last example."""
+        (messages, pending), form = self.before_query(blocks, asked, is_chat=is_chat), asked.form
         return (*messages, Message("user", pending + form.write(form.user if is_chat else form.question, query)))
 
 

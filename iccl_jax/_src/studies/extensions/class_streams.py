@@ -42,7 +42,7 @@ _TRAINING = TrainSettings(
     batch_size=32,
 )
 _FULL = _Design(_TRAINING, 20)
-_TINY = _Design(dataclasses.replace(_TRAINING, points=6, layers=1, width=8, steps=2, batch_size=2, recipe="garg"), 1)
+_TINY = _Design(dataclasses.replace(_TRAINING, points=6, layers=1, width=8, steps=1, batch_size=2), 1)
 _LEARNS = Statement(
     "learns_real_classes",
     "It learns pairs of digits in context: after its block, a pair has under half the errors of a guess.",

@@ -46,7 +46,7 @@ class _Design:
 _TRAINING = TrainSettings(dims=_DIMS, noise_std=_NOISE, tokens="paired", cues=8, points=60, steps=3000, batch_size=32)
 _FULL = _Design(_TRAINING, 3)
 _TINY = _Design(
-    dataclasses.replace(_TRAINING, cues=2, points=15, layers=1, width=8, steps=10, batch_size=2, recipe="garg"),
+    dataclasses.replace(_TRAINING, cues=2, points=15, layers=1, width=8, steps=1, batch_size=2),
     1,
     ("mamba2",),
 )

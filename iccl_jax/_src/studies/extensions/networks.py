@@ -44,7 +44,7 @@ class Design:
 
 FULL = Design(TrainSettings(dims=5, points=44, tokens="paired", steps=2000, batch_size=32), 3, (0, 1, 2, 3, 5, 8, 12))
 TINY = Design(
-    TrainSettings(dims=5, points=44, tokens="paired", layers=1, width=8, steps=2, recipe="garg", batch_size=2),
+    TrainSettings(dims=5, points=44, tokens="paired", layers=1, width=8, steps=1, batch_size=2),
     1,
     (1,),
     ("llama",),

@@ -32,7 +32,7 @@ _TRAINING = TrainSettings(
 )
 _FULL = _Design(_TRAINING, 3)
 _TINY = _Design(
-    dataclasses.replace(_TRAINING, layers=1, width=8, steps=2, batch_size=2, recipe="garg"),
+    dataclasses.replace(_TRAINING, layers=1, width=8, steps=1, batch_size=2),
     1,
     ("skewed",),
     ("varied_inputs",),

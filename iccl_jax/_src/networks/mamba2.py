@@ -13,7 +13,7 @@ from iccl_jax._src.networks.tokens import Probes
 
 
 class Mamba2(nnx.Module):
-    """The paper's x, B, C and D are the value, key, query and `skip`. Each head has its own B and C."""
+    """The paper's x, B, C and D are the value, key, query and `skip`. Each head is a group of its own."""
 
     def __init__(self, shape: Architecture, precision: Precision, rngs: nnx.Rngs) -> None:
         width, keys = shape.width, shape.heads * shape.key_size
@@ -24,7 +24,7 @@ class Mamba2(nnx.Module):
         self.log_decay_rate = nnx.Param(jnp.zeros(shape.heads, jnp.float32))
         self.skip = nnx.Param(jnp.ones(shape.heads, jnp.float32))
         self.gate = Projection(width, width, precision, rngs)
-        self.output_norm = nnx.RMSNorm(width, rngs=rngs)
+        self.output_norm = nnx.RMSNorm(width, feature_axes=(-2, -1), rngs=rngs)
         self.mixer_out = Projection(width, width, precision, rngs)
 
     def __call__(self, stream: Array, probes: Probes | None, read: slice) -> Array:
@@ -33,5 +33,6 @@ class Mamba2(nnx.Module):
         step = jax.nn.softplus(self.step_size(stream))[..., None]
         log_decay = -step * jnp.exp(self.log_decay_rate[...])[None, None, :, None]
         mixed = recurrence.outputs(recurrence.Steps(query, key, step * value, log_decay), probes)
-        mixed = (mixed + self.skip[...][None, None, :, None] * value).reshape(stream.shape)[:, read]
-        return self.mixer_out(self.output_norm(mixed * jax.nn.silu(self.gate(stream[:, read]))))
+        mixed = (mixed + self.skip[...][None, None, :, None] * value)[:, read]
+        gate = jax.nn.silu(self.gate(stream[:, read]))
+        return self.mixer_out(self.output_norm(mixed * gate.reshape(mixed.shape)).reshape(gate.shape))

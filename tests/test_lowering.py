@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import iccl_jax as iccl
+from iccl_jax._src.learners.cue_adapters import under_one_cue
 from iccl_jax._src.networks.architecture import Precision
 from iccl_jax._src.networks.network import abstract_params
 from iccl_jax._src.planning.order import _last_place_costs
@@ -21,10 +22,13 @@ PREDICTORS = {
     "layer": LAYER,
     "decayed": iccl.one_layer(train_length=8, decay=0.9),
     "pooled": iccl.pooled_least_squares(),
+    "delta": iccl.delta_layer(0.5),
 }
 LEARNERS = {
     "attention": lambda: iccl.linear_attention(*iccl.layers.optimal_weights(np.eye(5), train_length=8), decay=0.9),
     "gpt2": lambda: iccl.load_model("iccl:single-task-d5"),
+    "llama": lambda: under_one_cue(iccl.load_model("iccl:cued-d5")),
+    "cued_ridge": lambda: iccl.cued_ridge(0.1, cue_dims=1),
     "least_squares": iccl.least_squares,
     "ridge": lambda: iccl.ridge(0.1),
     "lasso": lambda: iccl.lasso(0.1),

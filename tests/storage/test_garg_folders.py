@@ -1,5 +1,6 @@
 import runpy
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -7,6 +8,7 @@ import yaml
 from support import ROOT, iccl_command
 
 import iccl_jax as iccl
+from iccl_jax._src.storage.models import open_model
 
 CONFIG = {
     "model": {"family": "gpt2", "n_dims": 4, "n_positions": 15, "n_embd": 32, "n_layer": 2, "n_head": 4},
@@ -44,3 +46,18 @@ def test_a_file_with_more_than_weights_is_refused(tmp_path, network):
     torch.save({"model_state_dict": network.state_dict(), "extra": np.random.default_rng()}, tmp_path / "state.pt")
     with pytest.raises(ValueError, match="unsafe"):
         iccl.load_model(tmp_path)
+
+
+def test_live_dimensions_and_a_pool_are_honoured(tmp_path, network):
+    curriculum = CONFIG["training"]["curriculum"] | {"dims": {"start": 1, "inc": 1, "interval": 10, "end": 3}}
+    training = CONFIG["training"] | {"num_tasks": 8, "curriculum": curriculum}
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(CONFIG | {"training": training}))
+    torch.save(network.state_dict(), tmp_path / "model_15.pt")
+    tasks = open_model(str(tmp_path)).measured_on.tasks()
+    prompts = iccl.sample_prompts(jax.random.key(0), tasks, iccl.sequence_layout(1, 5), num_prompts=200)
+    assert np.asarray(prompts.xs).any(axis=(0, 1)).tolist() == [True, True, False, False]
+    weights = np.linalg.pinv(prompts.xs[:, :5]) @ np.asarray(prompts.ys[:, :5, None])
+    assert len(np.unique(weights[:, 0, 0].round(2))) <= 8
+    flags = ["--num_tasks=2", "--examples=2", "--num_prompts=32", "--only=influence"]
+    assert iccl_command("evaluate", f"--model={tmp_path}", f"--out={tmp_path / 'page'}", *flags) == 0
+    assert "pool of 8 tasks" in (tmp_path / "page" / "index.html").read_text()

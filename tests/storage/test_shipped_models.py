@@ -14,7 +14,9 @@ def size(folder):
 
 def test_sizes():
     assert size(MODELS / "linear") < 1e6
-    assert size(MODELS) < 6e6
+    assert size(MODELS / "linear-2") < 3e6
+    assert size(MODELS / "cued-d5") < 2e6
+    assert size(MODELS) < 12e6
 
 
 def test_the_linear_model_meets_its_targets(rng):
@@ -61,3 +63,27 @@ def test_pretraining_on_sequences_meets_its_targets():
 def test_the_single_task_model_at_5_dimensions_ignores_no_stretch():
     shares = iccl.influence(iccl.load_model("iccl:single-task-d5"), dims=5, num_examples=50, num_prompts=256).influence
     assert shares.values.reshape(5, 10).sum(axis=1).min() > 0.1
+
+
+def test_the_second_linear_and_sparse_models_meet_their_targets():
+    for name, family, examples, target in (
+        ("linear-2", iccl.LinearFamily(), 40, 0.01),
+        ("sparse-2", iccl.SparseFamily(), 10, 0.04),
+    ):
+        tasks, model = iccl.family_tasks(family, num_tasks=1, dims=20), iccl.load_model(f"iccl:{name}")
+        assert (
+            iccl.evaluate({name: model}, tasks, examples, num_probes=4, transfer=False).averaged.generalization / 20
+            <= target
+        )
+    shares = iccl.influence(
+        iccl.load_model("iccl:linear-2"), dims=20, num_examples=120, num_prompts=128
+    ).influence.values
+    assert shares.reshape(12, 10).sum(axis=1).min() > 0.5 / 12
+
+
+def test_the_cued_model_adapts_and_remembers():
+    model = iccl.load_model("iccl:cued-d5")
+    tasks = iccl.with_cues(iccl.prior_tasks(np.zeros((3, 5)), noise_std=0.1), iccl.task_cues(3, size=model.cue_dims))
+    found = iccl.cue_controls({"": model}, tasks, 12, num_prompts=512)
+    assert found[["generalization", "final_error"]].sel(cue="right").to_dataarray().max() <= 0.035
+    assert found.final_error.sel(cue="unseen").mean() > 0.9 * 5

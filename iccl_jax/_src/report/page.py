@@ -42,6 +42,9 @@ def with_error(value: Any, standard_error: Any, digits: int = 3) -> str:
     value, standard_error = float(value), float(standard_error)
     if value != value:
         return "n/a"
+    # A standard error that is not 0 must not be rounded to it.
+    while 1e-6 < standard_error < 0.95 * 10**-digits:
+        digits += 1
     return f"{value:.{digits}f}" + (f" ± {standard_error:.{digits}f}" if standard_error > 0 else "")
 
 

@@ -1,0 +1,165 @@
+"""`iccl prompt`, on models whose behaviour is known."""
+
+import contextlib
+import json
+import re
+import zlib
+
+import numpy as np
+import pytest
+from scipy import stats
+from support import iccl_command, refusal
+
+import iccl_jax as iccl
+from iccl_jax._src.llm.backends.backend import Answer
+from iccl_jax._src.llm.experiment import Experiment
+from iccl_jax._src.llm.prompting import page
+from iccl_jax._src.llm.prompting.objective import Objective
+
+
+def truth(prompt):
+    return " even" if int(re.findall(r"\d+", prompt)[-1]) % 2 == 0 else " odd"
+
+
+def right_if(prompt, is_right):
+    return truth(prompt) if is_right else {" even": " odd", " odd": " even"}[truth(prompt)]
+
+
+def chance(prompt):
+    return zlib.crc32(prompt[::-1].encode()) * 2654435761 % 2**32 / 2**32
+
+
+def harmed_by_c(prompt):
+    """It fails on the task a whenever examples of c follow those of a."""
+    *shown, asked = re.findall(r"Text: (\w)", prompt)
+    return right_if(prompt, not (asked == "a" and "c" in shown[shown.index("a") :]))
+
+
+@pytest.fixture
+def tasks(tmp_path):
+    for name in "abc":
+        lines = (f"{name} {{{n}}},{'odd' if n % 2 else 'even'}\n" for n in range(90))
+        (tmp_path / f"{name}.csv").write_text("text,label\n" + "".join(lines))
+    entries = (f'[[task]]\nname = "{{{n}}}"\ntrain = "{n}.csv"\ntext = "text"\nlabel = "label"\n' for n in "abc")
+    (tmp_path / "tasks.toml").write_text("".join(entries))
+    return tmp_path / "tasks.toml"
+
+
+@pytest.fixture
+def scripted(monkeypatch, tasks, tmp_path):
+    """Runs a search whose model is a function in this process. Returns the result, and the prompts that were sent."""
+
+    def run(rule, out="out", draws_page=True, **settings):
+        sent = []
+
+        class Model:
+            served_model, caveats = "scripted", ()
+
+            def answer(self, request):
+                sent.extend(request.prompts)
+                return ((prompt, Answer(output=rule(prompt))) for prompt in request.prompts)
+
+        monkeypatch.setattr(Experiment, "backend", lambda *_: Model())
+        monkeypatch.setattr("os.fsync", lambda _: None)
+        if not draws_page:
+            monkeypatch.setattr(page, "write", lambda *_: None)
+        chosen = {"tasks": tasks, "server": "http://127.0.0.1:1/v1", "scoring": "generation", "budget_tokens": 200}
+        return iccl.best_prompt(tmp_path / out, iccl.PromptSettings(**chosen | settings)), sent
+
+    return run
+
+
+@pytest.mark.parametrize("objective", ["mean", "worst"])
+def test_it_finds_the_harm_and_exports_what_it_measured(scripted, tmp_path, objective):
+    result, sent = scripted(harmed_by_c, objective=objective, draws_page=objective == "mean")
+    saved = json.loads((tmp_path / "out" / "prompt.json").read_text())
+    assert result.shows_gain
+    assert result.gain.value == pytest.approx(1 / 3 if objective == "mean" else 1)
+    assert saved["order"].index("{c}") < saved["order"].index("{a}")
+    assert saved["tokens"] <= 200
+    assert result.dataset.interference.sel(task="{a}", follower="{c}", part="high") < 0
+    shown = set(re.findall(r"Text: (a \S+)", saved["prefix"]))
+    asked = {
+        text for n in range(90) if saved["prefix"] + saved["queries"]["{a}"].format(text=(text := f"a {{{n}}}")) in sent
+    }
+    assert len(asked) == 60
+    assert not asked & shown
+    assert scripted(harmed_by_c, objective=objective, draws_page=False)[1] == []
+
+
+def test_the_search_never_sees_a_held_out_query(scripted):
+    _, sent = scripted(harmed_by_c, draws_page=False, queries=20)
+    prefixes = {}
+    for prompt in sent:
+        prefix, _, query = prompt.rpartition("--- Task")
+        prefixes.setdefault(query.partition("Text:")[2], set()).add(prefix)
+    queries = [prompt.rpartition("Text:")[2] for prompt in sent]
+    searched = set(list(prefixes)[:30])
+    first_held_out = next(index for index, query in enumerate(queries) if query not in searched)
+    assert len(prefixes) == 60
+    assert not searched & set(queries[first_held_out:])
+
+
+@pytest.mark.slow
+def test_a_model_that_no_prompt_helps_gets_no_more_gains_than_the_level_allows(scripted):
+    def by_hash(prompt):
+        return right_if(prompt, chance(prompt) < 0.6)
+
+    runs = [
+        scripted(by_hash, f"run{seed}", False, seed=seed, search_tokens=150_000, budget_tokens=120)[0]
+        for seed in range(40)
+    ]
+    assert sum(run.shows_gain for run in runs) <= stats.binom.ppf(0.999, 40, 0.00135)
+    assert sum(run.gain.low > 0 for run in runs) <= stats.binom.ppf(0.999, 40, 0.025)
+    assert abs(np.mean([run.gain.value for run in runs])) < 4 * stats.sem([run.gain.value for run in runs])
+
+
+@pytest.mark.parametrize("weights", [np.array([0.7, 0.2, 0.1]), None])
+def test_the_interval_covers_the_true_gain(rng, weights):
+    objective, new, old = Objective(weights), np.array([0.5, 0.55, 0.9]), np.array([0.6, 0.4, 0.45])
+    covered = 0
+    for _ in range(200):
+        scores = (
+            [1.0 * (rng.random(size) < own) for own, size in zip(rates, (20, 40, 30), strict=True)]
+            for rates in (new, old)
+        )
+        _, low, high = objective.gain(*scores, (0, 1))
+        covered += low <= objective(new) - objective(old) <= high
+    assert covered >= stats.binom.ppf(0.001, 200, 0.95)
+
+
+def test_a_chat_server_within_a_bound(server, tasks, tmp_path, capsys):
+    server.answer = truth
+    flags = [
+        "prompt",
+        f"--server={server.address}",
+        f"--tasks={tasks}",
+        "--scoring=generation",
+        "--chat_template",
+        f"--out={tmp_path / 'out'}",
+    ]
+    least = re.search(r"--budget_tokens=(\d+)", refusal(capsys, *flags, "--budget_tokens=20"))[1]
+    flags.append(f"--budget_tokens={least}")
+    assert "--search_tokens=" in refusal(capsys, *flags, "--search_tokens=10")
+    assert iccl_command(*flags, "--dry_run") == 0
+    assert not server.requests
+    assert iccl_command(*flags, "--search_tokens=25000") == 0
+    assert "No gain" in capsys.readouterr().out
+    chats = [request["messages"] for request in server.requests]
+    assert sum(len(chat[-1]["content"]) / 3 for chat in chats) <= 25000
+    saved = json.loads((tmp_path / "out" / "prompt.json").read_text())
+    assert set(saved["examples"].values()) == {1}
+    endings = (saved["chat_queries"]["{b}"].format(text=f"b {{{n}}}") for n in range(90))
+    assert any([{"role": "user", "content": saved["messages"][0]["content"] + ending}] in chats for ending in endings)
+    with contextlib.chdir(tmp_path / "out"):
+        exec(page.usage(saved), used := {})
+    assert used["messages"][-1]["content"].endswith("Text: ...\nLabel:")
+
+
+@pytest.mark.slow
+def test_a_local_model_on_free_text(tiny_language_model, tmp_path):
+    settings = {"tasks": "iccl:words", "budget_tokens": 220, "queries": 4, "max_new_tokens": 1, "search_tokens": 40_000}
+    result = iccl.best_prompt(tmp_path, iccl.PromptSettings(model=tiny_language_model, **settings))
+    assert result.prompt["tokens"] == len(result.prompt["prefix"].encode()) <= 220
+    records = [json.loads(line) for line in (tmp_path / "predictions.jsonl").read_text().splitlines()]
+    assert {record["scoring"] for record in records} == {"probability", "generation"}

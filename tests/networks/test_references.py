@@ -1,0 +1,131 @@
+"""Each mixer against `transformers` on the same weights, and the chunked recurrence against its own steps."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+import transformers
+from flax import nnx
+from transformers.models.llama import modeling_llama
+from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
+from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextGatedDeltaNet
+
+from iccl_jax._src.networks import recurrence
+from iccl_jax._src.networks.architecture import Architecture, Precision
+from iccl_jax._src.networks.network import BLOCKS
+
+WIDTH, HEADS, STATE, TOKENS = 16, 2, 6, 55
+SHAPE = Architecture(3, TOKENS, 1, HEADS, WIDTH, "llama", state_size=STATE)
+
+
+def random_block(kind, rng):
+    structure, abstract = nnx.split(nnx.eval_shape(lambda: BLOCKS[kind](SHAPE, Precision(), nnx.Rngs(0))))
+    params = jax.tree.map(lambda w: rng.normal(0, 0.4, w.shape).astype(np.float32), nnx.to_pure_dict(abstract))
+    return params, lambda part, stream: jax.jit(lambda p, s: part(nnx.merge(structure, p))(s, None, slice(None)))(
+        params, stream
+    )
+
+
+def load(module, weights):
+    module.load_state_dict({name: torch.tensor(np.ascontiguousarray(value)) for name, value in weights.items()})
+    return module.eval()
+
+
+@pytest.fixture
+def stream(rng):
+    return rng.normal(size=(2, TOKENS, WIDTH)).astype(np.float32)
+
+
+def test_llama(rng, stream):
+    ours, run = random_block("llama", rng)
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 2 * WIDTH, "num_attention_heads": HEADS, "head_dim": STATE}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, attn_implementation="eager")
+    matrices = {
+        f"self_attn.{t}_proj": ours["mixer"][o]
+        for t, o in zip("qkvo", ("query", "key", "value", "mixer_out"), strict=True)
+    }
+    matrices |= {"mlp.gate_proj": ours["mlp_gate"], "mlp.up_proj": ours["mlp_in"], "mlp.down_proj": ours["mlp_out"]}
+    weights = {f"{name}.weight": own["kernel"].T for name, own in matrices.items()}
+    weights |= {
+        "input_layernorm.weight": ours["mixer_norm"]["scale"],
+        "post_attention_layernorm.weight": ours["mlp_norm"]["scale"],
+    }
+    layer, tensor = load(modeling_llama.LlamaDecoderLayer(config, 0), weights), torch.tensor(stream)
+    angles = modeling_llama.LlamaRotaryEmbedding(config)(tensor, torch.arange(TOKENS)[None])
+    mask = torch.full((TOKENS, TOKENS), -torch.inf).triu(1)[None, None]
+    expected = layer(tensor, attention_mask=mask, position_embeddings=angles)
+    np.testing.assert_allclose(run(lambda block: block, stream), expected.detach(), atol=1e-4)
+
+
+def shared_weights(ours):
+    return {
+        "conv1d.weight": ours["convolution"]["taps"].T[:, None],
+        "dt_bias": ours["step_size"]["bias"],
+        "A_log": ours["log_decay_rate"],
+        "norm.weight": ours["output_norm"]["scale"],
+        "out_proj.weight": ours["mixer_out"]["kernel"].T,
+    }
+
+
+def test_mamba2(rng, stream):
+    block, run = random_block("mamba2", rng)
+    sizes = {
+        "hidden_size": WIDTH,
+        "num_heads": HEADS,
+        "n_groups": HEADS,
+        "head_dim": WIDTH // HEADS,
+        "state_size": STATE,
+    }
+    config = transformers.Mamba2Config(**sizes, expand=1, use_conv_bias=False, layer_norm_epsilon=1e-6, chunk_size=16)
+    ours = block["mixer"]
+    joined = np.concatenate([ours[name]["kernel"] for name in ("gate", "mixer_in", "step_size")], axis=1)
+    mixer = load(Mamba2Mixer(config, 0), shared_weights(ours) | {"in_proj.weight": joined.T, "D": ours["skip"]})
+    np.testing.assert_allclose(run(lambda block: block.mixer, stream), mixer(torch.tensor(stream)).detach(), atol=1e-4)
+
+
+def test_gated_deltanet(rng, stream):
+    block, run = random_block("gated_deltanet", rng)
+    config = transformers.Qwen3NextConfig(
+        hidden_size=WIDTH,
+        linear_num_key_heads=HEADS,
+        linear_num_value_heads=HEADS,
+        linear_key_head_dim=STATE,
+        linear_value_head_dim=WIDTH // HEADS,
+    )
+
+    def by_head(*matrices):
+        return np.concatenate([matrix.reshape(WIDTH, HEADS, -1) for matrix in matrices], axis=-1).reshape(WIDTH, -1).T
+
+    ours = block["mixer"]
+    parts = np.split(ours["mixer_in"]["kernel"], [HEADS * STATE, 2 * HEADS * STATE], axis=1)
+    projections = {
+        "in_proj_qkvz.weight": by_head(*parts, ours["gate"]["kernel"]),
+        "in_proj_ba.weight": by_head(ours["write_rate"]["kernel"], ours["step_size"]["kernel"]),
+    }
+    mixer = load(Qwen3NextGatedDeltaNet(config, 0), shared_weights(ours) | projections)
+    np.testing.assert_allclose(run(lambda block: block.mixer, stream), mixer(torch.tensor(stream)).detach(), atol=1e-4)
+
+
+def step_by_step(steps):
+    empty = jnp.zeros((*steps.key[:, 0].shape, steps.value.shape[-1]))
+    return jax.lax.scan(recurrence.advance, empty, jax.tree.map(lambda part: part.swapaxes(0, 1), steps))[1].swapaxes(
+        0, 1
+    )
+
+
+@pytest.mark.parametrize("is_delta_rule", [False, True])
+def test_chunks_equal_steps_with_their_gradients_at_any_decay(rng, is_delta_rule):
+    def with_gradient(form):
+        return jax.jit(lambda steps: (form(steps), jax.grad(lambda own: jnp.sum(jnp.sin(form(own))))(steps)))
+
+    chunked, stepped = with_gradient(recurrence.outputs), with_gradient(step_by_step)
+    query, key, value, gates = rng.normal(size=(4, 1, 101, 2, 3)).astype(np.float32)
+    # The same key again and again is the hardest case for inverting within a chunk.
+    key[:, 20:60] = key[:, 20:21]
+    key /= np.linalg.norm(key, axis=-1, keepdims=True)
+    rate = 1 / (1 + np.exp(-3 * gates[..., 1:2])) if is_delta_rule else None
+    for scale in (0, 1e-7, 0.3, 1e4):
+        steps = recurrence.Steps(query, key, value, -scale * np.abs(gates[..., :1]), rate)
+        for found, expected in zip(jax.tree.leaves(chunked(steps)), jax.tree.leaves(stepped(steps)), strict=True):
+            np.testing.assert_allclose(found, expected, atol=1e-4 * max(1, np.abs(expected).max()), equal_nan=False)

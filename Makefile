@@ -4,16 +4,19 @@ OUT ?= results/report
 # Tests need no GPU build of torch, which is several gigabytes; BUILD.md says how to get a CPU one.
 TORCH ?= torch==2.13.0
 
-.PHONY: reproduce test quick lint docs wheel benchmark
+.PHONY: reproduce test test-slow quick lint docs wheel benchmark
 
 reproduce: .venv/.core
 	$(BIN)/iccl reproduce --out=$(OUT)
 
 test: .venv/.dev
-	$(BIN)/pytest -q --numprocesses=2 --dist=loadfile
+	$(BIN)/pytest -q --numprocesses=2 --dist=loadfile -m "not long"
+
+test-slow: .venv/.dev
+	$(BIN)/pytest -q --numprocesses=2 --dist=loadfile -m long
 
 quick: .venv/.dev
-	$(BIN)/pytest -q --numprocesses=2 --dist=loadfile -m "not slow"
+	$(BIN)/pytest -q --numprocesses=2 --dist=loadfile -m "not slow and not long"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

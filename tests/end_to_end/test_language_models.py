@@ -144,6 +144,7 @@ def served(folder):
         yield address
 
 
+@pytest.mark.long
 def test_transformers_serve_generates_the_same_text_and_cannot_score(folder, served, tmp_path):
     options = {"model": folder, "server": served, "queries": 1}
     assert_equal_to_plain_passes(run(tmp_path / "plain", **options, scoring="generation", tokenizer=folder)[:2], folder)

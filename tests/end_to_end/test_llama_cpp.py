@@ -9,9 +9,12 @@ import pytest
 import safetensors.torch
 from support import iccl_command, refusal, serving
 
-pytestmark = pytest.mark.skipif(
-    not shutil.which("llama-server"), reason="llama-server, of conda-forge's llama.cpp, is not on PATH"
-)
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.skipif(
+        not shutil.which("llama-server"), reason="llama-server, of conda-forge's llama.cpp, is not on PATH"
+    ),
+]
 
 
 def write_gguf(folder, path):

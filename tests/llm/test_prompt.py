@@ -78,6 +78,7 @@ def test_it_finds_the_harm_and_exports_what_it_measured(scripted, tmp_path, obje
     assert saved["order"].index("{c}") < saved["order"].index("{a}")
     assert saved["tokens"] <= 200
     assert result.dataset.interference.sel(task="{a}", follower="{c}", part="high") < 0
+    assert abs(result.dataset.interference.sel(task="{a}", follower="{b}", part="value")) < 1e-9
     shown = set(re.findall(r"Text: (a \S+)", saved["prefix"]))
     asked = {
         text for n in range(90) if saved["prefix"] + saved["queries"]["{a}"].format(text=(text := f"a {{{n}}}")) in sent

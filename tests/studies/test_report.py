@@ -143,6 +143,18 @@ def test_the_page_in_a_browser_without_a_network(report):
             page.on("request", lambda request, seen=requested: seen.append(request.url))
             page.goto((report / "index.html").as_uri())
             assert requested == [(report / "index.html").as_uri()]
-            assert page.evaluate("[...document.images].filter(image => image.naturalWidth).length") == len(STUDIES)
+            assert page.evaluate("[...document.images].filter(image => image.naturalWidth).length") == len(STUDIES) + 5
             assert page.evaluate("document.documentElement.scrollWidth") <= width
             assert page.evaluate("[...document.links].every(link => document.querySelector(link.hash))")
+
+
+def test_the_page_opens_with_findings_and_each_papers_failures_come_first_with_a_reason(report):
+    page = (report / "index.html").read_text()
+    assert page.index('id="findings"') < page.index('id="contents"') < page.index('id="claims"')
+    assert page.count('class="finding"') == 5
+    tables = re.findall(r'<table class="claims">(.*?)</table>', page, re.DOTALL)
+    assert len(tables) == 3
+    for table in tables:
+        rows = table.split("<tr>")[1:]
+        fails = ["verdict fails" in row for row in rows]
+        assert fails == sorted(fails, reverse=True) == ["would have to be positive" in row for row in rows]

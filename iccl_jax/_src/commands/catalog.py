@@ -3,6 +3,8 @@
 import importlib
 
 from iccl_jax._src.harness.study import Study
+from iccl_jax._src.report.page import Emphasis
+from iccl_jax._src.studies.explanations import EXPLANATIONS
 
 _MODULES = (
     "li2026.decomposition",
@@ -39,3 +41,5 @@ _MODULES = (
 )
 _LOADED = (importlib.import_module(f"iccl_jax._src.studies.{module}").STUDY for module in _MODULES)
 STUDIES: dict[str, Study] = {study.name: study for study in _LOADED}
+# The page opens with these studies' findings, in this order.
+EMPHASIS = Emphasis(("cues", "memory", "prompt_search", "predictors", "frontier"), EXPLANATIONS)

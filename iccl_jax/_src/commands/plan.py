@@ -176,6 +176,9 @@ def _trial(settings: PlanSettings, problem: Problem, check: _Check, order: np.nd
     from iccl_jax._src.planning.confirmation import candidate_layouts, try_layouts
 
     past_queries = problem.predictor.past_queries
+    if settings.budget not in (None, problem.counts.sum()):
+        # Layouts are compared at one length, and the budget's split is the one to confirm.
+        problem = dataclasses.replace(problem, counts=equal_shares(settings.budget, len(order)).astype(float))
     # A kernel knows only its own split, so there the layer proposes another.
     layer = one_layer(train_length=2 * problem.tasks.dims, past_queries=past_queries)
     proposer = layer if problem.predictor.scope.num_examples else problem.predictor

@@ -12,7 +12,7 @@ import xarray as xr
 from iccl_jax._src.base.progress import note
 from iccl_jax._src.base.threads import side_by_side
 from iccl_jax._src.report.exhibit import Exhibit
-from iccl_jax._src.report.page import Section, write_page
+from iccl_jax._src.report.page import Emphasis, Section, write_page
 from iccl_jax._src.storage import files
 
 _LOG = "progress.log"
@@ -43,11 +43,12 @@ class Page:
     title: str
     introduction: Sequence[str]
     settings: Mapping[str, Any]
+    emphasis: Emphasis | None = None
 
     def write(self, folder: Path, sections: Sequence[Section], missing: Sequence[str]) -> None:
         warning = f"This page is not complete: the run is still going, or was stopped. It lacks {', '.join(missing)}."
         introduction = [warning, *self.introduction] if missing else self.introduction
-        write_page(folder, self.title, introduction, sections, self.settings)
+        write_page(folder, self.title, introduction, sections, self.settings, self.emphasis)
 
 
 def write_as_ready(

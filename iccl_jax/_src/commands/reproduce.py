@@ -12,7 +12,7 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.progress import note
 from iccl_jax._src.base.pytrees import digest
 from iccl_jax._src.base.settings import as_json
-from iccl_jax._src.commands.catalog import STUDIES
+from iccl_jax._src.commands.catalog import EMPHASIS, STUDIES
 from iccl_jax._src.commands.publishing import Job, Page, write_as_ready
 from iccl_jax._src.harness.settings import ReportSettings
 from iccl_jax._src.harness.setup import Setup
@@ -25,10 +25,12 @@ from iccl_jax._src.storage.models import load_model
 
 def _introduction(setup: Setup) -> list[str]:
     return [
-        "A prompt that holds several tasks makes a transformer learn continually without changing a weight. This page "
-        "tests what Li, Ding and Hu (2026) and Lee (2025) claim about that. Sources without an author are Li et al.'s.",
-        "Lines are closed forms for one layer of masked linear attention. Points are measurements on shared prompts, "
-        f"with bars of one standard error: of that layer, of the model {setup.settings.model} "
+        "A transformer can learn a task from the examples in its prompt, without changing a weight. Give it several "
+        "tasks in a row, and it forgets. This page measures that, and tests what Li, Ding and Hu (2026) and Lee (2025) "
+        "claim about it. Generalization is a task's error right after its own examples, and the final error is its "
+        "error at the end of the prompt. A cue is a tag on each input that says which task it belongs to.",
+        "Black lines are closed forms for one layer of masked linear attention. Markers are measurements on shared "
+        f"prompts, with bars of one standard error: of that layer, of the model {setup.settings.model} "
         f"({setup.stored.model.description}), and of least squares on all earlier points. The theory makes no "
         "promise for the last two.",
         "The paper leaves each past query in the prompt with the label 0. The layer ignores such a point, but GPT-2 "
@@ -53,7 +55,7 @@ def _job(study: Study, context: Context, finished: Collection[str]) -> Job:
     path = context.folder / f"{study.name}.nc"
     if study.name in finished and path.exists():
         return Job.of(study, functools.partial(xr.load_dataset, path, engine="scipy"), context.folder, is_at_hand=True)
-    is_at_hand = study.is_recorded and not context.settings.rerun_recorded
+    is_at_hand = study.is_read(context.settings)
     return Job.of(study, functools.partial(study.dataset, context), context.folder, is_at_hand)
 
 
@@ -79,7 +81,7 @@ def reproduce(folder: Path, settings: ReportSettings, only: Sequence[str] | None
 
     stored = as_json(settings) | {"only": chosen}
     manifest = {"settings": stored, "used": used, "notes": setup.notes()}
-    page = Page("In-context continual learning: which claims hold", introduction, stored | used | files.versions())
+    page = Page("When a prompt holds several tasks", introduction, stored | used | files.versions(), EMPHASIS)
     with files.owned_folder(folder, "reproduce") as earlier:
         if finished := _finished_before(earlier, manifest):
             note(f"Resuming {folder}: {len(finished)} of {len(set(chosen))} studies are done.")

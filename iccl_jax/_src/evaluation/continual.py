@@ -60,6 +60,8 @@ class ContinualTable:
 
 def _predicted(predictor: Predictor, tasks: Tasks, counts: np.ndarray) -> np.ndarray:
     """A task's error after some blocks is its generalization as one more block, without examples."""
+    if predictor.scope.learner is not None:
+        raise InputError("A fitted predictor knows only tasks that a prompt has shown. Give its learner instead.")
     count, matrix = len(tasks), np.zeros((len(tasks) + 1, len(tasks)))
     for seen, asked in np.ndindex(matrix.shape):
         # What follows the asked block changes nothing, and keeps all calls to one shape.
@@ -192,4 +194,6 @@ def continual_table(
     counts = PromptCounts(
         num_prompts=checks.whole_number("num_prompts", num_prompts, 2), num_probes=num_probes, seed=seed
     )
-    return ContinualTable(table_dataset(runs, groups, tasks, layout, num_examples, counts, task_names))
+    return ContinualTable(
+        table_dataset(runs, groups, tasks, layout, num_examples, counts, task_names).assign_attrs(names="as given")
+    )

@@ -14,6 +14,11 @@ SUMMARIES = ("average", "backward_transfer", "forward_transfer", "largest_drop")
 _MOST_COLUMNS = 4
 
 
+def _labels(dataset: xr.Dataset) -> dict[str, str]:
+    is_verbatim = dataset.attrs.get("names") == "as given"
+    return {name: name if is_verbatim else look.label for name, look in style.looks(dataset.learner.values).items()}
+
+
 def _row_names(dataset: xr.Dataset) -> list[str]:
     return ["nothing", *map(str, dataset.task.values)]
 
@@ -28,22 +33,22 @@ def draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     # One learner that blows up must not leave the others white.
     finite = errors.where(np.isfinite(errors))
     top = min(float(finite.max()), 2.5 * float(finite.isel(blocks_seen=0).max())) or 1.0
-    looks, panels = style.looks(dataset.learner.values), list(axes.ravel())
-    for panel, (name, look) in zip(panels, looks.items(), strict=False):
-        image = plots.heat_map(panel, errors.sel(learner=name), f"{look.label:.40}", top=top)
+    labels, panels = _labels(dataset), list(axes.ravel())
+    for panel, (name, label) in zip(panels, labels.items(), strict=False):
+        image = plots.heat_map(panel, errors.sel(learner=name), f"{label:.40}", top=top)
         panel.set(xlabel="asked task", ylabel="latest task in the prompt" if panel in axes[:, 0] else "")
-    for panel in panels[len(looks) :]:
+    for panel in panels[len(labels) :]:
         panel.set_axis_off()
     extend = "max" if errors.max() > top else "neither"
     panels[0].figure.colorbar(image, ax=panels, label=dataset.attrs["loss"], extend=extend, fraction=0.03, pad=0.01)
 
 
 def summary_table(dataset: xr.Dataset, *, over_seeds: bool = False) -> Table:
-    looks = style.looks(dataset.learner.values)
+    labels = _labels(dataset)
     shown = dataset.dropna("learner", subset=["average_seed_std"]) if over_seeds else dataset
     spread = "seed_std" if over_seeds else "se"
     rows = [
-        [looks[name].label, *(with_error(own[summary], own[f"{summary}_{spread}"]) for summary in SUMMARIES)]
+        [labels[name], *(with_error(own[summary], own[f"{summary}_{spread}"]) for summary in SUMMARIES)]
         for name in shown.learner.values
         for own in [shown.sel(learner=name)]
     ]
@@ -67,7 +72,7 @@ def matrix_table(dataset: xr.Dataset, learner: str) -> Table:
         ]
         for seen, name in enumerate(_row_names(dataset))
     ]
-    label = style.looks(dataset.learner.values)[learner].label
+    label = _labels(dataset)[learner]
     caption = f"{label}: each task's {dataset.attrs['loss']} ± standard error over prompts"
     return Table(caption, ["After", *map(str, dataset.task.values)], rows)
 

@@ -31,7 +31,7 @@ class ReportSettings(Sampling):
         None, help="--rerun_recorded: Task Haystack's folder. Without it, that study stays recorded."
     )
     rerun_recorded: bool = setting(
-        False, help="Run the recorded studies, which takes over an hour, instead of reading them.", alias="anew"
+        False, help="Run the recorded studies, which takes hours, instead of reading them.", alias="anew"
     )
 
     def __post_init__(self) -> None:

@@ -63,8 +63,12 @@ class Study(Exhibit):
     trial: Callable[[Context], xr.Dataset] | None = None
     has_data: Callable[[ReportSettings], bool] = lambda _: True
 
+    def is_read(self, settings: ReportSettings) -> bool:
+        """Whether the report shows its shipped results, instead of running it."""
+        return self.is_recorded and not (settings.rerun_recorded and self.has_data(settings))
+
     def dataset(self, context: Context) -> xr.Dataset:
-        if self.is_recorded and not (context.settings.rerun_recorded and self.has_data(context.settings)):
+        if self.is_read(context.settings):
             return noted(
                 recorded(self.name),
                 "Recorded: these results ship with the package, and this run's settings play no part in them. "

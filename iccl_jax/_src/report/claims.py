@@ -7,7 +7,7 @@ disjoint groups of prompts, or on several seeds. Their spread gives a paired sta
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import xarray as xr
@@ -22,7 +22,7 @@ Contrasts = Mapping[str, xr.DataArray | float]
 
 @dataclasses.dataclass(frozen=True)
 class Claim:
-    """One row of `claims.json`."""
+    """One row of `claims.json`. `reason` names, for a claim that fails, the number that goes against it."""
 
     id: str
     statement: str
@@ -30,6 +30,7 @@ class Claim:
     learner: str
     verdict: str
     evidence: Mapping[str, float | str]
+    reason: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,26 +51,33 @@ class Statement:
         for name, values in samples.items():
             evidence[name] = float(f"{values.mean():.5g}")
             evidence[f"{name} (standard error)"] = float(f"{statistics.standard_error(values):.3g}")
-        return self._claim(learner, [functools.partial(statistics.interval, v) for v in samples.values()], evidence)
+        return self._claim(
+            learner, {name: functools.partial(statistics.interval, v) for name, v in samples.items()}, evidence
+        )
 
     def judge_intervals(self, learner: str, contrasts: Mapping[str, Callable[..., Interval]]) -> Claim:
         """As `judge`, for contrasts that come as functions from a confidence `level` to their interval."""
         shown = "{:+.3f}, 95% interval {:+.3f} to {:+.3f}"
         evidence = {name: shown.format(*interval_at()) for name, interval_at in contrasts.items()}
-        return self._claim(learner, contrasts.values(), evidence)
+        return self._claim(learner, contrasts, evidence)
 
     def _claim(
-        self, learner: str, intervals: Iterable[Callable[..., Interval]], evidence: Mapping[str, float | str]
+        self, learner: str, intervals: Mapping[str, Callable[..., Interval]], evidence: Mapping[str, float | str]
     ) -> Claim:
-        verdict = min(map(statistics.verdict, intervals))
-        return Claim(self.id, self.text, self.source, learner, verdict.name.lower(), evidence)
+        weakest = min(intervals, key=lambda name: statistics.verdict(intervals[name]))
+        verdict = statistics.verdict(intervals[weakest]).name.lower()
+        reason = f"“{weakest}” would have to be positive, and is {intervals[weakest]().value:.2g}." * (
+            verdict == "fails"
+        )
+        return Claim(self.id, self.text, self.source, learner, verdict, evidence, reason)
 
     def judge_seeds(self, learner: str, contrasts: Mapping[str, xr.DataArray]) -> Claim:
         """For contrasts over (`seed`, `replicate`). Each seed is judged on its prompts, and all must agree."""
         if not contrasts:
             return self.judge(learner, contrasts)
         seeds = range(min(values.sizes["seed"] for values in contrasts.values()))
-        verdicts = [self.judge(learner, {n: v.isel(seed=seed) for n, v in contrasts.items()}).verdict for seed in seeds]
+        each = [self.judge(learner, {n: v.isel(seed=seed) for n, v in contrasts.items()}) for seed in seeds]
+        verdicts = [claim.verdict for claim in each]
         evidence: dict[str, float | str] = {"each seed": ", ".join(verdicts)}
         for name, values in contrasts.items():
             means = values.mean("replicate")
@@ -77,7 +85,8 @@ class Statement:
                 f"{float(means.mean()):.3g} (over seeds, {float(means.min()):.3g} to {float(means.max()):.3g})"
             )
         verdict = verdicts[0] if len(set(verdicts)) == 1 else "inconclusive"
-        return Claim(self.id, self.text, self.source, learner, verdict, evidence)
+        reason = f"In the first seed, {each[0].reason}" * (verdict == "fails")
+        return Claim(self.id, self.text, self.source, learner, verdict, evidence, reason)
 
     def judge_each(self, replicates: xr.DataArray, contrasts: Callable[[xr.DataArray], Contrasts]) -> list[Claim]:
         """Judges every learner of `replicates` by the same contrasts."""

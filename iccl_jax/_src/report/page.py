@@ -1,7 +1,6 @@
 """One self-contained HTML page."""
 
 import base64
-import collections
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
@@ -11,8 +10,11 @@ from typing import Any
 import jinja2
 
 from iccl_jax._src.report import style
-from iccl_jax._src.report.claims import OUR_SOURCE, Claim
+from iccl_jax._src.report.claim_table import by_paper
+from iccl_jax._src.report.claims import Claim
 from iccl_jax._src.storage import files
+
+_FINDINGS = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,20 +54,18 @@ def variable_with_error(dataset: Any, name: str, digits: int = 3, **at: Any) -> 
     return with_error(dataset[name].sel(at), dataset[f"{name}_se"].sel(at), digits)
 
 
-def _by_id(claims: Sequence[Claim]) -> list[list[Claim]]:
-    groups = collections.defaultdict(list)
-    for claim in claims:
-        groups[claim.id].append(claim)
-    return list(groups.values())
+@dataclasses.dataclass(frozen=True)
+class Emphasis:
+    """For the report: the sections whose findings should lead, and for some claims' ids why they can fail."""
+
+    leading: Sequence[str] = ()
+    explanations: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
-def _tally(sections: Sequence[Section]) -> list[tuple[str, collections.Counter]]:
-    """Counts the verdicts on the papers' own claims, for each learner that has several."""
-    counts: dict[str, collections.Counter] = collections.defaultdict(collections.Counter)
-    for claim in (claim for section in sections for claim in section.claims):
-        counts[claim.learner][claim.verdict] += not claim.source.startswith(OUR_SOURCE)
-    fewest = min(3, max((found.total() for found in counts.values()), default=0))
-    return [(learner, found) for learner, found in counts.items() if found.total() >= fewest]
+def _leading(sections: Sequence[Section], emphasis: Emphasis) -> list[Section]:
+    places = {name: place for place, name in enumerate(emphasis.leading)}
+    found = sorted((one for one in sections if one.finding), key=lambda one: places.get(one.name, len(places)))
+    return found[:_FINDINGS] if places else []
 
 
 @functools.cache
@@ -77,15 +77,21 @@ def _template() -> jinja2.Template:
 
 
 def write_page(
-    folder: Path, title: str, introduction: Sequence[str], sections: Sequence[Section], settings: Mapping[str, Any]
+    folder: Path,
+    title: str,
+    introduction: Sequence[str],
+    sections: Sequence[Section],
+    settings: Mapping[str, Any],
+    emphasis: Emphasis | None = None,
 ) -> Path:
+    emphasis = emphasis or Emphasis()
     page = _template().render(
         title=title,
         introduction=introduction,
         sections=sections,
         settings=settings,
-        by_id=_by_id,
-        tally=_tally(sections),
+        leading=_leading(sections, emphasis),
+        papers=by_paper(((one.name, claim) for one in sections for claim in one.claims), emphasis.explanations),
         label=lambda learner: style.look(learner).label,
         image=lambda name: base64.b64encode((folder / f"{name}.png").read_bytes()).decode(),
     )

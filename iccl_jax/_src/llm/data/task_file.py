@@ -186,6 +186,7 @@ def _task(where: str, folder: Path, table: Any, template: Template) -> TextTask:
         test=test,
         words=words,
         metric=metric,
+        text_columns=tuple(sources[0].text),
         pattern=_pattern(where, task.get("pattern")),
         instruction=filled(task.get("instruction", "").strip(), {"labels": ", ".join(words)}),
         examples=_whole_number(where, task, "examples", 0),

@@ -21,6 +21,7 @@ class TextTask:
         test: None if queries are held out of `train`.
         examples: The task's own number of demonstrations, in place of M.
         queries: Its own number of queries.
+        text_columns: The columns that the field `text` is made of.
         fixed_draws: Demonstrations that come already drawn, as Task Haystack's do.
     """
 
@@ -34,6 +35,7 @@ class TextTask:
     instruction: str = ""
     examples: int | None = None
     queries: int | None = None
+    text_columns: tuple[str | int, ...] = ()
     fixed_draws: tuple[tuple[Example, ...], ...] = ()
 
 

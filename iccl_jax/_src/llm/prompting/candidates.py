@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.llm.data.examples import Example
+from iccl_jax._src.llm.data.tasks import TextTask
 from iccl_jax._src.llm.data.template import Block, Message, Opening, plain_text
 from iccl_jax._src.llm.experiment import Experiment
 
@@ -48,9 +49,10 @@ class Prompt:
     chat_queries: tuple[str, ...] = ()
 
 
-def field_name(column: str) -> str:
-    """`str.format` would read a dot as an attribute, and a number as a position."""
-    return f"column_{column}" if column.isdigit() else re.sub(r"[.\[\]!]", "_", column)
+def field_name(task: TextTask, field: str) -> str:
+    """Returns the column's own name. `str.format` would read a dot as an attribute, and a number as a position."""
+    column = str(task.text_columns[int(field[5:])]) if re.fullmatch(r"text#\d+", field) else field
+    return f"column_{column}" if column.isdigit() else re.sub(r"[.\[\]!:{}]", "_", column)
 
 
 def _escaped(text: str) -> str:
@@ -140,7 +142,8 @@ class Writer:
 
     def _question(self, task: int, block: Block) -> str:
         """Returns the template of a query. Like an example's, a field of several lines starts below its caption."""
-        form, rows = block.form, self.experiment.protocol.splits[task].task.train.examples
+        own = self.experiment.task_file.tasks[task]
+        form, rows = block.form, own.train.examples
         names = [name for name, _ in rows[0].fields]
         is_long = {
             name: 2 * sum("\n" in dict(row.fields)[name] for row in rows[:100]) > len(rows[:100]) for name in names
@@ -150,7 +153,7 @@ class Writer:
             form.write(form.user if self.experiment.encoder.is_chat else form.question, Example("", "", slots))
         )
         for name, slot in slots:
-            text = text.replace(slot, f"{{{field_name(name)}}}")
+            text = text.replace(slot, f"{{{field_name(own, name)}}}")
         return text
 
     def prompt(self, candidate: Candidate) -> Prompt:
@@ -177,7 +180,7 @@ class Writer:
         safe = experiment.task_file.template.as_text(
             query, experiment.task_file.tasks[task].form, encoder.control_tokens
         )
-        fields = {field_name(name): value for name, value in safe.fields}
+        fields = {field_name(experiment.task_file.tasks[task], name): value for name, value in safe.fields}
         if not (encoder.is_chat and encoder.is_remote):
             return prompt.prefix + prompt.queries[task].format(**fields)
         *earlier, last = prompt.messages

@@ -89,7 +89,7 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
 EXHIBIT = Exhibit(
     name="accuracy",
     title="Before and after",
-    caption="The plain prompt has the file's order and equally many examples of each task, in the same budget. The "
+    caption="The plain prompt has the file's order and as equal shares of examples as fill the same budget. The "
     "middle panel cuts both prompts to smaller budgets. Interference compares the search's random prompts in which one "
     "task follows another with those in which it comes first. Its score is the probability of the right answer, where "
     "the model gives one, and it holds for the search's own queries. One interval in twenty excludes 0 by chance.",
@@ -134,7 +134,12 @@ def write(
         EXHIBIT.publish(dataset, folder),
         Section("prompt", "The prompt", size, tables=[texts], has_figure=False, code=content["prefix"]),
         Section(
-            "use", "Using it", "prompt.json holds exactly what was measured.", has_figure=False, code=usage(content)
+            "use",
+            "Using it",
+            "prompt.json holds exactly what was measured. Unless a task is verbatim, its queries were put on one line "
+            "first, and whatever in them would read as a part of the prompt was broken up.",
+            has_figure=False,
+            code=usage(content),
         ),
         data_section(accounts),
     ]

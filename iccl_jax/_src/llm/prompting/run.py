@@ -112,6 +112,8 @@ def _headline(dataset: xr.Dataset, gain: Interval, shows_gain: bool, is_plain: b
     )
     if shows_gain:
         return f"A gain is shown. {measured}"
+    if gain.high < 0:
+        return f"No gain: the search's choice did worse, so the plain prompt is saved. {measured}"
     remark = "That falls short of three standard errors; more --queries may settle it." if gain.low > 0 else ""
     return f"No gain is shown. {measured} {remark or 'The plain prompt may be as good, or better.'}"
 
@@ -138,10 +140,8 @@ def best_prompt(out: str | os.PathLike, settings: PromptSettings, runtime: LLMRu
             _dataset(found, scorer, explored, scores, chosen),
         )
         gain = Interval(0.0, 0.0, 0.0) if chosen == plain else gain_at()
-        headline, content = (
-            _headline(dataset, gain, shows_gain, chosen == plain),
-            _exported(found, chosen, found.writer.prompt(chosen)),
-        )
+        headline, saved = _headline(dataset, gain, shows_gain, chosen == plain), plain if gain.high < 0 else chosen
+        content = _exported(found, saved, found.writer.prompt(saved))
         files.write_json(folder / NAME, content)
         remarks = [*found.writer.experiment.warnings(False), *served.caveats, *[ESTIMATED] * found.is_estimated]
         title = f"A prompt for {served.name(found.writer.experiment.settings)}"

@@ -73,13 +73,14 @@ def fit_scores(candidates: Sequence[Candidate], scores: np.ndarray, weights: np.
 def interference(candidates: Sequence[Candidate], scores: np.ndarray) -> np.ndarray:
     """Returns `[T, T, 3]`: at `[t, s]`, what it does to t's score that s follows it, with the ends of a 95% interval.
 
-    Each is a least-squares coefficient beside the task's own number of examples. The diagonal is NaN.
+    An early task is followed by all others, so each is a least-squares coefficient beside those of the other followers
+    and of the task's own examples. Interleaved prompts, in which all follow all, are left out. The diagonal is NaN.
     """
-    orders, counts, *_ = _arrays(candidates)
-    places, found = orders.argsort(axis=1), np.full((orders.shape[1], orders.shape[1], 3), np.nan)
-    for task, other in itertools.permutations(range(orders.shape[1]), 2):
-        beside = np.column_stack([np.ones(len(orders)), np.log(counts[:, task])])
-        found[task, other] = statistics.coefficient_interval(
-            1.0 * (places[:, other] > places[:, task]), beside, scores[:, task]
-        )
+    orders, counts, _, is_interleaved = _arrays(candidates)
+    places, counts, scores = orders.argsort(axis=1)[~is_interleaved], counts[~is_interleaved], scores[~is_interleaved]
+    found = np.full((orders.shape[1], orders.shape[1], 3), np.nan)
+    for task, other in itertools.permutations(range(orders.shape[1]), 2) if len(places) else ():
+        follows = 1.0 * (places > places[:, [task]])
+        beside = np.column_stack([np.ones(len(places)), np.log(counts[:, task]), np.delete(follows, other, axis=1)])
+        found[task, other] = statistics.coefficient_interval(follows[:, other], beside, scores[:, task])
     return found

@@ -105,10 +105,13 @@ class Search:
         return [picks[0], best, *picks[1:], *others]
 
     def race(self, favourites: Sequence[Candidate]) -> tuple[Candidate, tuple[int, int]]:
-        """Returns the winner on the user's own metric, and its worst task and the plain prompt's."""
+        """Returns the winner on the user's own metric, and its worst task and the plain prompt's.
+
+        The plain prompt comes first, so that another has to beat it.
+        """
         plain = self.scorer.writer.plain
         rivals = [one for one in dict.fromkeys(favourites) if one != plain][: self.schedule.finalists - 1]
-        running, found = [*rivals, plain], {}
+        running, found = [plain, *rivals], {}
         for count, queries in self.schedule.rounds():
             running = running[:count]
             found |= {one: means(self.scorer.metric(one, first(self.queries, queries))) for one in running}

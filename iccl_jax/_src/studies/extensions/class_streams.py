@@ -64,7 +64,7 @@ def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
     tables = (
         continual_table(learners, tasks, design.examples, **context.settings.counts) for tasks in streams.values()
     )
-    dataset = along("stream", streams, (table.dataset.drop_dims("run") for table in tables))
+    dataset = along("stream", streams, (table.dataset.drop_dims("run").assign_attrs(names="ours") for table in tables))
     return made_with(dataset, design, fingerprints(models) | {"digits": digest((pixels, digits.astype(np.int64)))})
 
 

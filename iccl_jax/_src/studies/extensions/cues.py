@@ -53,7 +53,7 @@ def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
     counts = context.settings.counts | {"num_prompts": design.repeats * context.settings.num_prompts}
     limit: dict[str, Learner] = {"cued_ridge": cued_ridge(NOISE**2, cue_dims=_CUES)}
     learners = {name: ignoring_cues(model, _CUES - model.cue_dims) for name, model in models.items()} | limit
-    table = continual_table(learners, tasks, EXAMPLES + 1, **counts).dataset.drop_dims("run")  # type: ignore[arg-type]
+    table = continual_table(learners, tasks, EXAMPLES + 1, **counts).dataset.drop_dims("run").assign_attrs(names="ours")  # type: ignore[arg-type]
     controlled = {name: one for name, one in learners.items() if cue_dims_of(one)} | {
         "cued_attention": linear_attention(*optimal_weights(np.eye(DIMS), train_length=TRAIN_LENGTH), cue_dims=_CUES),
         "predict_zero": predict_zero(),

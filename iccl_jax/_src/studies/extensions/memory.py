@@ -122,11 +122,21 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
     keeps, forgets = f"{margin:g} minus (oldest minus newest)", f"oldest minus newest, minus {margin:g}"
     fixed = ("mamba2", "gated_deltanet", "gated_deltanet_small")
     less = ageing["gated_deltanet_small"] - ageing["gated_deltanet"]
+    oldest = dataset.final_error_by_seed_replicates.isel(tasks=-1, age=-1)
+
+    def remembers(name: str) -> dict[str, xr.DataArray]:
+        """A network that learned nothing would not forget either."""
+        return {
+            "half the floor without cues, minus the oldest": dataset.floor[-1].item() / 2 - oldest.sel(learner=name)
+        }
+
     return [
-        _ATTENTION.judge_seeds("llama", {keeps: margin - ageing["llama"]}),
+        _ATTENTION.judge_seeds("llama", {keeps: margin - ageing["llama"]} | remembers("llama")),
         *(_FIXED_STATE.judge_seeds(name, {forgets: ageing[name] - margin}) for name in fixed),
-        _LARGER.judge_seeds("gated_deltanet", {"the small state's rise with age, minus its own": less}),
-        _ONE_LAYER.judge_seeds("hybrid", {keeps: margin - ageing["hybrid"]}),
+        _LARGER.judge_seeds(
+            "gated_deltanet", {"the small state's rise with age, minus its own": less} | remembers("gated_deltanet")
+        ),
+        _ONE_LAYER.judge_seeds("hybrid", {keeps: margin - ageing["hybrid"]} | remembers("hybrid")),
     ]
 
 
@@ -168,7 +178,7 @@ STUDY = Study(
     "layers, and the same 3,000 steps of training in each of three seeds. A recurrent head has 32 key coordinates, or "
     f"{_SMALL_STATE} in the small state. To forget by age means that among eight tasks the oldest ends over "
     f"{_MARGIN * _DIMS:.2f} worse than the newest. The training is short: the table says which networks were still "
-    "improving, and longer runs may change the verdicts.",
+    "improving, though a falling learning rate can hide that. Longer runs may change the verdicts.",
     run=_run,
     draw=_draw,
     panels=lambda dataset: (1, len(_shown_counts(dataset))),

@@ -243,7 +243,8 @@ STUDY = Study(
     caption="SmolLM2-135M-Instruct on the five model-written tasks of iccl:words, within 300 tokens. On the left, a "
     "model of the probability of the right answer is fitted to 20 of the 120 orders, with four examples a task. It is "
     "tested on 60 others, with other queries. The ceiling is the correlation that the noise of those ten queries a "
-    "task allows. Intervals count each text once, and hold for these three seeds' prompts.",
+    "task allows. Intervals count each text once, and hold for these three seeds' prompts. With --haystack_tasks, a "
+    "second row has SmolLM2-360M-Instruct on five of Task Haystack's tasks, in 1,000 tokens.",
     run=_run,
     draw=_draw,
     panels=lambda dataset: (dataset.sizes["learner"], 2),

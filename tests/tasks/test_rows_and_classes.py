@@ -9,6 +9,8 @@ from support import assert_mean, assert_within_errors, iccl_command, refusal
 
 import iccl_jax as iccl
 from iccl_jax._src.evaluation.shifts import shift_errors
+from iccl_jax._src.tables.preparation import Preparation, prepared, without_padding
+from iccl_jax._src.tables.task_tables import Rows, TaskSource, fitted
 from iccl_jax._src.tasks.distribution import standard_distribution
 from iccl_jax._src.tasks.rows import row_moments
 from iccl_jax._src.tasks.shifts import shifted_prompt, shifts
@@ -108,6 +110,15 @@ def test_the_two_streams(rng):
     assert sorted(rows.min(axis=1)) == list(range(40))
     assert len({tuple(order) for order in rows.argsort(axis=1)}) == 2
     np.testing.assert_array_equal(permuted.ys, rows.min(axis=1) % 4)
+
+
+def test_projecting_adds_no_offset_and_its_padding_is_not_fitted(rng):
+    xs = rng.normal(2, 1, size=(40, 3))
+    rows = prepared(
+        Rows([xs], [xs.sum(axis=1)], ("a",), ("u", "v", "w"), ""), Preparation(data="rows.csv", project=True), 5
+    )
+    assert rows.xs[0].shape == (40, 5)
+    assert fitted(without_padding(rows), TaskSource()).tasks.noise_std < 1e-6
 
 
 def test_each_shift_is_what_it_says():

@@ -27,9 +27,9 @@ from iccl_jax._src.predictors.one_layer import one_layer
 from iccl_jax._src.predictors.predictor import Predictor, Scope
 from iccl_jax._src.storage import user_code
 from iccl_jax._src.storage.user_code import NETWORK_HELP
-from iccl_jax._src.tables.preparation import Preparation, prepared, row_tasks, scale_remarks
+from iccl_jax._src.tables.preparation import Preparation, prepared, row_tasks, scale_remarks, without_padding
 from iccl_jax._src.tables.task_tables import NamedTasks, TaskSource, fitted, read_rows, read_tasks
-from iccl_jax._src.tasks.tasks import Tasks
+from iccl_jax._src.tasks.tasks import Tasks, pretraining_covariance
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -85,7 +85,7 @@ def _read(settings: PlanSettings, usual_noise: float | None, dims: int | None) -
     rows = prepared(rows, settings, dims)
     for remark in scale_remarks(rows) if settings.model else ():
         note(f"warning: {remark}")
-    return fitted(rows, settings), row_tasks(rows)
+    return fitted(without_padding(rows) if settings.project else rows, settings), row_tasks(rows)
 
 
 def _problem(settings: PlanSettings, choice: str | Predictor | None, tasks: Tasks, model: Learner | None) -> Problem:
@@ -96,7 +96,7 @@ def _problem(settings: PlanSettings, choice: str | Predictor | None, tasks: Task
         past_queries=settings.past_queries or ("labelled" if model is not None and choice is None else None),
         dims=tasks.dims,
         normalized=settings.normalized,
-        train_covariance=tasks.covariance if tasks.inputs_differ else None,
+        train_covariance=pretraining_covariance(tasks) if tasks.inputs_differ else None,
     )
     counts = predictor.scope.num_examples or usual_examples(predictor, len(tasks))
     if settings.examples:

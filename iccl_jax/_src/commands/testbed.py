@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.base.settings import setting
+from iccl_jax._src.base.settings import as_json, setting
 from iccl_jax._src.evaluation import continual
 from iccl_jax._src.evaluation.beside_theory import solvable_like
 from iccl_jax._src.evaluation.groups import Groups
@@ -27,13 +26,14 @@ from iccl_jax._src.predictors.one_layer import OneLayer, one_layer
 from iccl_jax._src.report import style
 from iccl_jax._src.storage import garg, user_code
 from iccl_jax._src.storage.models import StoredModel, open_models
-from iccl_jax._src.tables.preparation import Preparation, prepared, row_tasks, scale_remarks
+from iccl_jax._src.tables.preparation import Preparation, offset_remarks, prepared, row_tasks, scale_remarks
 from iccl_jax._src.tables.task_tables import Rows, read_rows
 from iccl_jax._src.tasks.cues import task_cues, with_cues
 from iccl_jax._src.tasks.rows import row_moments
-from iccl_jax._src.tasks.tasks import Tasks
+from iccl_jax._src.tasks.tasks import Tasks, pretraining_covariance
+from iccl_jax._src.training.settings import TrainSettings
 
-_LEAST_PENALTY = 1e-3
+_LEAST_PENALTY, _SMALL_SHARE = 1e-3, 0.1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,13 +69,19 @@ def _group_name(names: Sequence[str]) -> str:
 def _groups(models: Sequence[StoredModel]) -> Groups:
     by_recipe: dict[str, dict[Any, str]] = {}
     for stored in models:
-        settings = stored.settings or {"name": re.sub(r"\[\d+\]$", "", stored.name)}
+        # A setting that is newer than a run has its default.
+        settings = as_json(TrainSettings()) | (stored.settings or {"name": re.sub(r"\[\d+\]$", "", stored.name)})
         recipe = json.dumps(
             [stored.step, {name: one for name, one in settings.items() if name != "seed"}], sort_keys=True
         )
         by_recipe.setdefault(recipe, {}).setdefault(fingerprint(stored.model, stored.dims), label(stored.name))
     groups = [list(members.values()) for members in by_recipe.values()]
-    return {_group_name(names): names for names in groups}
+    titles = list(map(_group_name, groups))
+    # One folder's seeds make two groups if some have been trained further.
+    return {
+        title if titles.count(title) == 1 else ", ".join(names): names
+        for title, names in zip(titles, groups, strict=True)
+    }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,10 +122,8 @@ class Testbed:
         if past_queries != "zero":
             learners |= self._baselines()
         if self.rows and not self.classes:
-            weights = (
-                optimal_weights(self.plain.covariance, train_length=self.train_length) if self.layer_applies else None
-            )
-            learners |= {"attention": linear_attention(*weights)} if weights else {}
+            weights = optimal_weights(pretraining_covariance(self.plain), train_length=self.train_length)
+            learners["attention"] = linear_attention(*weights)
         return {name: ignoring_cues(one, self.cue_dims - cue_dims_of(one)) for name, one in learners.items()}
 
     def _baselines(self) -> dict[str, Learner]:
@@ -130,17 +134,15 @@ class Testbed:
         found = {"ridge": baselines.ridge(penalty)} if self.rows else {"least_squares": baselines.least_squares()}
         return found | ({"cued_ridge": baselines.cued_ridge(penalty, cue_dims=self.cue_dims)} if self.cue_dims else {})
 
-    @property
-    def layer_applies(self) -> bool:
-        return not self.classes and (not self.rows or bool(checks.is_definite(self.plain.covariance)))
-
     def theory(self, past_queries: str) -> tuple[OneLayer, Tasks] | None:
         """The one-layer theory without cues, and tasks for it: for the paper's layout, and for real rows in any."""
-        if not self.layer_applies:
+        if self.classes:
             return None
         if self.rows:
             layer = one_layer(
-                train_length=self.train_length, train_covariance=self.plain.covariance, past_queries=past_queries
+                train_length=self.train_length,
+                train_covariance=pretraining_covariance(self.plain),
+                past_queries=past_queries,
             )
             return layer, row_moments(self.plain)  # type: ignore[arg-type]
         tasks = solvable_like(self.host.measured_on, len(self.plain)) if self.host and past_queries == "zero" else None
@@ -148,11 +150,12 @@ class Testbed:
 
     @property
     def introduction(self) -> str:
-        theory = f" The theory is for one layer, pretrained with N = {self.train_length}." if self.layer_applies else ""
+        theory = f" The theory is for one layer, pretrained with N = {self.train_length}." if not self.classes else ""
         if self.rows or self.host is None:
             source = "All learners get the same prompts of your own rows, none of which comes twice in a prompt."
-            theory += " It was pretrained on your features' second moment, and knows each task's moments." * bool(
-                theory
+            theory += (
+                " It was pretrained on your features' second moment, and is exact for rows drawn with replacement."
+                * bool(theory)
             )
         else:
             tasks = (
@@ -188,6 +191,10 @@ def _opened(settings: TestbedSettings) -> tuple[list[StoredModel], Rows | None]:
     options = {"allow_longer": settings.allow_longer, "dims": dims, "network": settings.network}
     models = open_models(settings.model, **options) if settings.model else []  # type: ignore[arg-type]
     classes = {classes_of(one.model) for one in models} | ({None} if not settings.classify and not models else set())
+    if settings.classify and any(one.is_function and not classes_of(one.model) for one in models):
+        raise InputError(
+            "A --model=file.py:function is for regression. Give your classifier to iccl.evaluate in Python."
+        )
     if len(classes) > 1 or (settings.classify and None in classes):
         raise InputError(
             "The models must all be for regression, or all for the same number of classes, as --classify is."
@@ -207,7 +214,7 @@ def testbed(settings: TestbedSettings) -> Testbed:
     cues = min(filter(None, (cue_dims_of(one.model) for one in kept)), default=None)
     if rows:
         plain = row_tasks(rows, rows.classes and (classes_of(kept[0].model) if kept else len(rows.classes)))  # type: ignore[arg-type]
-        remarks += [rows.summary, *(scale_remarks(rows) if kept else ())]
+        remarks += [rows.summary, *(scale_remarks(rows) if kept else ()), *offset_remarks(rows)]
         if cues and cues < len(plain):
             raise InputError(f"{settings.data} has {len(plain)} tasks, but a model has only {cues} cues.")
     elif host:
@@ -224,4 +231,9 @@ def testbed(settings: TestbedSettings) -> Testbed:
         most = int((np.array(list(map(len, rows.ys))) - needs).min())
         remarks += [f"Dropped M above {most}: some task has too few rows for more."] * (examples[-1] > most)
         examples = [count for count in examples if count <= most]
+        if not rows.classes and (share := (examples[-1] + 1) / min(map(len, rows.ys))) > _SMALL_SHARE:
+            remarks.append(
+                f"A prompt takes up to {share:.0%} of a task's rows, without replacement. The theory draws with "
+                "replacement, so it departs from the simulated layer there, most of all for forgetting."
+            )
     return Testbed(kept, groups, host, rows, plain, examples, remarks)

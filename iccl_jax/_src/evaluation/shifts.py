@@ -93,6 +93,7 @@ def shift_errors(
     examples = np.unique(np.clip(np.round(np.multiply(_MULTIPLES_OF_DIMS, tasks.dims)), 1, most_examples)).astype(
         np.int32
     )
+    live = int(np.flatnonzero(np.diag(tasks.covariance))[-1]) + 1
     learners = {name: as_pytree(one) for name, one in models.items()}
     learners |= {"least_squares": least_squares(), "predict_zero": predict_zero()}
 
@@ -114,7 +115,7 @@ def shift_errors(
         is_unsafe = (errors.learner == "least_squares") & (abs(errors.examples - rank) <= HEAVY_TAILS) & is_inexact
         return errors.where(~is_unsafe & ~((errors.examples >= rank) & shift.has_orthogonal_query)).to_dataset()
 
-    return along("shift", names, (under(shifts(tasks.dims)[name]) for name in names))
+    return along("shift", names, (under(shifts(live)[name]) for name in names))
 
 
 def _panels(dataset: xr.Dataset) -> tuple[int, int]:
@@ -134,13 +135,14 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
-    last, looks = dataset.isel(examples=-1), style.looks(dataset.learner.values)
-    rows = [
-        [TITLES[shift], *(variable_with_error(last, "error", shift=shift, learner=name) for name in looks)]
-        for shift in dataset["shift"].values
-    ]
-    caption = f"MSE after {last.examples.item()} examples ± standard error over prompts"
-    return [Table(caption, ["Shift", *(look.label for look in looks.values())], rows)]
+    looks, rows = style.looks(dataset.learner.values), []
+    for shift in dataset["shift"].values:
+        own = dataset.sel(shift=shift)
+        for count in own.examples.values[own.error.sel(learner="predict_zero").notnull()][-1:]:
+            cells = (variable_with_error(own, "error", examples=count, learner=name) for name in looks)
+            rows.append([TITLES[shift], str(count), *cells])
+    header = ["Shift", "Examples", *(look.label for look in looks.values())]
+    return [Table("MSE ± standard error over prompts", header, rows)]
 
 
 SHIFTS = Exhibit(

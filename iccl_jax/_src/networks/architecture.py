@@ -70,7 +70,7 @@ class Architecture:
     def require_consistent(self) -> None:
         if len(self.kinds) != self.layers and not self.is_custom:
             raise InputError(f"network lists {len(self.kinds)} layers, but layers is {self.layers}. Leave it unset.")
-        if self.width % self.heads:
+        if self.width % self.heads and not self.is_custom:
             raise InputError(f"width ({self.width}) must be a multiple of heads ({self.heads}).")
         if self.state_size is not None and (self.is_gpt2 or self.is_custom):
             raise InputError("state_size applies only to llama, mamba2 and gated_deltanet. Leave it unset.")

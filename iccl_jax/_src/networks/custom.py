@@ -80,9 +80,11 @@ def _run(network: NetworkFactory, params: Params, stream: Array) -> Array:
 def _patterned_params(network: NetworkFactory, width: int) -> Params:
     """The network's own start may hide a fault, as when its last layer starts at 0."""
     shapes = jax.eval_shape(lambda: initial_params(network, width, 0))
+    # Biases, scales and decays stay between 0 and 1, where a logarithm or a root of them is defined.
     return {
-        name: _patterned(leaf.shape, offset) * np.float32(width**-0.5) + np.float32(name.endswith("scale"))
+        name: pattern * np.float32(width**-0.5) if pattern.ndim > 1 else (2 + pattern) / 4
         for offset, (name, leaf) in enumerate(sorted(shapes.items()))
+        for pattern in [_patterned(leaf.shape, offset)]
     }
 
 
@@ -94,11 +96,13 @@ def signature(network: NetworkFactory, width: int, tokens: int) -> list[float]:
 
 def require_causal(network: NetworkFactory, width: int, tokens: int) -> None:
     """Refuses a network in which a token's output depends on a later token, or on another prompt."""
-    params, stream = _patterned_params(network, width), _patterned((_PROMPTS, min(tokens, _MOST_TOKENS), width))
+    params, stream = _patterned_params(network, width), _patterned((_PROMPTS, tokens, width))
     before = np.asarray(_run(network, params, stream))
     if not np.isfinite(before).all():
         raise InputError("The network gives NaN or infinity on ordinary inputs and weights.")
-    for token in range(stream.shape[1]):
+    # A network that works in chunks is most likely to leak at their edges.
+    edges = [edge for power in range(tokens.bit_length()) for edge in (2**power, 2**power + 1) if edge < tokens]
+    for token in sorted({*np.linspace(0, tokens - 1, _MOST_TOKENS).astype(int).tolist(), *edges}):
         changed = stream.copy()
         changed[0, token] = 3 * _patterned((width,), offset=token + 7)
         has_moved = (abs(_run(network, params, changed) - before) > 1e-5 * abs(before).max()).any(axis=-1)

@@ -8,9 +8,9 @@ _SHORT_OF_EVERY_M = "The claim is about every M, and at one end of the grid the 
 
 EXPLANATIONS = {
     "error_peak": "A peak comes from fitting about d points exactly, as least squares does. One layer only averages.",
-    "theory_predicts_error": "The theorem is about one linear attention layer, and other learners compute something else.",
+    "theory_predicts_error": "The theorem is about one linear attention layer. Other learners compute other things.",
     "attention_decays_with_distance": _FLAT_MASK,
-    "similar_tasks_amplify_forgetting": "Similar later tasks pull the prediction to where it already is, so it moves less.",
+    "similar_tasks_amplify_forgetting": "Similar later tasks pull the prediction to where it already is.",
     "sparse_error_jumps": _TABLE_3,
     "relu_error_jumps": _TABLE_3,
     "llm_forgets_to_chance": "The heading before the query says which task is asked, and the model uses it.",
@@ -25,6 +25,6 @@ EXPLANATIONS = {
     "pooled_least_squares_predicts_model": _OTHER_ALGORITHM,
     "delta_layer_predicts_model": _OTHER_ALGORITHM,
     "passes_through_one_layer": "No checkpoint's predictions come near enough to the layer's to count as a fit.",
-    "cues_beat_the_floor": "Cues remove the layer's interference, but its mask still divides by all points of the prompt.",
-    "deltanet_follows_its_theory": "The trained layer sets its rate and decay anew at each token, and the theory fixes both.",
+    "cues_beat_the_floor": "Cues remove the layer's interference, but its mask still divides by all points.",
+    "deltanet_follows_its_theory": "The trained layer sets its rate and decay at each token. The theory fixes both.",
 }

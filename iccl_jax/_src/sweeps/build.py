@@ -13,7 +13,7 @@ from iccl_jax._src.predictors.predictor import Scope
 from iccl_jax._src.sweeps.grid import MAX_TASKS, THEORY, TUNED_AXES, Grid, TaskPoint
 from iccl_jax._src.sweeps.settings import SweepSettings
 from iccl_jax._src.tasks.orders import parse_orders
-from iccl_jax._src.tasks.tasks import Tasks
+from iccl_jax._src.tasks.tasks import Tasks, pretraining_covariance
 
 _MAX_AXIS, _MAX_DIMS = 10_000, 4096
 # Errors are sums of many squared labels, and the store holds them in float32.
@@ -107,7 +107,7 @@ def make_grid(settings: SweepSettings, own_tasks: Tasks | None, learners: Mappin
         name: None if (axis := getattr(settings, name)) is None else _axis(name, axis, ())[0] for name in TUNED_AXES
     }
     # The layer was pretrained on standard inputs, or on all of a table's together.
-    pooled = own_tasks.covariance if own_tasks is not None and own_tasks.inputs_differ else None
+    pooled = pretraining_covariance(own_tasks) if own_tasks is not None and own_tasks.inputs_differ else None
     predictor = choose_predictor(
         own or settings.predictor,
         first,

@@ -1,12 +1,14 @@
 """A user's rows, made fit for a model that was trained on standard normal inputs."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.settings import setting
 from iccl_jax._src.tables.task_tables import DataSource, Rows
+from iccl_jax._src.tasks.fit import has_offset
 from iccl_jax._src.tasks.rows import data_tasks
 from iccl_jax._src.tasks.streams import projected, standardized
 from iccl_jax._src.tasks.tasks import Tasks
@@ -49,12 +51,12 @@ def prepared(rows: Rows, settings: Preparation, dims: int | None) -> Rows:
         raise InputError(
             f"{settings.data} has {inputs.shape[1]} features, but the model takes d={dims}. Add --project."
         )
-    if settings.standardize and not rows.classes:
-        unit = labels.std() / inputs.shape[1] ** 0.5 or 1.0
+    if (settings.standardize or settings.project) and not rows.classes:
+        # Centred features with a target that is not would need an intercept, which no learner here fits.
+        unit = (labels.std() / inputs.shape[1] ** 0.5 or 1.0) if settings.standardize else 1.0
         labels = (labels - labels.mean()) / unit
-        done.append(
-            f"The target is centred, and divided by {unit:.4g}: an error of 1 is {unit**2:.4g} in its own units."
-        )
+        done.append("The target is centred.")
+        done += [f"It is divided by {unit:.4g}: an error of 1 is {unit**2:.4g} in its own units."] * (unit != 1)
     cuts = np.cumsum([len(own) for own in xs])[:-1]
     return Rows(
         np.split(inputs, cuts),
@@ -64,6 +66,23 @@ def prepared(rows: Rows, settings: Preparation, dims: int | None) -> Rows:
         " ".join([rows.summary, *done]),
         rows.classes,
     )
+
+
+def without_padding(rows: Rows) -> Rows:
+    """Leaves out the components that `--project` added only to fill a model's d."""
+    is_live = np.concatenate(rows.xs).any(axis=0)
+    features = tuple(itertools.compress(rows.features, is_live))
+    return dataclasses.replace(rows, xs=[own[:, is_live] for own in rows.xs], features=features)
+
+
+def offset_remarks(rows: Rows) -> list[str]:
+    names = (
+        []
+        if rows.classes
+        else [name for name, *own in zip(rows.names, rows.xs, rows.ys, strict=True) if has_offset(*own)]
+    )
+    remedy = "which these learners cannot fit. --intercept centres each task's rows."
+    return [f"The targets of {', '.join(names):.200} plainly have an offset, {remedy}"] * bool(names)
 
 
 def scale_remarks(rows: Rows) -> list[str]:

@@ -44,6 +44,12 @@ def _needs_intercept(inputs: np.ndarray, labels: np.ndarray, residuals: np.ndarr
     return bool(remaining < without * min(0.9, 1e-5 ** (1 / freedom)))
 
 
+def has_offset(inputs: np.ndarray, labels: np.ndarray) -> bool:
+    scaled = inputs / _column_norms(inputs)
+    is_fittable = len(inputs) > inputs.shape[1]
+    return is_fittable and _needs_intercept(inputs, labels, labels - scaled @ np.linalg.lstsq(scaled, labels)[0])
+
+
 def _check_conditioning(name: str, inputs: np.ndarray, features: Sequence[str]) -> None:
     _, values, vectors = np.linalg.svd(inputs / _column_norms(inputs), full_matrices=False)
     if values[0] ** 2 < _ILL_CONDITIONED * values[-1] ** 2:

@@ -104,6 +104,10 @@ def _checked_means(value: Numeric | None, num_tasks: int, dims: int, dtype: np.d
     raw = checks.real_array("input_mean", np.zeros(dims) if value is None else value)
     if raw.shape not in ((dims,), (num_tasks, dims)):
         raise InputError(f"input_mean must have shape {(dims,)} or {(num_tasks, dims)}, but has {raw.shape}.")
+    for task in (
+        np.flatnonzero(~np.isfinite(raw).all(axis=1))[:1] if raw.ndim == 2 and not checks.is_traced(raw) else ()
+    ):
+        raise InputError(f"The input_mean of task {task} must be finite, but holds NaN or infinity.")
     return checks.checked("input_mean", raw.reshape(-1, dims), dtype=dtype)
 
 

@@ -30,7 +30,7 @@ class Shift:
         query: An index into `_QUERIES`.
     """
 
-    variances: Float[Array, " d"]
+    variances: Float[Array, " live"]
     is_turned: bool = False
     input_scale: float = 1.0
     weight_scale: float = 1.0
@@ -97,7 +97,10 @@ def shifted_prompt(
     """Draws xs and ys of the first task, and for each number of examples in `counts` some probes with their targets."""
     input_key, basis_key, sign_key, repeat_key, task_key, noise_key = jax.random.split(key, 6)
     inputs = shift.input_scale * sample_inputs(input_key, tasks.covariance, points + len(counts) * num_probes)
-    inputs = jnp.where(shift.is_turned, matmul(inputs, random_factor(basis_key, shift.variances)), inputs)
+    # Only the live dimensions, which come first, are turned.
+    live = len(shift.variances)
+    turned = inputs.at[:, :live].set(matmul(inputs[:, :live], random_factor(basis_key, shift.variances)))
+    inputs = jnp.where(shift.is_turned, turned, inputs)
     xs, probes = inputs[:points], inputs[points:].reshape(len(counts), num_probes, -1)
     xs = jnp.where(shift.in_orthant, jnp.abs(xs) * jax.random.rademacher(sign_key, (1, tasks.dims), xs.dtype), xs)
     repeated = xs[jax.random.randint(repeat_key, probes.shape[:2], 0, counts[:, None], jnp.int32)]

@@ -327,3 +327,10 @@ def require_solvable(tasks: Any) -> Tasks:
             "no cues, and the squared loss. one_layer takes own inputs and cues, and evaluate measures any tasks."
         )
     return tasks
+
+
+def pretraining_covariance(tasks: Tasks) -> np.ndarray:
+    """Returns the second moment of all tasks' inputs together. If that is singular, its diagonal gains 0.01%."""
+    pooled = np.asarray(tasks.covariance)
+    variances = np.where(np.diag(pooled) > 0, np.diag(pooled), np.diag(pooled).max())
+    return pooled if checks.is_definite(pooled) else pooled + np.diag(1e-4 * variances)

@@ -39,14 +39,14 @@ class Recording:
 
 
 def seed_folders(parent: Path, seeds: Iterable[int]) -> dict[int, Path]:
-    """Returns each seed's folder, unless the parent holds anything else."""
+    """Returns each seed's folder, unless the parent is somebody else's."""
     numbers = [
         checks.whole_number("seeds", seed, 0, checks.MAX_SEED) for seed in itertools.islice(seeds, _MOST_SEEDS + 1)
     ]
     if not 0 < len(numbers) <= _MOST_SEEDS or len(set(numbers)) < len(numbers):
         raise InputError(f"seeds must be 1 to {_MOST_SEEDS} different numbers, such as 0:7.")
     others = sorted(path.name for path in parent.glob("[!.]*") if path not in seed_runs(parent, begun_only=False))
-    if others:
+    if others and (not seed_runs(parent) or files.MANIFEST in others):
         raise InputError(f"{parent} already holds other files, such as {others[0]}. Use a new or empty --out.")
     return {seed: parent / f"seed_{seed}" for seed in numbers}
 

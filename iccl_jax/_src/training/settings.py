@@ -69,7 +69,7 @@ class TrainSettings(TaskDistribution):
     )
     positions: int | None = setting(None, help="Points that gpt2 has position embeddings for. Default: --points.")
     size: str | None = setting(None, help="tiny (the default; 3 layers, 2 heads, width 64) or standard (12, 8, 256).")
-    layers: int | None = setting(None, help="Overrides the layers of --size.")
+    layers: int | None = setting(None, help="Overrides the layers of --size. Your own network gets only the width.")
     heads: int | None = setting(None, help="Overrides the attention heads of --size.")
     width: int | None = setting(None, help="Overrides the width of --size.")
     recipe: str = setting("fast", help="fast, or garg for the procedure of Garg et al. (2022).")

@@ -14,7 +14,7 @@ EXACT = iccl.delta_layer(0.6, decay=0.95, past_queries="zero")
 @pytest.fixture(scope="module")
 def fitted():
     ranges = {"dims": 5, "max_tasks": 3, "max_points": 25, "noise_std": 0.2, "past_queries": "zero"}
-    return iccl.surrogate(iccl.delta_rule(0.6, decay=0.95), **ranges, num_prompts=4096)
+    return iccl.surrogate(iccl.delta_rule(0.6, decay=0.95), **ranges, num_prompts=2**15)
 
 
 def test_it_recovers_the_closed_form_and_knows_its_miss(fitted, rng):

@@ -16,5 +16,6 @@ def grouped(measured: xr.Dataset, groups: Groups) -> xr.Dataset:
     dataset = summarized(along("learner", list(everyone), (group.mean("learner", skipna=False) for group in members)))
     spreads = (seed_spread(group, "learner") for group in members)
     by_run = measured.sel(learner=runs).mean("replicate").rename(learner="run")
-    extras = {"seed_std": along("learner", list(everyone), spreads), "by_run": by_run}
+    # A netCDF file cannot hold an empty dimension.
+    extras = {"seed_std": along("learner", list(everyone), spreads)} | ({"by_run": by_run} if runs else {})
     return dataset.assign({f"{name}_{end}": part[name] for end, part in extras.items() for name in measured.data_vars})

@@ -13,6 +13,7 @@ from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.learners.baselines import Estimator, accelerated_descent, nearest_points
 from iccl_jax._src.learners.interface import Learner, checked_prompts
 from iccl_jax._src.tasks.classes import MAX_CLASSES
+from iccl_jax._src.tasks.losses import one_hot
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,7 +24,7 @@ class _Classifier(Estimator):
         return super().__call__(*checked_prompts(xs, ys, classes=self.classes))
 
     def _predict(self, xs: Array, ys: Array, seen: Array, probes: Array) -> Array:
-        labels = jax.nn.one_hot(jnp.where(seen, ys, -1), self.classes, dtype=xs.dtype)
+        labels = one_hot(jnp.where(seen, ys, -1), self.classes)
         return checks.nan_unless(jnp.isfinite(ys).all(), self._logits(xs, labels, probes))
 
     def _logits(self, xs: Array, labels: Float[Array, "points classes"], probes: Array) -> Array:

@@ -2,11 +2,11 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from iccl_jax._src.networks.architecture import Architecture
+from iccl_jax._src.tasks.losses import one_hot
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +44,7 @@ def token_size(shape: Architecture) -> int:
 
 def _labels(ys: Array, shape: Architecture) -> Array:
     """A class is one-hot, so the label -1 is no class at all."""
-    return jax.nn.one_hot(ys, shape.classes, dtype=ys.dtype) if shape.classes else ys[..., None]
+    return one_hot(ys, shape.classes) if shape.classes else ys[..., None]
 
 
 def _widened(values: Array, size: int, *, before: int = 0) -> Array:

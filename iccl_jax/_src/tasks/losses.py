@@ -8,6 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 
+def one_hot(labels: Array, classes: int) -> Array:
+    """For classes held as floats. -1, which is no label, gives zeros, and NaN stays NaN."""
+    labels = labels[..., None]
+    return 0 * labels + (labels == jnp.arange(classes, dtype=labels.dtype).reshape((1,) * (labels.ndim - 1) + (-1,)))
+
+
 @dataclasses.dataclass(frozen=True)
 class Loss(abc.ABC):
     """A loss. Subclass it as a frozen dataclass, and return it from your tasks' `loss`."""
@@ -71,7 +77,7 @@ class LogisticLoss(Loss):
         return jnp.sum(jnp.square(jax.nn.softmax(later) - jax.nn.softmax(earlier)), axis=-1)
 
     def _at_target(self, values: Array, targets: Array) -> Array:
-        return jnp.sum(jnp.where(jax.nn.one_hot(targets, self.classes, dtype=bool), values, 0), axis=-1)
+        return jnp.sum(jnp.where(one_hot(targets, self.classes) == 1, values, 0), axis=-1) + 0 * targets
 
 
 @dataclasses.dataclass(frozen=True)

@@ -58,7 +58,7 @@ def inner_computation() -> None:
         grid = make_grid(
             iccl.SweepSettings(num_tasks=TASKS, dims=DIMS, train_length=(LENGTH,), decay=(decay,)), None, {}
         )
-        ours, tasks, orders = all_cells(grid), grid.tasks_at(0.0, 30.0), grid.orders.between(0, 8192)
+        ours, tasks, orders = all_cells(grid), grid.tasks_at(grid.task_point(30.0)), grid.orders.between(0, 8192)
         chunks, share = ours(), len(orders) / grid.orders.count
         seconds = median_seconds(ours, 15)
         copying = median_seconds(functools.partial(jax.tree.map, np.array, chunks), 15)

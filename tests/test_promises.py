@@ -20,7 +20,9 @@ def described(name, thing):
     if inspect.ismodule(thing) or inspect.isclass(thing):
         fields = [field.name for field in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
         fields += list(getattr(thing, "__annotations__", ())) if inspect.isabstract(thing) else []
-        own = [n for n, member in vars(thing).items() if inspect.isfunction(member) or isinstance(member, property)]
+        owners = [base for base in getattr(thing, "__mro__", [thing]) if base is thing or base is iccl.TrainedModel]
+        members = {name: member for base in owners for name, member in vars(base).items()}
+        own = [n for n, member in members.items() if inspect.isfunction(member) or isinstance(member, property)]
         for member in sorted(n for n in getattr(thing, "__all__", {*fields, *own}) if not n.startswith("_")):
             if member in fields:
                 yield f"{name}.{member}" + (f"={getattr(thing, member)!r}" if hasattr(thing, member) else "")

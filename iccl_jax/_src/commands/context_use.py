@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -142,10 +143,10 @@ def surrogate_section(bed: Testbed, sampling: Sampling, folder: Path) -> Section
         stored.measured_on.noise_std or 0.0,
         min(lengths.usable_points, lengths.points(max(sampling.examples))),
     )
-    sizes = {"dims": stored.dims, "max_tasks": lengths.num_tasks, "max_points": points}
+    sizes: dict[str, Any] = {"dims": stored.dims, "max_tasks": lengths.num_tasks, "max_points": points}
     fitted = surrogate(
         stored.model, **sizes, noise_std=noise, seed=sampling.seed, num_prompts=64 * sampling.num_prompts
-    )  # type: ignore[arg-type]
+    )
     surrogates.save_surrogate(fitted, folder / surrogates.NAME)
     caption = (
         f"{surrogates.NAME} predicts this model's errors on up to {lengths.num_tasks} linear tasks in up to {points} "

@@ -96,7 +96,7 @@ def _sweep() -> _Trial:
             cell = jax.vmap(cell, axes)
         return cell(decays, cells.task.values.astype(np.int32), cells.examples.values)
 
-    expected = _on_host(errors, grid.tasks_at(0, 30).linear_part(), cells.decay.values)
+    expected = _on_host(errors, grid.tasks_at(grid.task_point(30)).linear_part(), cells.decay.values)
     work = functools.partial(PredictedCells(grid).between, (0, 0, 0), 30, 0, grid.orders.count)
     return _Trial({name: cells[name].values for name in OBJECTIVES}, expected, work, grid.cells // 2)
 

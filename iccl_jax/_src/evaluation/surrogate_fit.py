@@ -116,7 +116,7 @@ def unseen_cases(learner: Learner, fitted: Surrogate, *, repeats: int, seed: int
     for number, weights in enumerate(progress(fitted.norm * geometries, "checking")):
         tasks = most - number % max(most - 1, 1)
         room = fitted.max_points - 1 - tasks * (fitted.past_queries != "dropped")
-        counts = random_counts(generator, tasks, generator.integers(room // 3, room + 1))
+        counts = random_counts(generator, tasks, int(generator.integers(room // 3, room + 1)))
         cases.append(
             measured_case(learner, fitted, weights, counts, jax.random.fold_in(key, number), generator, repeats)
         )

@@ -31,7 +31,8 @@ class Samples(NamedTuple):
 
 
 def training_weights(generator: np.random.Generator, count: int, num_tasks: int, dims: int) -> np.ndarray:
-    scales = np.exp(generator.uniform(*np.log(_SCALES), (count, 1, 1)))
+    low, high = np.log(_SCALES)
+    scales = np.exp(generator.uniform(low, high, (count, 1, 1)))
     return scales * varied_weights(generator, count, num_tasks, dims)
 
 
@@ -42,9 +43,9 @@ def random_counts(generator: np.random.Generator, num_tasks: int, total: int) ->
 
 def _block_ends(generator: np.random.Generator, max_tasks: int, points: int, query: int) -> np.ndarray:
     """Returns `[max_tasks]` ends. The last task that a prompt has runs on to its full length."""
-    count = generator.integers(min(2, max_tasks), max_tasks + 1)
+    count = int(generator.integers(min(2, max_tasks), max_tasks + 1))
     room = points - 1 - count * query
-    total = room if generator.random() < 0.5 else generator.integers(room // 4, room + 1)
+    total = room if generator.random() < 0.5 else int(generator.integers(room // 4, room + 1))
     ends = np.cumsum(random_counts(generator, count, total) + query)
     return np.append(ends[:-1], np.full(max_tasks - count + 1, points))
 

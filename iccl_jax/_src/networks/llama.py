@@ -18,7 +18,7 @@ def _rotated(
 ) -> Float[Array, "batch tokens heads size"]:
     """Turns the coordinates i and i + size / 2 together, by an angle that grows with the token's slot."""
     half = vectors.shape[-1] // 2
-    frequencies = (_ROTARY_BASE ** (-np.arange(half) / half)).astype(np.float32)
+    frequencies = jnp.asarray(_ROTARY_BASE ** (-np.arange(half) / half), jnp.float32)
     angles = jnp.outer(slots.astype(jnp.float32), frequencies)[None, :, None]
     cos, sin = jnp.cos(angles).astype(vectors.dtype), jnp.sin(angles).astype(vectors.dtype)
     first, second = vectors[..., :half], vectors[..., half:]

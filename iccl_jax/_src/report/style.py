@@ -172,8 +172,8 @@ def mark_clipped(axes: Axes) -> None:
     for line in lines + [line for line in axes.lines if line.get_label() == LEARNERS["theory"].label]:
         x, y = np.transpose(line.get_xydata())
         if (y > top).any():
-            look = {"marker": 6, "linestyle": "", "clip_on": False}
-            axes.plot(x[y > top], np.full((y > top).sum(), top), color=line.get_color(), **look)
+            arrows: dict[str, Any] = {"marker": 6, "linestyle": "", "color": line.get_color()}
+            axes.plot(x[y > top], np.full((y > top).sum(), top), clip_on=False, **arrows)
             axes.plot([], [], color=GREY, label="Above the scale", marker=6, linestyle="")
 
 

@@ -110,7 +110,7 @@ def load(folder: Path, weights_file: Path, step: int) -> tuple[GPT2, dict[str, A
         config = yaml.safe_load(path.read_bytes())
         model, training = config["model"], config["training"]
         checks.one_of(f"model.family in {path}", model["family"], ["gpt2"])
-        sizes = {
+        sizes: dict[str, Any] = {
             ours: checks.whole_number(f"model.{theirs} in {path}", model[theirs]) for ours, theirs in _SHAPE.items()
         }
         points = checks.whole_number(

@@ -133,7 +133,9 @@ def _open_own(
 def _open_functions(name: str) -> dict[str, ExternalLearner | TrainedModel]:
     """The file may also hold a list of functions, one for each seed. They are named `file.py:name[0]` and so on."""
     found = user_code.load(name, "--model")
-    named = {f"{name}[{n}]": one for n, one in enumerate(found)} if isinstance(found, list | tuple) else {name: found}
+    named: dict[str, Any] = {name: found}
+    if isinstance(found, list | tuple):
+        named = {f"{name}[{n}]": one for n, one in enumerate(found)}
     if not named or not all(map(callable, named.values())):
         raise InputError(f"--model={name} is no function (xs, ys) -> predictions, and no list of them.")
     return {

@@ -35,6 +35,7 @@ def load_surrogate(path: str | os.PathLike) -> Surrogate:
         if digest(layers) != content.pop("checksum"):
             raise ValueError("its weights have changed since it was saved")
         misses = tuple(HeldOutError(**miss) for miss in content["misses"])
-        return Surrogate(**content | {"layers": layers, "norms": tuple(content["norms"]), "misses": misses})
+        content.update(layers=layers, norms=tuple(content["norms"]), misses=misses)
+        return Surrogate(**content)
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"The surrogate {path} is damaged: {error!r}. Fit it again.") from error

@@ -117,7 +117,7 @@ def make_grid(settings: SweepSettings, own_tasks: Tasks | None, learners: Mappin
         train_covariance=pooled if settings.input_overlap is None else np.eye(dims),
     )
     has_angle = own_tasks is None and settings.geometry != "independent"
-    defaults = {
+    defaults: dict[str, Any] = {
         "noise_std": scope.noise_std or 0,
         "train_length": predictor.tunable.get("train_length", 2 * dims),
         "decay": predictor.tunable.get("decay", 1),

@@ -1,7 +1,6 @@
 """A user's rows, made fit for a model that was trained on standard normal inputs."""
 
 import dataclasses
-import itertools
 
 import numpy as np
 
@@ -71,7 +70,7 @@ def prepared(rows: Rows, settings: Preparation, dims: int | None) -> Rows:
 def without_padding(rows: Rows) -> Rows:
     """Leaves out the components that `--project` added only to fill a model's d."""
     is_live = np.concatenate(rows.xs).any(axis=0)
-    features = tuple(itertools.compress(rows.features, is_live))
+    features = tuple(rows.features[index] for index in np.flatnonzero(is_live))
     return dataclasses.replace(rows, xs=[own[:, is_live] for own in rows.xs], features=features)
 
 

@@ -146,7 +146,7 @@ def linear_tasks(
             return LinearTasks(weights=matrix, covariance=one, noise_std=shared["noise_std"])
     covariances, means = (
         _checked_covariances(raw, num_tasks, dims, dtype),
-        _checked_means(input_mean, *matrix.shape, dtype),
+        _checked_means(input_mean, num_tasks, dims, dtype),
     )
     xp = checks.array_module(covariances, means)
     covariances = xp.broadcast_to(xp.asarray(covariances), (num_tasks, dims, dims))

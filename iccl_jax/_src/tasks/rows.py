@@ -157,10 +157,9 @@ def data_tasks(
         jax.device_put(np.zeros(len(names), dtype)),
         checks.checked("xs", joined, dtype=dtype),
         checks.checked("ys", np.concatenate(labels), dtype=dtype),
-        *map(
-            jax.device_put,
-            ((np.cumsum(counts) - counts).astype(np.int32), counts, np.arange(len(names), dtype=np.int32)),
-        ),
+        starts=jax.device_put((np.cumsum(counts) - counts).astype(np.int32)),
+        counts=jax.device_put(counts),
+        given_index=jax.device_put(np.arange(len(names), dtype=np.int32)),
         names=names,
         classes=classes,
     )

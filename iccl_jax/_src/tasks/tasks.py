@@ -269,7 +269,7 @@ class FamilyTasks(Tasks):
     identity: Array
     family: Family = dataclasses.field(metadata={"static": True})
 
-    unordered_fields = ("covariance", "family")
+    unordered_fields: ClassVar[tuple[str, ...]] = ("covariance", "family")
 
     def labels(self, key: PRNGKeyArray, xs: Float[Array, "points d"]) -> Float[Array, "T points"]:
         return jax.vmap(lambda task: family_labels(self.family, jax.random.fold_in(key, task), xs))(self.identity)

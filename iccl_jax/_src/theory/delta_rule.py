@@ -107,12 +107,12 @@ def isotropic(
         mean = powers.value[2] * mean - powers.excess[2] * settled
         return mean, powers.value[0] * variance + spread * misses + noisy, powers.value[2]
 
-    def block(state: tuple[Array, Array], task: tuple[Array, ...]) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+    def block(state: tuple[Array, Array], task: tuple[Array, ...]) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
         weights, noise, count = task
         mean, variance, kept = advance(*state, weights, noise, count)
         label = rule.query_label
         *after, kept_by_query = advance(mean, variance, label * weights, label * noise, 0 * count + rule.query_steps)
-        return tuple(after), (mean, variance, kept, kept_by_query)
+        return (after[0], after[1]), (mean, variance, kept, kept_by_query)
 
     each = jnp.eye(len(counts), dtype=counts.dtype)
     (mean, variance), (means, variances, kept, kept_by_query) = jax.lax.scan(
@@ -201,7 +201,7 @@ def any_covariances(
         )
         return tuple(after), (mean, spread, kept, kept_by_query)
 
-    start = jnp.zeros_like(weights[0]), jnp.zeros_like(covariances[0])
+    start: tuple[Array, ...] = jnp.zeros_like(weights[0]), jnp.zeros_like(covariances[0])
     (mean, spread), (means, spreads, *factors) = jax.lax.scan(block, start, jnp.arange(num_tasks))
 
     def back_through(later: Array, factors: list[Array]) -> tuple[Array, Array]:

@@ -111,7 +111,8 @@ class Search:
         """
         plain = self.scorer.writer.plain
         rivals = [one for one in dict.fromkeys(favourites) if one != plain][: self.schedule.finalists - 1]
-        running, found = [plain, *rivals], {}
+        running = [plain, *rivals]
+        found: dict[Candidate, np.ndarray] = {}
         for count, queries in self.schedule.rounds():
             running = running[:count]
             found |= {one: means(self.scorer.metric(one, first(self.queries, queries))) for one in running}

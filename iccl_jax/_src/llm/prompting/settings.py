@@ -61,8 +61,9 @@ class PromptSettings:
             raise InputError("A prompt is searched for one model at a time. Give each its own --out.")
 
     def for_llm(self) -> LLMSettings:
-        shared = {name: value for name, value in vars(self).items() if name in _OF_LLM}
-        return LLMSettings(**shared | {"scoring": (self.scoring,), "examples": (1,)})
+        shared: dict[str, Any] = {name: value for name, value in vars(self).items() if name in _OF_LLM}
+        shared |= {"scoring": (self.scoring,), "examples": (1,)}
+        return LLMSettings(**shared)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

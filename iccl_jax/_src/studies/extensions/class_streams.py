@@ -13,6 +13,7 @@ from iccl_jax._src.evaluation.continual import continual_table
 from iccl_jax._src.evaluation.single_task import class_baselines
 from iccl_jax._src.harness.study import Context, Study, made_with
 from iccl_jax._src.harness.trained import fingerprints, trained
+from iccl_jax._src.learners.interface import Learner
 from iccl_jax._src.report import style
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
 from iccl_jax._src.report.page import Table
@@ -60,7 +61,7 @@ def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
         "Split classes": split_classes(xs, digits),
         "Permuted features": permuted_features(xs, digits, num_tasks=_TASKS, seed=context.settings.seed),
     }
-    learners = {"classifier": models["classifier"][0], **class_baselines(_CLASSES)}
+    learners: dict[str, Learner] = {"classifier": models["classifier"][0], **class_baselines(_CLASSES)}
     tables = (
         continual_table(learners, tasks, design.examples, **context.settings.counts) for tasks in streams.values()
     )

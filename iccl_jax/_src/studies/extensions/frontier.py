@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from iccl_jax._src.base.keys import Stream, seeded_key
-from iccl_jax._src.base.metrics import RISKS
+from iccl_jax._src.base.metrics import RISKS, in_words
 from iccl_jax._src.base.pytrees import digest
 from iccl_jax._src.base.statistics import REPLICATES
 from iccl_jax._src.evaluation import ranking
@@ -184,12 +184,11 @@ def _misses(dataset: xr.Dataset, metric: str) -> list[tuple[claims.Contrasts, di
 
 
 def _claims(dataset: xr.Dataset) -> list[Claim]:
-    contrasts = {
-        f"{name}, {metric.replace('_', ' ')}": xr.concat([found[name] for found, _ in misses], "seed")  # type: ignore[type-var, arg-type]
-        for metric in RISKS
-        for misses in [_misses(dataset, metric)]
-        for name in misses[0][0]
-    }
+    contrasts = {}
+    for metric in RISKS:
+        by_seed = [found for found, _ in _misses(dataset, metric)]
+        for name in by_seed[0]:
+            contrasts[f"{name}, {in_words(metric)}"] = xr.concat([xr.DataArray(one[name]) for one in by_seed], "seed")
     return [_FOLLOWS.judge_seeds("one_layer_deltanet", contrasts)]
 
 

@@ -4,7 +4,7 @@ OUT ?= results/report
 # Tests need no GPU build of torch, which is several gigabytes; BUILD.md says how to get a CPU one.
 TORCH ?= torch==2.13.0
 
-.PHONY: reproduce test test-slow quick lint docs wheel benchmark
+.PHONY: reproduce test test-slow quick lint docs manual wheel benchmark
 
 reproduce: .venv/.core
 	$(BIN)/iccl reproduce --out=$(OUT)
@@ -26,6 +26,9 @@ lint: .venv/.dev
 
 docs: .venv/.dev
 	$(BIN)/mkdocs build
+
+manual: .venv/.dev
+	$(BIN)/python docs/tools/refresh.py
 
 # Run from inside the clean environment, so that nothing of the checkout can stand in for a file that the wheel lacks.
 wheel: | $(BIN)/pip

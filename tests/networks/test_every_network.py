@@ -60,7 +60,9 @@ def settings_of(name, **more):
     ],
 )
 def test_it_is_causal_and_its_probes_equal_plain_passes(rng, name, tokens, layers):
-    shape = settings_of(name, tokens=tokens, layers=layers, points=26, cues=2).resolved().architecture
+    read_out = "weights" if name == "mamba2" else "label"
+    settings = settings_of(name, tokens=tokens, layers=layers, points=26, cues=2, read_out=read_out)
+    shape = settings.resolved().architecture
     params = jax.tree.map(lambda w: rng.normal(0, 0.4, w.shape).astype(np.float32), abstract_params(shape))
     model = trained_model(params, shape, 26)
     xs, ys, probes = (rng.normal(size=size).astype(np.float32) for size in ((2, 26, 4), (2, 26), (2, 4, 2, 4)))

@@ -11,6 +11,7 @@ Params: TypeAlias = dict[str, Any]
 NetworkFactory: TypeAlias = Callable[..., Any]
 
 TOKENS = ("interleaved", "paired")
+READ_OUTS = ("label", "weights")
 # What a manifest stores in place of a user's network, so that no stored file names code to run.
 CUSTOM = "custom"
 
@@ -29,6 +30,12 @@ class Architecture:
     state_size: int | None = None
     cues: int = 0
     classes: int | None = None
+    read_out: str = "label"
+
+    @property
+    def outputs(self) -> int:
+        """The numbers that are read at a point."""
+        return self.dims if self.read_out == "weights" else self.classes or 1
 
     @property
     def is_custom(self) -> bool:
@@ -70,6 +77,8 @@ class Architecture:
     def require_consistent(self) -> None:
         if len(self.kinds) != self.layers and not self.is_custom:
             raise InputError(f"network lists {len(self.kinds)} layers, but layers is {self.layers}. Leave it unset.")
+        if self.read_out == "weights" and self.classes:
+            raise InputError("read_out=weights does not apply to classes. Leave it unset.")
         if self.width % self.heads and not self.is_custom:
             raise InputError(f"width ({self.width}) must be a multiple of heads ({self.heads}).")
         if self.state_size is not None and (self.is_gpt2 or self.is_custom):

@@ -47,7 +47,7 @@ class _Network(nnx.Module):
         self.blocks = nnx.Dict({f"block{i}": BLOCKS[kind](shape, precision, rngs) for i, kind in enumerate(kinds)})
         norm = functools.partial(nnx.LayerNorm, epsilon=1e-5) if shape.is_gpt2 else nnx.RMSNorm
         self.final_norm = norm(shape.width, rngs=rngs)
-        self.read_out = nnx.Linear(shape.width, shape.classes or 1, rngs=rngs)
+        self.read_out = nnx.Linear(shape.width, shape.outputs, rngs=rngs)
 
 
 @functools.cache
@@ -88,6 +88,9 @@ def _outputs(
         # Nothing attends to the last block's output, so it is computed only where it is read.
         stream = last(stream, probes, read)
     outputs = network.read_out(network.final_norm(stream))
+    if shape.read_out == "weights":
+        # Every token that is read begins with its point's input.
+        return jnp.sum(outputs * inputs[:, read, : shape.dims], axis=-1)
     return outputs if shape.classes else outputs[..., 0]
 
 

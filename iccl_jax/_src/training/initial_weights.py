@@ -78,6 +78,11 @@ def fast_weight(
     if layer == "attention_in":
         # Attention starts nearly uniform. From sharp random patterns, some seeds settle at twice the error.
         return rng.normal(0, size[0] ** -0.5, size) * np.repeat([query_key_gain, query_key_gain, 1], shape.width)
-    by_layer = {"read_out": 0.3, "step_size": 0.3, "query": query_key_gain, "key": query_key_gain}
+    by_layer = {
+        "read_out": 0.3 * (shape.dims**-0.5 if shape.read_out == "weights" else 1),
+        "step_size": 0.3,
+        "query": query_key_gain,
+        "key": query_key_gain,
+    }
     gain = 0.4 if layer in _WRITES_TO_STREAM else by_layer.get(layer, 1.0)
     return rng.normal(0, gain * size[0] ** -0.5, size)

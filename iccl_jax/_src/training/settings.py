@@ -10,7 +10,7 @@ import numpy as np
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.settings import as_json, setting
-from iccl_jax._src.networks.architecture import CUSTOM, TOKENS, Architecture, NetworkFactory
+from iccl_jax._src.networks.architecture import CUSTOM, READ_OUTS, TOKENS, Architecture, NetworkFactory
 from iccl_jax._src.networks.network import BLOCKS
 from iccl_jax._src.storage import user_code
 from iccl_jax._src.storage.models import load_model
@@ -64,6 +64,9 @@ class TrainSettings(TaskDistribution):
         "gpt2", help="gpt2, llama, mamba2 or gated_deltanet; a list with one for each layer; or your own file.py:name."
     )
     tokens: str = setting("interleaved", help="interleaved (x, then y), or paired: one token a point, twice as fast.")
+    read_out: str = setting(
+        "label", help="label, or weights: the network gives d numbers, and their product with x is the prediction."
+    )
     state_size: int | None = setting(
         None, help="Each recurrent head's key size, or a pure llama's head size. Default: width / heads."
     )
@@ -129,6 +132,7 @@ class TrainSettings(TaskDistribution):
         if isinstance(network, str) and "," in network:
             given.setdefault("layers", network.count(",") + 1)
         chosen = {"network": network, "tokens": checks.one_of("tokens", self.tokens, TOKENS), "cues": self.cues}
+        chosen["read_out"] = checks.one_of("read_out", self.read_out, READ_OUTS)
         given |= {name: value for name, value in chosen.items() if value != getattr(TrainSettings, name)}
         if self.init_from is not None:
             shape = self._inherited_shape((shape if self.size else {}) | given)

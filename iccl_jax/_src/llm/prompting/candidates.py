@@ -161,7 +161,9 @@ class Writer:
         opening, prefix, tokens = self._shared(blocks)
         tails = []
         for task in range(self.num_tasks):
-            asked = blocks[candidate.order.index(task)]._replace(examples=())
+            # A task that the prompt lacks would come next.
+            number = (*candidate.order, task).index(task) + 1
+            asked = self.experiment.protocol.block(task, number, 0, 0)
             heading = template.before_query(blocks, asked, is_chat=encoder.is_chat).pending[len(opening.pending) :]
             tails.append(_escaped(heading) + self._question(task, asked))
         if not encoder.is_chat:

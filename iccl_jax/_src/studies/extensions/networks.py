@@ -167,7 +167,9 @@ STUDY = Study(
     title="Does the paper's picture hold beyond GPT-2?",
     caption="Four networks of three layers, each trained on single tasks at d = 5 for 2,000 steps with paired tokens, "
     "in three seeds. They then get three tasks in the paper's layout, where past queries have the label 0. Positive "
-    "transfer is tested on identical tasks at M = 3. A claim holds or fails only if it does so in every seed.",
+    "transfer is tested on identical tasks at M = 3. Unlike the paper's, the grid begins at M = 0, so that a peak at "
+    "M = 1, where d points precede the last query, counts as one. "
+    "A claim holds or fails only if it does so in every seed.",
     run=_run,
     draw=_draw,
     panels=lambda _: (2, 2),

@@ -1,5 +1,6 @@
 """Whether `iccl prompt` works: how well a few orders predict the rest, and what its prompts gain."""
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -51,16 +52,22 @@ class _Suite:
 
 _SMALL, _LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 _WORDS = _Suite(
-    "Words", PromptSettings(model=_SMALL, tasks="iccl:words", budget_tokens=300, max_new_tokens=6), 4, 10, 60, 3
+    name="Words",
+    settings=PromptSettings(model=_SMALL, tasks="iccl:words", budget_tokens=300, max_new_tokens=6, dtype="bfloat16"),
+    examples=4,
+    queries=10,
+    tested_orders=60,
+    seeds=3,
 )
+# In a pilot run, few tasks were done better than by their majority label. The study measures that again.
 _HAYSTACK = _Suite(
-    "Task Haystack",
-    PromptSettings(model=_LARGER, budget_tokens=1000, queries=100),
-    2,
-    10,
-    60,
-    3,
-    ("clickbait", "financial_phrasebank", "rotten_tomatoes", "semeval_absa_restaurant", "senteval_cr"),
+    name="Task Haystack",
+    settings=PromptSettings(model=_LARGER, budget_tokens=800, queries=64, dtype="bfloat16"),
+    examples=2,
+    queries=10,
+    tested_orders=30,
+    seeds=3,
+    only=("fever", "rotten_tomatoes", "semeval_absa_restaurant", "senteval_cr", "trec"),
 )
 _RANKS = Statement(
     "few_orders_rank_the_rest",
@@ -116,6 +123,17 @@ def _searches(found: Problem, scorer: Scorer) -> xr.Dataset:
     return xr.Dataset(variables, {"prompt": list(_PROMPTS), "query": range(len(texts))})
 
 
+def _alone(found: Problem, scorer: Scorer) -> xr.Dataset:
+    """Each task's accuracy after its own block of the plain prompt and no other, beside its commonest answer's."""
+    plain, accuracies, majorities = found.writer.plain, [], []
+    for task, queries in enumerate(found.held_out):
+        asked = [own if other == task else [] for other, own in enumerate(found.held_out)]
+        accuracies.append(scorer.metric(plain._replace(order=(task,)), asked)[task].mean())
+        majorities.append(max(collections.Counter(query.label for query in queries).values()) / len(queries))
+    variables = {"alone": accuracies, "majority": majorities, "task_name": found.names}
+    return xr.Dataset({name: ("task", values) for name, values in variables.items()})
+
+
 def _measure(context: Context, suite: _Suite, index: int, fingerprints: dict[str, str]) -> xr.Dataset:
     settings = dataclasses.replace(suite.settings, seed=derived_seed(context.settings.seed, Stream.RUNS, index))
     task_file = read_task_file(settings.tasks)
@@ -123,22 +141,16 @@ def _measure(context: Context, suite: _Suite, index: int, fingerprints: dict[str
     found = problem(settings, dataclasses.replace(task_file, tasks=kept))
     folder = context.folder / "runs" / f"prompt_{Path(settings.tasks).name.removeprefix('iccl:')}_{index}"
     with scoring_in(folder, found, LLMRuntime(batch_size=40)) as (scorer, _):
-        dataset = _searches(found, scorer).merge(_ranking(found, scorer, suite))
+        dataset = xr.merge([_alone(found, scorer), _searches(found, scorer), _ranking(found, scorer, suite)])
     stored = files.read_manifest(folder, KIND)["settings"]
     fingerprints |= {settings.model: stored["model_fingerprint"], suite.name: stored["data_fingerprint"]}
     return dataset
 
 
 def _suites(context: Context) -> list[_Suite]:
-    folder = context.settings.haystack_tasks
-    return [
-        _WORDS,
-        *(
-            [dataclasses.replace(_HAYSTACK, settings=dataclasses.replace(_HAYSTACK.settings, tasks=folder))]
-            if folder
-            else []
-        ),
-    ]
+    if not (folder := context.settings.haystack_tasks):
+        return [_WORDS]
+    return [_WORDS, dataclasses.replace(_HAYSTACK, settings=dataclasses.replace(_HAYSTACK.settings, tasks=folder))]
 
 
 def _run(context: Context, suites: list[_Suite] | None = None) -> xr.Dataset:
@@ -220,10 +232,17 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
         for name in dataset.learner.values
         for rival in _BEATS
     ]
+    alone = [
+        [name, str(own.task_name.values[0]), *(f"{float(own[part].mean()):.2f}" for part in ("alone", "majority"))]
+        for name in dataset.learner.values
+        for task in range(dataset.sizes["task"])
+        for own in [dataset.sel(learner=name).isel(task=task)]
+    ]
     header = ["Tasks", "Seed", "Rank correlation", "Its ceiling", *(f"Accuracy: {name}" for name in _PROMPTS.values())]
     return [
         Table("Each seed", header, seeds),
         Table("The chosen prompts' gain", ["Tasks", "Over", "Gain", "95% interval, from", "to"], gains),
+        Table("Each task alone, over the seeds", ["Tasks", "Task", "Accuracy", "Its commonest answer's"], alone),
     ]
 
 
@@ -242,9 +261,11 @@ STUDY = Study(
     title="Searching for a language model's prompt",
     caption="SmolLM2-135M-Instruct on the five model-written tasks of iccl:words, within 300 tokens. On the left, a "
     "model of the probability of the right answer is fitted to 20 of the 120 orders, with four examples a task. It is "
-    "tested on 60 others, with other queries. The ceiling is the correlation that the noise of those ten queries a "
+    "tested on 60 others (30 below), with other queries. The ceiling is the correlation that the noise of those "
+    "ten queries a "
     "task allows. Intervals count each text once, and hold for these three seeds' prompts. With --haystack_tasks, a "
-    "second row has SmolLM2-360M-Instruct on five of Task Haystack's tasks, in 1,000 tokens.",
+    "second row has SmolLM2-360M-Instruct on five tasks of Task Haystack (Xu, Ye and Ren 2024), in 800 tokens, with "
+    "two examples a task on the left. Both models compute in bfloat16.",
     run=_run,
     draw=_draw,
     panels=lambda dataset: (dataset.sizes["learner"], 2),

@@ -38,7 +38,7 @@ class _Design:
     plan_prompts: int
 
 
-_FULL = _Design(tuple(zip(FITS.values(), (256, 256, 256, 512, 256), strict=True)), 24, 6, 128)
+_FULL = _Design(tuple(zip(FITS.values(), (320, 384, 512, 768, 768), strict=True)), 24, 6, 128)
 _TINY = _Design(((TINY_FIT, 32),), 1, 1, 32)
 _PREDICTS = Statement(
     "surrogate_predicts_any_length",
@@ -166,8 +166,8 @@ def _finding(dataset: xr.Dataset) -> str:
     gains = dataset.gain / dataset.equal_shares
     return (
         f"A surrogate, fitted once, misses the shipped models' errors at any length by {float(dataset.miss.min()):.0%} "
-        f"to {float(dataset.miss.max()):.0%}. Against equal shares, its plans change the error by "
-        f"{-float(gains.min()):+.0%} to {-float(gains.max()):+.0%}."
+        f"to {float(dataset.miss.max()):.0%}. Against equal shares, its plans lower the error by up to "
+        f"{float(gains.max()):.0%}, and by {float(gains.min()):z.0%} for the model that gains least."
     )
 
 

@@ -1,0 +1,35 @@
+"""The parts of the manual that are quoted from recorded studies, so that no figure in it can go stale.
+
+`<!-- cues: finding -->` opens such a part, as does `<!-- cues: table 2 -->`, and `<!-- end -->` closes it.
+"""
+
+import re
+
+from iccl_jax._src.commands.catalog import STUDIES
+from iccl_jax._src.harness.study import recorded
+from iccl_jax._src.report import style
+from iccl_jax._src.report.page import Table
+
+_QUOTE = re.compile(r"(<!-- (?P<study>\w+): (?P<part>[\w ]+) -->\n).*?(?=<!-- end -->)", re.DOTALL)
+
+
+def _markdown(table: Table) -> str:
+    rows = [table.header, ["---"] * len(table.header), *table.rows]
+    lines = ("| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in rows)
+    return f"*{table.caption}*\n\n" + "\n".join(lines)
+
+
+def _part(name: str, part: str) -> str:
+    study, dataset = STUDIES[name], recorded(name)
+    if part == "finding":
+        return study.finding(dataset)
+    if part == "method":
+        return f"*Method.* {study.caption}"
+    if part == "verdicts":
+        rows = [[one.statement, style.look(one.learner).label, one.verdict] for one in study.claims(dataset)]
+        return _markdown(Table("Verdicts", ["Claim", "For", "Verdict"], rows))
+    return _markdown(study.tables(dataset)[int(part.removeprefix("table ")) - 1])
+
+
+def with_fresh_quotes(text: str) -> str:
+    return _QUOTE.sub(lambda quote: f"{quote[1]}\n{_part(quote['study'], quote['part'])}\n\n", text)

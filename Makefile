@@ -43,6 +43,7 @@ benchmark: .venv/.dev
 	$(BIN)/python benchmarks/waiting.py
 	$(BIN)/python benchmarks/theory.py
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/networks.py
 	$(BIN)/python benchmarks/llm.py
 
 $(BIN)/pip:

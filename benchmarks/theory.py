@@ -125,5 +125,12 @@ def calibration() -> None:
         print(f"calibrate iccl:{name}: {time.perf_counter() - start:.0f} s")
 
 
+def surrogates() -> None:
+    for name, points, noise in (("task-sequences-d5", 52, 0.1), ("linear-2", 128, 0.0)):
+        model, start = iccl.load_model(f"iccl:{name}"), time.perf_counter()
+        iccl.surrogate(model, dims=model.dims, max_tasks=5, max_points=points, noise_std=noise)
+        print(f"surrogate iccl:{name}: {time.perf_counter() - start:.0f} s")
+
+
 if __name__ == "__main__":
-    run_parts(__doc__, whole_sweeps, inner_computation, planner, sampler, calibration)
+    run_parts(__doc__, whole_sweeps, inner_computation, planner, sampler, calibration, surrogates)

@@ -74,7 +74,7 @@ def report() -> None:
 
 def tests() -> None:
     with released_checkout() as released:
-        compare("make test", released, "-m", "pytest", "-q", "--numprocesses=2", "--dist=loadfile")
+        compare("make test", released, "-m", "pytest", "-q", "--numprocesses=2", "--dist=loadfile", "-m", "not long")
 
 
 if __name__ == "__main__":

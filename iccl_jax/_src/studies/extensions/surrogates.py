@@ -38,7 +38,7 @@ class _Design:
     plan_prompts: int
 
 
-_FULL = _Design(tuple(zip(FITS.values(), (320, 384, 512, 768, 768), strict=True)), 24, 6, 128)
+_FULL = _Design(tuple(zip(FITS.values(), (256, 256, 256, 512, 256), strict=True)), 24, 6, 128)
 _TINY = _Design(((TINY_FIT, 32),), 1, 1, 32)
 _PREDICTS = Statement(
     "surrogate_predicts_any_length",

@@ -3,7 +3,9 @@
 import dataclasses
 import hashlib
 import json
+import re
 import shutil
+from pathlib import Path
 
 import matplotlib.figure
 import numpy as np
@@ -23,6 +25,7 @@ CHECKSUMS = {
     "1/expected.json": "040732fca8ce4827d4ccb1dc2f952e62",
     "1/kernel.json": "7238e8feea064246e654cd936f2dbfc3",
     "1/llm": "3453ee53d8ce521cec075b6b99a47563",
+    "1/since_0.2": "c8caefed25e77e9bb04845bbbbef1a36",
     "1/stopped": "5898eb365a15403de9b90d355dacfc36",
     "1/stopping_time.nc": "0ece4ddee5ad4c13cf9ef063abe508eb",
     "1/sweep": "e2ab089a2cf3147e7a78d1cecad92288",
@@ -152,3 +155,33 @@ def test_a_setting_that_is_newer_than_a_run_has_its_default(stored):
     manifest["settings"]["dropout"] = 0.5
     with pytest.raises(iccl.InputError, match=r"dropout.*Upgrade"):
         files.require_same_settings(folder, manifest, files.stored_settings(folder, manifest, StoredTrainSettings))
+
+
+@pytest.fixture
+def newer(stored, monkeypatch):
+    """The kinds of files that version 0.2 added, and what it gave for them."""
+    monkeypatch.chdir(stored / "since_0.2")
+    return json.loads((stored / "since_0.2" / "expected.json").read_text())
+
+
+@pytest.mark.slow
+def test_other_networks_a_surrogate_and_a_table_open(newer):
+    xs, tasks = np.sin(np.arange(16)).reshape(1, 4, 4), iccl.linear_tasks([[1.0, 1.0], [1.0, -1.0]])
+    found = {
+        "seeds": iccl.load_model("seeds/seed_1")(xs, PROMPT[1]),
+        "own_classifier": iccl.load_model("own_classifier", network="network.py:Sums")(xs[..., :2], [[0, 2, 1, 0]]),
+        "surrogate": iccl.load_surrogate("surrogate.json").generalization(tasks, 3).total,
+    }
+    for name, values in found.items():
+        np.testing.assert_allclose(values, newer[name], atol=1e-5)
+    for path in ("continual_table.nc", "prompt/accuracy.nc"):
+        assert any(panel.images for panel in iccl.draw(xr.load_dataset(path)).axes)
+
+
+def test_a_stored_search_for_a_prompt_asks_nothing_again(newer, server):
+    manifest, answers = Path("prompt/manifest.json"), Path("prompt/predictions.jsonl")
+    manifest.write_text(re.sub(r"http://127\.0\.0\.1:\d+/v1", server.address, manifest.read_text()))
+    known = {json.loads(line)["prompt"] for line in answers.read_text().splitlines()}
+    assert iccl_command(*newer["prompt_command"], f"--server={server.address}", "--out=prompt") == 0
+    assert known <= {json.loads(line)["prompt"] for line in answers.read_text().splitlines()}
+    assert not known & {request["prompt"] for request in server.requests}

@@ -13,6 +13,7 @@ import xarray as xr
 from iccl_jax._src.base import statistics
 from iccl_jax._src.base.statistics import Verdict
 from iccl_jax._src.llm import accuracy, tables
+from iccl_jax._src.llm.figure import draw_curves
 from iccl_jax._src.llm.outcomes import of_task
 from iccl_jax._src.llm.page import INTERVALS
 from iccl_jax._src.llm.protocol import MAIN_CONDITIONS
@@ -71,12 +72,9 @@ def write(
     drawn, grid = list(final.groupby("task", sort=False))[:6], sorted(final.examples.unique())
     with style.panels(1, len(drawn)) as (figure, axes):
         for panel, (task, own) in zip(axes[0], drawn, strict=True):
-            for index, (model, part) in enumerate(own[own.scoring == own.scoring.iloc[0]].groupby("model", sort=False)):
-                x, bars = np.arange(len(grid)) + 0.06 * index, [part.value - part.low, part.high - part.value]
-                style.draw(panel, x, part.value, bars, style.look(f"{model} ", index), joined=True)
-            panel.set(xlim=(-0.5, len(grid) - 0.5), ylim=(-0.03, 1.03))
-            panel.set_xticks(range(len(grid)), map(str, grid))
-            panel.set(xlabel="M, examples a task", ylabel="accuracy after all tasks", title=f"{task:.40}")
+            by_model = enumerate(own[own.scoring == own.scoring.iloc[0]].groupby("model", sort=False))
+            draw_curves(panel, grid, [(style.look(f"{model} ", index), part) for index, (model, part) in by_model])
+            panel.set(ylabel="accuracy after all tasks", title=f"{task:.40}")
         style.shared_legend(figure)
     style.save_figure(figure, folder / "comparison")
     caption = f"All models get the same queries and demonstrations. {INTERVALS}"

@@ -1,11 +1,13 @@
 """The figure of a language-model run: each task's accuracy against M, in the three main conditions."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from matplotlib.axes import Axes
 
 from iccl_jax._src.llm.outcomes import of_task
 from iccl_jax._src.report import style
@@ -29,18 +31,22 @@ def panels(dataset: xr.Dataset) -> tuple[int, int]:
     return math.ceil(len(_drawn(dataset)) / columns), columns
 
 
+def draw_curves(panel: Axes, grid: list[int], curves: Sequence[tuple[style.Look, pd.DataFrame]]) -> None:
+    """Draws rows of the summary against M, each curve a little beside the last, so that their bars stay apart."""
+    for index, (look, part) in enumerate(curves):
+        x = [grid.index(count) + 0.08 * (index - (len(curves) - 1) / 2) for count in part.examples]
+        style.draw(panel, x, part.value, [part.value - part.low, part.high - part.value], look)
+    panel.set_xticks(range(len(grid)), map(str, grid))
+    panel.set(xlabel="M, examples a task", xlim=(-0.5, len(grid) - 0.5), ylim=(-0.03, 1.03))
+
+
 def draw_accuracies(dataset: xr.Dataset, summary: pd.DataFrame, axes: Any) -> None:
     grid, drawn = dataset.examples.values.tolist(), _drawn(dataset)
     for panel, (scoring, task) in zip(np.ravel(axes), drawn, strict=False):
         own = summary[(summary.scoring == scoring) & (summary.task == task)]
-        for index, (condition, look) in enumerate(_LOOKS.items()):
-            part = own[own.condition == condition]
-            x = [grid.index(count) + 0.08 * (index - 1) for count in part.examples]
-            style.draw(panel, x, part.value, [part.value - part.low, part.high - part.value], look, joined=True)
+        draw_curves(panel, grid, [(look, own[own.condition == condition]) for condition, look in _LOOKS.items()])
         if own.majority.notna().any():
             panel.axhline(own.majority.iloc[0], color=style.GREY, linestyle=":", label="majority baseline")
-        panel.set_xticks(range(len(grid)), map(str, grid))
-        panel.set(xlabel="M, examples a task", ylabel="accuracy", title=f"{task:.40}, by {scoring}")
-        panel.set(xlim=(-0.5, len(grid) - 0.5), ylim=(-0.03, 1.03))
+        panel.set(ylabel="accuracy", title=f"{task:.40}, by {scoring}")
     for panel in np.ravel(axes)[len(drawn) :]:
         panel.set_axis_off()

@@ -1,6 +1,5 @@
 """`predictions.jsonl`, which grows by whole lines and is all that a run needs to resume."""
 
-import itertools
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -44,8 +43,8 @@ def rewrite(folder: Path, records: Iterable[dict[str, Any]], is_kept: Callable[[
         with scratch.open("w", encoding="ascii", newline="") as file:
             file.writelines(_lines(records))
         if unused := [record for record in read(folder) if not is_kept(record["prompt"])]:
-            names = (folder / f"unused_predictions_{number}.jsonl" for number in itertools.count(1))
-            files.write_text(beside := next(name for name in names if not name.exists()), "".join(_lines(unused)))
+            beside = files.free_name(folder, "unused_predictions_{}.jsonl")
+            files.write_text(beside, "".join(_lines(unused)))
     return len(unused), beside
 
 

@@ -71,11 +71,16 @@ def atomic(path: Path) -> Iterator[Path]:
             scratch.unlink(missing_ok=True)
 
 
+def free_name(folder: Path, pattern: str) -> Path:
+    """Returns `pattern` in `folder`, filled in with the first number that no file has."""
+    names = (folder / pattern.format(number) for number in itertools.count(1))
+    return next(name for name in names if not name.exists())
+
+
 def set_aside(path: Path, pattern: str) -> Path:
-    """Renames a file or a folder to `pattern`, filled in with the first free number, so that nothing is lost."""
-    names = (path.with_name(pattern.format(number)) for number in itertools.count(1))
+    """Renames a file or a folder to a free name, so that nothing is lost."""
     with writing_to(path):
-        return path.rename(next(name for name in names if not name.exists()))
+        return path.rename(free_name(path.parent, pattern))
 
 
 def checksum(path: Path) -> str:

@@ -62,10 +62,10 @@ _WORDS = _Suite(
 # In a pilot run, few tasks were done better than by their majority label. The study measures that again.
 _HAYSTACK = _Suite(
     name="Task Haystack",
-    settings=PromptSettings(model=_LARGER, budget_tokens=800, queries=64, dtype="bfloat16"),
+    settings=PromptSettings(model=_LARGER, budget_tokens=800, queries=64, search_tokens=2_000_000, dtype="bfloat16"),
     examples=2,
     queries=10,
-    tested_orders=30,
+    tested_orders=24,
     seeds=3,
     only=("fever", "rotten_tomatoes", "semeval_absa_restaurant", "senteval_cr", "trec"),
 )
@@ -261,7 +261,7 @@ STUDY = Study(
     title="Searching for a language model's prompt",
     caption="SmolLM2-135M-Instruct on the five model-written tasks of iccl:words, within 300 tokens. On the left, a "
     "model of the probability of the right answer is fitted to 20 of the 120 orders, with four examples a task. It is "
-    "tested on 60 others (30 below), with other queries. The ceiling is the correlation that the noise of those "
+    "tested on 60 others (24 below), with other queries. The ceiling is the correlation that the noise of those "
     "ten queries a "
     "task allows. Intervals count each text once, and hold for these three seeds' prompts. With --haystack_tasks, a "
     "second row has SmolLM2-360M-Instruct on five tasks of Task Haystack (Xu, Ye and Ren 2024), in 800 tokens, with "

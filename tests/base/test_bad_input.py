@@ -21,7 +21,7 @@ def weights(geometry, **options):
         ("covariance", lambda: iccl.linear_tasks(EYE, covariance=[[1, 2], [2, 1]])),
         ("covariance", lambda: iccl.linear_tasks(EYE, covariance=[[1, 0.5], [0, 1]])),
         ("covariance", lambda: iccl.linear_tasks(EYE, covariance=np.eye(3))),
-        ("covariance", lambda: iccl.linear_tasks(EYE, covariance=[EYE, EYE])),
+        ("covariance", lambda: iccl.linear_tasks(EYE, covariance=[EYE, EYE, EYE])),
         ("weights", lambda: iccl.linear_tasks([[np.nan]])),
         ("weights", lambda: iccl.linear_tasks([1, 2])),
         ("weights", lambda: iccl.linear_tasks([[1], [1, 2]])),

@@ -34,6 +34,9 @@ class Scaled(iccl.Tasks):
     def labels(self, key, xs):
         return jnp.broadcast_to(xs[:, 0], (len(self), len(xs)))
 
+    def linear_part(self):
+        return jnp.ones((len(self), 1))
+
 
 @pytest.fixture
 def tasks():

@@ -150,25 +150,27 @@ class Testbed:
 
     @property
     def introduction(self) -> str:
-        theory = f" The theory is for one layer, pretrained with N = {self.train_length}." if not self.classes else ""
+        is_on_rows = self.rows is not None or self.host is None
+        sentences = [self._source]
+        if not self.classes:
+            sentences.append(f"The theory is for one layer, pretrained with N = {self.train_length}.")
+        if is_on_rows and not self.classes:
+            sentences.append(
+                "It was pretrained on your features' second moment, and is exact for rows drawn with replacement."
+            )
+        if self.cue_dims:
+            sentences.append("Each task has a one-hot cue, which only the learners that take cues can see.")
+        if not self.classes:
+            sentences.append("Errors are not divided by d.")
+        return " ".join(sentences)
+
+    @property
+    def _source(self) -> str:
         if self.rows or self.host is None:
-            source = "All learners get the same prompts of your own rows, none of which comes twice in a prompt."
-            theory += (
-                " It was pretrained on your features' second moment, and is exact for rows drawn with replacement."
-                * bool(theory)
-            )
-        else:
-            tasks = (
-                "standard tasks"
-                if self.host.distribution is None
-                else f"the tasks that {self.host.name} was trained on"
-            )
-            family = self.host.measured_on.family
-            source = (
-                f"All models get the same prompts, drawn from {tasks}: the family {family}, at d = {self.plain.dims}."
-            )
-        cues = " Each task has a one-hot cue, which only the learners that take cues can see." * bool(self.cue_dims)
-        return source + theory + cues + " Errors are not divided by d." * (not self.classes)
+            return "All learners get the same prompts of your own rows, none of which comes twice in a prompt."
+        is_known, family = self.host.distribution is not None, self.host.measured_on.family
+        tasks = f"the tasks that {self.host.name} was trained on" if is_known else "standard tasks"
+        return f"All models get the same prompts, drawn from {tasks}: the family {family}, at d = {self.plain.dims}."
 
 
 def _remarks(everyone: Sequence[StoredModel], kept: Sequence[StoredModel], host: StoredModel | None) -> Iterator[str]:
@@ -219,9 +221,8 @@ def testbed(settings: TestbedSettings) -> Testbed:
             raise InputError(f"{settings.data} has {len(plain)} tasks, but a model has only {cues} cues.")
     elif host:
         plain = host.measured_on.tasks(min(settings.num_tasks, cues or settings.num_tasks))
-        remarks += [f"A prompt holds {cues} tasks, as a model has only {cues} cues."] * (
-            len(plain) < settings.num_tasks
-        )
+        if len(plain) < settings.num_tasks:
+            remarks.append(f"A prompt holds {cues} tasks, as a model has only {cues} cues.")
     lengths = Lengths(len(plain), [one.model for one in kept])
     examples, remarks = lengths.fitting(settings.examples), remarks + lengths.notes(settings.examples)
     if rows:
@@ -229,7 +230,8 @@ def testbed(settings: TestbedSettings) -> Testbed:
         needs = settings.num_probes + 1 + (np.arange(len(plain)) == len(plain) - 1)
         plain.require_points(needs + examples[0])
         most = int((np.array(list(map(len, rows.ys))) - needs).min())
-        remarks += [f"Dropped M above {most}: some task has too few rows for more."] * (examples[-1] > most)
+        if examples[-1] > most:
+            remarks.append(f"Dropped M above {most}: some task has too few rows for more.")
         examples = [count for count in examples if count <= most]
         if not rows.classes and (share := (examples[-1] + 1) / min(map(len, rows.ys))) > _SMALL_SHARE:
             remarks.append(

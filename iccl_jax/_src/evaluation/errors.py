@@ -50,10 +50,12 @@ def answers(learner: Learner, loss: Loss, xs: Array, ys: Array, positions: Array
     predictions = predict_probes(learner, xs, ys, positions, probes)
     if predictions.shape[3:] != loss.prediction_shape:
         given, wanted = (
-            f"logits for {shape[0]} classes" if shape else "one number"
-            for shape in (predictions.shape[3:], loss.prediction_shape)
+            f"{shape[0]} numbers" if shape else "one number" for shape in (predictions.shape[3:], loss.prediction_shape)
         )
-        raise InputError(f"A learner predicts {given} at each point, but these tasks need {wanted}.")
+        raise InputError(
+            f"A learner predicts {given} at each point, but these tasks need {wanted}. For regression, "
+            "predictions have the shape of ys; for classes, a further axis with a logit for each."
+        )
     return predictions
 
 

@@ -55,7 +55,8 @@ def prepared(rows: Rows, settings: Preparation, dims: int | None) -> Rows:
         unit = (labels.std() / inputs.shape[1] ** 0.5 or 1.0) if settings.standardize else 1.0
         labels = (labels - labels.mean()) / unit
         done.append("The target is centred.")
-        done += [f"It is divided by {unit:.4g}: an error of 1 is {unit**2:.4g} in its own units."] * (unit != 1)
+        if unit != 1:
+            done.append(f"It is divided by {unit:.4g}: an error of 1 is {unit**2:.4g} in its own units.")
     cuts = np.cumsum([len(own) for own in xs])[:-1]
     return Rows(
         np.split(inputs, cuts),

@@ -226,7 +226,8 @@ STUDY = Study(
     caption=f"Three unrelated tasks of {EXAMPLES + 1} points at d = {DIMS}, with the noise {NOISE} and true labels. A "
     "line joins the settings of one exact theory that no other setting beats in both errors. Large markers are "
     "trained networks, on single tasks unless their name says otherwise; bars are one standard deviation over three "
-    "seeds. On the right, the rate and the decay are fitted on five geometries, and five others are shown.",
+    "seeds. On the right, the rate and the decay are fitted to the generalization on five geometries, "
+    "and both errors on five others are shown.",
     run=_run,
     draw=_draw,
     panels=lambda _: (1, 2),

@@ -41,7 +41,9 @@ def _in_python(code: str, namespace: dict[str, Any], name: str) -> str:
 
 def _in_shell(code: str) -> str:
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    done = subprocess.run(["bash", "-ec", code], env=environment, stdout=subprocess.PIPE, text=True, check=True)
+    done = subprocess.run(
+        ["bash", "-e", "-o", "pipefail", "-c", code], env=environment, stdout=subprocess.PIPE, text=True, check=True
+    )
     return done.stdout.replace(f"{Path.cwd()}{os.sep}", "")
 
 

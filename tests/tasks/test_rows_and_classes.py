@@ -54,7 +54,7 @@ def test_bad_rows_name_their_task():
         (lambda: iccl.data_tasks([good, good], [labels, 2 * labels], classes=2), "Task 1 has the label 2"),
         (
             lambda: iccl.evaluate({"": iccl.averaging()}, iccl.class_tasks("mixture", num_tasks=1, dims=2), 2),
-            "logits for 2",
+            "2 numbers",
         ),
     ]:
         with pytest.raises(iccl.InputError, match=cause):

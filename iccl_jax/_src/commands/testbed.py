@@ -129,10 +129,15 @@ class Testbed:
     def _baselines(self) -> dict[str, Learner]:
         if self.classes:
             return class_baselines(self.classes)
-        # On real rows, which are noisy, least squares is wild near d points.
-        penalty = 1.0 if self.rows else max(float(self.plain.noise_std[0]) ** 2, _LEAST_PENALTY)
-        found = {"ridge": baselines.ridge(penalty)} if self.rows else {"least_squares": baselines.least_squares()}
-        return found | ({"cued_ridge": baselines.cued_ridge(penalty, cue_dims=self.cue_dims)} if self.cue_dims else {})
+        if self.rows:
+            # Real rows are noisy, so least squares is wild near d points, and no fit of one task alone is a limit.
+            found, by_cue, penalty = {"ridge": baselines.ridge(1.0)}, "ridge_by_cue", 1.0
+        else:
+            found, by_cue = {"least_squares": baselines.least_squares()}, "cued_ridge"
+            penalty = max(float(self.plain.noise_std[0]) ** 2, _LEAST_PENALTY)
+        if self.cue_dims:
+            found[by_cue] = baselines.cued_ridge(penalty, cue_dims=self.cue_dims)
+        return found
 
     def theory(self, past_queries: str) -> tuple[OneLayer, Tasks] | None:
         """The one-layer theory without cues, and tasks for it: for the paper's layout, and for real rows in any."""

@@ -16,7 +16,7 @@ LABELS = {
     "degrees": "angle (degrees)",
     "position": "task's place in the prompt",
     "train_length": "N, examples in pretraining",
-    "accuracy": "accuracy after a task's own examples",
+    "accuracy": "accuracy after its own block",
     "final_accuracy": "accuracy at the end",
     **AXIS_LABELS,
 }

@@ -71,6 +71,7 @@ LEARNERS = {
     "nearest_mean": Look("Nearest mean", SKY, "P"),
     "neighbor_votes": Look("3 nearest neighbours", GREY, "P"),
     "cued_ridge": Look("Limit: ridge on the asked cue's points", GREEN, "*"),
+    "ridge_by_cue": Look("Ridge on the asked cue's points", GREEN, "*"),
     "cued_attention": Look("Linear attention with cues", BLUE, "X"),
     "cued": Look("Llama trained with cues", WINE, "D"),
     "classifier": Look("Llama trained on Gaussian mixtures", WINE, "o"),

@@ -15,6 +15,7 @@ def size(folder):
 def test_sizes():
     assert size(MODELS / "linear") < 1e6
     assert size(MODELS / "linear-2") < 3e6
+    assert size(MODELS / "sparse-2") < 3e6
     assert size(MODELS / "cued-d5") < 2e6
     assert size(MODELS) < 12e6
 

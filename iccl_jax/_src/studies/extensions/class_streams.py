@@ -46,11 +46,11 @@ _FULL = _Design(_TRAINING, 20)
 _TINY = _Design(dataclasses.replace(_TRAINING, points=6, layers=1, width=8, steps=1, batch_size=2), 1)
 _LEARNS = Statement(
     "learns_real_classes",
-    "It learns pairs of digits in context: after its block, a pair has under half the errors of a guess.",
+    "Pairs of digits are learned in context: after its block, a pair has under half the errors of a guess.",
     OUR_SOURCE,
 )
 _FORGETS = Statement(
-    "forgets_real_classes", "It forgets: the backward transfer is negative in both streams.", OUR_SOURCE
+    "forgets_real_classes", "Digits are forgotten: the backward transfer is negative in both streams.", OUR_SOURCE
 )
 
 

@@ -43,7 +43,7 @@ _BEATS_FLOOR = Statement(
     "cues_beat_the_floor", "With cues, every task's final error is under a tenth of the floor without them.", OUR_SOURCE
 )
 _NO_LEAK = Statement(
-    "unseen_cue_gives_nothing", "Under an unseen cue its error is at least 95% of that of predicting 0.", OUR_SOURCE
+    "unseen_cue_gives_nothing", "Under an unseen cue the error is at least 95% of that of predicting 0.", OUR_SOURCE
 )
 
 

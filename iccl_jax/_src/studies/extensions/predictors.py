@@ -205,8 +205,9 @@ STUDY = Study(
     caption="Ten geometries of equal norm that no kernel or surrogate saw, each turned at random for hundreds of "
     "prompts, with true labels and each model's training noise: five tasks of 19 examples at d = 20, and four of 9 at "
     "d = 5. The one-layer theory gets the same layout and the model's training length; its best-fitting N, and the "
-    "delta rule's rate and decay, are fitted to these very measurements. For a trained model choose the surrogate, "
-    "which holds at any length. The closed forms are exact for their own learners, and a kernel holds for one layout.",
+    "delta rule's rate and decay, are fitted to these very measurements of generalization. For a trained model choose "
+    "the surrogate, which holds at any length. The closed forms are exact for their own learners, and a kernel holds "
+    "for one layout.",
     run=_run,
     draw=_draw,
     panels=lambda dataset: (len(RISKS), dataset.sizes["learner"]),

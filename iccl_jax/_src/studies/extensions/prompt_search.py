@@ -76,7 +76,9 @@ _RANKS = Statement(
 )
 _BEATS = {
     "plain": Statement("search_beats_plain", "On unseen queries, the chosen prompt beats the plain one.", OUR_SOURCE),
-    "random": Statement("search_beats_random", "It beats a random search that sends as many tokens.", OUR_SOURCE),
+    "random": Statement(
+        "search_beats_random", "The chosen prompt beats a random search that sends as many tokens.", OUR_SOURCE
+    ),
 }
 
 
@@ -249,10 +251,10 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
 def _finding(dataset: xr.Dataset) -> str:
     plain, random = (_gain(dataset.isel(learner=0), rival) for rival in _BEATS)
     return (
-        "How a prompt is laid out matters to a real language model. In the same tokens, iccl prompt changes the "
-        f"accuracy on five word tasks by {plain.value:+.2f} (95% interval {plain.low:+.2f} to {plain.high:+.2f}) "
-        f"against the plain prompt, and by {random.value:+.2f} ({random.low:+.2f} to {random.high:+.2f}) against "
-        "random search."
+        "iccl prompt chooses the order of the tasks and their examples. In the same number of tokens, that changes a "
+        f"real language model's accuracy on five word tasks by {plain.value:+.2f} (95% interval "
+        f"{plain.low:+.2f} to {plain.high:+.2f}) against the plain prompt, and by {random.value:+.2f} "
+        f"({random.low:+.2f} to {random.high:+.2f}) against random search."
     )
 
 

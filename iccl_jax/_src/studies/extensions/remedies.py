@@ -21,12 +21,13 @@ _PRETRAINING = Statement(
 )
 _NEAR_BAYES = Statement(
     "sequence_pretraining_nears_bayes",
-    "That error is within four times that of the Bayes learner without its hedge.",
+    "After pretraining on task sequences, the last task's error is within four times that of the Bayes learner "
+    "without its hedge.",
     OUR_SOURCE,
 )
 _TRADE = Statement(
     "adapting_costs_remembering",
-    "Against the layer without decay, it has a lower generalization error and a higher final error.",
+    "Against the layer without decay, a learner that adapts has a lower generalization error and a higher final error.",
     OUR_SOURCE,
 )
 
@@ -97,28 +98,16 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
-    tuned, ranks = (
-        json.loads(dataset.attrs["tuned"]),
-        dataset.drop_sel(learner=list(ranking.LIMITS))[list(RISKS)].to_dataframe()[list(RISKS)].rank(),
-    )
+    tuned = json.loads(dataset.attrs["tuned"])
     rows = [
         [
-            style.look(str(name)).label + (f" ({tuned[name]:g})" if name in tuned else ""),
-            *(
-                variable_with_error(dataset, column, learner=name)
-                + (f" (#{ranks.loc[name, column]:.0f})" if column in RISKS and name not in ranking.LIMITS else "")
-                for column in (*RISKS, "first_task", "last_task")
-            ),
+            style.look(str(name)).label,
+            f"{tuned[name]:g}" if name in tuned else "",
+            *(variable_with_error(dataset, column, learner=name) for column in (*RISKS, "first_task", "last_task")),
         ]
         for name in dataset.learner.values
     ]
-    header = [
-        "Learner (tuned value)",
-        "Generalization (rank)",
-        "Final error (rank)",
-        "First task's own query",
-        "Last task's own query",
-    ]
+    header = ["Learner", "Tuned to", "Generalization", "Final error", "First task's own query", "Last task's own query"]
     return [Table(f"MSE ± standard error; predicting 0 costs {DIMS}", header, rows)]
 
 

@@ -36,7 +36,9 @@ _SPACING = Statement(
     "At an equal budget, spacing the first task's examples out lowers its final error.",
     f"{OUR_SOURCE}, after Kang et al. (2025)",
 )
-_SPACING_ALL = Statement("spacing_helps_on_average", "It lowers the final error averaged over all tasks.", OUR_SOURCE)
+_SPACING_ALL = Statement(
+    "spacing_helps_on_average", "Spacing examples out lowers the final error averaged over all tasks.", OUR_SOURCE
+)
 
 
 @formula_jit

@@ -45,7 +45,7 @@ _PASSES = Statement(
 )
 _ENDS = Statement(
     "ends_near_least_squares",
-    "In every seed, it ends nearer to least squares than to the one-layer theory.",
+    "In every seed, a GPT-2 ends nearer to least squares than to the one-layer theory.",
     OUR_SOURCE,
 )
 

@@ -40,8 +40,10 @@ _TINY = _Design(
 _SCALE = Statement(
     "varied_scale_helps", "Varying the inputs in training lowers the error on scaled inputs.", OUR_SOURCE
 )
-_SKEW = Statement("varied_covariance_helps", "It lowers the error under a skewed covariance.", OUR_SOURCE)
-_PRICE = Statement("varied_inputs_cost", "It raises the error on unshifted prompts.", OUR_SOURCE)
+_SKEW = Statement(
+    "varied_covariance_helps", "Varied inputs in training lower the error under a skewed covariance.", OUR_SOURCE
+)
+_PRICE = Statement("varied_inputs_cost", "Varied inputs in training raise the error on unshifted prompts.", OUR_SOURCE)
 
 
 def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:

@@ -8,7 +8,7 @@ import xarray as xr
 from jaxtyping import Array
 
 from iccl_jax._src.base.compiling import formula_jit
-from iccl_jax._src.base.metrics import OBJECTIVES
+from iccl_jax._src.base.metrics import OBJECTIVES, RISKS, in_words
 from iccl_jax._src.harness.study import Context, Study
 from iccl_jax._src.report import plots, style
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
@@ -30,7 +30,7 @@ _STOP = Statement(
 )
 _STOP_OWN = Statement(
     "early_stopping_lowers_generalization",
-    "It lowers the error at each task's own query by over 1%, at every M.",
+    "Stopping pretraining early lowers the generalization error by over 1%, at every M.",
     OUR_SOURCE,
 )
 
@@ -84,23 +84,25 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
-    def row(part: xr.Dataset) -> list[str]:
-        best = (
-            f"{float(part[m].min()):.3f} at {float(part[m].idxmin('time')):.2f}; {float(part[m][-1]):.3f}"
-            for m in ("generalization", "final_error")
-        )
-        peak = float(part.forgetting.interp(time=dataset.attrs["peak_time"]))
-        return [str(part.examples.item()), *best, f"{peak:.3f}; {float(part.forgetting[-1]):.3f}"]
+    parts = {str(count): dataset.sel(examples=count) for count in dataset.examples.values}
 
-    header = [
-        "M",
-        "Generalization: least, at time; at the end",
-        "Final error: likewise",
-        "Forgetting: at the prior's peak; at the end",
+    def best_time(metric: str) -> Table:
+        rows = [
+            [count, *(f"{float(value):.3f}" for value in (errors.idxmin("time"), errors.min(), errors[-1]))]
+            for count, errors in ((count, part[metric]) for count, part in parts.items())
+        ]
+        header = ["M", "Best time", "Error then", "Error fully trained"]
+        return Table(f"When to stop, for the least {in_words(metric)}", header, rows)
+
+    forgetting = [
+        [
+            count,
+            f"{float(part.forgetting.interp(time=dataset.attrs['peak_time'])):.3f}",
+            f"{float(part.forgetting[-1]):.3f}",
+        ]
+        for count, part in parts.items()
     ]
-    return [
-        Table("The best time to stop", header, [row(dataset.sel(examples=count)) for count in dataset.examples.values])
-    ]
+    return [*map(best_time, RISKS), Table("Forgetting", ["M", "At the prior's peak", "Fully trained"], forgetting)]
 
 
 STUDY = Study(

@@ -33,7 +33,7 @@ _TRAINED = Statement(
 )
 _CHAIN = Statement(
     "trained_layer_follows_theory",
-    "That trained layer has the predicted generalization and forgetting; here, to within 10% in all.",
+    "A layer trained on sampled prompts has the predicted generalization and forgetting; here, to within 10% in all.",
     "Theorems 4.3 and 4.4",
 )
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 
+import pytest
 import xarray as xr
 from support import finish, free_address, iccl_command, start
 
@@ -27,6 +28,7 @@ sys.exit(main(["doctor", "--json"]))
 """
 
 
+@pytest.mark.long
 def test_the_doctor_passes_a_sound_machine(capsys):
     assert iccl_command("doctor") == 0
     out = capsys.readouterr().out
@@ -34,6 +36,7 @@ def test_the_doctor_passes_a_sound_machine(capsys):
     assert "jaxlib" in out
 
 
+@pytest.mark.long
 def test_the_doctor_finds_a_planted_loss_of_precision():
     done = subprocess.run([sys.executable, "-c", WITH_TF32], capture_output=True, text=True)
     assert done.returncode == 1, done.stderr
@@ -51,6 +54,7 @@ def test_a_language_model_run_leaves_the_devices_to_torch(server, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.long
 def test_a_sweep_on_two_hosts_stops_when_one_gets_sigterm(tmp_path):
     flags = ["sweep", f"--out={tmp_path}", "--num_tasks=6", "--dims=3", "--degrees=0", "--examples=1", "--chunk_size=1"]
     joining = [f"--coordinator={free_address()}", "--num_processes=2", "--local_device_ids=0"]

@@ -45,6 +45,7 @@ def assert_equal_to_plain_passes(lines, folder):
             assert line["output"] == tokenizer.decode(written, skip_special_tokens=True)
 
 
+@pytest.mark.long
 def test_scores_and_text_equal_plain_passes(folder, tmp_path):
     lines = run(tmp_path, model=folder, scoring=("likelihood", "generation"))
     assert_equal_to_plain_passes(lines[12::6], folder)

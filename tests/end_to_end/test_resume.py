@@ -157,11 +157,13 @@ def test_a_non_finite_loss_keeps_the_last_checkpoint(tmp_path):
 
 
 @pytest.mark.parametrize("devices", [3, 4])
+@pytest.mark.long
 def test_a_run_resumes_on_another_number_of_devices(halfway, unbroken, devices):
     finish(start(*training(halfway), devices=devices, quickly=True))
     assert_same_losses(halfway, unbroken)
 
 
+@pytest.mark.long
 def test_two_hosts(halfway, unbroken):
     run_on_two_hosts(*training(halfway), quickly=True)
     assert_same_losses(halfway, unbroken)

@@ -107,7 +107,7 @@ def test_it_resumes_exactly_and_runs_on_as_far_as_it_can(tmp_path, name):
     assert name == "hybrid" or longer(*prompt).shape == (1, 9)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_seeds_on_two_devices_equal_a_run_alone_whose_batch_they_share(tmp_path):
     flags = [
         "train",
@@ -121,7 +121,7 @@ def test_seeds_on_two_devices_equal_a_run_alone_whose_batch_they_share(tmp_path)
     assert not np.allclose(other, alone, rtol=1e-2)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_users_network_from_a_file_over_seeds_to_a_page(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text(GRU_FILE)

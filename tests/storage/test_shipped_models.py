@@ -33,6 +33,7 @@ def test_the_linear_model_meets_its_targets(rng):
     ("name", "family", "least"),
     [("linear", iccl.LinearFamily(), 0.05), ("sparse", iccl.SparseFamily(), 0.03), ("relu", iccl.ReluFamily(), 0.03)],
 )
+@pytest.mark.long
 def test_no_model_ignores_a_stretch_of_the_reports_prompts(name, family, least):
     model = iccl.load_model(f"iccl:{name}")
     for examples in (100, 105):

@@ -48,7 +48,7 @@ def test_cells_equal_the_public_functions_in_float64(tmp_path, more):
         )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_values_depend_on_neither_chunks_nor_devices_nor_hosts(tmp_path):
     flags = [*FLAGS, "--num_tasks=7"]
     finish(start(*flags, f"--out={tmp_path / 'one'}"))

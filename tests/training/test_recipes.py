@@ -45,7 +45,7 @@ def test_no_two_streams_share_a_key():
     assert len(keys) == 4 * len(Stream)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_fast_recipe_leaves_the_first_plateau_at_20_dimensions():
     settings = iccl.TrainSettings(points=128, seed=3).resolved()
     recipe, tasks = make_recipe(settings), settings.tasks()
@@ -58,7 +58,7 @@ def test_the_fast_recipe_leaves_the_first_plateau_at_20_dimensions():
     assert np.mean(losses[-50:]) < 0.8 * 5
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_an_own_family_in_bfloat16_then_further_from_that_model(tmp_path):
     def constant(key, xs):
         return 3 + 0 * xs[:, 0]

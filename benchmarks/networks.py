@@ -18,7 +18,8 @@ SOONER = ("--network=llama", "--tokens=paired", "--points=128", "--layers=5", "-
 
 def error_over_d(model: iccl.TrainedModel, examples: int) -> str:
     tasks = iccl.family_tasks(iccl.LinearFamily(), num_tasks=1, dims=model.dims)
-    found = iccl.evaluate({"": model}, tasks, examples, num_probes=8, transfer=False).averaged / model.dims
+    found = iccl.evaluate({"": model}, tasks, examples, past_queries="dropped", num_probes=8, transfer=False)
+    found = found.averaged / model.dims
     return f"MSE/d {found.generalization.item():.4f} +- {found.generalization_se.item():.4f} after {examples} examples"
 
 

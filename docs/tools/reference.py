@@ -108,13 +108,13 @@ def _entry(name: str, thing: Any) -> Iterator[str]:
         yield "\n".join(members)
 
 
-def _link(title: str, shown: str) -> str:
+def _link(title: str) -> str:
     anchor = "".join(letter for letter in title.lower().replace(" ", "-") if letter.isalnum() or letter in "-_")
-    return f"[{shown}](#{anchor})"
+    return f"[{title}](#{anchor})"
 
 
 def page() -> str:
-    parts = [_OPENING, "\n".join(f"- {_link(job, job)}" for job in JOBS)]
+    parts = [_OPENING, "\n".join(f"- {_link(job)}" for job in JOBS)]
     for job, names in JOBS.items():
         parts += [f"## {job}", *(part for member in _members(names) for part in _entry(*member))]
     return "\n\n".join(parts) + "\n"

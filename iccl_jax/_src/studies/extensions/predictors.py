@@ -194,8 +194,8 @@ def _finding(dataset: xr.Dataset) -> str:
         return f"{min(misses):.0%} to {max(misses):.0%}"
 
     return (
-        f"The one-layer theory misses three trained GPT-2s' errors by {span('one_layer')}. At equal norms and "
-        f"one length, a kernel misses by {span('kernel')}, and a surrogate by {span('surrogate')}."
+        f"The one-layer theory misses three trained GPT-2s' generalization by {span('one_layer')}. At equal norms "
+        f"and one length, a kernel misses by {span('kernel')}, and a surrogate by {span('surrogate')}."
     )
 
 

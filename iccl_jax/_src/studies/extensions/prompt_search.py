@@ -264,10 +264,9 @@ STUDY = Study(
     caption="SmolLM2-135M-Instruct on the five model-written tasks of iccl:words, within 300 tokens. On the left, a "
     "model of the probability of the right answer is fitted to 20 of the 120 orders, with four examples a task. It is "
     "tested on 60 others (24 below), with other queries. The ceiling is the correlation that the noise of those "
-    "ten queries a "
-    "task allows. Intervals count each text once, and hold for these three seeds' prompts. With --haystack_tasks, a "
-    "second row has SmolLM2-360M-Instruct on five tasks of Task Haystack (Xu, Ye and Ren 2024), in 800 tokens, with "
-    "two examples a task on the left. Both models compute in bfloat16.",
+    "ten queries a task allows. Intervals count each text once, and hold for these three seeds' prompts. "
+    "With --haystack_tasks, a second row has SmolLM2-360M-Instruct on five tasks of Task Haystack (Xu, Ye and Ren "
+    "2024), in 800 tokens, with two examples a task on the left. Both models compute in bfloat16.",
     run=_run,
     draw=_draw,
     panels=lambda dataset: (dataset.sizes["learner"], 2),

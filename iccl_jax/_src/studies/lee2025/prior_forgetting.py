@@ -67,7 +67,8 @@ _STATEMENTS = {
     "context_keeps_growing": "The context's strength rises, and goes on rising after the prior's peak.",
     "bad_demonstrations_serve_early": "At the least test loss, no demonstrations < bad ones, which bring over half the "
     "gain of good ones.",
-    "bad_demonstrations_serve_late": "At the end of training, bad demonstrations still bring over half the gain.",
+    "bad_demonstrations_serve_late": "At the end of training, no demonstrations < bad ones, which bring over half the "
+    "gain of good ones.",
 }
 
 

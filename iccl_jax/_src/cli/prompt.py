@@ -26,7 +26,7 @@ def run(flags: argparse.Namespace) -> None:
     result, folder = best_prompt(flags.out, settings, runtime), Path(flags.out)
     content = result.prompt
     blocks = ", ".join(f"{name} ({content['examples'][name]})" for name in content["order"])
-    print(
-        f"{content['tokens']:,} tokens{', interleaved' * content['interleaved']}: {blocks}", result.headline, sep="\n"
-    )
+    layout = ", interleaved" if content["interleaved"] else ""
+    print(f"{content['tokens']:,} tokens{layout}: {blocks}")
+    print(result.headline)
     print(f"The prompt is in {folder / NAME}. Open {folder / 'index.html'}")

@@ -126,7 +126,8 @@ def _sequence_tables(dataset: xr.Dataset) -> list[Table]:
             if spread == "se" or cell.generalization_seed_std.notnull()
         ]
         header = ["Learner", "Task", *(in_words(metric).capitalize() for metric in metrics)]
-        tables += [Table(f"At M = {largest.examples.item()}: mean ± {source}", header, rows)] * bool(rows)
+        if rows:
+            tables.append(Table(f"At M = {largest.examples.item()}: mean ± {source}", header, rows))
     return tables
 
 
@@ -145,7 +146,8 @@ def _sequence_exhibit(name: str, title: str, caption: str) -> Exhibit:
 def draw_controls(dataset: xr.Dataset, panel: Axes) -> None:
     places = np.arange(dataset.sizes["cue"])
     for index, (name, look) in enumerate(style.looks(dataset.learner.values).items()):
-        own, offset = dataset.sel(learner=name), 0.08 * (index - dataset.sizes["learner"] / 2 + 1) * bool(look.marker)
+        own = dataset.sel(learner=name)
+        offset = 0.08 * (index - dataset.sizes["learner"] / 2 + 1) if look.marker else 0
         style.draw(panel, places + offset, own.final_error, own.final_error_se, look, joined=False)
     panel.set_xticks(places, dataset.cue.values)
     panel.set(xlabel="the query's cue", ylabel=_label_of(dataset, "final_error"))

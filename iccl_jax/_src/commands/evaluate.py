@@ -120,7 +120,9 @@ def compare_models(folder: Path, settings: EvaluateSettings) -> Path:
     measure = _measurements(bed, settings)
     for name in set(settings.only or ()) - measure.keys():
         raise InputError(f"--only={name} does not apply to these models and flags. They have {', '.join(measure)}.")
-    chosen = [*(settings.only or measure), *[shifts.SHIFTS.name] * bool(settings.shifts)]
+    chosen = set(settings.only or measure)
+    if settings.shifts:
+        chosen.add(shifts.SHIFTS.name)
     jobs: list[Job] = [Job.of(exhibit, measure[name], folder) for name, exhibit in EXHIBITS.items() if name in chosen]
     jobs += _fitting_jobs(bed, settings, folder)
     for remark in bed.remarks:

@@ -57,7 +57,11 @@ def difference_tables(summary: pd.DataFrame) -> list[Table]:
         ["model", "scoring"], sort=False
     ):
         rows = [
-            [str(task), str(examples), *(tables.shown(row) + " *" * row.is_clear for row in own.itertuples())]
+            [
+                str(task),
+                str(examples),
+                *(tables.shown(row) + (" *" if row.is_clear else "") for row in own.itertuples()),
+            ]
             for (task, examples), own in part.groupby(["task", "examples"], sort=False)
         ]
         header = ["Task", "M", "Alone", "In sequence", "Final", "Final minus alone"]

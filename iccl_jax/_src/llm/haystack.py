@@ -91,7 +91,7 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     tasks = dataset.task.values
     for (left, right), (examples, part) in zip(axes, summary(dataset).groupby("examples"), strict=True):
         at_chance = set(part.task[part.at_chance])
-        names = [f"{task:.30}" + " (at chance)" * (task in at_chance) for task in tasks]
+        names = [f"{task:.30} (at chance)" if task in at_chance else f"{task:.30}" for task in tasks]
         grid = functools.partial(part.astype({"passes": float}).pivot_table, index="task", columns="position")
         maps = (
             (left, "passes", "share of orders passed", "cividis", (0, 1)),

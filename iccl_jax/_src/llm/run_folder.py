@@ -77,7 +77,7 @@ def data_fingerprint(task_file: TaskFile) -> str:
         [task.name, vars(task.form), task.instruction, task.examples, task.queries, task.fixed_draws]
         + [rows.examples for rows in (task.train, task.test) if rows]
         # Without a pattern, free text is generated only up to its first line break.
-        + ["whole replies"] * (task.pattern is not None and not task.words)
+        + (["whole replies"] if task.pattern is not None and not task.words else [])
         for task in task_file.tasks
     ]
     return short_hash(json.dumps([vars(task_file.template), tasks]).encode())

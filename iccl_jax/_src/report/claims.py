@@ -66,9 +66,9 @@ class Statement:
     ) -> Claim:
         weakest = min(intervals, key=lambda name: statistics.verdict(intervals[name]))
         verdict = statistics.verdict(intervals[weakest]).name.lower()
-        reason = f"“{weakest}” would have to be positive, and is {intervals[weakest]().value:.2g}." * (
-            verdict == "fails"
-        )
+        reason = ""
+        if verdict == "fails":
+            reason = f"“{weakest}” would have to be positive, and is {intervals[weakest]().value:.2g}."
         return Claim(self.id, self.text, self.source, learner, verdict, evidence, reason)
 
     def judge_seeds(self, learner: str, contrasts: Mapping[str, xr.DataArray]) -> Claim:
@@ -85,7 +85,7 @@ class Statement:
                 f"{float(means.mean()):.3g} (over seeds, {float(means.min()):.3g} to {float(means.max()):.3g})"
             )
         verdict = verdicts[0] if len(set(verdicts)) == 1 else "inconclusive"
-        reason = f"In the first seed, {each[0].reason}" * (verdict == "fails")
+        reason = f"In the first seed, {each[0].reason}" if verdict == "fails" else ""
         return Claim(self.id, self.text, self.source, learner, verdict, evidence, reason)
 
     def judge_each(self, replicates: xr.DataArray, contrasts: Callable[[xr.DataArray], Contrasts]) -> list[Claim]:

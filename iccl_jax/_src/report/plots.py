@@ -85,7 +85,7 @@ def heat_map(axes: Axes, values: xr.DataArray, title: str, *, top: float) -> Any
     axes.set_xticks(
         range(len(columns)),
         [f"{name:.20}" for name in map(str, columns)],
-        rotation=30 * is_long,
+        rotation=30 if is_long else 0,
         ha="right" if is_long else "center",
     )
     axes.set(title=title)

@@ -53,7 +53,7 @@ class Store:
 
     def _index(self, unit: Unit) -> tuple:
         kept = [index for name, index in zip(self.grid.outer_axes, unit.outer, strict=True) if name in self._outer]
-        return (*[slice(None)] * bool(self.grid.learners), *kept)
+        return (slice(None), *kept) if self.grid.learners else tuple(kept)
 
     @property
     def is_finished(self) -> bool:

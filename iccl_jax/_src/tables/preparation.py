@@ -76,13 +76,11 @@ def without_padding(rows: Rows) -> Rows:
 
 
 def offset_remarks(rows: Rows) -> list[str]:
-    names = (
-        []
-        if rows.classes
-        else [name for name, *own in zip(rows.names, rows.xs, rows.ys, strict=True) if has_offset(*own)]
-    )
+    if rows.classes:
+        return []
+    names = ", ".join(name for name, xs, ys in zip(rows.names, rows.xs, rows.ys, strict=True) if has_offset(xs, ys))
     remedy = "which these learners cannot fit. --intercept centres each task's rows."
-    return [f"The targets of {', '.join(names):.200} plainly have an offset, {remedy}"] * bool(names)
+    return [f"The targets of {names:.200} plainly have an offset, {remedy}"] if names else []
 
 
 def scale_remarks(rows: Rows) -> list[str]:

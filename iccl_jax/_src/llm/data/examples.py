@@ -117,9 +117,9 @@ def _changes(parts: Sequence[Any], *, verbatim: bool, letters: str) -> Iterator[
 
 def read_examples(source: Source, fields: Sequence[str], *, verbatim: bool = False, is_free: bool = False) -> Rows:
     """Returns the rows in their order. With `is_free`, labels are free text and keep their own spelling."""
-    used = [column for name in fields for column in _columns_of(name, source)] + [source.label] * (
-        not source.labels_file
-    )
+    used = [column for name in fields for column in _columns_of(name, source)]
+    if not source.labels_file:
+        used.append(source.label)
     table, class_names = read_source(source, [int(one) if str(one).isdigit() else one for one in used])
     inputs = _inputs(table, source, fields)
     answers = _answers(table, source, inputs)

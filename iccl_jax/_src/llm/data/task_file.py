@@ -103,7 +103,8 @@ def _caption(name: str, names: Sequence[str]) -> str:
     outer = name.partition(".")[0]
     words = outer if sum(other.partition(".")[0] == outer for other in names) == 1 else name.rpartition(".")[2]
     words = re.sub(r"[_{}]", " ", words).strip()
-    return words[:1].upper() + words[1:] + ":" * (not words.endswith(("?", ":")))
+    caption = words[:1].upper() + words[1:]
+    return caption if caption.endswith(("?", ":")) else f"{caption}:"
 
 
 def _in_own_places(example: str, columns: Sequence[str | int]) -> str:

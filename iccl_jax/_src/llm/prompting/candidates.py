@@ -148,7 +148,7 @@ class Writer:
         is_long = {
             name: 2 * sum("\n" in dict(row.fields)[name] for row in rows[:100]) > len(rows[:100]) for name in names
         }
-        slots = tuple((name, _MARK.format(index) + "\n" * is_long[name]) for index, name in enumerate(names))
+        slots = tuple((name, _MARK.format(index) + ("\n" if is_long[name] else "")) for index, name in enumerate(names))
         text = _escaped(
             form.write(form.user if self.experiment.encoder.is_chat else form.question, Example("", "", slots))
         )

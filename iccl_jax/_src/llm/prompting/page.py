@@ -129,7 +129,8 @@ def write(
     settings: Mapping[str, Any],
 ) -> None:
     texts = Table("What follows it for each task", ["Task", "Text"], list(content["queries"].items()), is_prose=True)
-    size = f"{'About ' * content['tokens_are_estimated']}{content['tokens']:,} tokens, which all queries share."
+    about = "About " if content["tokens_are_estimated"] else ""
+    size = f"{about}{content['tokens']:,} tokens, which all queries share."
     sections = [
         EXHIBIT.publish(dataset, folder),
         Section("prompt", "The prompt", size, tables=[texts], has_figure=False, code=content["prefix"]),

@@ -135,15 +135,16 @@ def best_prompt(out: str | os.PathLike, settings: PromptSettings, runtime: LLMRu
         chosen, suspects = search.race(search.predicted_best(explored))
         scores = {one: scorer.metric(one, found.held_out) for one in (plain, chosen)}
         gain_at = functools.partial(found.objective.gain, scores[chosen], scores[plain], suspects)
-        shows_gain, dataset = (
-            statistics.verdict(gain_at) == Verdict.HOLDS,
-            _dataset(found, scorer, explored, scores, chosen),
-        )
+        shows_gain = statistics.verdict(gain_at) == Verdict.HOLDS
+        dataset = _dataset(found, scorer, explored, scores, chosen)
         gain = Interval(0.0, 0.0, 0.0) if chosen == plain else gain_at()
-        headline, saved = _headline(dataset, gain, shows_gain, chosen == plain), plain if gain.high < 0 else chosen
+        headline = _headline(dataset, gain, shows_gain, chosen == plain)
+        saved = plain if gain.high < 0 else chosen
         content = _exported(found, saved, found.writer.prompt(saved))
         files.write_json(folder / NAME, content)
-        remarks = [*found.writer.experiment.warnings(False), *served.caveats, *[ESTIMATED] * found.is_estimated]
+        remarks = [*found.writer.experiment.warnings(False), *served.caveats]
+        if found.is_estimated:
+            remarks.append(ESTIMATED)
         title = f"A prompt for {served.name(found.writer.experiment.settings)}"
         page.write(
             folder, title, [headline, *remarks], content, dataset, found.writer.experiment.accounts, as_json(settings)
@@ -163,8 +164,8 @@ def preview_prompt(settings: PromptSettings) -> str:
     cost = (
         f"It asks at most {found.most_queries:,} queries, of {found.most_tokens:,} tokens in all before any prefix is "
         "shared. --search_tokens sets another bound."
-        + " A few more requests check that the server keeps prompts whole."
-        * bool(settings.server)
     )
+    if settings.server:
+        cost += " A few more requests check that the server keeps prompts whole."
     first = found.writer.text(prompt, 0, found.searching[0][0])
     return f"{stages} {cost}\n\n===== The plain prompt, of {prompt.tokens:,} shared tokens, with a query =====\n{first}"

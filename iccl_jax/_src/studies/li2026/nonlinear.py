@@ -181,7 +181,8 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
 
     tables = []
     for family, name in _NAMES.items():
-        part, learners = dataset.sel(family=family), ["gpt2", "theory"] + ["gpt2_short"] * (family == "sparse")
+        part = dataset.sel(family=family)
+        learners = ["gpt2", "theory", "gpt2_short"] if family == "sparse" else ["gpt2", "theory"]
         sources = ["printed", "GPT-2", "theory", "GPT-2, 41 points"]
         rows = []
         for count in part.examples.values:

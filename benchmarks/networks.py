@@ -1,16 +1,14 @@
 """The networks: how well each learns, how its time grows with the length, and how soon Llama matches `iccl:linear`."""
 
 import collections
-import functools
 import tempfile
 
-import jax
 import numpy as np
-from timing import median_seconds, run_parts, whole_process
+from steps import step_seconds
+from timing import run_parts, whole_process
 
 import iccl_jax as iccl
-from iccl_jax._src.training.recipes import make_recipe, make_stepper
-from iccl_jax._src.training.step import State
+from iccl_jax._src.training.recipes import make_recipe
 
 NETWORKS = ("llama", "mamba2", "gated_deltanet")
 SOONER = ("--network=llama", "--tokens=paired", "--points=128", "--layers=5", "--batch_size=32", "--steps=2600")
@@ -29,20 +27,6 @@ def trained(*flags: str) -> tuple[iccl.TrainedModel, float]:
         return iccl.load_model(folder), seconds
 
 
-def step_seconds(settings: iccl.TrainSettings, points: int) -> float:
-    recipe, tasks = make_recipe(settings), settings.tasks()
-    stepper, params = make_stepper(settings, recipe), recipe.initial_params(0, settings.architecture)
-    step = functools.partial(stepper.step, key=jax.random.key(0), tasks=tasks, step=1, live_dims=settings.dims)
-    state = State(params, recipe.optimizer.init(params))
-
-    def advance() -> State:
-        nonlocal state
-        state, _ = step(state, points=points, padded_points=points)
-        return state
-
-    return median_seconds(advance, repeats=9)
-
-
 def quality() -> None:
     for network in NETWORKS:
         model, seconds = trained(f"--network={network}", "--tokens=paired", "--dims=5", "--points=11")
@@ -52,7 +36,7 @@ def quality() -> None:
 def lengths() -> None:
     for network in NETWORKS:
         settings = iccl.TrainSettings(network=network, tokens="paired", dims=5, points=2560, batch_size=4).resolved()
-        short, long = (step_seconds(settings, points) for points in (256, 2560))
+        short, long = (step_seconds(settings, points, in_a_row=2) for points in (256, 2560))
         print(f"{network}: {short * 1e3:.0f} ms at 256 points, {long * 1e3:.0f} ms at 2,560; {long / short:.1f} times")
 
 
@@ -61,7 +45,7 @@ def time_to_quality() -> None:
     older = iccl.TrainSettings(dims=20, points=128, steps=6400, query_key_gain=1).resolved()
     curriculum = make_recipe(older).curriculum
     counts = collections.Counter(curriculum.stage(step).points for step in range(6400))
-    theirs = np.dot(list(counts.values()), [step_seconds(older, points) for points in counts])
+    theirs = np.dot(list(counts.values()), [step_seconds(older, points, in_a_row=2) for points in counts])
     model, ours = trained(*SOONER)
     print(f"iccl:linear: {error_over_d(iccl.load_model('iccl:linear'), 40)}, in {theirs:.0f} s of steps")
     print(f"Llama: {error_over_d(model, 40)}, in {ours:.0f} s in all; {theirs / ours:.1f} times sooner")

@@ -5,38 +5,24 @@ import json
 import tempfile
 from pathlib import Path
 
-import jax
 import numpy as np
 import torch
 import torch_gpt2
+from steps import step_seconds
 from timing import median_seconds, run_parts, whole_process
 
 import iccl_jax as iccl
-from iccl_jax._src.networks.architecture import Precision
-from iccl_jax._src.training.recipes import make_recipe
-from iccl_jax._src.training.step import State, Stepper
 
 TARGET = 0.10
 STEPS_TIMED = 10
 
 
-def step_seconds(recipe_name: str, dims: int, points: int) -> tuple[float, float]:
+def both_steps(recipe: str, dims: int, points: int) -> tuple[float, float]:
     """Returns our time for a step and PyTorch's, sampling and the optimiser included."""
-    settings = iccl.TrainSettings(dims=dims, points=points, recipe=recipe_name).resolved()
-    recipe, tasks, numbers = make_recipe(settings), settings.tasks(), itertools.count(1)
-    stepper = Stepper(settings.architecture, Precision(), recipe.optimizer, settings.batch_size)
-    params = recipe.initial_params(0, settings.architecture)
-    state = State(params, recipe.optimizer.init(params))
-
-    def ours() -> State:
-        nonlocal state
-        for number in itertools.islice(numbers, STEPS_TIMED):
-            state, _ = stepper.step(state, jax.random.key(0), tasks, number, dims, points, points)
-        return state
-
-    theirs = torch_gpt2.make_step(torch_gpt2.Regressor(dims, points), recipe_name, dims, points, 1500)
-    timed = (ours, lambda: [theirs() for _ in range(STEPS_TIMED)])
-    return tuple(median_seconds(work) / STEPS_TIMED for work in timed)
+    settings = iccl.TrainSettings(dims=dims, points=points, recipe=recipe, precision="float32").resolved()
+    ours = step_seconds(settings, points, in_a_row=STEPS_TIMED)
+    torch_step = torch_gpt2.make_step(torch_gpt2.Regressor(dims, points), recipe, dims, points, 1500)
+    return ours, median_seconds(lambda: [torch_step() for _ in range(STEPS_TIMED)]) / STEPS_TIMED
 
 
 def our_run(seed: int) -> tuple[float, float]:
@@ -59,7 +45,7 @@ def torch_run(*flags: str) -> float:
 
 def step() -> None:
     for recipe, (dims, points) in itertools.product(["garg", "fast"], [(5, 11), (20, 41)]):
-        ours, theirs = step_seconds(recipe, dims, points)
+        ours, theirs = both_steps(recipe, dims, points)
         print(
             f"A {recipe} step, d={dims}, {points} points: {ours * 1e3:.1f} ms; PyTorch {theirs * 1e3:.1f} ms; "
             f"{theirs / ours:.2f} times faster"

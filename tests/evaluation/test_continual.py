@@ -1,5 +1,6 @@
 """The continual-learning table, and the controls of cues."""
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -55,3 +56,24 @@ def test_cued_ridge_is_the_oracle_and_the_controls_tell_its_cues_apart():
     ]
     assert_within_errors(errors, noise, expected)
     assert not np.ptp(found.final_error.sel(learner="blind").values, axis=0).any()
+
+
+def test_the_oracle_takes_no_cue_for_a_feature():
+    layout = iccl.sequence_layout(3, 4, past_queries="labelled")
+    prompts = iccl.sample_prompts(jax.random.key(0), iccl.with_cues(TASKS), layout, num_prompts=8)
+    expected = iccl.prompt_errors(iccl.cued_ridge(0.09, cue_dims=3), prompts, transfer=False)
+    np.testing.assert_allclose(iccl.oracle_errors(prompts, penalty=0.09)[1], expected.final_error, rtol=1e-2, atol=1e-4)
+
+
+def test_least_squares_has_a_matrix_under_any_covariance():
+    tasks, predictor = iccl.linear_tasks(TASKS.weights, covariance=np.diag([1.0, 2, 3])), iccl.pooled_least_squares()
+    errors = iccl.continual_table({"a": predictor}, tasks, 20).dataset.error.values[0]
+    np.testing.assert_allclose(errors[-1], predictor.final_error(tasks, 20).total, rtol=1e-5)
+
+
+def test_bad_names_are_refused():
+    layer = iccl.delta_layer(1.0)
+    with pytest.raises(iccl.InputError, match="a string"):
+        iccl.continual_table({1: layer}, TASKS, 2)
+    with pytest.raises(iccl.InputError, match="3 different names"):
+        iccl.continual_table({"a": layer}, TASKS, 2, task_names=list("aabc"))

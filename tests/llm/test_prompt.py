@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import shutil
 import zlib
 
 import numpy as np
@@ -12,9 +13,13 @@ from support import iccl_command, refusal
 
 import iccl_jax as iccl
 from iccl_jax._src.llm.backends.backend import Answer
+from iccl_jax._src.llm.data.template import Message
 from iccl_jax._src.llm.experiment import Experiment
 from iccl_jax._src.llm.prompting import page
+from iccl_jax._src.llm.prompting.candidates import Candidate
 from iccl_jax._src.llm.prompting.objective import Objective
+from iccl_jax._src.llm.prompting.problem import problem
+from iccl_jax._src.llm.prompting.score_model import interference
 
 
 def truth(prompt):
@@ -86,6 +91,38 @@ def test_it_finds_the_harm_and_exports_what_it_measured(scripted, tmp_path, obje
     assert len(asked) == 60
     assert not asked & shown
     assert scripted(harmed_by_c, objective=objective, draws_page=False)[1] == []
+
+
+def test_one_example_a_task_is_never_called_interleaved(tasks):
+    writer = problem(iccl.PromptSettings(tasks=tasks, server="http://127.0.0.1:1/v1", budget_tokens=200)).writer
+    layout, least = writer.plain._replace(is_interleaved=True), writer.tokens(writer.plain._replace(counts=(1, 1, 1)))
+    assert not writer.filled(layout, [1, 1, 1], least).is_interleaved
+    assert writer.filled(layout, [1, 1, 1]).is_interleaved
+
+
+def test_a_prompt_that_was_drawn_twice_does_not_narrow_the_interference(rng):
+    prompts = [Candidate(order, (1, 1), (draw, 0)) for order in ((0, 1), (1, 0)) for draw in range(3)]
+    scores = rng.random((6, 2))
+    np.testing.assert_array_equal(interference(3 * prompts, np.tile(scores, (3, 1))), interference(prompts, scores))
+
+
+def test_a_task_without_examples_is_refused(tasks, capsys):
+    tasks.write_text(tasks.read_text() + "examples = 0\n")
+    flags = [f"--tasks={tasks}", "--server=http://127.0.0.1:1/v1", "--budget_tokens=200", "--dry_run"]
+    assert "{c} has examples = 0" in refusal(capsys, "prompt", *flags)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("content", ["m.content", "m.content | trim"])
+def test_a_local_chat_exports_messages_that_give_the_measured_text(tiny_language_model, tasks, tmp_path, content):
+    folder = shutil.copytree(tiny_language_model, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(f"{{% for m in messages %}}<{{{{ {content} }}}}>{{% endfor %}}")
+    tasks.write_text('[prompt]\nexample = "Q: {text}\\nA:\\n{label}"\n' + tasks.read_text())
+    found = problem(iccl.PromptSettings(model=folder, tasks=tasks, chat_template=True, budget_tokens=300))
+    writer, query = found.writer, found.searching[0][0]
+    prompt = writer.prompt(writer.plain)
+    message = Message("user", prompt.messages[-1].content + prompt.chat_queries[0].format(text=query.text))
+    assert writer.text(prompt, 0, query) == writer.experiment.encoder.prompt([message])
 
 
 def test_the_search_never_sees_a_held_out_query(scripted):

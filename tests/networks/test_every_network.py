@@ -14,6 +14,7 @@ import iccl_jax as iccl
 from iccl_jax._src.base.pytrees import digest
 from iccl_jax._src.learners.interface import probes_by_passes
 from iccl_jax._src.learners.trained import trained_model
+from iccl_jax._src.networks import custom
 from iccl_jax._src.networks.architecture import Precision
 from iccl_jax._src.networks.network import abstract_params
 from iccl_jax._src.storage import logs
@@ -130,9 +131,11 @@ def test_a_users_network_from_a_file_over_seeds_to_a_page(tmp_path, monkeypatch,
         "--out=runs",
         "--network=mine.py:GRU",
         "--checkpoint_every=2",
+        "--layers=2",
         *(f"--{n}={v}" for n, v in SMALL.items()),
     ]
     assert iccl_command(*flags, "--seeds=0,1") == 0
+    assert "layers and heads change nothing" in capsys.readouterr().err
     losses = (tmp_path / "runs/seed_1/loss.csv").read_text()
     shutil.rmtree("runs/seed_1/checkpoints/step_4")
     assert iccl_command(*flags, "--seeds=0,1") == 0
@@ -177,10 +180,27 @@ def test_a_wrong_network_is_refused_before_anything_is_written(tmp_path, mix, ca
     assert not (tmp_path / "run").exists()
 
 
+def test_dropout_inside_attention_is_refused(tmp_path):
+    def attention(width, rngs):
+        return nnx.MultiHeadAttention(2, width, decode=False, dropout_rate=0.1, deterministic=False, rngs=rngs)
+
+    with pytest.raises(iccl.InputError, match="dropout in its MultiHeadAttention"):
+        iccl.train(tmp_path / "run", dataclasses.replace(settings_of("own"), network=attention))
+
+
+def test_a_weight_may_start_as_a_plain_number():
+    class Scaled(nnx.Module):
+        def __init__(self, width, rngs):
+            self.scale = nnx.Param(0.5)
+
+    assert custom.initial_params(Scaled, 4, 0) == {"scale": 0.5}
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
         ("--network=lama", "gated_deltanet"),
+        ("--network=mine.py", "mine.py:MyNetwork"),
         ("--network=llama,mamba2 --layers=3", "lists 2 layers"),
         ("--network=llama --state_size=5", "even"),
         ("--state_size=8", "state_size applies"),

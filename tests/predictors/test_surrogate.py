@@ -58,3 +58,11 @@ def test_a_saved_one_plans_and_sweeps(fitted, tmp_path, rng, capsys):
     assert iccl.sweep(tmp_path / "sweep", iccl.SweepSettings(predictor=str(path))).examples.max() == 7
     path.write_text(path.read_text().replace("0.0", "0.1", 9))
     assert "damaged" in refusal(capsys, *plan)
+
+
+@pytest.mark.long
+def test_a_plan_for_a_model_of_sparse_tasks_says_that_the_surrogate_knows_no_directions(tmp_path, capsys):
+    np.save(tmp_path / "weights.npy", np.eye(2, 20))
+    plan = ["plan", f"--weights={tmp_path / 'weights.npy'}", "--examples=2", "--prompts=32"]
+    assert iccl_command(*plan, "--model=iccl:sparse-41") == 0
+    assert "favour some directions" in capsys.readouterr().err

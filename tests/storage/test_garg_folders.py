@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 import torch
+import xarray as xr
 import yaml
 from support import ROOT, iccl_command
 
@@ -48,16 +49,30 @@ def test_a_file_with_more_than_weights_is_refused(tmp_path, network):
         iccl.load_model(tmp_path)
 
 
-def test_live_dimensions_and_a_pool_are_honoured(tmp_path, network):
+@pytest.mark.parametrize("pool", ["num_tasks", "num_training_examples"])
+def test_live_dimensions_and_a_pool_are_honoured(tmp_path, network, pool):
     curriculum = CONFIG["training"]["curriculum"] | {"dims": {"start": 1, "inc": 1, "interval": 10, "end": 3}}
-    training = CONFIG["training"] | {"num_tasks": 8, "curriculum": curriculum}
+    training = CONFIG["training"] | {pool: 8, "curriculum": curriculum}
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(CONFIG | {"training": training}))
-    torch.save(network.state_dict(), tmp_path / "model_15.pt")
-    tasks = open_model(str(tmp_path)).measured_on.tasks()
+    torch.save(network.state_dict(), tmp_path / "model_20.pt")
+    stored = open_model(str(tmp_path))
+    assert stored.distribution.pool_size == 8
+    # The pool's members are not stored, and 8 others would bring a luck that no standard error covers.
+    tasks = stored.measured_on.tasks()
     prompts = iccl.sample_prompts(jax.random.key(0), tasks, iccl.sequence_layout(1, 5), num_prompts=200)
     assert np.asarray(prompts.xs).any(axis=(0, 1)).tolist() == [True, True, False, False]
     weights = np.linalg.pinv(prompts.xs[:, :5]) @ np.asarray(prompts.ys[:, :5, None])
-    assert len(np.unique(weights[:, 0, 0].round(2))) <= 8
-    flags = ["--num_tasks=2", "--examples=2", "--num_prompts=32", "--only=influence"]
+    assert len(np.unique(weights[:, 0, 0].round(2))) > 100
+
+
+@pytest.mark.slow
+def test_least_squares_is_left_out_near_the_live_dimensions(tmp_path, network):
+    curriculum = CONFIG["training"]["curriculum"] | {"dims": {"end": 1}}
+    training = CONFIG["training"] | {"num_tasks": 8, "curriculum": curriculum}
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(CONFIG | {"training": training}))
+    torch.save(network.state_dict(), tmp_path / "model_20.pt")
+    flags = ["--num_tasks=1", "--examples=4,5", "--num_prompts=32", "--only=influence,sequences_labelled"]
     assert iccl_command("evaluate", f"--model={tmp_path}", f"--out={tmp_path / 'page'}", *flags) == 0
     assert "pool of 8 tasks" in (tmp_path / "page" / "index.html").read_text()
+    errors = xr.load_dataset(tmp_path / "page" / "sequences_labelled.nc").generalization.sel(learner="least_squares")
+    assert errors.isnull().values.ravel().tolist() == [True, False]

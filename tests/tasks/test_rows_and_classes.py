@@ -1,7 +1,10 @@
 """Real rows, classes and shifts."""
 
+import json
+
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from sklearn import linear_model, neighbors
@@ -183,3 +186,56 @@ def test_from_a_table_to_a_page(tmp_path, rng, capsys, has_classes):
     table = xr.load_dataset(tmp_path / "out" / "continual_table.nc")
     assert (table.error.isel(learner=0, blocks_seen=-1) < 0.5 * table.error.isel(learner=0, blocks_seen=0)).all()
     assert r"a\_b\&c" in (tmp_path / "out" / "continual_table.tex").read_text()
+
+
+@pytest.mark.parametrize(
+    ("labels", "cause"),
+    [
+        (["a", "b", float("nan"), "a"], "row 2 is missing"),
+        (pd.array([0, 1, None, 0], "Int64"), "row 2 is missing"),
+        ([0, "b", 0, "b"], "mix numbers and texts"),
+        ([0.0, 1.5, 0.0, 1.0], "1.5 is no class"),
+        ([3, 3, 3, 3], "fewer than two classes"),
+    ],
+)
+def test_labels_that_are_no_classes_are_refused(labels, cause):
+    with pytest.raises(iccl.InputError, match=cause):
+        iccl.permuted_features(np.eye(4), labels, num_tasks=1)
+
+
+def test_fitting_drops_no_task_for_want_of_a_name(rng):
+    xs, ys = rng.normal(size=(3, 9, 2)), rng.normal(size=(3, 9))
+    assert len(iccl.fit_tasks(xs, ys, task_names=np.array(["a", "b", "c"]))) == 3
+    with pytest.raises(iccl.InputError, match="each of 3 tasks"):
+        iccl.fit_tasks(xs, ys, task_names=["a", "b"])
+
+
+def write_rows(path, xs, ys):
+    table = pd.DataFrame(xs).add_prefix("x").assign(y=ys)
+    table.insert(0, "task", np.repeat(["a", "b"], len(ys) // 2))
+    table.to_csv(path, index=False)
+    return f"--data={path}"
+
+
+@pytest.mark.slow
+def test_the_theory_of_a_start_year_and_an_end_year_is_the_layers(tmp_path, rng, capsys):
+    xs = 2011 + rng.normal(size=(4000, 2))
+    data = write_rows(tmp_path / "years.csv", xs, (xs[:, 1] - xs[:, 0]) * np.repeat([1, -0.5], 2000))
+    flags = ["--examples=6", "--num_prompts=2048", "--only=continual_table,sequences_labelled"]
+    assert iccl_command("evaluate", data, f"--out={tmp_path / 'page'}", *flags) == 0
+    for name, metric in (("continual_table", "error"), ("sequences_labelled", "final_error")):
+        found = xr.load_dataset(tmp_path / "page" / f"{name}.nc")
+        layer = found.sel(learner="attention")
+        assert_within_errors(layer[metric], layer[f"{metric}_se"], found[metric].sel(learner="theory"))
+    assert "float32" in refusal(capsys, "sweep", data, "--own_inputs", f"--out={tmp_path / 'sweep'}")
+
+
+@pytest.mark.slow
+def test_a_plan_is_tried_on_the_given_shares_and_on_no_more_rows_than_there_are(tmp_path, rng, capsys):
+    xs = rng.normal(size=(40, 5))
+    data = write_rows(tmp_path / "rows.csv", xs, xs.sum(axis=1) * np.repeat([1, 0.01], 20))
+    flags = ["--model=iccl:single-task-d5", "--examples=9,7", "--budget=12", "--prompts=32", "--json"]
+    assert iccl_command("plan", data, *flags) == 0
+    output = capsys.readouterr()
+    assert json.loads(output.out)["measured"]["layouts"][0]["examples"] == [9, 7]
+    assert "too few rows for it" in output.err

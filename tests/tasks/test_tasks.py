@@ -83,6 +83,13 @@ def test_a_sparse_support_lies_in_the_live_dimensions():
     assert ((abs(np.linalg.pinv(xs[..., :5]) @ ys[..., None]) > 1e-4).sum(axis=1) == 3).all()
 
 
+def test_only_some_training_tasks_favour_directions():
+    even = [{}, {"family": "relu"}, {"covariance": (2.0, 2.0)}, {"task_std": 3.0}]
+    uneven = [{"family": "sparse"}, {"covariance": (2.0, 1.0)}, {"task_mean": (1.0,)}, {"pool_size": 4}]
+    found = [iccl.TrainSettings(dims=2, **changes).favours_directions for changes in even + uneven]
+    assert found == [False] * 4 + [True] * 4
+
+
 def test_a_pool_holds_that_many_tasks():
     family = iccl.LinearFamily(pool_size=3)
     assert len(np.unique(jax.vmap(lambda key: family.weights(key, 2))(jax.random.split(KEY, 100)), axis=0)) == 3

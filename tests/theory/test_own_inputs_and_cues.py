@@ -1,10 +1,12 @@
 """The one formula, for tasks with their own inputs and with cues, against the literal layer."""
 
 import itertools
+import warnings
 
 import jax
 import numpy as np
 import pytest
+import xarray as xr
 from support import assert_within_errors, normal_quadrature
 
 import iccl_jax as iccl
@@ -125,3 +127,30 @@ def test_what_has_no_formula_is_refused():
     ]:
         with pytest.raises(iccl.InputError, match=cause):
             refused()
+
+
+def test_labels_that_float32_would_lose_get_a_warning():
+    def final_error(dtype):
+        weights = np.array([[1, -1], [-1, 1]], dtype)
+        tasks = iccl.linear_tasks(weights, covariance=0.3 * np.eye(2), input_mean=[2015.3] * 2)
+        return iccl.one_layer(train_length=4).final_error(tasks, 6).total
+
+    with pytest.warns(iccl.DataWarning, match="float32 loses"):
+        final_error(np.float32)
+    with jax.enable_x64(True), warnings.catch_warnings(action="error"):
+        assert np.all(final_error(np.float64) > 0.6)
+
+
+@pytest.mark.slow
+def test_a_sweep_shows_each_learner_as_much_of_a_cue_as_it_takes(tmp_path):
+    learners = {
+        "bare": iccl.ridge(0.01),
+        "wrapped": iccl.ignoring_cues(iccl.ridge(0.01), 2),
+        "two": iccl.cued_ridge(0.01, cue_dims=2),
+        "four": iccl.cued_ridge(0.01, cue_dims=4),
+    }
+    sizes = {"num_tasks": 2, "dims": 2, "orders": "0,1", "degrees": (90,), "examples": (6,), "prompts": 32}
+    iccl.sweep(tmp_path, iccl.SweepSettings(**sizes, cue_overlap=(0,), past_queries="labelled"), learners=learners)
+    errors = xr.open_dataset(tmp_path / "sweep.zarr").final_error
+    np.testing.assert_allclose(errors.sel(learner="bare"), errors.sel(learner="wrapped"), rtol=1e-4)
+    np.testing.assert_allclose(errors.sel(learner="two"), errors.sel(learner="four"), atol=1e-5)

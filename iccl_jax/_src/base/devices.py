@@ -120,3 +120,8 @@ def float64_on_host() -> Iterator[None]:
     platforms = jax.config.jax_platforms  # type: ignore[attr-defined]
     with jax.enable_x64(True), jax.default_device("cpu" if not platforms or "cpu" in platforms else None):
         yield
+
+
+def keeping_digits_of(array: jax.Array) -> contextlib.AbstractContextManager[None]:
+    """For work on what may have been made under `float64_on_host`."""
+    return float64_on_host() if array.dtype == np.float64 else contextlib.nullcontext()

@@ -16,6 +16,7 @@ from iccl_jax._src.evaluation.calibration import calibrate
 from iccl_jax._src.evaluation.influence import influence_on
 from iccl_jax._src.evaluation.sampling import Sampling
 from iccl_jax._src.evaluation.surrogate_fit import surrogate
+from iccl_jax._src.predictors.fitted import direction_remark
 from iccl_jax._src.predictors.predictor import HeldOutError
 from iccl_jax._src.report import style
 from iccl_jax._src.report.exhibit import Exhibit, noted
@@ -131,10 +132,17 @@ NEAREST_LEARNER = Exhibit(
 )
 
 
-def _miss_table(misses: Sequence[HeldOutError]) -> Table:
+def _fitted_section(kind: str, stored: StoredModel, caption: str, misses: Sequence[HeldOutError]) -> Section:
+    caption += " Give it to `iccl plan` or `iccl sweep` as --predictor."
+    if stored.measured_on.favours_directions:
+        caption += f" {direction_remark(kind, stored.name)}"
+    note(caption)
     rows = [[miss.geometries, *(f"{share:.1%}" for share in (miss.value, miss.noise, miss.median))] for miss in misses]
     header = ["Case", "Miss", "Sampling noise", "Median relative miss"]
-    return Table("Its miss on cases that it was not fitted to: sum |predicted - measured| / sum measured", header, rows)
+    table = Table(
+        "Its miss on cases that it was not fitted to: sum |predicted - measured| / sum measured", header, rows
+    )
+    return Section(kind, f"Its {kind}", caption, tables=[table], has_figure=False)
 
 
 def surrogate_section(bed: Testbed, sampling: Sampling, folder: Path) -> Section:
@@ -150,10 +158,9 @@ def surrogate_section(bed: Testbed, sampling: Sampling, folder: Path) -> Section
     surrogates.save_surrogate(fitted, folder / surrogates.NAME)
     caption = (
         f"{surrogates.NAME} predicts this model's errors on up to {lengths.num_tasks} linear tasks in up to {points} "
-        f"points, with true labels and the noise {noise:g}. Give it to `iccl plan` or `iccl sweep` as --predictor."
+        f"points, with true labels and the noise {noise:g}."
     )
-    note(caption)
-    return Section("surrogate", "Its surrogate", caption, tables=[_miss_table(fitted.misses)], has_figure=False)
+    return _fitted_section("surrogate", stored, caption, fitted.misses)
 
 
 def calibration_section(bed: Testbed, sampling: Sampling, folder: Path) -> Section:
@@ -171,7 +178,6 @@ def calibration_section(bed: Testbed, sampling: Sampling, folder: Path) -> Secti
     kernels.save_kernel(kernel, folder / kernels.NAME)
     caption = (
         f"{kernels.NAME} predicts this model's errors on any {num_tasks} linear tasks of {examples} examples "
-        f"each, with true labels and the noise {noise:g}. Give it to `iccl plan` or `iccl sweep` as --predictor."
+        f"each, with true labels and the noise {noise:g}."
     )
-    note(caption)
-    return Section("kernel", "Its kernel", caption, tables=[_miss_table(kernel.misses)], has_figure=False)
+    return _fitted_section("kernel", stored, caption, kernel.misses)

@@ -34,7 +34,7 @@ def table_errors(bed: Testbed, sampling: Sampling) -> xr.Dataset:
     examples, theory = bed.examples[-1], bed.theory("labelled")
     learners = bed.learners("labelled")
     seen = (examples + 1) * np.arange(1, len(bed.plain) + 1)
-    if (abs(seen - bed.plain.dims) <= HEAVY_TAILS).any():
+    if (abs(seen - bed.live_dims) <= HEAVY_TAILS).any():
         learners.pop("least_squares", None)
     names = bed.rows.names if bed.rows else None
     dataset = continual.table_dataset(
@@ -65,7 +65,7 @@ def sequence_errors(bed: Testbed, sampling: Sampling, past_queries: str) -> xr.D
         measured = replicates(learners, bed.tasks, _layout(bed, count, past_queries), sampling)
         if theory:
             measured = xr.concat([measured, theory_like(measured, *theory, count)], "learner")
-        return without_heavy_tails(measured, count, bed.plain.dims)
+        return without_heavy_tails(measured, count, bed.live_dims)
 
     dataset = grouped(along("examples", bed.examples, map(at, bed.examples)), bed.groups)
     names = {"task_name": ("position", list(bed.rows.names))} if bed.rows else {}

@@ -131,7 +131,11 @@ def compare_models(folder: Path, settings: EvaluateSettings) -> Path:
     subjects = [look.label for look in style.looks(bed.groups).values()] or ["the baselines"]
     title = f"Evaluation of {', '.join(subjects)}" + (f" on {Path(settings.data).name}" if settings.data else "")
     given = {name: value for name, value in as_json(settings).items() if value not in (None, False)}
-    page = Page(title, [bed.introduction, *bed.remarks], given | {"seed": settings.seed} | fingerprints)
+    page = Page(
+        title,
+        [bed.introduction, *bed.remarks],
+        given | {"num_tasks": len(bed.plain), "seed": settings.seed} | fingerprints,
+    )
     with files.owned_folder(folder, "evaluate"):
         (folder / "index.html").unlink(missing_ok=True)
         more = {"fingerprints": fingerprints, "groups": bed.groups, "notes": bed.remarks}

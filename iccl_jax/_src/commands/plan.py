@@ -10,7 +10,7 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.progress import note
 from iccl_jax._src.base.settings import setting
-from iccl_jax._src.learners.interface import Learner, fingerprint, longest_prompt
+from iccl_jax._src.learners.interface import Learner, fingerprint, longest_prompt, require_regression
 from iccl_jax._src.planning.budget import best_split, equal_shares, leave_one_out
 from iccl_jax._src.planning.choice import (
     NORMALIZED_HELP,
@@ -23,6 +23,7 @@ from iccl_jax._src.planning.choice import (
 from iccl_jax._src.planning.costs import MAX_TASKS, Problem, checked_problem
 from iccl_jax._src.planning.order import extreme_orders, order_matters
 from iccl_jax._src.planning.tuning import best_decay, best_values
+from iccl_jax._src.predictors.fitted import direction_remark
 from iccl_jax._src.predictors.one_layer import one_layer
 from iccl_jax._src.predictors.predictor import Predictor, Scope
 from iccl_jax._src.storage import user_code
@@ -153,6 +154,7 @@ def _prepare(settings: PlanSettings) -> tuple[NamedTasks, Problem, _Check | None
     stored = open_model(
         settings.model, dims=_read_dims(settings) if takes_table_dims else None, network=settings.network
     )
+    require_regression(stored.name, stored.model)
     if scope.learner is not None and scope.learner != fingerprint(stored.model, stored.dims):
         raise InputError(f"{settings.predictor} was calibrated on another model than {settings.model}.")
     noise = stored.measured_on.noise_std if scope.noise_std is None else scope.noise_std
@@ -160,6 +162,8 @@ def _prepare(settings: PlanSettings) -> tuple[NamedTasks, Problem, _Check | None
     note(named.summary)
     # A surrogate holds only for standard normal inputs, so real rows are planned for by the theory.
     if settings.predictor is None and settings.data is None:
+        if stored.measured_on.favours_directions:
+            note(f"warning: {direction_remark('surrogate', stored.name)} Trust the measured costs.")
         problem = _with_surrogate(settings, named.tasks, stored.model)
     else:
         problem = _problem(settings, own or settings.predictor, named.tasks, stored.model)
@@ -177,8 +181,10 @@ def _trial(settings: PlanSettings, problem: Problem, check: _Check, order: np.nd
 
     past_queries = problem.predictor.past_queries
     if settings.budget not in (None, problem.counts.sum()):
-        # Layouts are compared at one length, and the budget's split is the one to confirm.
-        problem = dataclasses.replace(problem, counts=equal_shares(settings.budget, len(order)).astype(float))
+        note(
+            f"The model is tried on layouts of the given {problem.counts.sum():g} examples. To try the split of "
+            "--budget instead, leave out --examples."
+        )
     # A kernel knows only its own split, so there the layer proposes another.
     layer = one_layer(train_length=2 * problem.tasks.dims, past_queries=past_queries)
     proposer = layer if problem.predictor.scope.num_examples else problem.predictor

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from iccl_jax._src.base.devices import float64_on_host
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.settings import as_json, setting
 from iccl_jax._src.evaluation import continual
@@ -105,6 +106,11 @@ class Testbed:
         return getattr(self.plain.loss, "classes", None)
 
     @property
+    def live_dims(self) -> int:
+        """Least squares is wild near this many points."""
+        return self.host.measured_on.live_dims if self.host and not self.rows else self.plain.dims
+
+    @property
     def lengths(self) -> Lengths:
         return Lengths(len(self.plain), [one.model for one in self.models])
 
@@ -149,7 +155,8 @@ class Testbed:
                 train_covariance=pretraining_covariance(self.plain),
                 past_queries=past_queries,
             )
-            return layer, row_moments(self.plain)  # type: ignore[arg-type]
+            with float64_on_host():
+                return layer, row_moments(self.plain)  # type: ignore[arg-type]
         tasks = solvable_like(self.host.measured_on, len(self.plain)) if self.host and past_queries == "zero" else None
         return None if tasks is None else (one_layer(train_length=self.train_length), tasks)
 
@@ -182,7 +189,7 @@ def _remarks(everyone: Sequence[StoredModel], kept: Sequence[StoredModel], host:
     for one in everyone:
         if one.name not in {other.name for other in kept}:
             yield f"{one.name} repeats another model's weights, and is left out."
-        elif host and one.distribution not in (None, host.measured_on):
+        elif host and one.distribution is not None and one.measured_on != host.measured_on:
             yield f"{one.name} was trained on other tasks than these."
         if size := (one.settings or {}).get("unknown_pool"):
             yield garg.pool_remark(one.name, size)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import xarray as xr
 
+from iccl_jax._src.base.devices import keeping_digits_of
 from iccl_jax._src.evaluation.evaluate import evaluate
 from iccl_jax._src.evaluation.sampling import Sampling
 from iccl_jax._src.learners.interface import Learner
@@ -28,8 +29,7 @@ def solvable_like(distribution: TaskDistribution, num_tasks: int, *, weight_scal
     """Returns Gaussian tasks with the same first two moments, which have the same mean errors under the layer."""
     if not distribution.is_linear or distribution.pool_size is not None:
         return None
-    dims, covariance = distribution.dims or 0, distribution.input_covariance()
-    live = dims if covariance is None else np.count_nonzero(np.diag(covariance))
+    dims, live, covariance = distribution.dims or 0, distribution.live_dims, distribution.input_covariance()
     variance = min(distribution.sparsity / live, 1) if distribution.family == "sparse" else distribution.task_std**2
 
     def tasks(covariance: np.ndarray | None) -> Tasks:
@@ -46,7 +46,8 @@ def solvable_like(distribution: TaskDistribution, num_tasks: int, *, weight_scal
 def theory_like(measured: xr.Dataset, layer: OneLayer, tasks: Tasks, examples: int) -> xr.Dataset:
     """Returns the closed forms as a learner named `theory`, whose replicates are all equal."""
     shape = (measured.sizes["replicate"], 1, measured.sizes["position"])
-    exact = {name: np.asarray(layer.predict(str(name), tasks, examples).total) for name in measured.data_vars}
+    with keeping_digits_of(tasks.covariance):
+        exact = {name: np.asarray(layer.predict(str(name), tasks, examples).total) for name in measured.data_vars}
     variables = {name: (measured[name].dims, np.broadcast_to(values, shape)) for name, values in exact.items()}
     return xr.Dataset(variables, {"learner": ["theory"], "position": measured.position})
 

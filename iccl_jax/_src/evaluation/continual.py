@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.devices import keeping_digits_of
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.statistics import REPLICATES
 from iccl_jax._src.evaluation.continual_exhibit import CONTINUAL, matrix_table, summary_tables
@@ -63,23 +64,21 @@ def _predicted(predictor: Predictor, tasks: Tasks, counts: np.ndarray) -> np.nda
     if predictor.scope.learner is not None:
         raise InputError("A fitted predictor knows only tasks that a prompt has shown. Give its learner instead.")
     count, matrix = len(tasks), np.zeros((len(tasks) + 1, len(tasks)))
+    blocks = np.arange(count + 1)
     for seen, asked in np.ndindex(matrix.shape):
         # What follows the asked block changes nothing, and keeps all calls to one shape.
-        is_seen = np.arange(count + 1) < seen
-        order, own = np.where(is_seen, np.arange(count + 1), asked), np.append(counts, 0) * is_seen
-        matrix[seen, asked] = np.asarray(predictor.predict("generalization", tasks[order], own).total)[seen]
+        order = np.where(blocks < seen, blocks, asked)
+        own = np.concatenate([counts[:seen], [0], np.full(count - seen, counts.max())])
+        with keeping_digits_of(tasks.covariance):
+            matrix[seen, asked] = np.asarray(predictor.predict("generalization", tasks[order], own).total)[seen]
     return matrix
 
 
 def with_summaries(errors: xr.DataArray) -> xr.Dataset:
     """Adds the summaries to replicates over (`replicate`, `learner`, `blocks_seen`, `task`)."""
     values, index = errors.values, np.arange(errors.sizes["task"])
-    start, before, own, end = (
-        values[:, :, 0],
-        values[:, :, index, index],
-        values[:, :, index + 1, index],
-        values[:, :, -1],
-    )
+    start, end = values[:, :, 0], values[:, :, -1]
+    before, own = values[:, :, index, index], values[:, :, index + 1, index]
     summaries = {"average": end.mean(axis=-1)}
     if len(index) > 1:
         rises = (end - own)[..., :-1]
@@ -129,7 +128,7 @@ def matrices_dataset(found: Mapping[str, np.ndarray], groups: Groups, task_names
     values = np.stack(list(found.values()), axis=1)
     count = values.shape[-1]
     names = [str(name) for name in (range(1, count + 1) if task_names is None else task_names)]
-    if len(set(names)) != count:
+    if len(names) != count or len(set(names)) != count:
         raise InputError(f"task_names must hold {count} different names, but got {names}.")
     coords = {"learner": list(found), "blocks_seen": np.arange(count + 1), "task": names}
     return grouped(with_summaries(xr.DataArray(values, coords, ("replicate", *coords))), groups)
@@ -174,8 +173,8 @@ def continual_table(
         >>> table.dataset.error.values[0].tolist(), table.dataset.backward_transfer.item()
         ([[1.0, 1.0], [0.0, 4.0], [4.0, 0.0]], -4.0)
     """
-    if not isinstance(learners, Mapping) or not learners:
-        raise InputError("learners must map at least one name to a learner, as in {'mine': learner}.")
+    if not isinstance(learners, Mapping) or not learners or not all(isinstance(name, str) for name in learners):
+        raise InputError("learners must map at least one name, a string, to a learner, as in {'mine': learner}.")
     runs: dict[str, Any] = {}
     groups: Groups = {}
     for name, given in learners.items():

@@ -29,7 +29,7 @@ def checked_grid(name: str, values: tuple) -> tuple:
 class Sampling:
     """How a page measures a model on task sequences."""
 
-    num_tasks: int = setting(5, help="T, the tasks in a prompt.")
+    num_tasks: int = setting(5, help="T, the tasks in a prompt. A table brings its own.")
     examples: tuple[int, ...] = setting(PAPER_EXAMPLES, help="The grid of M, the examples a task.")
     dims: int | None = setting(
         None, help="d, for a --model=file.py:function that does not say. Default: the other models', or 20."

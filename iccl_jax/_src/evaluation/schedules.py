@@ -15,6 +15,7 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.evaluation.errors import answers
 from iccl_jax._src.evaluation.monte_carlo import Chunk, replicated_means
 from iccl_jax._src.learners.baselines import ridge
+from iccl_jax._src.learners.cue_adapters import ignoring_cues
 from iccl_jax._src.learners.interface import Learner, as_pytree, learner_jit
 from iccl_jax._src.report.results import summarized
 from iccl_jax._src.tasks.losses import Loss
@@ -111,5 +112,5 @@ def oracle_errors(prompts: Prompts, *, penalty: Numeric) -> tuple[Float[Array, "
 
     For independent tasks from N(0, I), with `penalty` the noise's variance, no learner does better.
     """
-    generalization, final_error = _oracle_errors(ridge(penalty), prompts)
+    generalization, final_error = _oracle_errors(ignoring_cues(ridge(penalty), prompts.cue_dims), prompts)
     return generalization, final_error

@@ -90,9 +90,8 @@ def shift_errors(
 ) -> xr.Dataset:
     """Returns replicates of `error` over (`shift`, `replicate`, `learner`, `examples`)."""
     tasks, key = distribution.tasks(), seeded_key(counts["seed"], Stream.EVALUATION)
-    examples = np.unique(np.clip(np.round(np.multiply(_MULTIPLES_OF_DIMS, tasks.dims)), 1, most_examples)).astype(
-        np.int32
-    )
+    wanted = np.round(np.multiply(_MULTIPLES_OF_DIMS, distribution.live_dims))
+    examples = np.unique(np.clip(wanted, 1, most_examples)).astype(np.int32)
     live = int(np.flatnonzero(np.diag(tasks.covariance))[-1]) + 1
     learners = {name: as_pytree(one) for name, one in models.items()}
     learners |= {"least_squares": least_squares(), "predict_zero": predict_zero()}

@@ -46,7 +46,7 @@ def family_baselines(distribution: TaskDistribution) -> dict[str, Learner]:
 def single_task_errors(models: Mapping[str, Model], distribution: TaskDistribution, sampling: Sampling) -> xr.DataArray:
     """Returns replicates of the error, for the models and their baselines on the same prompts."""
     longest = min(model.usable_points for model in models.values()) - 1
-    counts = np.ceil(np.multiply(_MULTIPLES_OF_DIMS, distribution.dims or 0)).astype(int)
+    counts = np.ceil(np.multiply(_MULTIPLES_OF_DIMS, distribution.live_dims)).astype(int)
     counts = np.unique(np.minimum(counts, longest))
     learners = {name: under_one_cue(model) for name, model in models.items()} | family_baselines(distribution)
     curve = forgetting_curve(

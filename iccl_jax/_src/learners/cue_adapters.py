@@ -23,6 +23,10 @@ class _Adapted(ProbingLearner):
     dropped: int = dataclasses.field(metadata={"static": True})
     added: int = dataclasses.field(metadata={"static": True})
 
+    @property
+    def cue_dims(self) -> int:
+        return cue_dims_of(self.learner) + self.dropped - self.added
+
     def __call__(self, xs: Numeric, ys: Numeric) -> Array:
         inputs, labels = interface.checked_prompts(xs, ys)
         return interface.call(self.learner, self._adapted(inputs), labels)

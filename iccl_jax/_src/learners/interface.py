@@ -87,6 +87,11 @@ def classes_of(learner: Learner) -> int | None:
     return getattr(learner, "classes", None)
 
 
+def require_regression(name: str, learner: Learner) -> None:
+    if classes_of(learner):
+        raise InputError(f"{name} is a classifier, but these tasks are for regression. Measure it with iccl evaluate.")
+
+
 def uncued_dims(xs: Array, cue_dims: int) -> int:
     if xs.shape[-1] <= cue_dims:
         raise InputError(f"xs has {xs.shape[-1]} coordinates, which leaves none beside a cue of {cue_dims}.")

@@ -30,9 +30,11 @@ def _built(network: NetworkFactory, width: int, seed: Any = 0) -> nnx.Module:
     if not isinstance(module, nnx.Module):
         raise InputError(f"{_CALL} must return a flax.nnx.Module, but returned a {type(module).__name__}.")
     for _, part in nnx.iter_modules(module):
-        if isinstance(part, nnx.BatchNorm) or (isinstance(part, nnx.Dropout) and part.rate):
+        drops_out = part.rate if isinstance(part, nnx.Dropout) else getattr(part, "dropout_rate", 0)
+        if drops_out or isinstance(part, nnx.BatchNorm):
+            what = f"dropout in its {type(part).__name__}" if drops_out else "a BatchNorm"
             raise InputError(
-                f"The network has a {type(part).__name__}, whose state would have to change from step to step. Only "
+                f"The network has {what}, whose state would have to change from step to step. Only "
                 "nnx.Param is trained and stored, and no prompt is seen twice: take it out."
             )
     return module
@@ -46,7 +48,8 @@ def _variables(module: nnx.Module) -> dict[str, nnx.Param]:
 
 def initial_params(network: NetworkFactory, width: int, seed: Any) -> Params:
     """Returns the weights that the module itself starts from."""
-    params = {name: variable[...] for name, variable in _variables(_built(network, width, seed)).items()}
+    variables = _variables(_built(network, width, seed))
+    params = {name: jnp.asarray(variable.get_value()) for name, variable in variables.items()}
     if not params:
         raise InputError("The network has no nnx.Param, so there is nothing in it to train.")
     return params

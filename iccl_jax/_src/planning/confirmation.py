@@ -8,12 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from iccl_jax._src.base import statistics
+from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.keys import Stream, derived_seed
+from iccl_jax._src.base.progress import note
 from iccl_jax._src.base.statistics import Interval, Verdict
 from iccl_jax._src.evaluation.evaluate import evaluate
 from iccl_jax._src.learners.cue_adapters import tasks_for
 from iccl_jax._src.learners.interface import Learner
-from iccl_jax._src.tasks.prompts import schedule_layout
+from iccl_jax._src.tasks.prompts import require_drawable, schedule_layout
 from iccl_jax._src.tasks.tasks import Tasks
 
 GIVEN = "given layout"
@@ -57,6 +59,20 @@ def candidate_layouts(
     return {name: schedule for schedule, name in names.items()}
 
 
+def _drawable(tasks: Tasks, layouts: Mapping[str, Schedule], past_queries: str) -> dict[str, Schedule]:
+    """A planned split may give a task more examples than it has real rows."""
+    kept = {}
+    for name, schedule in layouts.items():
+        try:
+            require_drawable(tasks, schedule_layout(*schedule, past_queries=past_queries), _PROBES)
+            kept[name] = schedule
+        except InputError:
+            if name == GIVEN:
+                raise
+            note(f"The layout `{name}` is not tried: some task has too few rows for it.")
+    return kept
+
+
 def try_layouts(
     learner: Learner,
     tasks: Tasks,
@@ -80,6 +96,7 @@ def try_layouts(
         )
         return found.replicates[objective].sum(["learner", "position"], skipna=False).values
 
+    layouts = _drawable(tasks, layouts, past_queries)
     samples = {name: replicates(name, seed, num_prompts) for name in layouts}
     costs = {name: (float(values.mean()), float(statistics.standard_error(values))) for name, values in samples.items()}
     winner = min(costs, key=lambda name: costs[name][0])

@@ -76,7 +76,8 @@ def _applies(tasks: Tasks, normalized: bool) -> Any:
             is_definite = jax.lax.map(checks.is_definite, _covariances(tasks)).all()
         else:
             is_definite = all(map(checks.is_definite, np.reshape(np.asarray(own), (-1, tasks.dims, tasks.dims))))
-        valid &= _holds(is_definite, "Normalised keys need a covariance that is not singular. Give normalized=False.")
+        remedy = "Give normalized=False and a small rate (--normalized=false --rate=...)."
+        valid &= _holds(is_definite, f"Normalised keys need a covariance that is not singular. {remedy}")
     return valid
 
 

@@ -16,6 +16,14 @@ class CalibrationWarning(UserWarning):
     """The predictions of a kernel or a surrogate should not be trusted here."""
 
 
+def direction_remark(kind: str, model: str) -> str:
+    """For a model whose training tasks favour some directions, as sparse ones do."""
+    return (
+        f"{model} was trained on tasks that favour some directions, while a {kind} knows only the tasks' norms and "
+        "angles. It predicts for tasks that are turned at random, and may be far off on those that the model knows."
+    )
+
+
 def agrees(kind: str, name: str, given: Any, own: Any, shown: str) -> Any:
     """Refuses a value that differs from the measured one, or under a trace returns False for it."""
     is_same = checks.array_module(given).allclose(given, own, atol=1e-6, rtol=1e-6)

@@ -93,7 +93,9 @@ def _reached(schedule: Mapping[str, int], step: int) -> int:
     """A checkpoint from the middle of the curriculum has not seen its last length or dimension."""
     if not {"start", "inc", "interval"} <= schedule.keys():
         return schedule["end"]
-    return min(schedule["end"], schedule["start"] + schedule["inc"] * (step // schedule["interval"]))
+    # A checkpoint on the edge of a stage has had only one step of it.
+    stage = max(step - 1, 0) // schedule["interval"]
+    return min(schedule["end"], schedule["start"] + schedule["inc"] * stage)
 
 
 def pool_remark(name: str, size: int) -> str:
@@ -118,8 +120,9 @@ def load(folder: Path, weights_file: Path, step: int) -> tuple[GPT2, dict[str, A
         )
         live = _reached(training["curriculum"].get("dims") or {"end": sizes["dims"]}, step)
         live = checks.whole_number(f"The curriculum's dimensions in {path}", live, most=sizes["dims"])
-        pool = training.get("num_tasks")
-        pool = None if pool is None else checks.whole_number(f"training.num_tasks in {path}", pool)
+        # The second fixes whole prompts, and so their tasks too.
+        pools = (name for name in ("num_tasks", "num_training_examples") if training.get(name) is not None)
+        pool = min((checks.whole_number(f"training.{name} in {path}", training[name]) for name in pools), default=None)
         options = training.get("task_kwargs") or {}
         # Our families cannot stand for a rescaled or unknown task.
         family = _FAMILIES.get(training["task"], "custom") if options.keys() <= _TASK_OPTIONS.keys() else "custom"

@@ -58,8 +58,10 @@ class StoredModel:
 
     @property
     def measured_on(self) -> TaskDistribution:
-        """The tasks that it was trained on, or else the standard ones."""
-        return self.distribution or standard_distribution(self.dims)
+        """The tasks that it was trained on, or else the standard ones. New tasks stand in for a pool that is lost."""
+        distribution = self.distribution or standard_distribution(self.dims)
+        is_lost = (self.settings or {}).get("unknown_pool")
+        return dataclasses.replace(distribution, pool_size=None) if is_lost else distribution
 
 
 def model_folder(name_or_path: str | os.PathLike) -> Path:

@@ -7,12 +7,14 @@ import numpy as np
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.learners.interface import Learner, cue_dims_of, dims_of
+from iccl_jax._src.base.progress import note
+from iccl_jax._src.learners.interface import Learner, cue_dims_of, dims_of, require_regression
 from iccl_jax._src.planning.choice import choose_predictor, own_predictor, usual_examples
 from iccl_jax._src.predictors.predictor import Scope
 from iccl_jax._src.sweeps.grid import MAX_TASKS, THEORY, TUNED_AXES, Grid, TaskPoint
 from iccl_jax._src.sweeps.settings import SweepSettings
 from iccl_jax._src.tasks.orders import parse_orders
+from iccl_jax._src.tasks.rounding import rounding_remark
 from iccl_jax._src.tasks.tasks import Tasks, pretraining_covariance
 
 _MAX_AXIS, _MAX_DIMS = 10_000, 4096
@@ -61,6 +63,9 @@ def _check_values(grid: Grid) -> None:
     first = grid.tasks_at(grid.task_point(min(degrees)))
     _check_scale(grid.tasks_at(TaskPoint(max(degrees), max(noise))))
     for name, learner in grid.learners.items():
+        require_regression(name, learner)
+        if cue_dims_of(learner) and "cue_overlap" not in grid.axes:
+            note(f"{name} gets a one-hot cue for each task, and the theory none. --cue_overlap=0 gives them to both.")
         if 0 < cue_dims_of(learner) < grid.num_tasks:
             raise InputError(
                 f"{name} has {cue_dims_of(learner)} cues, too few for {grid.num_tasks} tasks. Lower --num_tasks."
@@ -75,6 +80,8 @@ def _check_values(grid: Grid) -> None:
 
 
 def _check_scale(tasks: Tasks) -> None:
+    if tasks.own_moments is not None and (remark := rounding_remark(tasks)):
+        raise InputError(f"A sweep computes in float32. {remark}")
     weights, covariance, noise = (
         np.asarray(x, float) for x in (tasks.linear_part(), tasks.covariance, tasks.noise_std)
     )

@@ -10,7 +10,7 @@ import numpy as np
 from iccl_jax._src.evaluation.evaluate import evaluate
 from iccl_jax._src.evaluation.lengths import ROUND_POINTS
 from iccl_jax._src.learners.cue_adapters import ignoring_cues, tasks_for
-from iccl_jax._src.learners.interface import cue_dims_of, dims_of, longest_prompt
+from iccl_jax._src.learners.interface import cue_dims_of, longest_prompt
 from iccl_jax._src.sweeps.grid import Grid, TaskPoint, Unit
 from iccl_jax._src.sweeps.predict import PredictedCells
 from iccl_jax._src.tasks.cues import CuedTasks
@@ -39,7 +39,7 @@ def _measure(grid: Grid, tasks: Tasks, examples: int) -> dict[str, np.ndarray]:
                 "num_probes": _PROBES,
                 "seed": grid.settings.seed,
             }
-            if isinstance(tasks, CuedTasks) and dims_of(learner):
+            if isinstance(tasks, CuedTasks):
                 learner = ignoring_cues(learner, tasks.cues.shape[1] - cue_dims_of(learner))
             measured = evaluate({name: learner}, tasks_for(learner, tasks), layout, **options, transfer=False).by_task
             for variable, values in found.items():

@@ -52,6 +52,19 @@ class TaskDistribution:
     def is_linear(self) -> bool:
         return self.family in ("linear", "noisy_linear", "sparse")
 
+    @property
+    def live_dims(self) -> int:
+        """The inputs' coordinates that are not always 0."""
+        covariance = self.input_covariance()
+        return (self.dims or 0) if covariance is None else int(np.count_nonzero(np.diag(covariance)))
+
+    @property
+    def favours_directions(self) -> bool:
+        """Whether turning all weights and inputs together would change these tasks."""
+        covariance = self.input_covariance()
+        is_skewed = covariance is not None and not np.allclose(covariance, covariance[0, 0] * np.eye(len(covariance)))
+        return self.family in ("sparse", "tree") or any(self.task_mean) or self.pool_size is not None or is_skewed
+
     def normalized(self) -> Self:
         """Returns checked settings with arrays as flat tuples."""
 

@@ -10,6 +10,7 @@ import numpy as np
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import DataWarning, InputError
 from iccl_jax._src.tasks.linear import linear_tasks
+from iccl_jax._src.tasks.rounding import warned_of_rounding
 from iccl_jax._src.tasks.rows import checked_rows
 from iccl_jax._src.tasks.tasks import FittedTasks, Tasks, shared_fields, task_matrix
 
@@ -128,16 +129,20 @@ def fit_tasks(
     """
     if len(xs) != len(ys) or len(xs) == 0:
         raise InputError(f"xs and ys must each hold one array a task, but hold {len(xs)} and {len(ys)}.")
-    names = [f"task {name}" for name in task_names or range(len(xs))]
+    given = [] if task_names is None else list(task_names)
+    if 0 < len(given) < len(xs):
+        raise InputError(f"task_names must name each of {len(xs)} tasks, but has {len(given)} names.")
+    names = [f"task {name}" for name in given[: len(xs)] or range(len(xs))]
     inputs, labels = zip(*map(_checked_samples, names, xs, ys, [intercept] * len(xs)), strict=True)
     dims = inputs[0].shape[1]
+    features = [] if feature_names is None else list(feature_names)
     weights, noise, offset = [], [], []
     for name, rows, targets in zip(names, inputs, labels, strict=True):
         if rows.shape[1] != dims:
             raise InputError(f"xs of {name} has {rows.shape[1]} features, but that of {names[0]} has {dims}.")
         # On a task's own inputs, weights that its rows leave open change no label.
         if not own_inputs:
-            _check_conditioning(name, rows, feature_names or [f"feature {index}" for index in range(dims)])
+            _check_conditioning(name, rows, features or [f"feature {index}" for index in range(dims)])
         norms = _column_norms(rows)
         solution, _, rank, _ = np.linalg.lstsq(rows / norms, targets)
         weights.append(solution / norms)
@@ -159,4 +164,5 @@ def fit_tasks(
     pooled = np.sum([rows.T @ rows for rows in inputs], axis=0) / sum(map(len, inputs))
     _check_shared_moment(names, inputs, pooled)
     matrix = task_matrix("weights", np.stack(weights))
-    return FittedTasks(weights=matrix, **shared_fields(pooled, np.array(noise), matrix.shape, matrix.dtype))
+    shared = shared_fields(pooled, np.array(noise), matrix.shape, matrix.dtype)
+    return warned_of_rounding(FittedTasks(weights=matrix, **shared))

@@ -13,7 +13,16 @@ from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import einsum, map_factorising, matmul, semidefinite_root
 from iccl_jax._src.base.pytrees import pytree
-from iccl_jax._src.tasks.tasks import GAUSSIAN_STAND_IN, LinearTasks, Tasks, only_live, shared_fields, task_matrix
+from iccl_jax._src.tasks.rounding import warned_of_rounding
+from iccl_jax._src.tasks.tasks import (
+    GAUSSIAN_STAND_IN,
+    LinearTasks,
+    Tasks,
+    only_live,
+    require_finite_rows,
+    shared_fields,
+    task_matrix,
+)
 
 
 @pytree
@@ -104,10 +113,7 @@ def _checked_means(value: Numeric | None, num_tasks: int, dims: int, dtype: np.d
     raw = checks.real_array("input_mean", np.zeros(dims) if value is None else value)
     if raw.shape not in ((dims,), (num_tasks, dims)):
         raise InputError(f"input_mean must have shape {(dims,)} or {(num_tasks, dims)}, but has {raw.shape}.")
-    for task in (
-        np.flatnonzero(~np.isfinite(raw).all(axis=1))[:1] if raw.ndim == 2 and not checks.is_traced(raw) else ()
-    ):
-        raise InputError(f"The input_mean of task {task} must be finite, but holds NaN or infinity.")
+    require_finite_rows("input_mean", raw)
     return checks.checked("input_mean", raw.reshape(-1, dims), dtype=dtype)
 
 
@@ -143,16 +149,14 @@ def linear_tasks(
     if input_mean is None and raw is not None and raw.shape == (dims, dims):
         one = checks.symmetric_matrix("covariance", raw, dims, dtype, definite=False)
         if checks.is_traced(raw) or checks.is_definite(raw.astype(dtype)):
-            return LinearTasks(weights=matrix, covariance=one, noise_std=shared["noise_std"])
-    covariances, means = (
-        _checked_covariances(raw, num_tasks, dims, dtype),
-        _checked_means(input_mean, num_tasks, dims, dtype),
-    )
+            return warned_of_rounding(LinearTasks(weights=matrix, covariance=one, noise_std=shared["noise_std"]))
+    covariances = _checked_covariances(raw, num_tasks, dims, dtype)
+    means = _checked_means(input_mean, num_tasks, dims, dtype)
     xp = checks.array_module(covariances, means)
     covariances = xp.broadcast_to(xp.asarray(covariances), (num_tasks, dims, dims))
     means = xp.broadcast_to(xp.asarray(means), (num_tasks, dims))
     pooled = xp.mean(covariances + means[:, :, None] * means[:, None, :], axis=0)
-    return OwnInputTasks(
+    tasks = OwnInputTasks(
         checks.on_device(pooled),
         shared["noise_std"],
         matrix,
@@ -160,3 +164,4 @@ def linear_tasks(
         checks.on_device(means),
         is_shared=_is_same_for_all(raw, 2) and _is_same_for_all(input_mean, 1),
     )
+    return warned_of_rounding(tasks)

@@ -167,6 +167,7 @@ class Prompts:
         targets: Each task's label for each probe, with its noise.
         layout: Each point's task and role.
         loss: What a prediction is scored by.
+        cue_dims: How many of the inputs' last coordinates are a cue.
     """
 
     xs: Float[Array, "batch points d"]
@@ -175,6 +176,7 @@ class Prompts:
     targets: Float[Array, "batch T probes"]
     layout: Layout
     loss: Loss = dataclasses.field(default=SquaredLoss(), metadata={"static": True})
+    cue_dims: int = dataclasses.field(default=0, metadata={"static": True})
 
     @property
     def probe_sets(self) -> Float[Array, "batch sets probes d"]:
@@ -212,7 +214,7 @@ def prompts_from_keys(keys: Shaped[PRNGKeyArray, " batch"], tasks: Tasks, layout
     is_batched = tasks.noise_std.ndim > 1
     draw = jax.vmap(_draw_prompt, in_axes=(0, 0 if is_batched else None, None, None))
     xs, ys, probes, targets = draw(keys, tasks, layout, num_probes)
-    return Prompts(xs, ys, probes, targets, layout, tasks.loss)
+    return Prompts(xs, ys, probes, targets, layout, tasks.loss, xs.shape[-1] - tasks.dims)
 
 
 def require_drawable(tasks: Tasks, layout: Layout, num_probes: int) -> None:

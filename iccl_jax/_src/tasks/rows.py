@@ -69,7 +69,7 @@ class DataTasks(Tasks):
             if (needed := counts[given == task].sum()) > rows:
                 raise InputError(
                     f"Task {self.names[task]} has {rows} rows, but a prompt needs {needed}: its examples, queries and "
-                    "probes are all different rows. Lower the examples or num_probes."
+                    "probes are all different rows. Use fewer examples, or fewer probes."
                 )
 
     def draw(
@@ -180,12 +180,15 @@ class _RowMoments(MomentTasks):
 
 
 def row_moments(tasks: DataTasks) -> Tasks:
-    """Returns the moments of each task's rows. Their one-layer theory is that of drawing with replacement."""
+    """Returns the moments of each task's rows. Their one-layer theory is that of drawing with replacement.
+
+    Real features may have any mean and units, so call it, and that theory, under `float64_on_host`.
+    """
     parts = []
     for start, count in zip(np.asarray(tasks.starts), np.asarray(tasks.counts), strict=True):
         xs, ys = (np.asarray(values, float)[start : start + count] for values in (tasks.xs, tasks.ys))
         weights, products = np.linalg.lstsq(xs, ys)[0], xs * ys[:, None]
         products -= products.mean(axis=0)
         parts.append((weights, np.mean((ys - xs @ weights) ** 2), products.T @ products / count, xs.T @ xs / count))
-    fields = (jax.device_put(np.array(values, tasks.xs.dtype)) for values in zip(*parts, strict=True))
-    return _RowMoments(tasks.covariance, tasks.noise_std, *fields)
+    fields = (tasks.covariance, tasks.noise_std, *zip(*parts, strict=True))
+    return _RowMoments(*(jax.device_put(np.array(values, float)) for values in fields))

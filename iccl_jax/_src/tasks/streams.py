@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 
 from iccl_jax._src.base import checks
@@ -15,10 +16,17 @@ from iccl_jax._src.tasks.tasks import Tasks
 
 def _numbered(xs: Numeric, labels: ArrayLike) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Returns the rows, each one's class as a number, and the classes' own labels in rising order."""
-    given = np.asarray(labels)
-    for row in [row for row, label in enumerate(given.ravel().tolist()) if label is None or label != label][:1]:
-        raise InputError(f"The label of row {row} is missing. Drop that row.")
+    given = np.asarray(labels, dtype=object)
+    if (is_missing := pd.isna(given)).any():
+        raise InputError(f"The label of row {is_missing.argmax()} is missing. Drop that row.")
+    if len({isinstance(label, str) for label in given.ravel()}) > 1:
+        raise InputError("The labels mix numbers and texts. Make them all one or the other.")
+    for label in given.ravel():
+        if isinstance(label, float) and not label.is_integer():
+            raise InputError(f"The label {label:g} is no class. Classes are whole numbers or texts.")
     names, numbers = np.unique(given, return_inverse=True)
+    if len(names) < 2:
+        raise InputError("The labels hold fewer than two classes, so there is nothing to tell apart.")
     return *checked_rows("the table", xs, numbers.reshape(given.shape)), names
 
 

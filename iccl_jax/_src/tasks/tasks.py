@@ -170,7 +170,15 @@ def shared_fields(covariance: Numeric | None, noise_std: Numeric, shape: tuple[i
     }
 
 
+def require_finite_rows(name: str, array: Any) -> None:
+    """For an array with a row for each task. Any other is left to `checks.checked`."""
+    if array.ndim == 2 and not checks.is_traced(array) and not np.isfinite(array).all():
+        task, column = np.argwhere(~np.isfinite(array))[0]
+        raise InputError(f"{name} must be finite, but got {array[task, column]:g} for task {task}.")
+
+
 def task_matrix(name: str, value: Numeric) -> Float[Array, "T d"]:
+    require_finite_rows(name, checks.real_array(name, value))
     matrix = checks.checked(name, value)
     if matrix.ndim != 2 or matrix.size == 0:
         raise InputError(f"{name} must have shape [tasks, dims], with a row for each task, but has {matrix.shape}.")

@@ -165,8 +165,16 @@ def _train(folders: Mapping[int, Path], settings: TrainSettings, recording: Reco
     resolved: Any = settings.resolved()
     shape, stored = resolved.architecture, resolved.to_json()
     if resolved.init_from is not None:
-        stored["init_from_weights"] = fingerprint(_parent(resolved), resolved.dims)
+        parent = _parent(resolved)
+        stored["init_from_weights"] = fingerprint(parent, resolved.dims)
+        note(
+            f"Starting from {resolved.init_from}, with its network ({parent.description}) and its {shape.tokens} "
+            f"tokens. The tasks are this run's own settings, not inherited: the family {stored['family']}, "
+            f"noise_std={resolved.noise_std:g}, change_rate={resolved.change_rate:g}."
+        )
     if network := _own_network(resolved):
+        if settings.layers or settings.heads:
+            note("warning: Your own network is given only its width, so layers and heads change nothing.")
         custom.require_causal(network, shape.width, shape.tokens_per_point * resolved.points)
     writer = optional_module("tensorboardX", "tensorboard").SummaryWriter if recording.tensorboard else None
     precision = choose_precision(resolved.precision, resolved.recipe, shape, jax.local_devices()[0])

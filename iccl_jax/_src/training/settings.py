@@ -40,6 +40,8 @@ def _checked_network(network: Any) -> str | NetworkFactory:
     """Returns a user's network, or ours as names joined by commas."""
     if callable(network) or (isinstance(network, str) and user_code.names_python_file(network)):
         return user_code.network(network)
+    if isinstance(network, str) and network.endswith(".py"):
+        raise InputError(f"Name the class in your file too, as in --network={network}:MyNetwork.")
     names = network.split(",") if isinstance(network, str) else network
     if not isinstance(names, Sequence) or not names:
         raise InputError(f"network must be a name, a list of names or a Flax module's class, but got {network!r}.")

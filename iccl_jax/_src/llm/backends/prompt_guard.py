@@ -16,7 +16,7 @@ _MOST_TOKENS_OF_A_WORD = 8
 _SLACK = 4
 RAISE_CONTEXT = (
     "Raise its context (Ollama: OLLAMA_CONTEXT_LENGTH, or num_ctx in a Modelfile; llama.cpp: --ctx-size; vLLM: "
-    "--max-model-len), or lower --examples"
+    "--max-model-len), or shorten the prompt by --examples or --budget_tokens"
 )
 
 

@@ -116,7 +116,9 @@ class Writer:
         further = [task for _, task in itertools.islice(heapq.merge(*turns), self.budget)]
 
         def with_first(added: int) -> Candidate:
-            return layout._replace(counts=tuple(1 + further[:added].count(task) for task in range(self.num_tasks)))
+            counts = tuple(1 + further[:added].count(task) for task in range(self.num_tasks))
+            # With one example a task, nothing is left for a second round.
+            return layout._replace(counts=counts, is_interleaved=layout.is_interleaved and added > 0)
 
         def is_too_long(added: int) -> bool:
             return self.tokens(with_first(added)) > (budget or self.budget)
@@ -169,12 +171,18 @@ class Writer:
         if not encoder.is_chat:
             return Prompt(prefix, tuple(tails), tokens)
         messages = (*opening.messages, Message("user", opening.pending))
-        closing = (
-            ""
-            if encoder.is_remote
-            else encoder.prompt([*opening.messages, Message("user", _MARK)]).rpartition(_MARK)[2]
-        )
+        if encoder.is_remote:
+            return Prompt(prefix, tuple(tails), tokens, messages, tuple(tails))
+        closing = self._closing(opening, "")
+        if self._closing(opening, "\n") == closing:
+            # This chat template trims a message, so the exported text must be trimmed too.
+            tails = [tail.rstrip() for tail in tails]
         return Prompt(prefix, tuple(tail + _escaped(closing) for tail in tails), tokens, messages, tuple(tails))
+
+    def _closing(self, opening: Opening, ending: str) -> str:
+        """Returns what the chat template makes of a last message's `ending`, with all that it puts after that."""
+        text = self.experiment.encoder.prompt([*opening.messages, Message("user", _MARK + ending)])
+        return text.rpartition(_MARK)[2]
 
     def text(self, prompt: Prompt, task: int, query: Example) -> str:
         """Returns what is sent for a query. It is made from the exported pieces alone."""

@@ -75,7 +75,7 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
         for own in tasks
     ]
     pairs = [[own.task.item(), *(_with_interval(cell, "+") for cell in own.interference)] for own in tasks]
-    header = ["Task", "Examples before", "Examples after", "Accuracy before", "Accuracy after", "Change"]
+    header = ["Task", "Plain examples", "Chosen examples", "Plain accuracy", "Chosen accuracy", "Change"]
     return [
         Table("On unseen queries, with 95% intervals", header, before_and_after),
         Table(
@@ -129,16 +129,20 @@ def write(
     settings: Mapping[str, Any],
 ) -> None:
     texts = Table("What follows it for each task", ["Task", "Text"], list(content["queries"].items()), is_prose=True)
+    shared = content["prefix"]
+    if settings["server"] and "messages" in content:
+        # The server applies its own chat template, so it was sent these, and never the prefix.
+        shared = "\n\n".join("[{role}]\n{content}".format(**message) for message in content["messages"])
     about = "About " if content["tokens_are_estimated"] else ""
     size = f"{about}{content['tokens']:,} tokens, which all queries share."
     sections = [
         EXHIBIT.publish(dataset, folder),
-        Section("prompt", "The prompt", size, tables=[texts], has_figure=False, code=content["prefix"]),
+        Section("prompt", "The saved prompt", size, tables=[texts], has_figure=False, code=shared),
         Section(
             "use",
             "Using it",
-            "prompt.json holds exactly what was measured. Unless a task is verbatim, its queries were put on one line "
-            "first, and whatever in them would read as a part of the prompt was broken up.",
+            "prompt.json holds exactly what was measured. Unless a task is verbatim, each text of a query was put on "
+            "one line first, and whatever in it would read as a part of the prompt was broken up.",
             has_figure=False,
             code=usage(content),
         ),

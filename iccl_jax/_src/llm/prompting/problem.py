@@ -63,6 +63,8 @@ class Problem:
 
 
 def _with_queries(task: TextTask, wanted: int | None) -> TextTask:
+    if task.examples == 0:
+        raise InputError(f"{task.name} has examples = 0, but the search gives every task at least one. Raise that.")
     rows = len(task.test.examples) if task.test else 2 * len(task.train.examples) // 3
     return dataclasses.replace(task, queries=task.queries or wanted or max(1, min(_USUAL_QUERIES, rows)))
 
@@ -74,7 +76,8 @@ def _halves(split: Split, seed: int) -> list[list[Example]]:
     if min(map(len, halves)) < 2 or not split.pool:
         raise InputError(
             f"{split.task.name} has {len(split.queries)} queries and {len(split.pool)} other rows, but needs at least "
-            "4 and 1: to search on, to report on, and to show. Add rows, or change --queries."
+            "4 and 1: to search on, to report on, and to show. Add rows, or change --queries, or the task's own "
+            "queries if it has them."
         )
     return [in_asking_order(split.task, half, seed, is_held_out=False) for half in halves]
 

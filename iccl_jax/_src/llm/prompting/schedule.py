@@ -59,10 +59,10 @@ def token_costs(writer: Writer, queries: Queries) -> list[np.ndarray]:
         longest = np.array(lengths) - prompt.tokens + writer.budget + 2
         if experiment.context_tokens and longest.max() + experiment.answer_tokens[task] > experiment.context_tokens:
             spare = experiment.context_tokens - experiment.answer_tokens[task] - (longest.max() - writer.budget)
+            remedy = f"The most that fits is --budget_tokens={spare}." if spare > 0 else "No budget would fit."
             raise InputError(
                 f"With a query of {experiment.task_file.tasks[task].name} and its answer, the budget passes the "
-                f"model's context of {experiment.context_tokens:,} tokens. The most that fits is "
-                f"--budget_tokens={spare}."
+                f"model's context of {experiment.context_tokens:,} tokens. {remedy}"
             )
         label = max(map(writer.length, experiment.request(task).candidates), default=0)
         costs.append((longest + label) * requests_a_query(experiment, task))

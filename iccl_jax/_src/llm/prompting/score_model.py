@@ -76,7 +76,10 @@ def interference(candidates: Sequence[Candidate], scores: np.ndarray) -> np.ndar
     An early task is followed by all others, so each is a least-squares coefficient beside those of the other followers
     and of the task's own examples. Interleaved prompts, in which all follow all, are left out. The diagonal is NaN.
     """
-    orders, counts, _, is_interleaved = _arrays(candidates)
+    # A prompt that was drawn twice was measured only once.
+    measured = dict(zip(candidates, scores, strict=True))
+    orders, counts, _, is_interleaved = _arrays(list(measured))
+    scores = np.array(list(measured.values()))
     places, counts, scores = orders.argsort(axis=1)[~is_interleaved], counts[~is_interleaved], scores[~is_interleaved]
     found = np.full((orders.shape[1], orders.shape[1], 3), np.nan)
     for task, other in itertools.permutations(range(orders.shape[1]), 2) if len(places) else ():

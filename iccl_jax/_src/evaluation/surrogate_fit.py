@@ -27,7 +27,7 @@ from iccl_jax._src.evaluation.surrogate_samples import (
 )
 from iccl_jax._src.learners.interface import Learner, cue_dims_of, fingerprint, longest_prompt
 from iccl_jax._src.predictors.predictor import HeldOutError, Predictor
-from iccl_jax._src.predictors.surrogate import Layers, Surrogate, features, log_error
+from iccl_jax._src.predictors.surrogate import Layers, Surrogate, features, outputs
 from iccl_jax._src.tasks.prompts import PAST_QUERIES, sequence_layout
 
 _WIDTHS, _BATCH, _STEPS_AT_ONCE = (64, 64), 1024, 256
@@ -37,23 +37,26 @@ CASES = 32
 
 
 @functools.partial(jax.jit, static_argnames=("dims", "past_queries"))
-def _batch(key: PRNGKeyArray, samples: Samples, dims: int, past_queries: str) -> tuple[Array, Array]:
-    _, points, slots = samples.errors.shape
-    queries, errors = jax.vmap(lambda key: random_sample(key, samples, past_queries))(jax.random.split(key, _BATCH))
-    return jax.vmap(lambda query: features(query, slots, dims, points))(queries), errors
+def _batch(key: PRNGKeyArray, samples: Samples, dims: int, past_queries: str) -> tuple[Array, Array, Array]:
+    _, points, slots = samples.labels.shape
+    queries, answers, labels = jax.vmap(lambda key: random_sample(key, samples, past_queries))(
+        jax.random.split(key, _BATCH)
+    )
+    return jax.vmap(lambda query: features(query, slots, dims, points))(queries), answers, labels
 
 
 def _fitted_layers(
     key: PRNGKeyArray, generator: np.random.Generator, samples: Samples, dims: int, past_queries: str
 ) -> Layers:
-    steps = min(max(len(samples.errors), 4 * _STEPS_AT_ONCE), _MOST_STEPS) // _STEPS_AT_ONCE * _STEPS_AT_ONCE
+    steps = min(max(len(samples.labels), 4 * _STEPS_AT_ONCE), _MOST_STEPS) // _STEPS_AT_ONCE * _STEPS_AT_ONCE
     schedule = optax.warmup_cosine_decay_schedule(0, 0.01, steps // 20, steps)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.99, weight_decay=0.02))
 
-    def loss(layers: Layers, values: Array, errors: Array) -> Array:
+    def loss(layers: Layers, values: Array, answers: Array, labels: Array) -> Array:
+        log_scatter, mixture = outputs(layers, values)
+        scatter = jnp.square(answers - jnp.sum(mixture * labels, axis=-1))
         # Tweedie's loss of power 1.5. Its minimum is the mean, and small errors count for more than in a square.
-        half = log_error(layers, values) / 2
-        return jnp.mean(errors * jnp.exp(-half) + jnp.exp(half))
+        return jnp.mean(scatter * jnp.exp(-log_scatter / 2) + jnp.exp(log_scatter / 2))
 
     @jax.jit
     def advance(state: tuple, key: PRNGKeyArray, samples: Samples) -> tuple:
@@ -67,7 +70,7 @@ def _fitted_layers(
     inputs = _batch.eval_shape(key, samples, dims, past_queries)[0].shape[1]
     layers = tuple(
         (generator.normal(0, 0.5 * rows**-0.5, (rows, columns)).astype(np.float32), np.zeros(columns, np.float32))
-        for rows, columns in itertools.pairwise((inputs, *_WIDTHS, 1))
+        for rows, columns in itertools.pairwise((inputs, *_WIDTHS, 1 + samples.labels.shape[-1]))
     )
     state = layers, jax.jit(optimizer.init)(layers)
     for stretch in progress(range(steps // _STEPS_AT_ONCE), "fitting"):

@@ -1,11 +1,11 @@
-"""What a surrogate is fitted to. Every point of a prompt is one sample of the error on every task so far."""
+"""What a surrogate is fitted to. Every point of a prompt is one sample of an answer, beside each task's true label."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import einsum
@@ -14,7 +14,7 @@ from iccl_jax._src.evaluation.geometries import varied_weights
 from iccl_jax._src.evaluation.monte_carlo import Chunk, chunk_size, monte_carlo
 from iccl_jax._src.learners.cue_adapters import tasks_for
 from iccl_jax._src.learners.interface import Learner, as_pytree, call, cue_dims_of, learner_jit
-from iccl_jax._src.predictors.surrogate import Query
+from iccl_jax._src.predictors.surrogate import Query, latest_first
 from iccl_jax._src.tasks.linear import linear_tasks
 from iccl_jax._src.tasks.losses import SquaredLoss
 from iccl_jax._src.tasks.prompts import Layout, Role, prompts_from_keys, sequence_layout
@@ -23,11 +23,15 @@ _SCALES = (0.8, 1.25)
 
 
 class Samples(NamedTuple):
-    """For each prompt: its tasks' inner products, where each block ends, and `[points, T]` errors beyond the noise."""
+    """For each prompt: its tasks' inner products, where each block ends, and `[points, T]` answers and clean labels.
+
+    A learner without cues gives the same answer whichever task is asked about.
+    """
 
     grams: Array
     ends: Array
-    errors: Array
+    answers: Array
+    labels: Array
 
 
 def training_weights(generator: np.random.Generator, count: int, num_tasks: int, dims: int) -> np.ndarray:
@@ -51,7 +55,9 @@ def _block_ends(generator: np.random.Generator, max_tasks: int, points: int, que
 
 
 @learner_jit
-def _errors(learner: Learner, key: PRNGKeyArray, weights: Array, noise_std: float, task: Array, role: Array) -> Array:
+def _answers_and_labels(
+    learner: Learner, key: PRNGKeyArray, weights: Array, noise_std: float, task: Array, role: Array
+) -> Float[Array, "prompts 2 points T"]:
     (count, num_tasks, dims), points = weights.shape, task.shape[1]
 
     def draw(key: PRNGKeyArray, weights: Array, task: Array, role: Array) -> tuple[Array, Array]:
@@ -69,7 +75,7 @@ def _errors(learner: Learner, key: PRNGKeyArray, weights: Array, noise_std: floa
         predictions = call(learner, xs, ys)[..., None]
         if predictions.ndim != 3:
             raise InputError("A surrogate predicts squared errors, so it cannot be fitted to a classifier.")
-    return jnp.square(predictions - einsum("bpd,btd->bpt", xs[..., :dims], weights))
+    return jnp.stack(jnp.broadcast_arrays(predictions, einsum("bpd,btd->bpt", xs[..., :dims], weights)), axis=1)
 
 
 def measured_samples(
@@ -96,20 +102,27 @@ def measured_samples(
 
     def measure(first: int) -> Chunk:
         own = np.arange(first, first + size) % count
-        return {"": _errors(pytree, jax.random.fold_in(key, first), scaled[own], noise_std, task[own], role[own])}
+        return {
+            "": _answers_and_labels(
+                pytree, jax.random.fold_in(key, first), scaled[own], noise_std, task[own], role[own]
+            )
+        }
 
-    errors = np.concatenate(
+    found = np.concatenate(
         [part[:, 0].astype(np.float32) for part in monte_carlo(measure, num_prompts=count, size=size)]
     )
-    if not np.isfinite(errors).all():
+    if not np.isfinite(found).all():
         raise InputError("The learner predicted NaN or infinity, so no predictor can be fitted to it.")
     grams = (weights @ weights.swapaxes(1, 2)).astype(np.float32)
-    return Samples(*jax.device_put((grams, ends.astype(np.int32), errors / np.float32(norm**2))))
+    return Samples(*jax.device_put((grams, ends.astype(np.int32), *found.swapaxes(0, 1) / np.float32(norm))))
 
 
-def random_sample(key: PRNGKeyArray, samples: Samples, past_queries: str) -> tuple[Query, Array]:
-    """Picks a prompt, a point, and a task to ask about: half the time the point's own."""
-    (count, points, _), draws = samples.errors.shape, jax.random.uniform(key, (5,), jnp.float32)
+def random_sample(key: PRNGKeyArray, samples: Samples, past_queries: str) -> tuple[Query, Array, Array]:
+    """Picks a prompt, a point, and a task to ask about: half the time the point's own.
+
+    Returns the query, its answer, and the labels of the tasks so far, latest first.
+    """
+    (count, points, slots), draws = samples.labels.shape, jax.random.uniform(key, (5,), jnp.float32)
     prompt, point = (
         jnp.floor(draw * size).astype(jnp.int32) for draw, size in zip(draws, (count, points), strict=False)
     )
@@ -123,4 +136,5 @@ def random_sample(key: PRNGKeyArray, samples: Samples, past_queries: str) -> tup
     asked = jnp.where(draws[3] < 0.5, latest, jnp.floor(draws[4] * (latest + 1)).astype(latest.dtype))
     before = jnp.clip(point - starts, 0, ends - starts).astype(jnp.float32)
     query = Query(samples.grams[prompt], before, latest, asked, follows_zero.astype(jnp.float32))
-    return query, samples.errors[prompt, point, asked]
+    task, is_there = latest_first(query, slots)
+    return query, samples.answers[prompt, point, asked], samples.labels[prompt, point, task] * is_there

@@ -1,7 +1,11 @@
 """A small network that has learned one learner's errors, for any number of tasks, lengths, norms and angles.
 
 It reads the blocks before a query, latest first: their lengths and shares, and the inner products of their tasks'
-weights. It gives the logarithm of the error on one of those tasks, averaged over rotations of all weights together.
+weights. Averaged over rotations of all weights together, any learner's answer to x is
+
+    sum_s a_s (w_s . x) + scatter,    so its error on the task t is    |sum_s a_s w_s - w_t|^2 + var(scatter).
+
+The network gives the `a_s`, and the logarithm of that variance. Both are far easier to learn than the error itself.
 """
 
 import dataclasses
@@ -46,10 +50,15 @@ class Query(NamedTuple):
     follows_zero: Array
 
 
+def latest_first(query: Query, slots: int) -> tuple[Int[Array, " slots"], Float[Array, " slots"]]:
+    """Returns the task in each of the network's slots, and 1 for each slot that holds one."""
+    task = query.latest - jnp.arange(slots)
+    return jnp.maximum(task, 0), (task >= 0).astype(query.gram.dtype)
+
+
 def features(query: Query, slots: int, dims: int, max_points: int) -> Float[Array, " features"]:
     """Stored surrogates were fitted to these, so they must never change."""
-    task = query.latest - jnp.arange(slots)
-    is_there, task = (task >= 0).astype(query.gram.dtype), jnp.maximum(task, 0)
+    task, is_there = latest_first(query, slots)
     gram, points = query.gram[task][:, task] * jnp.outer(is_there, is_there), query.points[task] * is_there
     squares, own_square = jnp.diag(gram), query.gram[query.asked, query.asked]
     inner, total = query.gram[query.asked, task] * is_there, points.sum()
@@ -78,12 +87,12 @@ def features(query: Query, slots: int, dims: int, max_points: int) -> Float[Arra
     )
 
 
-def log_error(layers: Layers, values: Float[Array, "*rows features"]) -> Float[Array, "*rows"]:
-    """Returns the logarithm of the error beyond the label noise, in units of the typical squared norm."""
+def outputs(layers: Layers, values: Float[Array, "*rows features"]) -> tuple[Array, Array]:
+    """Returns the logarithm of the scatter's variance, in units of the typical squared norm, and each slot's `a_s`."""
     for index, (weights, bias) in enumerate(layers):
         values = matmul(jax.nn.silu(values) if index else values, weights)
         values += jnp.broadcast_to(bias, values.shape)
-    return values[..., 0]
+    return values[..., 0], values[..., 1:]
 
 
 @pytree
@@ -166,15 +175,20 @@ def _errors(surrogate: Surrogate, weights: Array, counts: Array, valid: Array) -
     gram, index = matmul(weights, weights.T) / surrogate.norm**2, jnp.arange(len(counts))
     closed, one = counts + (surrogate.past_queries != "dropped"), jnp.ones((), gram.dtype)
 
-    def own_and_final(task: Array) -> Array:
-        queries = (
-            Query(gram, jnp.where(index == task, counts, closed), task, task, 0 * one),
-            Query(gram, closed, index[-1], task, one * (surrogate.past_queries == "zero")),
-        )
-        return jnp.stack(
-            [features(query, surrogate.max_tasks, surrogate.dims, surrogate.max_points) for query in queries]
-        )
-
     layers = jax.tree.map(lambda leaf: leaf.astype(gram.dtype), surrogate.layers)
-    excess = jnp.exp(log_error(layers, jax.vmap(own_and_final, out_axes=1)(index)))
+
+    def beyond_noise(query: Query) -> Array:
+        log_scatter, mixture = outputs(
+            layers, features(query, surrogate.max_tasks, surrogate.dims, surrogate.max_points)
+        )
+        task, is_there = latest_first(query, len(mixture))
+        bias = (mixture - (task == query.asked)) * is_there
+        return jnp.maximum(matmul(bias, matmul(gram[task][:, task], bias)), 0) + jnp.exp(log_scatter)
+
+    def own_and_final(task: Array) -> Array:
+        own = Query(gram, jnp.where(index == task, counts, closed), task, task, 0 * one)
+        final = Query(gram, closed, index[-1], task, one * (surrogate.past_queries == "zero"))
+        return jnp.stack([beyond_noise(own), beyond_noise(final)])
+
+    excess = jax.vmap(own_and_final, out_axes=1)(index)
     return checks.nan_unless(valid, surrogate.noise_std**2 + surrogate.norm**2 * excess)

@@ -38,7 +38,7 @@ class _Design:
     plan_prompts: int
 
 
-_FULL = _Design(tuple(zip(FITS.values(), (256, 256, 256, 512, 256), strict=True)), 24, 6, 128)
+_FULL = _Design(tuple(zip(FITS.values(), (512, 512, 512, 1024, 768), strict=True)), 24, 6, 128)
 _TINY = _Design(((TINY_FIT, 32),), 1, 1, 32)
 _PREDICTS = Statement(
     "surrogate_predicts_any_length",
@@ -175,7 +175,7 @@ STUDY = Study(
     name="surrogates",
     title="Predicting a trained model at any length",
     caption="Each model's default surrogate, on 24 cases that it never saw: 2 to 5 tasks, random lengths and Gaussian "
-    "norms, each turned at random for hundreds of prompts. The cued model has 2 to 4 tasks, with a one-hot cue each. "
+    "norms, each turned at random for 512 to 1,024 prompts. The cued model has 2 to 4 tasks, with a one-hot cue each. "
     "Plans are for six sets of four unrelated tasks, and are measured on fresh prompts.",
     run=_run,
     draw=_draw,

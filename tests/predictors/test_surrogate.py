@@ -56,8 +56,10 @@ def test_a_saved_one_plans_and_sweeps(fitted, tmp_path, rng, capsys):
     assert iccl_command(*plan, "--budget=20") == 0
     assert "up to 25" in refusal(capsys, *plan, "--budget=40")
     assert iccl.sweep(tmp_path / "sweep", iccl.SweepSettings(predictor=str(path))).examples.max() == 7
-    path.write_text(path.read_text().replace("0.0", "0.1", 9))
-    assert "damaged" in refusal(capsys, *plan)
+    saved = path.read_text()
+    for edited in (saved.replace("0.0", "0.1", 9), saved.replace('"noise_std": 0.2', '"noise_std": null')):
+        path.write_text(edited)
+        assert "damaged" in refusal(capsys, *plan)
 
 
 @pytest.mark.long

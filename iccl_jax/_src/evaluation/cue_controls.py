@@ -59,8 +59,9 @@ def cue_controls(
     """Measures the learners on the same prompts and probes, with only the probes' cue changed.
 
     The `cue` is the `right` one; `another task's`, namely the one before; an `unseen` one, orthogonal to all in the
-    prompt, if their coordinates leave room for it; or `none`, which is 0. With independent tasks, a learner that beats
-    predicting 0 under an unseen cue has found its task by some other way. The arguments are those of `evaluate`.
+    prompt, if their coordinates leave room for it; or `none`, which is 0. Under those two a learner can gain a little
+    from the prompt's points as a whole. One that gets below `final_error_floor` has found its task by some other way.
+    The arguments are those of `evaluate`.
 
     Returns:
         `generalization` and `final_error` over (`cue`, `learner`, `position`), each with `_se` and `_replicates`.

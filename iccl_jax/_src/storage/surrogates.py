@@ -6,6 +6,7 @@ import os
 import jax
 import numpy as np
 
+from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.pytrees import digest
 from iccl_jax._src.predictors.predictor import HeldOutError
@@ -34,6 +35,8 @@ def load_surrogate(path: str | os.PathLike) -> Surrogate:
         layers = tuple(tuple(np.array(part, np.float32) for part in layer) for layer in content["layers"])
         if digest(layers) != content.pop("checksum"):
             raise ValueError("its weights have changed since it was saved")
+        for name in ("dims", "max_tasks", "max_points", "noise_std", "norm", "cue_dims"):
+            checks.non_negative(name, content[name])
         misses = tuple(HeldOutError(**miss) for miss in content["misses"])
         content.update(layers=layers, norms=tuple(content["norms"]), misses=misses)
         return Surrogate(**content)

@@ -1,3 +1,4 @@
+import itertools
 import os
 import tempfile
 import threading
@@ -24,6 +25,15 @@ def pytest_collection_modifyitems(items):
     # Files of slow tests go first, so that no worker is left alone with one at the end.
     slow_files = {item.path for item in items if item.get_closest_marker("slow")}
     items.sort(key=lambda item: item.path not in slow_files)
+
+
+_finished = itertools.count(1)
+
+
+def pytest_runtest_teardown():
+    # Each compiled program keeps some memory maps, and at Linux's 65,530 the compiler crashes: after about 800 tests.
+    if next(_finished) % 500 == 0:
+        jax.clear_caches()
 
 
 def pytest_configure(config):

@@ -77,3 +77,11 @@ def test_bad_names_are_refused():
         iccl.continual_table({1: layer}, TASKS, 2)
     with pytest.raises(iccl.InputError, match="3 different names"):
         iccl.continual_table({"a": layer}, TASKS, 2, task_names=list("aabc"))
+
+
+def test_a_learner_of_cues_never_takes_features_for_them():
+    learners = {"": iccl.cued_ridge(0.1, cue_dims=2)}
+    with pytest.raises(iccl.InputError, match="cues of 2 coordinates, but these tasks' have 0"):
+        iccl.evaluate(learners, TASKS, 2, num_prompts=2)
+    with pytest.raises(iccl.InputError, match="these tasks' have 3"):
+        iccl.continual_table(learners, iccl.with_cues(TASKS), 2, num_prompts=2)

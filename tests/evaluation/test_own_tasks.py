@@ -9,6 +9,8 @@ import pytest
 from support import assert_within_errors
 
 import iccl_jax as iccl
+from iccl_jax._src.evaluation.influence import influence_on
+from iccl_jax._src.evaluation.resemblance import classical_learners
 
 SCALES = np.array([1.0, 3.0, 0.5])
 
@@ -63,3 +65,12 @@ def test_only_such_tasks_give_probes_and_final_predictions_a_task_axis(tasks):
 def test_closed_forms_refuse_them(tasks):
     with pytest.raises(iccl.InputError, match="share their inputs"):
         iccl.generalization(tasks, 2, train_length=4)
+
+
+def test_dead_dimensions_count_for_no_influence_and_have_classical_learners():
+    tasks = iccl.linear_tasks(np.ones((1, 4)), covariance=np.diag([1.0, 1, 0, 0]))
+    found = influence_on(iccl.ridge(1e-4), tasks, 10, 1024, 0)
+    assert_within_errors(found.influence, found.influence_se, 1 / 10)
+    assert "attention" in classical_learners(tasks)
+    with pytest.raises(iccl.InputError, match="without cues"):
+        iccl.resemblance(iccl.ridge(1.0), iccl.with_cues(tasks), 3)

@@ -105,3 +105,11 @@ def test_the_commands_take_it(tmp_path, capsys):
     )
     assert iccl_command("plan", f"--weights={path}", "--predictor=delta_layer", "--rate=0.5", "--budget=9") == 0
     assert "Best split" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start", [1e-9, 1e3])
+def test_the_best_rate_is_found_far_from_the_start(start):
+    """Plain keys shrink the error by 1 - 2 r + (d + 2) r^2 an example, which is least at r = 1 / (d + 2)."""
+    tasks, predictor = iccl.linear_tasks([[1.0, 0, 0]]), iccl.delta_layer(start, normalized=False)
+    assert iccl.best_values(tasks, 2, predictor=predictor, fields="rate").values["rate"] == pytest.approx(0.2, rel=0.01)

@@ -1,5 +1,7 @@
 """A surrogate of a learner whose errors are known exactly."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -18,7 +20,7 @@ def fitted():
 
 
 def test_it_recovers_the_closed_form_and_knows_its_miss(fitted, rng):
-    for counts in ([3, 9, 5], [12, 2], [1, 4, 16]):
+    for counts in ([3, 9, 5], [12, 2], [1, 4, 16], [1, 1, 2]):
         batch = jax.vmap(lambda weights: iccl.linear_tasks(weights, noise_std=0.2))(
             rng.normal(size=(16, len(counts), 5))
         )
@@ -46,6 +48,15 @@ def test_it_keeps_to_its_ranges_and_has_gradients(fitted):
     by_weights, by_counts = jax.grad(lambda *both: errors(*both)[0], (0, 1))(ones, np.array([3.5, 3.0]))
     assert by_weights[0].sum() > 0 > by_counts[0]
     assert by_counts[1] == 0
+
+
+def test_a_cued_one_takes_only_one_hot_cues(fitted):
+    cued, tasks = dataclasses.replace(fitted, cue_dims=2), iccl.linear_tasks(np.ones((2, 5)), noise_std=0.2)
+    swapped, each = iccl.with_cues(tasks, np.eye(2)[::-1]), np.eye(2)
+    np.testing.assert_array_equal(cued.final_error(swapped, 3).total, cued.final_error(tasks, 3).total)
+    for cues, asked in [(-each, -each), (2 * each, each / 2), (each, each[::-1]), (np.eye(2, 3), np.eye(2, 3))]:
+        with pytest.raises(iccl.InputError, match="cues"):
+            cued.final_error(iccl.with_cues(tasks, cues, probe_cues=asked), 3)
 
 
 def test_a_saved_one_plans_and_sweeps(fitted, tmp_path, rng, capsys):

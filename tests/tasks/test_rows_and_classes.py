@@ -239,3 +239,24 @@ def test_a_plan_is_tried_on_the_given_shares_and_on_no_more_rows_than_there_are(
     output = capsys.readouterr()
     assert json.loads(output.out)["measured"]["layouts"][0]["examples"] == [9, 7]
     assert "too few rows for it" in output.err
+
+
+@pytest.mark.parametrize(("mean", "spread"), [(50_000, 15_000), (2000, 10)])
+def test_logistic_regression_bears_features_of_any_size(rng, mean, spread):
+    ys = np.arange(41) % 2
+    xs = np.column_stack([rng.normal(size=41) + 2 * ys, rng.normal(mean, spread, 41)]).astype(np.float32)
+    ones = np.column_stack([xs, np.ones(41)]).astype(float)
+    # Two classes under one penalty each are one logit under half that penalty.
+    newton = linear_model.LogisticRegression(C=2, fit_intercept=False, solver="newton-cholesky", tol=1e-10)
+    expected = newton.fit(ones[:-1], ys[:-1]).predict_proba(ones[-1:])[0]
+    logits = iccl.logistic_regression(2)(xs[None], ys[None])[0]
+    assert np.isfinite(logits).all()
+    np.testing.assert_allclose(jax.nn.softmax(logits[-1]), expected, atol=2e-3)
+
+
+def test_both_ridges_keep_their_digits_on_features_with_a_large_mean(rng):
+    xs = (1000 + rng.normal(size=(41, 3))).astype(np.float32)
+    ys, past = xs @ np.float32([1, -2, 1]), xs[:-1].astype(float)
+    expected = xs[-1] @ np.linalg.solve(past.T @ past + np.eye(3), past.T @ ys[:-1])
+    cued = iccl.cued_ridge(1.0, cue_dims=1)(np.column_stack([xs, np.ones(41, np.float32)])[None], ys[None])
+    np.testing.assert_allclose([cued[0, -1], iccl.ridge(1.0)(xs[None], ys[None])[0, -1]], expected, atol=2e-3)

@@ -36,7 +36,10 @@ def semidefinite_root(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
 
 
 def solve_positive_definite(matrix: Float[Array, "d d"], vector: Float[Array, " d"]) -> Float[Array, " d"]:
-    """Gauss-Jordan elimination, which needs no pivoting here. Under `vmap` it beats LAPACK on small matrices."""
+    """Gauss-Jordan elimination, which needs no pivoting for such a matrix or a triangular one.
+
+    Under `vmap` it beats LAPACK on small matrices.
+    """
 
     def eliminate(rows: Array, pivot: Array) -> tuple[Array, None]:
         unit = rows[pivot] / rows[pivot, pivot]
@@ -45,6 +48,21 @@ def solve_positive_definite(matrix: Float[Array, "d d"], vector: Float[Array, " 
         ), None
 
     return jax.lax.scan(eliminate, jnp.column_stack([matrix, vector]), jnp.arange(len(vector)))[0][:, -1]
+
+
+def ridge_solution(matrix: Float[Array, "rows d"], labels: Float[Array, " rows"], penalty: Array) -> Float[Array, " d"]:
+    """By modified Gram-Schmidt, which can be batched, and does not square the condition number as X'X would."""
+    dims = matrix.shape[1]
+    prior = jnp.sqrt(penalty).astype(matrix.dtype) * jnp.eye(dims, dims + 1, dtype=matrix.dtype)
+
+    def project_out(rows: Array, column: Array) -> tuple[Array, Array]:
+        unit = rows[:, column] / jnp.linalg.norm(rows[:, column])
+        parts = matmul(unit, rows)
+        return rows - jnp.outer(unit, parts), parts
+
+    stacked = jnp.concatenate([jnp.column_stack([matrix, labels]), prior])
+    triangle = jnp.triu(jax.lax.scan(project_out, stacked, jnp.arange(dims))[1])
+    return solve_positive_definite(triangle[:, :-1], triangle[:, -1])
 
 
 @jax.custom_jvp

@@ -228,7 +228,7 @@ def testbed(settings: TestbedSettings) -> Testbed:
     cues = min(filter(None, (cue_dims_of(one.model) for one in kept)), default=None)
     if rows:
         plain = row_tasks(rows, rows.classes and (classes_of(kept[0].model) if kept else len(rows.classes)))  # type: ignore[arg-type]
-        remarks += [rows.summary, *(scale_remarks(rows) if kept else ()), *offset_remarks(rows)]
+        remarks += [rows.summary, *(scale_remarks(rows) if kept or rows.classes else ()), *offset_remarks(rows)]
         if cues and cues < len(plain):
             raise InputError(f"{settings.data} has {len(plain)} tasks, but a model has only {cues} cues.")
     elif host:

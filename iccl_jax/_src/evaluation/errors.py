@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.pytrees import pytree
-from iccl_jax._src.learners.interface import Learner, Model, as_pytree, learner_jit, predict_probes
+from iccl_jax._src.learners.interface import Learner, Model, as_pytree, cue_dims_of, learner_jit, predict_probes
 from iccl_jax._src.tasks.losses import Loss
 from iccl_jax._src.tasks.prompts import Prompts, Role
 
@@ -59,6 +59,15 @@ def answers(learner: Learner, loss: Loss, xs: Array, ys: Array, positions: Array
     return predictions
 
 
+def require_matching_cues(learner: Learner, prompts: Prompts) -> None:
+    """A learner that expects a cue of another size would take features for it."""
+    if cue_dims_of(learner) not in (0, prompts.cue_dims):
+        raise InputError(
+            f"A learner takes cues of {cue_dims_of(learner)} coordinates, but these tasks' have {prompts.cue_dims}. "
+            "See with_cues, and the size of task_cues."
+        )
+
+
 @learner_jit
 def errors_alone(learner: Learner, prompts: Prompts) -> Float[Array, "batch T"]:
     layout = prompts.layout
@@ -105,6 +114,7 @@ def prompt_errors(learner: Learner, prompts: Prompts, *, transfer: bool = True) 
 
 @functools.partial(learner_jit, static_argnames=("transfer",))
 def _prompt_errors(learner: Learner, prompts: Prompts, transfer: bool) -> PromptErrors:
+    require_matching_cues(learner, prompts)
     layout, probes = prompts.layout, prompts.probe_sets
     # Tasks that share their probes also share one final query.
     count, final_queries = layout.num_tasks, probes.shape[1]

@@ -11,12 +11,11 @@ from jaxtyping import Array
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.compiling import formula_jit
-from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.metrics import ACCURACIES, IN_SEQUENCE, METRICS
 from iccl_jax._src.base.statistics import REPLICATES, Moments, Replicates
 from iccl_jax._src.evaluation.errors import errors_alone, prompt_errors
 from iccl_jax._src.evaluation.monte_carlo import Chunk, over_prompts
-from iccl_jax._src.learners.interface import Learner, as_pytree, learner_jit
+from iccl_jax._src.learners.interface import Learner, as_pytrees, learner_jit
 from iccl_jax._src.tasks.losses import LogisticLoss, Misclassification
 from iccl_jax._src.tasks.prompts import Layout, Prompts, sequence_layout
 from iccl_jax._src.tasks.tasks import Tasks, require_tasks
@@ -104,9 +103,7 @@ def evaluate(
         >>> bool(result.by_task.final_error.max() < 1e-10)
         True
     """
-    if not isinstance(learners, Mapping) or not learners:
-        raise InputError("learners must map at least one name to a learner, as in {'mine': learner}.")
-    count = len(require_tasks(tasks))
+    pytrees, count = as_pytrees(learners), len(require_tasks(tasks))
     layout = (
         num_examples
         if isinstance(num_examples, Layout)
@@ -114,7 +111,6 @@ def evaluate(
     )
     num_prompts = checks.whole_number("num_prompts", num_prompts, least=2)
     num_probes = checks.whole_number("num_probes", num_probes, most=1024)
-    pytrees = {name: as_pytree(learner) for name, learner in learners.items()}
     accuracies = ACCURACIES if isinstance(tasks.loss, LogisticLoss) else ()
     metrics = (*IN_SEQUENCE, *accuracies, *(METRICS[len(IN_SEQUENCE) :] if transfer else ()))
 

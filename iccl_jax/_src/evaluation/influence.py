@@ -41,7 +41,8 @@ def _shares(
         sensitivity = jax.lax.map(slope, jnp.arange(num_examples)).T
     else:
         sensitivity = jax.grad(lambda ys: answer(ys).sum())(ys)[:, :-1]
-    return sensitivity * jnp.mean(xs * xs[:, -1:], axis=-1)[:, :-1]
+    # The trace counts the live dimensions.
+    return sensitivity * jnp.sum(xs * xs[:, -1:], axis=-1)[:, :-1] / jnp.trace(tasks.covariance)
 
 
 def _has_gradient(learner: Learner, key: PRNGKeyArray, tasks: Tasks, num_examples: int) -> bool:

@@ -10,6 +10,7 @@ from jaxtyping import Array
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.keys import Stream, derived_seed
 from iccl_jax._src.evaluation.monte_carlo import Chunk, replicated_means
 from iccl_jax._src.learners import baselines, recurrent
@@ -17,8 +18,10 @@ from iccl_jax._src.learners.interface import Learner, as_pytree, learner_jit, pr
 from iccl_jax._src.learners.layers import optimal_weights
 from iccl_jax._src.learners.linear_attention import linear_attention
 from iccl_jax._src.report.results import summarized
+from iccl_jax._src.tasks.cues import CuedTasks
+from iccl_jax._src.tasks.losses import SquaredLoss
 from iccl_jax._src.tasks.prompts import Layout, Prompts, sequence_layout
-from iccl_jax._src.tasks.tasks import Tasks, require_tasks
+from iccl_jax._src.tasks.tasks import Tasks, pretraining_covariance, require_tasks
 
 # A learner fits if it accounts for all but this share of the model's mean squared prediction.
 FIT_THRESHOLD = 0.1
@@ -36,15 +39,18 @@ class Tunable:
 
 def classical_learners(tasks: Tasks) -> dict[str, Tunable]:
     """Returns each classical learner over a grid of its parameter, scaled to the tasks' inputs."""
-    scale, noise = float(np.trace(tasks.covariance)) / tasks.dims, max(float(tasks.noise_std.max()), 0.1)
+    if isinstance(tasks, CuedTasks) or tasks.loss != SquaredLoss():
+        raise InputError("The classical learners are for regression without cues, so only such tasks can be compared.")
+    live_dims, covariance = np.count_nonzero(np.diag(tasks.covariance)), pretraining_covariance(tasks)
+    scale, noise = float(np.trace(tasks.covariance)) / live_dims, max(float(tasks.noise_std.max()), 0.1)
 
     def layer(length: float, decay: float = 1) -> Learner:
-        return linear_attention(*optimal_weights(tasks.covariance, train_length=length), decay=decay)
+        return linear_attention(*optimal_weights(covariance, train_length=length), decay=decay)
 
     decays, rates = 1 - np.geomspace(0.5, 0.005, 9), np.array([0.1, 0.2, 0.3, 0.45, 0.6, 0.8, 1.0, 1.3]) / scale
     grids: dict[str, tuple[str, Iterable[float], Callable[..., Learner]]] = {
-        "attention": ("N", tasks.dims * 2.0 ** np.arange(-4, 5), layer),
-        "decayed_attention": ("decay", decays, lambda decay: layer(2 * tasks.dims, decay)),
+        "attention": ("N", live_dims * 2.0 ** np.arange(-4, 5), layer),
+        "decayed_attention": ("decay", decays, lambda decay: layer(2 * live_dims, decay)),
         "gradient_descent_2": ("rate", rates, lambda rate: baselines.gradient_descent(2, rate)),
         "gradient_descent_4": ("rate", rates, lambda rate: baselines.gradient_descent(4, rate)),
         "ridge": ("penalty", scale * 2.0 ** np.arange(-4, 7), baselines.ridge),
@@ -131,6 +137,7 @@ def resemblance(
     """Returns how far a learner's predictions lie from each classical learner's, at every task's own query.
 
     Each classical learner's parameter is tuned for nearness on other prompts. The arguments are those of `evaluate`.
+    Standardise real rows first: a large mean is easy to predict, and would make every learner look near.
 
     Returns:
         Over `learner`: `difference`, the mean squared difference; `share`, that over the mean squared prediction; their

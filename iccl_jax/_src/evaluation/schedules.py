@@ -12,11 +12,11 @@ from jaxtyping import Array, Float
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.evaluation.errors import answers
+from iccl_jax._src.evaluation.errors import answers, require_matching_cues
 from iccl_jax._src.evaluation.monte_carlo import Chunk, replicated_means
 from iccl_jax._src.learners.baselines import ridge
 from iccl_jax._src.learners.cue_adapters import ignoring_cues
-from iccl_jax._src.learners.interface import Learner, as_pytree, learner_jit
+from iccl_jax._src.learners.interface import Learner, as_pytrees, learner_jit
 from iccl_jax._src.report.results import summarized
 from iccl_jax._src.tasks.losses import Loss
 from iccl_jax._src.tasks.prompts import Layout, Prompts, Role, schedule_layout, sequence_layout
@@ -26,6 +26,7 @@ from iccl_jax._src.tasks.tasks import Tasks, require_tasks
 @learner_jit
 def errors_at(learner: Learner, prompts: Prompts, positions: Array) -> Float[Array, "batch positions T"]:
     """Returns the error on every task of a fresh query at each of `positions`."""
+    require_matching_cues(learner, prompts)
     batch, sets, count, dims = prompts.probe_sets.shape
     asked = prompts.probe_sets.reshape(batch, 1, sets * count, dims)
     predictions = answers(learner, prompts.loss, prompts.xs, prompts.ys, positions, asked)
@@ -73,7 +74,9 @@ def errors_along(
     seed: int,
 ) -> xr.DataArray:
     """Returns replicates of every task's `error` at some positions, over (`replicate`, `learner`, `block`, `task`)."""
-    pytrees = {name: as_pytree(learner) for name, learner in learners.items()}
+    pytrees = as_pytrees(learners)
+    if loss is not None and not isinstance(loss, Loss):
+        raise InputError(f"loss must be an iccl.Loss, but got {loss!r}.")
 
     def measure(prompts: Prompts) -> Chunk:
         scored = dataclasses.replace(prompts, loss=loss or prompts.loss)

@@ -45,13 +45,19 @@ def random_counts(generator: np.random.Generator, num_tasks: int, total: int) ->
     return generator.multinomial(total, generator.dirichlet(np.full(num_tasks, generator.choice([0.7, 2, 8]))))
 
 
-def _block_ends(generator: np.random.Generator, max_tasks: int, points: int, query: int) -> np.ndarray:
-    """Returns `[max_tasks]` ends. The last task that a prompt has runs on to its full length."""
-    count = int(generator.integers(min(2, max_tasks), max_tasks + 1))
+def _block_ends(generator: np.random.Generator, max_tasks: int, points: int, past_queries: str) -> np.ndarray:
+    """Returns `[max_tasks]` ends, the last of which follows the final query.
+
+    A prompt's last task runs on to the full length, as each of its points can stand for a final query. That is not so
+    where past queries have the label 0, so those prompts have all lengths.
+    """
+    count, query = int(generator.integers(min(2, max_tasks), max_tasks + 1)), int(past_queries != "dropped")
     room = points - 1 - count * query
-    total = room if generator.random() < 0.5 else int(generator.integers(room // 4, room + 1))
+    least = 0 if past_queries == "zero" else room // 4
+    total = room if generator.random() < 0.5 else int(generator.integers(least, room + 1))
     ends = np.cumsum(random_counts(generator, count, total) + query)
-    return np.append(ends[:-1], np.full(max_tasks - count + 1, points))
+    last = ends[-1] + 1 if past_queries == "zero" else points
+    return np.append(ends[:-1], np.full(max_tasks - count + 1, last))
 
 
 @learner_jit
@@ -90,12 +96,12 @@ def measured_samples(
     past_queries: str,
 ) -> Samples:
     """Runs one prompt for each of the `[prompts, T, d]` weights, which are in units of `norm`."""
-    (count, max_tasks, _), query = weights.shape, int(past_queries != "dropped")
-    ends = np.stack([_block_ends(generator, max_tasks, max_points, query) for _ in range(count)])
+    count, max_tasks, _ = weights.shape
+    ends = np.stack([_block_ends(generator, max_tasks, max_points, past_queries) for _ in range(count)])
     index = np.arange(max_points)
-    task = (ends[:, None] <= index[None, :, None]).sum(axis=-1, dtype=np.int32)
+    task = (ends[:, None, :-1] <= index[None, :, None]).sum(axis=-1, dtype=np.int32)
     # The last task's own query stands just before the final one.
-    is_query = (np.minimum(ends, max_points - 1)[:, None] - 1 == index[None, :, None]).any(axis=-1)
+    is_query = (np.minimum(ends, ends[:, -1:] - 1)[:, None] - 1 == index[None, :, None]).any(axis=-1)
     role = np.where(is_query & (past_queries == "zero"), Role.ZERO_QUERY, Role.EXAMPLE).astype(np.int32)
     scaled, pytree = (norm * weights).astype(np.float32), as_pytree(learner)
     size = chunk_size(sequence_layout(1, max_points), 0)
@@ -122,17 +128,16 @@ def random_sample(key: PRNGKeyArray, samples: Samples, past_queries: str) -> tup
 
     Returns the query, its answer, and the labels of the tasks so far, latest first.
     """
-    (count, points, slots), draws = samples.labels.shape, jax.random.uniform(key, (5,), jnp.float32)
-    prompt, point = (
-        jnp.floor(draw * size).astype(jnp.int32) for draw, size in zip(draws, (count, points), strict=False)
-    )
+    (count, _, slots), draws = samples.labels.shape, jax.random.uniform(key, (5,), jnp.float32)
+    prompt = jnp.floor(draws[0] * count).astype(jnp.int32)
     ends = samples.ends[prompt]
+    point, final = jnp.floor(draws[1] * ends[-1]).astype(jnp.int32), ends[-1] - 1
     starts, latest = jnp.append(0, ends[:-1]), jnp.sum(ends <= point)
     follows_zero = jnp.array(False)
     if past_queries == "zero":
         # Final queries follow a zero, and few points do. A third of the samples move to one, where a block has ended.
-        follows_zero = (draws[2] < 1 / 3) | (point == points - 1)
-        point = jnp.where(follows_zero, jnp.minimum(ends[latest], points - 1), point)
+        follows_zero = (draws[2] < 1 / 3) | (point == final)
+        point = jnp.where(follows_zero, jnp.minimum(ends[latest], final), point)
     asked = jnp.where(draws[3] < 0.5, latest, jnp.floor(draws[4] * (latest + 1)).astype(latest.dtype))
     before = jnp.clip(point - starts, 0, ends - starts).astype(jnp.float32)
     query = Query(samples.grams[prompt], before, latest, asked, follows_zero.astype(jnp.float32))

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.compiling import light_jit
-from iccl_jax._src.base.linalg import map_factorising, matmul, shortest_solution, solve_positive_definite
+from iccl_jax._src.base.linalg import map_factorising, matmul, ridge_solution, shortest_solution
 from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.learners.interface import Learner, ProbingLearner, checked_prompts, uncued_dims
 
@@ -152,11 +152,10 @@ class _CuedRidge(Estimator):
 
     def _predict(self, xs: Array, ys: Array, seen: Array, probes: Array) -> Array:
         dims = uncued_dims(xs, self.cue_dims)
-        inputs, prior = xs[:, :dims], self.penalty.astype(xs.dtype) * jnp.eye(dims, dtype=xs.dtype)
 
         def predict(probe: Array) -> Array:
-            own = inputs * jnp.all(xs[:, dims:] == probe[None, dims:], axis=1, keepdims=True)
-            return matmul(probe[:dims], solve_positive_definite(matmul(own.T, own) + prior, matmul(ys, own)))
+            is_own = jnp.all(xs[:, dims:] == probe[None, dims:], axis=1)
+            return matmul(probe[:dims], ridge_solution(xs[:, :dims] * is_own[:, None], ys * is_own, self.penalty))
 
         return jax.vmap(predict)(probes)
 

@@ -36,18 +36,25 @@ class _Classifier(Estimator):
 @dataclasses.dataclass(frozen=True, eq=False)
 class _LogisticRegression(_Classifier):
     penalty: Array
+    _factorises = True
 
     def _logits(self, xs: Array, labels: Array, probes: Array) -> Array:
         rows, probes = (jnp.pad(values, ((0, 0), (0, 1)), constant_values=1) for values in (xs, probes))
-        rows, penalty = rows * labels.sum(axis=1, keepdims=True), self.penalty.astype(xs.dtype)
-        rate = 1 / (jnp.linalg.norm(matmul(rows.T, rows)) / 2 + penalty)
+        rows = rows * labels.sum(axis=1, keepdims=True)
+        prior = jnp.sqrt(self.penalty).astype(xs.dtype) * jnp.eye(rows.shape[1], dtype=xs.dtype)
+        # The curvature is at most X'X / 2 + penalty (Böhning 1992). In coordinates where that is the identity, a step
+        # of 1 suits every direction, whatever the features' means and units.
+        basis, triangle = jnp.linalg.qr(jnp.concatenate([rows * 0.5**0.5, prior]))
+        rows, prior = basis[: len(rows)] * 2**0.5, basis[len(rows) :]
+        shrinkage = matmul(prior.T, prior)
 
         def step(weights: Array) -> tuple[Array, Array]:
-            gradient = matmul(rows.T, jax.nn.softmax(matmul(rows, weights)) - labels) + penalty * weights
+            gradient = matmul(rows.T, jax.nn.softmax(matmul(rows, weights)) - labels) + matmul(shrinkage, weights)
             # Where the data cancel and the weights are near 0, the gradient's own rounding is what counts.
-            return weights - rate * gradient, jnp.abs(weights).max() + rate * jnp.abs(rows).sum(axis=0).max()
+            return weights - gradient, jnp.abs(weights).max() + jnp.abs(rows).sum(axis=0).max()
 
-        return matmul(probes, accelerated_descent(step, jnp.zeros((rows.shape[1], self.classes), xs.dtype)))
+        weights = accelerated_descent(step, jnp.zeros((rows.shape[1], self.classes), xs.dtype))
+        return matmul(probes, jax.scipy.linalg.solve_triangular(triangle, weights))
 
 
 def _hedged(probabilities: Array, count: Array) -> Array:
@@ -98,6 +105,7 @@ def nearest_mean(classes: int) -> Learner:
     """Returns the learner that answers with the class whose mean so far is nearest.
 
     Its probabilities are those of Gaussians with one shared variance, hedged by one example of every class alike.
+    That variance starts from 1, so its log-loss, unlike its answers, needs features of about that size.
     """
     return _NearestMean(_checked_classes(classes))
 

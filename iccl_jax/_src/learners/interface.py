@@ -1,7 +1,7 @@
 """What a learner is, and how any learner is asked about inputs that are not in its prompt."""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import jax
@@ -136,6 +136,12 @@ def as_pytree(learner: Learner) -> Learner:
         raise InputError(f"A learner must be a function (xs, ys) -> predictions, but got {learner!r}.")
     is_plain = jax.tree_util.treedef_is_leaf(jax.tree.structure(learner)) and jax.tree.leaves(learner)
     return jax.tree_util.Partial(learner) if is_plain else learner
+
+
+def as_pytrees(learners: Mapping[str, Learner]) -> dict[str, Learner]:
+    if not isinstance(learners, Mapping) or not learners:
+        raise InputError("learners must map at least one name to a learner, as in {'mine': learner}.")
+    return {name: as_pytree(learner) for name, learner in learners.items()}
 
 
 def learner_jit(function: Callable[..., _Result], static_argnames: Sequence[str] = ()) -> Callable[..., _Result]:

@@ -147,7 +147,8 @@ def delta_rule(rate: Numeric, *, decay: Numeric = 1.0, normalized: bool = True) 
 def recursive_least_squares(factor: Numeric, *, penalty: Numeric = 0.01) -> Learner:
     """Returns ridge regression in which each newer point shrinks the older ones' weight by `factor`, in (0, 1].
 
-    The penalty does not shrink with them, so the weights stay bounded where the inputs stop varying.
+    The penalty does not shrink with them, so the weights stay bounded where the inputs stop varying. It sums
+    x x' in the inputs' dtype, so centre features whose mean is over a hundred times their spread, or use float64.
     """
     checked = checks.checked("factor", factor, "above 0 and at most 1", lambda x: (x > 0) & (x <= 1), ndim=(0,))
     return _RecursiveLeastSquares(checked, checks.positive("penalty", penalty))

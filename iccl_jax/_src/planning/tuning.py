@@ -11,11 +11,11 @@ from jaxtyping import Array
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.planning.costs import error_problem
+from iccl_jax._src.planning.costs import Problem, error_problem
 from iccl_jax._src.predictors.predictor import Predictor, require_predictor
 from iccl_jax._src.tasks.tasks import Tasks
 
-_LINE, _GRID_POINTS, _ZOOMS, _MOST_FIELDS = 256, 1024, 4, 4
+_LINE, _GRID_POINTS, _ZOOMS, _MOST_FIELDS, _MOST_MOVES = 256, 1024, 4, 4, 8
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -63,10 +63,27 @@ def best_values(
     tunable = require_predictor(predictor).tunable
     if not tunable:
         raise InputError("This predictor has nothing to tune. one_layer and delta_layer have, and your own may.")
-    names = [checks.one_of("A field to tune", name, tunable) for name in dict.fromkeys(fields or tunable)]
+    wanted = [fields] if isinstance(fields, str) else fields or tunable
+    names = [checks.one_of("A field to tune", name, tunable) for name in dict.fromkeys(wanted)]
     checks.whole_number("The number of fields to tune", len(names), most=_MOST_FIELDS)
     problem = error_problem(tasks, num_examples, predictor, objective)
     problem.by_position(problem.given)  # A refusal should come before the search.
+    for _ in range(_MOST_MOVES):
+        found = _best_on_grids(problem, names)
+        if not any(_lies_on_a_moving_edge(problem.predictor, found, name) for name in names):
+            break
+        problem = dataclasses.replace(problem, predictor=found.predictor)
+    return found
+
+
+def _lies_on_a_moving_edge(start: Predictor, found: Tuned, name: str) -> bool:
+    """Some grids lie round the predictor's own value, and then the best one may lie beyond them."""
+    grid = start.search_grid(name)
+    return not grid[2] < found.values[name] < grid[-3] and not np.array_equal(grid, found.predictor.search_grid(name))
+
+
+def _best_on_grids(problem: Problem, names: Sequence[str]) -> Tuned:
+    tasks, predictor, objective = problem.tasks, problem.predictor, problem.objective
 
     def cost(values: Array) -> Array:
         varied = predictor.with_values(**dict(zip(names, values, strict=True)))

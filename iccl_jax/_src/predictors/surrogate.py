@@ -24,7 +24,7 @@ from iccl_jax._src.base.linalg import matmul
 from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.predictors.fitted import agrees, has_measured_inputs, require_fixed_weights, warn_of_norms
 from iccl_jax._src.predictors.predictor import Estimate, HeldOutError, Predictor, Scope
-from iccl_jax._src.tasks.cues import split_cues
+from iccl_jax._src.tasks.cues import CuedTasks, split_cues
 from iccl_jax._src.tasks.tasks import Tasks
 
 _STATIC = {"static": True}
@@ -145,12 +145,19 @@ class Surrogate(Predictor):
             most_points=self.max_points,
         )
 
+    def _has_one_hot_cues(self, tasks: CuedTasks) -> Any:
+        if tasks.cues.shape[1] != self.cue_dims:
+            raise InputError(f"The surrogate's learner takes cues of {self.cue_dims}, not {tasks.cues.shape[1]}.")
+        xp = checks.array_module(tasks.cues, tasks.probe_cues)
+        cues, asked = xp.asarray(tasks.cues), xp.asarray(tasks.probe_cues)
+        gaps = xp.concatenate([cues - cues**2, asked - cues, cues @ cues.T - xp.eye(len(cues))], axis=1)
+        return agrees("surrogate", "cues", gaps, 0, "that are one-hot, and each task's own")
+
     def _checked(self, tasks: Tasks, num_examples: Numeric) -> tuple[Array, Array, Any]:
         """Refuses what it did not see, or under a trace returns False for it."""
         valid: Any = True
-        if self.cue_dims:
-            tasks, overlaps = split_cues(tasks)
-            valid = overlaps is None or agrees("surrogate", "cues", overlaps, np.eye(len(tasks)), "one-hot")
+        if self.cue_dims and isinstance(tasks, CuedTasks):
+            valid, tasks = self._has_one_hot_cues(tasks), split_cues(tasks)[0]
         require_fixed_weights("surrogate", tasks)
         if len(tasks) > self.max_tasks or tasks.dims != self.dims:
             raise InputError(

@@ -84,14 +84,14 @@ def offset_remarks(rows: Rows) -> list[str]:
 
 
 def scale_remarks(rows: Rows) -> list[str]:
-    """Says where the rows are far from the unit inputs that models are trained on."""
+    """Says where the rows are far from the unit inputs that models, and the baselines for classes, are made for."""
     inputs, labels = np.concatenate(rows.xs), np.concatenate(rows.ys)
     sizes = {"features": np.sqrt(np.mean(inputs**2, axis=0))[inputs.any(axis=0)]}
     if not rows.classes:
         sizes["targets"] = np.sqrt(np.mean(labels**2, keepdims=True) / inputs.shape[1])
     return [
-        f"The {name} are up to {max(size.max(), 1 / size.min()):.3g} times larger or smaller than a trained model "
-        "expects, so its errors mostly measure that. --standardize mends it."
+        f"The {name} are up to {max(size.max(), 1 / size.min()):.3g} times larger or smaller than the learners "
+        "expect, so their errors may mostly measure that. --standardize mends it."
         for name, size in sizes.items()
         if size.size and size.all() and not 1 / _FAR < size.min() <= size.max() < _FAR
     ]

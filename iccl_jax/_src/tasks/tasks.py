@@ -295,6 +295,8 @@ def family_tasks(
         covariance: Lambda, `[d, d]`. The identity by default.
         noise_std: The standard deviation of the label noise, a scalar or one value a task.
     """
+    if not callable(family):
+        raise InputError(f"family must be LinearFamily() or its kin, or a function (key, xs) -> ys, not {family!r}.")
     num_tasks, dims = checks.whole_number("num_tasks", num_tasks), checks.whole_number("dims", dims)
     shared = shared_fields(covariance, noise_std, (num_tasks, dims), jnp.float32)
     return FamilyTasks(identity=checks.on_device(np.arange(num_tasks)), family=family, **shared)

@@ -41,7 +41,7 @@ def classical_learners(tasks: Tasks) -> dict[str, Tunable]:
     """Returns each classical learner over a grid of its parameter, scaled to the tasks' inputs."""
     if isinstance(tasks, CuedTasks) or tasks.loss != SquaredLoss():
         raise InputError("The classical learners are for regression without cues, so only such tasks can be compared.")
-    live_dims, covariance = np.count_nonzero(np.diag(tasks.covariance)), pretraining_covariance(tasks)
+    live_dims, covariance = int(np.count_nonzero(np.diag(tasks.covariance))), pretraining_covariance(tasks)
     scale, noise = float(np.trace(tasks.covariance)) / live_dims, max(float(tasks.noise_std.max()), 0.1)
 
     def layer(length: float, decay: float = 1) -> Learner:

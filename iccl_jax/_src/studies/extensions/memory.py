@@ -6,7 +6,7 @@ import functools
 import numpy as np
 import xarray as xr
 
-from iccl_jax._src.evaluation.ranking import more_prompts
+from iccl_jax._src.base.keys import Stream, derived_seed
 from iccl_jax._src.evaluation.schedules import errors_along
 from iccl_jax._src.harness.study import Context, Study, made_with
 from iccl_jax._src.harness.trained import fingerprints, late_improvement, trained
@@ -43,7 +43,7 @@ class _Design:
     networks: tuple[str, ...] = tuple(_NETWORKS)
 
 
-_TRAINING = TrainSettings(dims=_DIMS, noise_std=_NOISE, tokens="paired", cues=8, points=60, steps=3000, batch_size=32)
+_TRAINING = TrainSettings(dims=_DIMS, noise_std=_NOISE, tokens="paired", cues=8, points=60, steps=10_000, batch_size=32)
 _FULL = _Design(_TRAINING, 3)
 _TINY = _Design(
     dataclasses.replace(_TRAINING, cues=2, points=15, layers=1, width=8, steps=1, batch_size=2),
@@ -60,10 +60,22 @@ _ONE_LAYER = Statement(
 
 def _by_age(learner: Learner, context: Context, most: int) -> xr.Dataset:
     """A prompt of fewer tasks is the beginning of one with more, so one pass gives every number of them."""
-    tasks = with_cues(prior_tasks(np.zeros((most, _DIMS), np.float32), noise_std=_NOISE))
+    tasks = prior_tasks(np.zeros((most, _DIMS), np.float32), noise_std=_NOISE)
     layout = sequence_layout(most, _POINTS_A_TASK, past_queries="dropped")
-    counts = more_prompts(context.settings) | {"num_probes": 2}
-    errors = errors_along({"": learner}, tasks, layout, layout.query_position, **counts).squeeze("learner", drop=True)  # type: ignore[arg-type]
+
+    def with_first_cue(cue: int) -> xr.DataArray:
+        return errors_along(
+            {"": learner},
+            with_cues(tasks, np.roll(np.eye(most), cue, axis=1)),
+            layout,
+            layout.query_position,
+            num_prompts=context.settings.num_prompts,
+            num_probes=2,
+            seed=derived_seed(context.settings.seed, Stream.EVALUATION, cue),
+        )
+
+    # A network may keep some cues better than others, so each cue takes each age in turn.
+    errors = xr.concat(map(with_first_cue, range(most)), "cue").mean("cue").squeeze("learner", drop=True)
     ages = (errors.isel(block=last, task=slice(last, None, -1), drop=True) for last in range(1, most))
     parts = (
         own.rename(task="age").assign_coords(age=range(own.sizes["task"])).to_dataset(name="final_error")
@@ -95,18 +107,21 @@ def _shown_counts(dataset: xr.Dataset) -> list[int]:
 
 
 def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
-    for panel, count in zip(axes[0], _shown_counts(dataset), strict=True):
+    *by_age, by_count = axes[0]
+    floor = {"color": style.BLACK, "linestyle": "--", "linewidth": 1, "label": "Floor for the mean without cues"}
+    for panel, count in zip(by_age, _shown_counts(dataset), strict=True):
         own = dataset.sel(tasks=count).isel(age=slice(count))
         plots.learners_against(panel, own, "final_error", "age", f"{count} tasks")
-        panel.axhline(
-            float(own.floor), color=style.BLACK, linestyle="--", linewidth=1, label="Floor for the mean without cues"
-        )
-        panel.set(
-            xlabel="age: the tasks that came after it",
-            xticks=own.age,
-            ylim=(0.7 * float(dataset.final_error.min()), 2 * _DIMS),
-        )
+        panel.axhline(float(own.floor), **floor)
+        panel.set(xlabel="age: the tasks that came after it", xticks=own.age)
+    plots.learners_against(by_count, dataset.sel(age=dataset.tasks - 1), "final_error", "tasks", "The oldest task")
+    by_count.plot(dataset.tasks, dataset.floor, **floor)
+    by_count.set(xlabel="tasks in the prompt", xticks=dataset.tasks)
+    for panel in axes[0]:
+        panel.set_ylim(0.7 * float(dataset.final_error.min()), 2 * _DIMS)
         style.log_scale(panel)
+    for panel in axes[0, 1:]:
+        panel.set_ylabel("")
 
 
 def _ageing(dataset: xr.Dataset) -> xr.DataArray:
@@ -115,10 +130,8 @@ def _ageing(dataset: xr.Dataset) -> xr.DataArray:
 
 
 def _claims(dataset: xr.Dataset) -> list[Claim]:
-    ageing, margin = (
-        dict(zip(dataset.learner.values, _ageing(dataset).transpose("learner", ...), strict=True)),
-        _MARGIN * _DIMS,
-    )
+    ageing = dict(zip(dataset.learner.values, _ageing(dataset).transpose("learner", ...), strict=True))
+    margin = _MARGIN * _DIMS
     keeps, forgets = f"{margin:g} minus (oldest minus newest)", f"oldest minus newest, minus {margin:g}"
     fixed = ("mamba2", "gated_deltanet", "gated_deltanet_small")
     less = ageing["gated_deltanet_small"] - ageing["gated_deltanet"]
@@ -166,22 +179,24 @@ def _finding(dataset: xr.Dataset) -> str:
 
     return (
         f"Among {errors.tasks.item()} cued tasks, the newest and the oldest end with the errors {ends('llama')} under "
-        f"attention, {ends('gated_deltanet')} under gated DeltaNet, and {ends('gated_deltanet_small')} with a quarter "
-        f"of its state. One attention layer beside that small state gives {ends('hybrid')}. Guessing costs {_DIMS}."
+        f"attention, {ends('mamba2')} under Mamba-2, and {ends('gated_deltanet')} under gated DeltaNet. With a quarter "
+        f"of its state that has {ends('gated_deltanet_small')}, and then with one attention layer {ends('hybrid')}. "
+        f"Guessing costs {_DIMS}."
     )
 
 
 STUDY = Study(
     name="memory",
     title="How much can a network remember?",
-    caption=f"Cued tasks of {_POINTS_A_TASK} examples at d = {_DIMS}, with the noise {_NOISE}. Every network has three "
-    "layers, and the same 3,000 steps of training in each of three seeds. A recurrent head has 32 key coordinates, or "
-    f"{_SMALL_STATE} in the small state. To forget by age means that among eight tasks the oldest ends over "
-    f"{_MARGIN * _DIMS:.2f} worse than the newest. The training is short: the table says which networks were still "
-    "improving, though a falling learning rate can hide that. Longer runs may change the verdicts.",
+    caption=f"Cued tasks of {_POINTS_A_TASK} examples at d = {_DIMS}, with the noise {_NOISE}. Each cue takes each age "
+    "equally often. Every network has three "
+    f"layers, and the same {_TRAINING.steps:,} steps of training in each of three seeds. A recurrent head has 32 key "
+    f"coordinates, or {_SMALL_STATE} in the small state. To forget by age means that among eight tasks the oldest ends "
+    f"over {_MARGIN * _DIMS:.2f} worse than the newest. The table says which networks were still improving, though a "
+    "falling learning rate can hide that. Longer runs may change the verdicts.",
     run=_run,
     draw=_draw,
-    panels=lambda dataset: (1, len(_shown_counts(dataset))),
+    panels=lambda dataset: (1, len(_shown_counts(dataset)) + 1),
     claims=_claims,
     tables=_tables,
     finding=_finding,

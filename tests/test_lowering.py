@@ -75,7 +75,9 @@ def sweep(predictor):
 
 def evaluation(make_learner):
     def errors(key, learner):
-        prompts = iccl.sample_prompts(key, tasks(), iccl.sequence_layout(2, 3), num_prompts=2, num_probes=2)
+        cue_dims = getattr(learner, "cue_dims", 0)
+        own = iccl.with_cues(tasks(), np.ones((2, cue_dims))) if cue_dims else tasks()
+        prompts = iccl.sample_prompts(key, own, iccl.sequence_layout(2, 3), num_prompts=2, num_probes=2)
         return iccl.prompt_errors(learner, prompts), learner(prompts.xs, prompts.ys)
 
     return errors, (jax.random.key(0), make_learner())

@@ -9,7 +9,7 @@ from support import iccl_command, refusal
 
 import iccl_jax as iccl
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 EXACT = iccl.delta_layer(0.6, decay=0.95, past_queries="zero")
 
 
@@ -73,7 +73,6 @@ def test_a_saved_one_plans_and_sweeps(fitted, tmp_path, rng, capsys):
         assert "damaged" in refusal(capsys, *plan)
 
 
-@pytest.mark.long
 def test_a_plan_for_a_model_of_sparse_tasks_says_that_the_surrogate_knows_no_directions(tmp_path, capsys):
     np.save(tmp_path / "weights.npy", np.eye(2, 20))
     plan = ["plan", f"--weights={tmp_path / 'weights.npy'}", "--examples=2", "--prompts=32"]

@@ -67,6 +67,7 @@ def test_the_single_task_model_at_5_dimensions_ignores_no_stretch():
     assert shares.values.reshape(5, 10).sum(axis=1).min() > 0.1
 
 
+@pytest.mark.long
 def test_the_second_linear_and_sparse_models_meet_their_targets():
     for name, family, examples, target in (
         ("linear-2", iccl.LinearFamily(), 40, 0.01),

@@ -174,14 +174,13 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
 def _finding(dataset: xr.Dataset) -> str:
     errors = dataset.final_error.isel(tasks=-1)
 
-    def ends(name: str) -> str:
-        return "{:.2f} and {:.2f}".format(*errors.sel(learner=name).values[[0, -1]])
+    def oldest(name: str) -> str:
+        return f"{errors.sel(learner=name).values[-1]:.2f}"
 
     return (
-        f"Among {errors.tasks.item()} cued tasks, the newest and the oldest end with the errors {ends('llama')} under "
-        f"attention, {ends('mamba2')} under Mamba-2, and {ends('gated_deltanet')} under gated DeltaNet. With a quarter "
-        f"of its state that has {ends('gated_deltanet_small')}, and then with one attention layer {ends('hybrid')}. "
-        f"Guessing costs {_DIMS}."
+        f"Among {errors.tasks.item()} cued tasks, the oldest ends with the error {oldest('llama')} under attention, "
+        f"{oldest('mamba2')} under Mamba-2 and {oldest('gated_deltanet')} under gated DeltaNet, where guessing costs "
+        f"{_DIMS}. Every network ends the newest with {float(errors.isel(age=0).max()):.2f} or less."
     )
 
 

@@ -53,6 +53,12 @@ def test_a_failure_is_no_answer_and_the_run_resumes_past_a_torn_line(server, tmp
     assert not any(b"secret" in path.read_bytes() for path in tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("scoring", ["likelihood", "generation"])
+def test_a_dry_run_warns_that_a_chat_cannot_score_labels(server, tmp_path, capsys, scoring):
+    assert iccl_command(*flags(server, tmp_path, "--dry_run", "--chat_template", f"--scoring={scoring}")) == 0
+    assert ("cannot score labels" in capsys.readouterr().err) == (scoring == "likelihood")
+
+
 def test_whole_labels_are_scored_or_the_server_is_said_to_be_unable(server, tmp_path, capsys):
     server.can_score = False
     assert "cannot score labels" in refusal(capsys, *flags(server, tmp_path))

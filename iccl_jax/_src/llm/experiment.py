@@ -113,6 +113,9 @@ class Experiment:
             yield from account.unseen_labels(split, self.task_file.template, counts) if of_unseen_labels else ()
         if self.context_tokens is None and not self.settings.server:
             yield "The model's context is unknown, so no prompt is checked against it. Give --context_tokens."
+        scores_labels = any("likelihood" in self.scorings(task) for task in range(len(self.task_file.tasks)))
+        if scores_labels and self.encoder.is_chat and self.encoder.is_remote:
+            yield "A server's chat endpoint cannot score labels, so a run will stop. Give --scoring=generation."
         if self.encoder.tokenizer is None:
             is_tuned = self.settings.names_model and re.search(
                 r"instruct|chat|-it\b", self.settings.model, re.IGNORECASE

@@ -51,7 +51,10 @@ def solve_positive_definite(matrix: Float[Array, "d d"], vector: Float[Array, " 
 
 
 def ridge_solution(matrix: Float[Array, "rows d"], labels: Float[Array, " rows"], penalty: Array) -> Float[Array, " d"]:
-    """By modified Gram-Schmidt, which can be batched, and does not square the condition number as X'X would."""
+    """By modified Gram-Schmidt, which does not square the condition number as X'X would.
+
+    Unlike `jnp.linalg.qr` it needs no `map_factorising`, so it suits a fit for each of many probes.
+    """
     dims = matrix.shape[1]
     prior = jnp.sqrt(penalty).astype(matrix.dtype) * jnp.eye(dims, dims + 1, dtype=matrix.dtype)
 

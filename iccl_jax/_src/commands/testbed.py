@@ -191,8 +191,8 @@ def _remarks(everyone: Sequence[StoredModel], kept: Sequence[StoredModel], host:
             yield f"{one.name} repeats another model's weights, and is left out."
         elif host and one.distribution is not None and one.measured_on != host.measured_on:
             yield f"{one.name} was trained on other tasks than these."
-        if size := (one.settings or {}).get("unknown_pool"):
-            yield garg.pool_remark(one.name, size)
+        if one.lost_pool_size:
+            yield garg.pool_remark(one.name, one.lost_pool_size)
 
 
 def _opened(settings: TestbedSettings) -> tuple[list[StoredModel], Rows | None]:

@@ -14,14 +14,14 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.keys import Stream, derived_seed
 from iccl_jax._src.evaluation.monte_carlo import Chunk, replicated_means
 from iccl_jax._src.learners import baselines, recurrent
-from iccl_jax._src.learners.interface import Learner, as_pytree, learner_jit, predict_probes
+from iccl_jax._src.learners.interface import Learner, as_pytrees, learner_jit, predict_probes
 from iccl_jax._src.learners.layers import optimal_weights
 from iccl_jax._src.learners.linear_attention import linear_attention
 from iccl_jax._src.report.results import summarized
 from iccl_jax._src.tasks.cues import CuedTasks
 from iccl_jax._src.tasks.losses import SquaredLoss
 from iccl_jax._src.tasks.prompts import Layout, Prompts, sequence_layout
-from iccl_jax._src.tasks.tasks import Tasks, pretraining_covariance, require_tasks
+from iccl_jax._src.tasks.tasks import Tasks, count_live_dims, pretraining_covariance, require_tasks
 
 # A learner fits if it accounts for all but this share of the model's mean squared prediction.
 FIT_THRESHOLD = 0.1
@@ -41,7 +41,7 @@ def classical_learners(tasks: Tasks) -> dict[str, Tunable]:
     """Returns each classical learner over a grid of its parameter, scaled to the tasks' inputs."""
     if isinstance(tasks, CuedTasks) or tasks.loss != SquaredLoss():
         raise InputError("The classical learners are for regression without cues, so only such tasks can be compared.")
-    live_dims, covariance = int(np.count_nonzero(np.diag(tasks.covariance))), pretraining_covariance(tasks)
+    live_dims, covariance = count_live_dims(tasks.covariance), pretraining_covariance(tasks)
     scale, noise = float(np.trace(tasks.covariance)) / live_dims, max(float(tasks.noise_std.max()), 0.1)
 
     def layer(length: float, decay: float = 1) -> Learner:
@@ -89,7 +89,7 @@ def distances(
     candidates = [(name, *pair) for name, family in families.items() for pair in family.learners.items()]
     family_names, values, learners = zip(*candidates, strict=True)
 
-    pytrees = {name: as_pytree(model) for name, model in models.items()}
+    pytrees = as_pytrees(models)
 
     def squared_differences(classical: list[Learner], prompts: Prompts) -> Chunk:
         """Each model's distance from each classical learner, and last from predicting 0."""

@@ -21,7 +21,7 @@ from iccl_jax._src.evaluation.errors import answers
 from iccl_jax._src.evaluation.monte_carlo import Chunk, monte_carlo
 from iccl_jax._src.evaluation.sampling import PromptCounts
 from iccl_jax._src.learners.baselines import least_squares, predict_zero
-from iccl_jax._src.learners.interface import Learner, as_pytree, learner_jit
+from iccl_jax._src.learners.interface import Learner, as_pytrees, learner_jit
 from iccl_jax._src.predictors.one_layer import one_layer
 from iccl_jax._src.report import plots, style
 from iccl_jax._src.report.exhibit import Exhibit
@@ -93,8 +93,7 @@ def shift_errors(
     wanted = np.round(np.multiply(_MULTIPLES_OF_DIMS, distribution.live_dims))
     examples = np.unique(np.clip(wanted, 1, most_examples)).astype(np.int32)
     live = int(np.flatnonzero(np.diag(tasks.covariance))[-1]) + 1
-    learners = {name: as_pytree(one) for name, one in models.items()}
-    learners |= {"least_squares": least_squares(), "predict_zero": predict_zero()}
+    learners = as_pytrees({**models, "least_squares": least_squares(), "predict_zero": predict_zero()})
 
     def under(shift: Shift) -> xr.Dataset:
         def measure(first: int) -> Chunk:

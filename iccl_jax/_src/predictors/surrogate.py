@@ -188,6 +188,7 @@ def _errors(surrogate: Surrogate, weights: Array, counts: Array, valid: Array) -
         log_scatter, mixture = outputs(
             layers, features(query, surrogate.max_tasks, surrogate.dims, surrogate.max_points)
         )
+        # A stored network may have one output only. Its mixture is then empty, and its scatter is the whole error.
         task, is_there = latest_first(query, len(mixture))
         bias = (mixture - (task == query.asked)) * is_there
         return jnp.maximum(matmul(bias, matmul(gram[task][:, task], bias)), 0) + jnp.exp(log_scatter)

@@ -60,8 +60,12 @@ class StoredModel:
     def measured_on(self) -> TaskDistribution:
         """The tasks that it was trained on, or else the standard ones. New tasks stand in for a pool that is lost."""
         distribution = self.distribution or standard_distribution(self.dims)
-        is_lost = (self.settings or {}).get("unknown_pool")
-        return dataclasses.replace(distribution, pool_size=None) if is_lost else distribution
+        return dataclasses.replace(distribution, pool_size=None) if self.lost_pool_size else distribution
+
+    @property
+    def lost_pool_size(self) -> int | None:
+        """The size of its pool of training tasks, if the pool's members were not stored."""
+        return (self.settings or {}).get("unknown_pool")
 
 
 def model_folder(name_or_path: str | os.PathLike) -> Path:

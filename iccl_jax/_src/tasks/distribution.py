@@ -14,7 +14,7 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.settings import setting
 from iccl_jax._src.tasks.classes import CLASS_FAMILIES, class_tasks
 from iccl_jax._src.tasks.families import Family, LinearFamily, ReluFamily, SparseFamily, TreeFamily
-from iccl_jax._src.tasks.tasks import Tasks, family_tasks, sample_examples
+from iccl_jax._src.tasks.tasks import Tasks, count_live_dims, family_tasks, sample_examples
 
 _LINEAR_SETTINGS = ("task_mean", "task_std", "pool_size", "pool_seed")
 _OWN_SETTINGS = {
@@ -56,7 +56,7 @@ class TaskDistribution:
     def live_dims(self) -> int:
         """The inputs' coordinates that are not always 0."""
         covariance = self.input_covariance()
-        return (self.dims or 0) if covariance is None else int(np.count_nonzero(np.diag(covariance)))
+        return (self.dims or 0) if covariance is None else count_live_dims(covariance)
 
     @property
     def favours_directions(self) -> bool:

@@ -310,6 +310,11 @@ def sample_inputs(key: PRNGKeyArray, covariance: Float[Array, "d d"], *shape: in
     return matmul(normal, jnp.where(is_dead[:, None], 0, factor).T)
 
 
+def count_live_dims(covariance: Array | np.ndarray) -> int:
+    """Counts the inputs' coordinates that are not always 0."""
+    return int(np.count_nonzero(np.diag(covariance)))
+
+
 def only_live(xs: Float[Array, "points d"], live_dims: Array | int | None) -> Float[Array, "points d"]:
     return xs if live_dims is None else jnp.where(jnp.arange(xs.shape[-1])[None] < live_dims, xs, 0)
 

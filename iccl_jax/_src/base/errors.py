@@ -6,4 +6,8 @@ class DataWarning(UserWarning):
 
 
 class InputError(ValueError):
-    """A mistake in an argument, a flag or a file. Its message names the cause and the remedy."""
+    """A mistake in an argument, a flag or a file. Its message names the cause and the remedy.
+
+    A setting is named in backticks, as in `noise_std` or `header=true`. The command line shows
+    those as its flags.
+    """

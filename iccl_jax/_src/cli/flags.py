@@ -5,9 +5,10 @@ import dataclasses
 import decimal
 import functools
 import math
+import re
 import types
 import typing
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn
 
 from absl import flags as absl_flags
@@ -125,3 +126,22 @@ def add_switch(parser: argparse.ArgumentParser, name: str, text: str) -> None:
 def from_flags(settings_class: type[Settings], flags: argparse.Namespace) -> Settings:
     names = {field.name for field in dataclasses.fields(typing.cast(Any, settings_class))}
     return settings_class(**{name: value for name, value in vars(flags).items() if name in names})
+
+
+def with_flags(message: str, parser: argparse.ArgumentParser) -> str:
+    """Turns each setting that a message names in backticks into its flag, if the command has one."""
+    flags = {flag for action in parser._actions for flag in action.option_strings}
+
+    def as_flag(match: re.Match[str]) -> str:
+        return f"--{match[1]}{match[2] or ''}" if f"--{match[1]}" in flags else match[0]
+
+    return re.sub(r"`(\w+)(=[^`]*)?`", as_flag, message)
+
+
+def run_with_flags(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int | None:
+    """Parses the arguments, and calls the `run` that the parser has as a default."""
+    flags = parser.parse_args(arguments)
+    try:
+        return flags.run(flags)
+    except InputError as error:
+        raise InputError(with_flags(str(error), parser)) from error

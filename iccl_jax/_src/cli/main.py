@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 import platformdirs
 
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.cli.flags import Parser
+from iccl_jax._src.cli.flags import Parser, run_with_flags
 
 COMMANDS = {
     "reproduce": "Run the papers' experiments, and write a page that says which claims hold.",
@@ -88,8 +88,7 @@ def _dispatch(arguments: Sequence[str]) -> int | None:
     name = parser.parse_args(arguments[:1]).command
     if name in _COMPILED_QUICKLY:
         os.environ.setdefault("XLA_FLAGS", QUICK_COMPILATION)
-    flags = command_parser(name).parse_args(arguments[1:])
-    return flags.run(flags)
+    return run_with_flags(command_parser(name), arguments[1:])
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
-from iccl_jax._src.cli.flags import Parser, add_flags, add_out, from_flags, parse_list
+from iccl_jax._src.cli.flags import Parser, add_flags, add_out, from_flags, parse_list, run_with_flags
 from iccl_jax._src.commands.catalog import STUDIES
 from iccl_jax._src.commands.reproduce import reproduce
 from iccl_jax._src.harness.settings import ReportSettings
@@ -37,5 +37,9 @@ def run_study(name: str, arguments: Sequence[str]) -> None:
     parser = Parser(prog=f"experiments/{name}.py", usage="%(prog)s [flags]", description=STUDIES[name].title)
     add_out(parser, f"results/{name}")
     add_flags(parser, ReportSettings, only=STUDIES[name].flags)
-    flags = parser.parse_args(arguments)
-    _report(flags.out, dataclasses.replace(from_flags(ReportSettings, flags), rerun_recorded=True), [name])
+
+    def run_alone(flags: argparse.Namespace) -> None:
+        _report(flags.out, dataclasses.replace(from_flags(ReportSettings, flags), rerun_recorded=True), [name])
+
+    parser.set_defaults(run=run_alone)
+    run_with_flags(parser, arguments)

@@ -68,6 +68,15 @@ def test_quotes_that_come_late_in_a_long_file_are_read(tmp_path):
     assert [row.text for row in read_task_file(task_file(tmp_path, "a.tsv", content)).tasks[0].train.examples] == texts
 
 
+@pytest.mark.parametrize("more", [[], ["plain", "one; two", "two\nlines, here"], ["far, and long"] * 9000])
+def test_one_column_with_quoted_commas(tmp_path, more):
+    texts = [f'Well, he said "{n}", twice' for n in range(6)] + more
+    (tmp_path / "y.csv").write_text("label\n" + "".join(f"{n % 2}\n" for n in range(len(texts))))
+    path = task_file(tmp_path, "a.csv", pd.DataFrame({"text": texts}).to_csv(index=False), 'labels_file = "y.csv"')
+    found = [row.text for row in read_task_file(path).tasks[0].train.examples]
+    assert found == [" ".join(text.split()) for text in texts]
+
+
 def test_stray_quotes_join_no_rows(tmp_path):
     texts = ['" opens here', "plain", 'closes here "', "plain too"]
     path = task_file(tmp_path, "a.tsv", "text\tlabel\n" + "".join(f"{text}\t{n % 2}\n" for n, text in enumerate(texts)))

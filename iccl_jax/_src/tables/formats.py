@@ -56,6 +56,17 @@ def _lines(path: Path, text: str, layout: TableFormat, contents: Contents, comme
         yield line
 
 
+def _is_one_quoted_column(sample: str) -> bool:
+    """Whether all commas stand within quoted cells, and few rows hold another delimiter."""
+    quoted_cell = r'^"(?:[^"]|"")*"$'
+    bare, count = re.subn(quoted_cell, "cell", sample, flags=re.MULTILINE)
+    lines = bare.strip("\n").split("\n")
+    if len(sample) >= _SAMPLE:
+        lines.pop()  # The sample may end within a row.
+    divided = [line for line in lines if ";" in line or "\t" in line]
+    return count > 0 and 2 * len(divided) < len(lines) and not any("," in line for line in lines)
+
+
 def _delimited(path: Path, text: str, layout: TableFormat, contents: Contents) -> Grid:
     import clevercsv
 
@@ -78,7 +89,11 @@ def _delimited(path: Path, text: str, layout: TableFormat, contents: Contents) -
             f"{path} holds rows such as {with_commas[0]!r}: one column with decimal commas, or two of whole numbers? "
             "Give --decimal=comma or --delimiter=comma."
         )
-    dialect = clevercsv.Detector().detect(sample.strip("\n"), DELIMITERS.get(layout.delimiter or "", delimiters))
+    if contents.has_texts and layout.delimiter in (None, "comma") and _is_one_quoted_column(sample):
+        # The sniffer would rather cut such cells at their commas.
+        dialect = clevercsv.dialect.SimpleDialect(",", '"', "")
+    else:
+        dialect = clevercsv.Detector().detect(sample.strip("\n"), DELIMITERS.get(layout.delimiter or "", delimiters))
     if dialect is None:
         raise InputError(f"Cannot tell what separates the cells of {path}. Save it as CSV, or name its delimiter.")
     # Tables quote with " or not at all, and double it to escape it. Apostrophes and backslashes are text.

@@ -10,12 +10,12 @@ from cattrs.preconf.json import make_converter
 Settings = TypeVar("Settings")
 
 
-def setting(default: Any = dataclasses.MISSING, *, help: str, alias: str | None = None) -> Any:
-    """Declares a dataclass field that is also a command-line flag. `alias` is a second name for the flag.
+def setting(default: Any = dataclasses.MISSING, *, help: str) -> Any:
+    """Declares a dataclass field that is also a command-line flag.
 
     A new setting's default must do what the last release did, because a stored run that lacks it is read with it.
     """
-    return dataclasses.field(default=default, metadata={"help": help, "alias": alias})
+    return dataclasses.field(default=default, metadata={"help": help})
 
 
 def as_json(settings: Any) -> Any:

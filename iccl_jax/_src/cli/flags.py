@@ -104,7 +104,7 @@ def add_flags(parser: argparse.ArgumentParser, settings_class: type, only: Colle
             )
         options: dict[str, Any] = {"nargs": "?", "const": True} if field.type in (bool, bool | None) else {}
         parser.add_argument(
-            *(f"--{name}" for name in (field.name, field.metadata["alias"]) if name),
+            f"--{field.name}",
             type=_reader(field.type),
             default=argparse.SUPPRESS,
             required=required,

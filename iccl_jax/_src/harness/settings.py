@@ -30,9 +30,7 @@ class ReportSettings(Sampling):
     haystack_tasks: str | None = setting(
         None, help="--rerun_recorded: Task Haystack's folder. Without it, that study stays recorded."
     )
-    rerun_recorded: bool = setting(
-        False, help="Run the recorded studies, which takes hours, instead of reading them.", alias="anew"
-    )
+    rerun_recorded: bool = setting(False, help="Run the recorded studies, which takes hours, instead of reading them.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

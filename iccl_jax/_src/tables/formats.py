@@ -89,6 +89,7 @@ def _delimited(path: Path, text: str, layout: TableFormat, contents: Contents) -
             f"{path} holds rows such as {with_commas[0]!r}: one column with decimal commas, or two of whole numbers? "
             "Give --decimal=comma or --delimiter=comma."
         )
+    dialect: clevercsv.dialect.SimpleDialect | None
     if contents.has_texts and layout.delimiter in (None, "comma") and _is_one_quoted_column(sample):
         # The sniffer would rather cut such cells at their commas.
         dialect = clevercsv.dialect.SimpleDialect(",", '"', "")

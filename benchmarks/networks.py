@@ -9,6 +9,7 @@ from timing import run_parts, whole_process
 
 import iccl_jax as iccl
 from iccl_jax._src.training.recipes import make_recipe
+from iccl_jax._src.training.resolving import resolve
 
 NETWORKS = ("llama", "mamba2", "gated_deltanet")
 SOONER = ("--network=llama", "--tokens=paired", "--points=128", "--layers=5", "--batch_size=32", "--steps=2600")
@@ -35,14 +36,14 @@ def quality() -> None:
 
 def lengths() -> None:
     for network in NETWORKS:
-        settings = iccl.TrainSettings(network=network, tokens="paired", dims=5, points=2560, batch_size=4).resolved()
+        settings = resolve(iccl.TrainSettings(network=network, tokens="paired", dims=5, points=2560, batch_size=4))
         short, long = (step_seconds(settings, points, in_a_row=2) for points in (256, 2560))
         print(f"{network}: {short * 1e3:.0f} ms at 256 points, {long * 1e3:.0f} ms at 2,560; {long / short:.1f} times")
 
 
 def time_to_quality() -> None:
     """The older recipe is not run to its end: each of its lengths is timed, and counted as often as it occurs."""
-    older = iccl.TrainSettings(dims=20, points=128, steps=6400, query_key_gain=1).resolved()
+    older = resolve(iccl.TrainSettings(dims=20, points=128, steps=6400, query_key_gain=1))
     curriculum = make_recipe(older).curriculum
     counts = collections.Counter(curriculum.stage(step).points for step in range(6400))
     theirs = np.dot(list(counts.values()), [step_seconds(older, points, in_a_row=2) for points in counts])

@@ -12,6 +12,7 @@ from steps import step_seconds
 from timing import median_seconds, run_parts, whole_process
 
 import iccl_jax as iccl
+from iccl_jax._src.training.resolving import resolve
 
 TARGET = 0.10
 STEPS_TIMED = 10
@@ -19,7 +20,7 @@ STEPS_TIMED = 10
 
 def both_steps(recipe: str, dims: int, points: int) -> tuple[float, float]:
     """Returns our time for a step and PyTorch's, sampling and the optimiser included."""
-    settings = iccl.TrainSettings(dims=dims, points=points, recipe=recipe, precision="float32").resolved()
+    settings = resolve(iccl.TrainSettings(dims=dims, points=points, recipe=recipe, precision="float32"))
     ours = step_seconds(settings, points, in_a_row=STEPS_TIMED)
     torch_step = torch_gpt2.make_step(torch_gpt2.Regressor(dims, points), recipe, dims, points, 1500)
     return ours, median_seconds(lambda: [torch_step() for _ in range(STEPS_TIMED)]) / STEPS_TIMED

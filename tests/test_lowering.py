@@ -14,6 +14,7 @@ from iccl_jax._src.planning.order import _last_place_costs
 from iccl_jax._src.sweeps.build import make_grid
 from iccl_jax._src.sweeps.predict import PredictedCells, _gathered, _placements
 from iccl_jax._src.training.recipes import make_recipe
+from iccl_jax._src.training.resolving import resolve
 from iccl_jax._src.training.step import State, Stepper
 
 WEIGHTS, COVARIANCE = np.arange(10, dtype=np.float32).reshape(2, 5), np.eye(5, dtype=np.float32) + 0.1
@@ -84,7 +85,7 @@ def evaluation(make_learner):
 
 
 def training(recipe_name, dtype="float32"):
-    settings = iccl.TrainSettings(dims=3, layers=1, recipe=recipe_name, change_rate=0.1).resolved()
+    settings = resolve(iccl.TrainSettings(dims=3, layers=1, recipe=recipe_name, change_rate=0.1))
     recipe, params = make_recipe(settings), abstract_params(settings.architecture)
     stepper = Stepper(settings.architecture, Precision(dtype), recipe.optimizer, 8, recipe.spread_over)
     state = State(params, jax.eval_shape(recipe.optimizer.init, params))

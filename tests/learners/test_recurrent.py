@@ -8,6 +8,7 @@ from support import assert_mean, assert_within_errors
 
 import iccl_jax as iccl
 from iccl_jax._src.tasks.switching import SwitchingFamily
+from iccl_jax._src.training.resolving import resolve
 
 
 def enumerated(xs, ys, rate, noise):
@@ -85,7 +86,7 @@ def test_training_prompts_change_and_return_at_their_rates():
         ("steps", lambda: iccl.gradient_descent(0, 1)),
         ("schedule", lambda: iccl.schedule_layout([0, 2], 1)),
         ("num_examples", lambda: iccl.schedule_layout([0, 1], [1, -1])),
-        ("change_rate", lambda: iccl.TrainSettings(change_rate=-0.1).resolved()),
+        ("change_rate", lambda: resolve(iccl.TrainSettings(change_rate=-0.1))),
     ],
 )
 def test_values_out_of_range(name, call):

@@ -6,8 +6,11 @@ import shutil
 
 import jax
 import numpy as np
+import optax
 import pytest
 from flax import nnx
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
+from scipy import stats
 from support import finish, iccl_command, refusal, start
 
 import iccl_jax as iccl
@@ -19,7 +22,8 @@ from iccl_jax._src.networks.architecture import Precision
 from iccl_jax._src.networks.network import abstract_params
 from iccl_jax._src.storage import logs
 from iccl_jax._src.training.recipes import make_recipe
-from iccl_jax._src.training.step import State, Stepper
+from iccl_jax._src.training.resolving import resolve
+from iccl_jax._src.training.step import Stepper
 
 GRU_FILE = """
 from flax import nnx
@@ -49,13 +53,15 @@ SMALL = {"dims": 2, "points": 7, "width": 8, "batch_size": 4, "recipe": "garg", 
 
 
 def settings_of(name, **more):
-    return iccl.TrainSettings(**SMALL | {"network": NETWORKS[name], "layers": None if name == "hybrid" else 1} | more)
+    return iccl.TrainSettings(
+        **SMALL | {"network": NETWORKS[name], "layers": None if name in ("hybrid", "own") else 1} | more
+    )
 
 
 @pytest.mark.parametrize(
     ("name", "tokens", "layers"),
     [
-        *((name, "paired", 1) for name in NETWORKS if name != "hybrid"),
+        *((name, "paired", None if name == "own" else 1) for name in NETWORKS if name != "hybrid"),
         ("hybrid", "interleaved", 4),
         ("mamba2", "interleaved", 4),
     ],
@@ -63,7 +69,7 @@ def settings_of(name, **more):
 def test_it_is_causal_and_its_probes_equal_plain_passes(rng, name, tokens, layers):
     read_out = "weights" if name == "mamba2" else "label"
     settings = settings_of(name, tokens=tokens, layers=layers, points=26, cues=2, read_out=read_out)
-    shape = settings.resolved().architecture
+    shape = resolve(settings).architecture
     params = jax.tree.map(lambda w: rng.normal(0, 0.4, w.shape).astype(np.float32), abstract_params(shape))
     model = trained_model(params, shape, 26)
     xs, ys, probes = (rng.normal(size=size).astype(np.float32) for size in ((2, 26, 4), (2, 26), (2, 4, 2, 4)))
@@ -80,16 +86,39 @@ def test_it_is_causal_and_its_probes_equal_plain_passes(rng, name, tokens, layer
     np.testing.assert_allclose(fast, plain, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", NETWORKS)
-def test_its_bfloat16_step_lowers_for_accelerators(name):
-    settings = settings_of(name).resolved()
-    recipe, params = make_recipe(settings), abstract_params(settings.architecture)
-    stepper = Stepper(settings.architecture, Precision("bfloat16"), recipe.optimizer, 4)
-    step = jax.jit(lambda state, key: stepper.step(state, key, settings.training_tasks(), 1, 2, 7, 7))
-    traced = step.trace(State(params, jax.eval_shape(recipe.optimizer.init, params)), jax.random.key(0))
+@pytest.mark.parametrize(("tokens", "points"), [("interleaved", 7), ("paired", 7), ("paired", 8)])
+@pytest.mark.parametrize("name", [name for name in NETWORKS if name != "hybrid"])
+def test_its_bfloat16_gradient_lowers_for_accelerators_and_passes_cudnns_checks(monkeypatch, name, tokens, points):
+    plain, fused_lengths = jax.nn.dot_product_attention, []
+
+    def checked_as_on_a_gpu(query, key, value, *, is_causal, implementation):
+        # JAX passes a placeholder for the missing bias, which its check counts as one.
+        cudnn.check_is_flash_attention(query, key, value, 0, 91500, has_bias=True, is_training=True)
+        fused_lengths.append(query.shape[1])
+        return plain(query, key, value, is_causal=is_causal)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", checked_as_on_a_gpu)
+    shape = resolve(settings_of(name, tokens=tokens, points=points, width=16)).architecture
+    stepper = Stepper(shape, Precision("bfloat16", fused_attention=True), optax.sgd(1.0), 4)
+    prompts = np.ones((4, points, 2), np.float32), np.ones((4, points), np.float32)
+    traced = jax.jit(stepper.loss_and_gradient).trace(abstract_params(shape), *prompts, points)
     for platform in ("cuda", "tpu"):
         lines = traced.lower(lowering_platforms=(platform,)).as_text().splitlines()
         assert any("dot_general" in line and "bf16" in line for line in lines)
+    assert bool(fused_lengths) == (name in ("gpt2", "llama") and (tokens, points) != ("paired", 7))
+
+
+@pytest.mark.parametrize(("name", "least_rate"), [("mamba2", 1), ("gated_deltanet", 0)])
+def test_a_recurrent_network_starts_with_its_authors_decays(name, least_rate):
+    def mixer(**more):
+        run = resolve(iccl.TrainSettings(network=name, dims=2, layers=1, heads=256, width=256, **more))
+        return make_recipe(run).initial_params(0, run.architecture)["blocks"]["block0"]["mixer"]
+
+    reference = mixer()
+    rates, log_steps = np.exp(reference["log_decay_rate"]), np.log(np.logaddexp(0, reference["step_size"]["bias"]))
+    assert stats.kstest(rates, stats.uniform(least_rate, 16 - least_rate).cdf).pvalue > 0.001
+    assert stats.kstest(log_steps, stats.uniform(np.log(0.001), np.log(100)).cdf).pvalue > 0.001
+    assert np.exp(mixer(variant="long_memory")["log_decay_rate"]).max() == pytest.approx(0.05)
 
 
 @pytest.mark.slow
@@ -103,7 +132,7 @@ def test_it_resumes_exactly_and_runs_on_as_far_as_it_can(tmp_path, name):
         iccl.load_model(tmp_path, allow_longer=True, network=NETWORKS["own"]),
         (np.ones((1, 9, 2)), np.ones((1, 9))),
     )
-    with pytest.raises(iccl.InputError, match="positions for only 7" if name == "hybrid" else "trained on at most 7"):
+    with pytest.raises(iccl.InputError, match="positions for only 7" if name == "hybrid" else "trained for at most 7"):
         (longer if name == "hybrid" else whole)(*prompt)
     assert name == "hybrid" or longer(*prompt).shape == (1, 9)
 
@@ -131,15 +160,14 @@ def test_a_users_network_from_a_file_over_seeds_to_a_page(tmp_path, monkeypatch,
         "--out=runs",
         "--network=mine.py:GRU",
         "--checkpoint_every=2",
-        "--layers=2",
         *(f"--{n}={v}" for n, v in SMALL.items()),
     ]
+    assert "only its width" in refusal(capsys, *flags, "--layers=2")
     assert iccl_command(*flags, "--seeds=0,1") == 0
-    assert "layers and heads change nothing" in capsys.readouterr().err
     losses = (tmp_path / "runs/seed_1/loss.csv").read_text()
     shutil.rmtree("runs/seed_1/checkpoints/step_4")
     assert iccl_command(*flags, "--seeds=0,1") == 0
-    assert (tmp_path / "runs/seed_1/loss.csv").read_text().splitlines()[:3] == losses.splitlines()[:3]
+    assert (tmp_path / "runs/seed_1/loss.csv").read_text() == losses
     assert "mine.py" not in (tmp_path / "runs/seed_0/manifest.json").read_text()
     evaluate = [
         "evaluate",
@@ -155,7 +183,7 @@ def test_a_users_network_from_a_file_over_seeds_to_a_page(tmp_path, monkeypatch,
     assert "something else" in refusal(capsys, *flags, "--seeds=0,1", "--network=mine.py:Other")
     assert iccl_command(*evaluate, "--network=mine.py:GRU") == 0
     assert list(json.loads((tmp_path / "page/manifest.json").read_text())["groups"]) == ["runs (2 seeds)"]
-    assert "over seeds" in (tmp_path / "page/continual_table.tex").read_text()
+    assert "seeds and prompts" in (tmp_path / "page/continual_table.tex").read_text()
 
 
 @pytest.mark.parametrize(

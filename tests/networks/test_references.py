@@ -1,5 +1,7 @@
 """Each mixer against `transformers` on the same weights, and the chunked recurrence against its own steps."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,8 +21,8 @@ WIDTH, HEADS, STATE, TOKENS = 16, 2, 6, 55
 SHAPE = Architecture(3, TOKENS, 1, HEADS, WIDTH, "llama", state_size=STATE)
 
 
-def random_block(kind, rng):
-    structure, abstract = nnx.split(nnx.eval_shape(lambda: BLOCKS[kind](SHAPE, Precision(), nnx.Rngs(0))))
+def random_block(kind, rng, shape=SHAPE):
+    structure, abstract = nnx.split(nnx.eval_shape(lambda: BLOCKS[kind](shape, Precision(), nnx.Rngs(0))))
     params = jax.tree.map(lambda w: rng.normal(0, 0.4, w.shape).astype(np.float32), nnx.to_pure_dict(abstract))
     return params, lambda part, stream: jax.jit(lambda p, s: part(nnx.merge(structure, p))(s, None, slice(None)))(
         params, stream
@@ -68,19 +70,20 @@ def shared_weights(ours):
     }
 
 
-def test_mamba2(rng, stream):
-    block, run = random_block("mamba2", rng)
-    sizes = {
-        "hidden_size": WIDTH,
-        "num_heads": HEADS,
-        "n_groups": HEADS,
-        "head_dim": WIDTH // HEADS,
-        "state_size": STATE,
-    }
-    config = transformers.Mamba2Config(**sizes, expand=1, use_conv_bias=False, layer_norm_epsilon=1e-6, chunk_size=16)
+@pytest.mark.parametrize("variant", ["reference", "long_memory"])
+def test_mamba2(rng, stream, variant):
+    block, run = random_block("mamba2", rng, dataclasses.replace(SHAPE, variant=variant))
     ours = block["mixer"]
+    sizes = {"hidden_size": WIDTH, "num_heads": HEADS, "state_size": STATE, "chunk_size": 16}
     joined = np.concatenate([ours[name]["kernel"] for name in ("gate", "mixer_in", "step_size")], axis=1)
-    mixer = load(Mamba2Mixer(config, 0), shared_weights(ours) | {"in_proj.weight": joined.T, "D": ours["skip"]})
+    weights = shared_weights(ours) | {"in_proj.weight": joined.T, "D": ours["skip"]}
+    if variant == "reference":
+        assert block.keys() == {"mixer", "mixer_norm"}
+        sizes |= {"n_groups": 1, "head_dim": 2 * WIDTH // HEADS}
+        weights["conv1d.bias"] = ours["convolution"]["bias"]
+    else:
+        sizes |= {"n_groups": HEADS, "head_dim": WIDTH // HEADS, "expand": 1, "use_conv_bias": False}
+    mixer = load(Mamba2Mixer(transformers.Mamba2Config(**sizes, layer_norm_epsilon=1e-6), 0), weights)
     np.testing.assert_allclose(run(lambda block: block.mixer, stream), mixer(torch.tensor(stream)).detach(), atol=1e-4)
 
 

@@ -17,7 +17,7 @@ from support import ROOT, iccl_command, refusal
 import iccl_jax as iccl
 from iccl_jax._src.base.metrics import OBJECTIVES
 from iccl_jax._src.storage import files, logs
-from iccl_jax._src.training.settings import StoredTrainSettings
+from iccl_jax._src.training.resolved_run import ResolvedRun
 
 FORMATS = sorted((ROOT / "tests" / "formats").iterdir())
 # If a test fails on these samples, mend the code. Users cannot change what they stored, so neither may we.
@@ -143,7 +143,7 @@ def test_a_stopped_language_model_run_goes_on_and_loses_no_answer(stopped, store
 
 def test_a_setting_that_is_newer_than_a_run_has_its_default(stored):
     @dataclasses.dataclass(frozen=True, kw_only=True)
-    class NextRelease(StoredTrainSettings):
+    class NextRelease(ResolvedRun):
         dropout: float = 0.0
 
     folder = stored / "stopped" / "train"
@@ -154,7 +154,7 @@ def test_a_setting_that_is_newer_than_a_run_has_its_default(stored):
         files.require_same_settings(folder, manifest, dataclasses.replace(same, dropout=0.5))
     manifest["settings"]["dropout"] = 0.5
     with pytest.raises(iccl.InputError, match=r"dropout.*Upgrade"):
-        files.require_same_settings(folder, manifest, files.stored_settings(folder, manifest, StoredTrainSettings))
+        files.require_same_settings(folder, manifest, files.stored_settings(folder, manifest, ResolvedRun))
 
 
 @pytest.fixture

@@ -44,7 +44,7 @@ def test_no_model_ignores_a_stretch_of_the_reports_prompts(name, family, least):
 
 def test_a_longer_prompt_is_refused_unless_allowed():
     xs, ys = np.zeros((1, 129, 20)), np.zeros((1, 129))
-    with pytest.raises(ValueError, match="trained on at most 41"):
+    with pytest.raises(ValueError, match="trained for at most 40"):
         iccl.load_model("iccl:sparse-41")(xs[:, :42], ys[:, :42])
     longer = iccl.load_model("iccl:sparse-41", allow_longer=True)
     assert longer(xs[:, :42], ys[:, :42]).shape == (1, 42)
@@ -63,8 +63,8 @@ def test_pretraining_on_sequences_meets_its_targets():
 
 
 def test_the_single_task_model_at_5_dimensions_ignores_no_stretch():
-    shares = iccl.influence(iccl.load_model("iccl:single-task-d5"), dims=5, num_examples=50, num_prompts=256).influence
-    assert shares.values.reshape(5, 10).sum(axis=1).min() > 0.1
+    shares = iccl.influence(iccl.load_model("iccl:single-task-d5"), dims=5, num_examples=45, num_prompts=256).influence
+    assert shares.values.reshape(5, 9).sum(axis=1).min() > 0.1
 
 
 @pytest.mark.long
@@ -90,3 +90,18 @@ def test_the_cued_model_adapts_and_remembers():
     found = iccl.cue_controls({"": model}, tasks, 12, num_prompts=512)
     assert found[["generalization", "final_error"]].sel(cue="right").to_dataarray().max() <= 0.035
     assert found.final_error.sel(cue="unseen").mean() > 0.9 * 5
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "task-sequences-d5",
+        "single-task-d5",
+        *(pytest.param(n, marks=pytest.mark.long) for n in ("linear", "sparse-41")),
+    ],
+)
+def test_a_model_uses_the_last_examples_of_the_longest_prompt_that_it_accepts(name):
+    model = iccl.load_model(f"iccl:{name}")
+    examples = model.trained_points - 1
+    shares = iccl.influence(model, dims=model.dims, num_examples=examples, num_prompts=64).influence.values
+    assert shares[-4:].min() > 0.3 * shares[-8:].mean()

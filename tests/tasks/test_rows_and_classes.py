@@ -14,10 +14,11 @@ import iccl_jax as iccl
 from iccl_jax._src.evaluation.shifts import shift_errors
 from iccl_jax._src.tables.preparation import Preparation, prepared, without_padding
 from iccl_jax._src.tables.task_tables import Rows, TaskSource, fitted
-from iccl_jax._src.tasks.distribution import standard_distribution
+from iccl_jax._src.tasks.distribution import TaskDistribution
 from iccl_jax._src.tasks.rows import row_moments
 from iccl_jax._src.tasks.shifts import shifted_prompt, shifts
 from iccl_jax._src.tasks.tasks import sample_examples
+from iccl_jax._src.training.resolving import resolve
 
 
 def numbered(*sizes):
@@ -125,7 +126,7 @@ def test_projecting_adds_no_offset_and_its_padding_is_not_fitted(rng):
 
 
 def test_each_shift_is_what_it_says():
-    tasks, counts = standard_distribution(6).tasks(), np.array([2, 4], np.int32)
+    tasks, counts = TaskDistribution(dims=6).tasks(), np.array([2, 4], np.int32)
     draw = jax.jit(lambda shift: shifted_prompt(jax.random.key(0), tasks, shift, counts, 9, 3))
     found = {name: jax.tree.map(np.asarray, draw(shift)) for name, shift in shifts(6).items()}
     assert len(found) == 15
@@ -145,13 +146,13 @@ def test_the_theory_under_shifts_is_the_simulated_layers():
         {"num_prompts": 2048, "num_probes": 2, "seed": 0},
     )
     errors = shift_errors(
-        {"layer": layer}, standard_distribution(4), names, most_examples=8, train_length=9, counts=counts
+        {"layer": layer}, TaskDistribution(dims=4), names, most_examples=8, train_length=9, counts=counts
     ).error
     assert_mean((errors.sel(learner="layer") - errors.sel(learner="theory")).transpose("replicate", ...), 0)
 
 
 def test_training_varies_the_inputs_and_deals_out_the_cues():
-    tasks = iccl.TrainSettings(dims=2, cues=3, points=15, vary_scale=3.0, vary_skew=2.0).resolved().training_tasks()
+    tasks = resolve(iccl.TrainSettings(dims=2, cues=3, points=15, vary_scale=3.0, vary_skew=2.0)).training_tasks()
     xs, ys = jax.jit(jax.vmap(lambda key: sample_examples(key, tasks, 15)))(jax.random.split(jax.random.key(0), 2048))
     xs, ys = np.asarray(xs, float), np.asarray(ys)
     assert_mean(xs[:, 0, 2:], 1 / 3)

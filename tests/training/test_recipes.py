@@ -10,6 +10,7 @@ from iccl_jax._src.networks.architecture import Precision
 from iccl_jax._src.networks.network import abstract_params
 from iccl_jax._src.storage import logs
 from iccl_jax._src.training.recipes import make_recipe
+from iccl_jax._src.training.resolving import resolve
 from iccl_jax._src.training.step import State, Stepper
 
 
@@ -18,7 +19,7 @@ from iccl_jax._src.training.step import State, Stepper
     [("linear", 11, 2, 41), ("sparse", 11, 2, 41), ("relu", 26, 5, 101), ("tree", 26, 5, 101)],
 )
 def test_the_garg_recipe_has_the_papers_numbers(family, first, growth, last):
-    settings = iccl.TrainSettings(recipe="garg", family=family).resolved()
+    settings = resolve(iccl.TrainSettings(recipe="garg", family=family))
     assert (settings.steps, settings.batch_size, settings.learning_rate) == (500_000, 64, 1e-4)
     stages = [make_recipe(settings).curriculum.stage(step) for step in range(0, 40_000, 1000)]
     assert [stage[:2] for stage in stages[:3]] == [(5, first), (5, first), (6, first + growth)]
@@ -27,7 +28,7 @@ def test_the_garg_recipe_has_the_papers_numbers(family, first, growth, last):
 
 
 def test_the_garg_recipe_is_plain_adam_from_the_first_position():
-    recipe = make_recipe(iccl.TrainSettings(recipe="garg").resolved())
+    recipe = make_recipe(resolve(iccl.TrainSettings(recipe="garg")))
     gradient = np.array([1e3, -1e-2], np.float32)
     updates, _ = recipe.optimizer.update(gradient, recipe.optimizer.init(gradient))
     np.testing.assert_allclose(updates, [-1e-4, 1e-4], rtol=1e-4)
@@ -36,7 +37,7 @@ def test_the_garg_recipe_is_plain_adam_from_the_first_position():
 
 @pytest.mark.parametrize(("size", "count"), [("tiny", 164_417), ("standard", 9_534_977)])
 def test_parameter_counts(size, count):
-    shape = iccl.TrainSettings(size=size, points=101).resolved().architecture
+    shape = resolve(iccl.TrainSettings(size=size, points=101, recipe="garg")).architecture
     assert sum(leaf.size for leaf in jax.tree.leaves(abstract_params(shape))) == count
 
 
@@ -47,7 +48,7 @@ def test_no_two_streams_share_a_key():
 
 @pytest.mark.long
 def test_the_fast_recipe_leaves_the_first_plateau_at_20_dimensions():
-    settings = iccl.TrainSettings(points=128, seed=3).resolved()
+    settings = resolve(iccl.TrainSettings(points=128, seed=3))
     recipe, tasks = make_recipe(settings), settings.tasks()
     stepper = Stepper(settings.architecture, Precision(), recipe.optimizer, 64, recipe.spread_over)
     params = recipe.initial_params(settings.seed, settings.architecture)

@@ -13,7 +13,7 @@ Settings = TypeVar("Settings")
 def setting(default: Any = dataclasses.MISSING, *, help: str) -> Any:
     """Declares a dataclass field that is also a command-line flag.
 
-    A new setting's default must do what the last release did, because a stored run that lacks it is read with it.
+    A stored run that lacks a setting is read with its default, unless `storage/migrations.py` gives another value.
     """
     return dataclasses.field(default=default, metadata={"help": help})
 

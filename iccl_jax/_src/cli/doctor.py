@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _line(finding: Finding) -> str:
-    start = f"{'ok' if finding.passed else 'FAILED':<8}{finding.name:<26}"
+    start = f"{'ok' if finding.passed else 'FAILED':<8}{finding.name:<42}"
     if finding.error is not None:
         return start + finding.error
     return f"{start}{finding.gap:<10.1e}{finding.tolerance:<10.0e}{finding.throughput:,.0f} {finding.unit} a second"
@@ -27,7 +27,7 @@ def run(flags: argparse.Namespace) -> int:
         print(", ".join(f"{name} {version}" for name, version in found["versions"].items()))
         print(f"{found['system']}; {found['backend']}: {', '.join(found['devices'])}")
         print(*(f"{name}={value}" for name, value in found["environment"].items()), "", sep="\n")
-        print(f"{'':<8}{'check':<26}{'gap':<10}{'allowed':<10}throughput", flush=True)
+        print(f"{'':<8}{'check':<42}{'gap':<10}{'allowed':<10}throughput", flush=True)
     for finding in examine():
         findings.append(finding)
         if not flags.json:

@@ -148,7 +148,7 @@ def _fitted_section(kind: str, stored: StoredModel, caption: str, misses: Sequen
 def surrogate_section(bed: Testbed, sampling: Sampling, folder: Path) -> Section:
     stored, lengths = bed.models[0], bed.lengths
     noise, points = (
-        stored.measured_on.noise_std or 0.0,
+        stored.measured_on.noise_std,
         min(lengths.usable_points, lengths.points(max(sampling.examples))),
     )
     sizes: dict[str, Any] = {"dims": stored.dims, "max_tasks": lengths.num_tasks, "max_points": points}
@@ -165,7 +165,7 @@ def surrogate_section(bed: Testbed, sampling: Sampling, folder: Path) -> Section
 
 def calibration_section(bed: Testbed, sampling: Sampling, folder: Path) -> Section:
     stored, num_tasks, examples = bed.models[0], len(bed.plain), bed.examples[-1]
-    noise = stored.measured_on.noise_std or 0.0
+    noise = stored.measured_on.noise_std
     kernel = calibrate(
         stored.model,
         dims=stored.dims,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import os
 import platform
@@ -20,6 +21,7 @@ from iccl_jax._src.base.metrics import OBJECTIVES
 from iccl_jax._src.learners.baselines import least_squares
 from iccl_jax._src.networks import network
 from iccl_jax._src.networks.architecture import Params, Precision
+from iccl_jax._src.networks.network import BLOCKS
 from iccl_jax._src.predictors.least_squares import pooled_least_squares
 from iccl_jax._src.predictors.one_layer import one_layer
 from iccl_jax._src.storage import checkpoints, files
@@ -29,13 +31,15 @@ from iccl_jax._src.sweeps.run import sweep
 from iccl_jax._src.sweeps.settings import SweepSettings
 from iccl_jax._src.tasks.linear import linear_tasks
 from iccl_jax._src.training.recipes import make_recipe
+from iccl_jax._src.training.resolving import resolve
 from iccl_jax._src.training.settings import TrainSettings
 from iccl_jax._src.training.step import State, Stepper, choose_precision, sample_batch
 
 # Float32 rounds to 6e-8, TF32 to 5e-4 and bfloat16 to 4e-3. Each tolerance lies well between a format and the next.
 _FLOAT32, _BFLOAT16 = 2e-5, 5e-2
-_SECONDS_TIMED = 1.0
-_TRAINING = TrainSettings(dims=5, points=11)
+_SECONDS_TIMED = 0.5
+# Interleaved tokens always come in an even number. Fused kernels refuse the odd one of paired tokens.
+_PROMPTS = (("interleaved", 11), ("paired", 11), ("paired", 12))
 
 
 class _Trial(NamedTuple):
@@ -113,9 +117,9 @@ def _least_squares() -> _Trial:
     return _Trial(np.asarray(work())[:, points], np.array(expected), work, ys.size)
 
 
-def _training_step(precision: Precision) -> _Trial:
+def _training_step(precision: Precision, network_name: str, tokens: str, points: int) -> _Trial:
     """Under plain descent at the rate 1, a step takes exactly the gradient off the weights."""
-    settings: Any = _TRAINING.resolved()
+    settings = resolve(TrainSettings(dims=5, points=points, margin=0, layers=1, network=network_name, tokens=tokens))
     shape, tasks, key = settings.architecture, settings.tasks(), jax.random.key(0)
     params, optimizer = make_recipe(settings).initial_params(0, shape), optax.sgd(1.0)
     stepper = Stepper(shape, precision, optimizer, settings.batch_size)
@@ -137,7 +141,7 @@ def _training_step(precision: Precision) -> _Trial:
 
 
 def _checkpoint() -> _Trial:
-    settings = dataclasses.replace(_TRAINING, size="standard").resolved()
+    settings = resolve(TrainSettings(size="standard"))
     params = make_recipe(settings).initial_params(0, settings.architecture)
     trees = {"params": jax.device_put(params)}
 
@@ -182,10 +186,14 @@ def examine() -> Iterator[Finding]:
     yield _finding("closed forms", _closed_forms, _FLOAT32, "values of M")
     yield _finding("sweep", _sweep, _FLOAT32, "decayed cells")
     yield _finding("least squares", _least_squares, _FLOAT32, "fits")
-    yield _finding("training step, float32", functools.partial(_training_step, Precision()), _FLOAT32, "steps")
-    usual = choose_precision("auto", _TRAINING.recipe, _TRAINING.resolved().architecture, jax.local_devices()[0])
-    if usual != Precision():
-        yield _finding("training step, bfloat16", functools.partial(_training_step, usual), _BFLOAT16, "steps")
+    usual = choose_precision("auto", "fast", resolve(TrainSettings()).architecture, jax.local_devices()[0])
+    for precision, name, (tokens, points) in itertools.product(dict.fromkeys([Precision(), usual]), BLOCKS, _PROMPTS):
+        yield _finding(
+            f"{name}, {points} {tokens}, {precision.dtype}",
+            functools.partial(_training_step, precision, name, tokens, points),
+            _FLOAT32 if precision == Precision() else _BFLOAT16,
+            "steps",
+        )
     yield _finding("checkpoint", _checkpoint, 0.0, "MB saved and loaded")
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from iccl_jax._src.base.devices import float64_on_host
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.base.settings import as_json, setting
+from iccl_jax._src.base.settings import setting
 from iccl_jax._src.evaluation import continual
 from iccl_jax._src.evaluation.beside_theory import solvable_like
 from iccl_jax._src.evaluation.groups import Groups
@@ -32,7 +32,7 @@ from iccl_jax._src.tables.task_tables import Rows, read_rows
 from iccl_jax._src.tasks.cues import task_cues, with_cues
 from iccl_jax._src.tasks.rows import row_moments
 from iccl_jax._src.tasks.tasks import Tasks, pretraining_covariance
-from iccl_jax._src.training.settings import TrainSettings
+from iccl_jax._src.training.resolved_run import ResolvedRun
 
 _LEAST_PENALTY, _SMALL_SHARE = 1e-3, 0.1
 
@@ -70,8 +70,9 @@ def _group_name(names: Sequence[str]) -> str:
 def _groups(models: Sequence[StoredModel]) -> Groups:
     by_recipe: dict[str, dict[Any, str]] = {}
     for stored in models:
+        settings = stored.settings or {"name": re.sub(r"\[\d+\]$", "", stored.name)}
         # A setting that is newer than a run has its default.
-        settings = as_json(TrainSettings()) | (stored.settings or {"name": re.sub(r"\[\d+\]$", "", stored.name)})
+        settings = {name: one for name, one in settings.items() if one != getattr(ResolvedRun, name, None)}
         recipe = json.dumps(
             [stored.step, {name: one for name, one in settings.items() if name != "seed"}], sort_keys=True
         )

@@ -29,7 +29,7 @@ def solvable_like(distribution: TaskDistribution, num_tasks: int, *, weight_scal
     """Returns Gaussian tasks with the same first two moments, which have the same mean errors under the layer."""
     if not distribution.is_linear or distribution.pool_size is not None:
         return None
-    dims, live, covariance = distribution.dims or 0, distribution.live_dims, distribution.input_covariance()
+    dims, live, covariance = distribution.dims, distribution.live_dims, distribution.input_covariance()
     variance = min(distribution.sparsity / live, 1) if distribution.family == "sparse" else distribution.task_std**2
 
     def tasks(covariance: np.ndarray | None) -> Tasks:
@@ -37,7 +37,7 @@ def solvable_like(distribution: TaskDistribution, num_tasks: int, *, weight_scal
             np.broadcast_to(np.array(distribution.task_mean, np.float32) * np.float32(weight_scale), (num_tasks, dims)),
             weight_covariance=variance * weight_scale**2 * np.eye(dims),
             covariance=covariance,
-            noise_std=distribution.noise_std or 0.0,
+            noise_std=distribution.noise_std,
         )
 
     return tasks(covariance) if covariance is None or live == dims else with_dead_coordinates(tasks, covariance)

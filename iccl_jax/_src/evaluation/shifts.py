@@ -65,7 +65,7 @@ def _theory(distribution: TaskDistribution, shift: Shift, counts: np.ndarray, tr
     tasks = solvable_like(distribution, 1, weight_scale=shift.weight_scale * shift.label_scale)
     if tasks is None or not shift.keeps_queries_like_examples or (shift.is_turned and not is_turnable):
         return np.full(len(counts), np.nan)
-    trained_on, noise = np.asarray(tasks.covariance), distribution.noise_std or 0.0
+    trained_on, noise = np.asarray(tasks.covariance), distribution.noise_std
     if not checks.is_definite(trained_on):
         return np.full(len(counts), np.nan)
     tasks = dataclasses.replace(

@@ -24,7 +24,7 @@ def class_baselines(classes: int) -> dict[str, Learner]:
 
 
 def family_baselines(distribution: TaskDistribution) -> dict[str, Learner]:
-    noise = distribution.noise_std or 0.0
+    noise = distribution.noise_std
     if distribution.classes:
         return class_baselines(distribution.classes)
     if distribution.family == "relu":

@@ -17,7 +17,7 @@ from iccl_jax._src.learners.linear_attention import linear_attention
 from iccl_jax._src.learners.trained import GPT2
 from iccl_jax._src.predictors.one_layer import OneLayer, one_layer
 from iccl_jax._src.storage.models import StoredModel, open_model
-from iccl_jax._src.tasks.distribution import standard_distribution
+from iccl_jax._src.tasks.distribution import TaskDistribution
 from iccl_jax._src.tasks.geometry import task_weights
 from iccl_jax._src.tasks.linear import linear_tasks
 from iccl_jax._src.tasks.prior import prior_tasks
@@ -109,7 +109,7 @@ class Setup:
             notes.append("With fewer dimensions than tasks, an angle lies between the first task and all later ones.")
         if not isinstance(self.stored.model, GPT2):
             notes.append(f"The figures label {self.settings.model}, {self.stored.model.description}, as GPT-2.")
-        if self.stored.distribution not in (None, standard_distribution(self.dims)):
+        if self.stored.distribution not in (None, TaskDistribution(dims=self.dims)):
             notes.append(
                 "The model was not trained on the noiseless, standard linear tasks that it is measured on here."
             )

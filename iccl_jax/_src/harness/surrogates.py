@@ -41,7 +41,7 @@ def fitted_surrogate(context: Context, fit: Fit) -> Surrogate:
     path = context.folder / "runs" / f"surrogate_{name}.json"
     if not path.exists():
         sizes = {"dims": stored.dims, "max_tasks": fit.max_tasks, "max_points": fit.max_points}
-        noise = stored.measured_on.noise_std or 0.0
+        noise = stored.measured_on.noise_std
         found = surrogate(stored.model, **sizes, noise_std=noise, seed=seed, num_prompts=fit.num_prompts)  # type: ignore[arg-type]
         with files.writing_to(path):
             path.parent.mkdir(parents=True, exist_ok=True)

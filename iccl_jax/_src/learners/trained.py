@@ -33,7 +33,7 @@ class TrainedModel(Model):
     Here d is `dims + cue_dims`. A classifier gives one logit for each of its `classes`, along a further axis.
 
     Attributes:
-        trained_points: The longest prompt of its training. A point is one (x, y) pair, queries included.
+        trained_points: The longest prompt that it was trained for. A point is one (x, y) pair, queries included.
         allow_longer: Whether it takes prompts past that, up to `max_points`.
     """
 
@@ -72,7 +72,7 @@ class TrainedModel(Model):
         kinds = " and ".join(dict.fromkeys(_TITLES[kind] for kind in shape.kinds))
         layers = "" if shape.is_custom else f"{shape.layers} layers and "
         hybrid = " hybrid" if len(set(shape.kinds)) > 1 else ""
-        return f"a {kinds}{hybrid} of {layers}width {shape.width}, trained on {self.trained_points} points"
+        return f"a {kinds}{hybrid} of {layers}width {shape.width}, trained for {self.trained_points} points"
 
     def __call__(self, xs: Numeric, ys: Numeric) -> Float[Array, "batch points *classes"]:
         return _predict(self, *self._checked(xs, ys))
@@ -98,13 +98,13 @@ class TrainedModel(Model):
         if points > self.max_points:
             raise InputError(
                 f"The prompt has {points} points, but the model has positions for only {self.max_points}. "
-                "Shorten the prompt, or train a model with more --points."
+                "Shorten the prompt, or train a model with more `points`."
             )
         if points > self.usable_points:
             raise InputError(
-                f"The prompt has {points} points, but the model was trained on at most {self.trained_points}. Past "
-                "that its positions are untrained, and its errors measure that rather than the tasks. "
-                "Shorten the prompt, or set allow_longer."
+                f"The prompt has {points} points, but the model was trained for at most {self.trained_points}. Past "
+                "that its positions are poorly trained, and its errors measure that rather than the tasks. "
+                "Shorten the prompt, or set `allow_longer`."
             )
         return inputs, labels
 

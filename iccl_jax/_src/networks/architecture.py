@@ -12,6 +12,9 @@ NetworkFactory: TypeAlias = Callable[..., Any]
 
 TOKENS = ("interleaved", "paired")
 READ_OUTS = ("label", "weights")
+# Mamba-2 and gated DeltaNet as their authors define them, or ours, whose states decay slowly.
+VARIANTS = ("reference", "long_memory")
+RECURRENT_KINDS = ("mamba2", "gated_deltanet")
 # What a manifest stores in place of a user's network, so that no stored file names code to run.
 CUSTOM = "custom"
 
@@ -31,6 +34,7 @@ class Architecture:
     cues: int = 0
     classes: int | None = None
     read_out: str = "label"
+    variant: str = "reference"
 
     @property
     def outputs(self) -> int:
@@ -52,6 +56,14 @@ class Architecture:
     @property
     def is_gpt2(self) -> bool:
         return set(self.kinds) == {"gpt2"}
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(kind in RECURRENT_KINDS for kind in self.kinds)
+
+    @property
+    def is_reference(self) -> bool:
+        return self.variant == "reference"
 
     @property
     def has_position_table(self) -> bool:

@@ -7,6 +7,12 @@ from jaxtyping import Array, Float
 from iccl_jax._src.networks.tokens import Probes
 
 
+def _suits_cudnn(query: Array) -> bool:
+    """The conditions of JAX's `check_is_flash_attention`, for a gradient on any card from Ampere on."""
+    _, tokens, _, size = query.shape
+    return query.dtype == jnp.bfloat16 and tokens % 2 == 0 and size % 8 == 0 and size <= 128
+
+
 def attend(
     query: Float[Array, "batch tokens heads size"],
     key: Float[Array, "batch tokens heads size"],
@@ -17,7 +23,7 @@ def attend(
     fused: bool,
 ) -> Float[Array, "batch read heads size"]:
     """Returns the output at the tokens that are `read`."""
-    if fused and probes is None:
+    if fused and probes is None and _suits_cudnn(query):
         return jax.nn.dot_product_attention(query, key, value, is_causal=True, implementation="cudnn")[:, read]
     visible = (jnp.tri(key.shape[1], dtype=bool) if probes is None else probes.visible())[read]
     # Heads first: on a CPU this is faster than the layout that jax.nn.dot_product_attention computes in.

@@ -20,18 +20,28 @@ class Projection(nnx.Linear):
         return super().__call__(inputs.reshape(-1, inputs.shape[-1])).reshape(*inputs.shape[:-1], -1)
 
 
-class Block(nnx.Module):
+class MixerBlock(nnx.Module):
     """`mixer(shape, precision, rngs)` builds a module that is called as this block is."""
 
     def __init__(self, mixer: type, shape: Architecture, precision: Precision, rngs: nnx.Rngs) -> None:
         self.mixer_norm = nnx.RMSNorm(shape.width, rngs=rngs)
         self.mixer = mixer(shape, precision, rngs)
+
+    def __call__(self, stream: Array, probes: Probes | None, read: slice) -> Array:
+        return stream[:, read] + self.mixer(self.mixer_norm(stream), probes, read).astype(stream.dtype)
+
+
+class Block(MixerBlock):
+    """A mixer, and then a gated MLP."""
+
+    def __init__(self, mixer: type, shape: Architecture, precision: Precision, rngs: nnx.Rngs) -> None:
+        super().__init__(mixer, shape, precision, rngs)
         self.mlp_norm = nnx.RMSNorm(shape.width, rngs=rngs)
         self.mlp_gate = Projection(shape.width, 2 * shape.width, precision, rngs)
         self.mlp_in = Projection(shape.width, 2 * shape.width, precision, rngs)
         self.mlp_out = Projection(2 * shape.width, shape.width, precision, rngs)
 
     def __call__(self, stream: Array, probes: Probes | None, read: slice) -> Array:
-        stream = stream[:, read] + self.mixer(self.mixer_norm(stream), probes, read).astype(stream.dtype)
+        stream = super().__call__(stream, probes, read)
         normed = self.mlp_norm(stream)
         return stream + self.mlp_out(jnp.multiply(jax.nn.silu(self.mlp_gate(normed)), self.mlp_in(normed)))

@@ -13,8 +13,9 @@ TAPS = 4
 class ShortConvolution(nnx.Module):
     """Each channel mixes its last four tokens, and then passes SiLU. The last tap is the token's own."""
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, *, has_bias: bool = False) -> None:
         self.taps = nnx.Param(jnp.zeros((TAPS, channels), jnp.float32))
+        self.bias = nnx.Param(jnp.zeros(channels, jnp.float32)) if has_bias else None
 
     def __call__(
         self, values: Float[Array, "batch tokens channels"], probes: Probes | None
@@ -25,4 +26,7 @@ class ShortConvolution(nnx.Module):
         past = sum(tap * padded[:, index : index + prompt.shape[1]] for index, tap in enumerate(earlier_taps))
         if probes is not None:
             past = jnp.asarray(past)[:, probes.all_slots()]
-        return jax.nn.silu(past + own_tap * values)
+        mixed = past + own_tap * values
+        if self.bias is not None:
+            mixed += self.bias[...].astype(values.dtype)[None, None]
+        return jax.nn.silu(mixed)

@@ -15,13 +15,13 @@ from iccl_jax._src.networks.block import Block
 from iccl_jax._src.networks.gated_deltanet import GatedDeltaNet
 from iccl_jax._src.networks.gpt2 import GPT2Block
 from iccl_jax._src.networks.llama import RotaryAttention
-from iccl_jax._src.networks.mamba2 import Mamba2
+from iccl_jax._src.networks.mamba2 import mamba2_block
 from iccl_jax._src.networks.tokens import Probes
 
 BLOCKS: dict[str, Callable[[Architecture, Precision, nnx.Rngs], nnx.Module]] = {
     "gpt2": GPT2Block,
     "llama": functools.partial(Block, RotaryAttention),
-    "mamba2": functools.partial(Block, Mamba2),
+    "mamba2": mamba2_block,
     "gated_deltanet": functools.partial(Block, GatedDeltaNet),
 }
 # Fewer blocks than this compile just as fast one after the other, and then run faster.

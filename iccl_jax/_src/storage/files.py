@@ -20,6 +20,7 @@ import numpy as np
 
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.settings import Settings, as_json, from_json
+from iccl_jax._src.storage.migrations import migrated
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -130,7 +131,7 @@ def read_manifest(folder: Path, kind: str) -> dict[str, Any]:
             f"{folder} holds the output of `iccl {manifest['kind']}`, not `{kind}`. Choose another folder."
         )
     require_known_version(folder, manifest["format_version"])
-    return manifest
+    return migrated(manifest)
 
 
 def versions() -> dict[str, str]:

@@ -21,7 +21,7 @@ from iccl_jax._src.networks import custom
 from iccl_jax._src.networks.architecture import Architecture, NetworkFactory
 from iccl_jax._src.networks.network import BLOCKS, abstract_params
 from iccl_jax._src.storage import checkpoints, files, garg, user_code
-from iccl_jax._src.tasks.distribution import TaskDistribution, standard_distribution
+from iccl_jax._src.tasks.distribution import TaskDistribution
 from iccl_jax._src.tasks.prompts import MAX_POINTS
 
 SHIPPED_PREFIX = "iccl:"
@@ -47,6 +47,13 @@ class StoredModel:
         return self.settings is None
 
     @property
+    def trained(self) -> TrainedModel:
+        """The model, where it must be a network with weights."""
+        if not isinstance(self.model, TrainedModel):
+            raise InputError(f"{self.name} is a function, but this needs a trained network.")
+        return self.model
+
+    @property
     def train_length(self) -> int:
         """N, the examples in its longest training prompt, or 2 d where that is not known."""
         return max(1, self.model.trained_points - 1) if self.model.trained_points < MAX_POINTS else 2 * self.dims
@@ -59,7 +66,7 @@ class StoredModel:
     @property
     def measured_on(self) -> TaskDistribution:
         """The tasks that it was trained on, or else the standard ones. New tasks stand in for a pool that is lost."""
-        distribution = self.distribution or standard_distribution(self.dims)
+        distribution = self.distribution or TaskDistribution(dims=self.dims)
         return dataclasses.replace(distribution, pool_size=None) if self.lost_pool_size else distribution
 
     @property
@@ -133,6 +140,8 @@ def _open_own(
         require_same_network(folder, manifest, shape)
     step = choose_step(folder, step, checkpoints.saved_steps(folder))
     trees, trained_points = checkpoints.load(checkpoints.Checkpoint(folder, step), {"params": abstract_params(shape)})
+    # A shipped model that was trained without a margin says up to which length it works.
+    trained_points = min(trained_points, manifest.get("works_up_to", trained_points))
     return trained_model(trees["params"], shape, trained_points), step, settings
 
 
@@ -211,6 +220,12 @@ def _open_folder(
     return model, step, settings
 
 
+def open_trained(name: str, *, network: NetworkFactory | None = None) -> StoredModel:
+    """Opens one run's folder, or a shipped model."""
+    model, step, settings = _open_folder(name, False, None, network)
+    return StoredModel(name, model, model.dims, step, settings)
+
+
 def load_model(
     name_or_path: str | os.PathLike,
     *,
@@ -230,7 +245,7 @@ def load_model(
     Examples:
         >>> model = load_model("iccl:linear")
         >>> model.dims, model.trained_points
-        (20, 128)
+        (20, 124)
     """
     model, *_ = _open_folder(name_or_path, allow_longer, step, None if network is None else user_code.network(network))
     return model

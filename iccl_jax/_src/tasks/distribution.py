@@ -11,7 +11,6 @@ import numpy as np
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.base.settings import setting
 from iccl_jax._src.tasks.classes import CLASS_FAMILIES, class_tasks
 from iccl_jax._src.tasks.families import Family, LinearFamily, ReluFamily, SparseFamily, TreeFamily
 from iccl_jax._src.tasks.tasks import Tasks, count_live_dims, family_tasks, sample_examples
@@ -26,27 +25,27 @@ _OWN_SETTINGS = {
     "linear_classes": ("classes",),
     "mixture": ("classes", "separation"),
 }
+# The settings that only some families have.
+FAMILY_SETTINGS = frozenset(name for names in _OWN_SETTINGS.values() for name in names)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TaskDistribution:
-    """A family of tasks with its inputs and its noise."""
+    """A family of tasks with its inputs and its noise. `TrainSettings` describes each field."""
 
-    family: str | Family = setting(
-        "linear", help="linear, noisy_linear, sparse, relu or tree; for classes, linear_classes or mixture."
-    )
-    dims: int | None = setting(None, help="The inputs' dimension d. Default: 20.")
-    noise_std: float | None = setting(None, help="Label noise, for any family. Default: 0; for noisy_linear, 1.")
-    covariance: tuple[float, ...] | None = setting(None, help="The inputs' d variances, or all d*d entries by rows.")
-    task_mean: tuple[float, ...] = setting((0.0,), help="linear: the weights' mean, one value for all or d values.")
-    task_std: float = setting(1.0, help="linear: each weight's standard deviation.")
-    pool_size: int | None = setting(None, help="linear: draw tasks from a fixed pool of this many.")
-    pool_seed: int = setting(0, help="linear: seeds the pool.")
-    sparsity: int = setting(3, help="sparse: the number of non-zero weights.")
-    hidden_units: int = setting(100, help="relu: the width of the hidden layer.")
-    tree_depth: int = setting(4, help="tree: the depth.")
-    classes: int | None = setting(None, help="linear_classes and mixture: the number of classes. Default: 2.")
-    separation: float = setting(1.0, help="mixture: the spread of the classes' means over that within a class.")
+    family: str | Family = "linear"
+    dims: int = 20
+    noise_std: float = 0.0
+    covariance: tuple[float, ...] | None = None
+    task_mean: tuple[float, ...] = (0.0,)
+    task_std: float = 1.0
+    pool_size: int | None = None
+    pool_seed: int = 0
+    sparsity: int = 3
+    hidden_units: int = 100
+    tree_depth: int = 4
+    classes: int | None = None
+    separation: float = 1.0
 
     @property
     def is_linear(self) -> bool:
@@ -56,7 +55,7 @@ class TaskDistribution:
     def live_dims(self) -> int:
         """The inputs' coordinates that are not always 0."""
         covariance = self.input_covariance()
-        return (self.dims or 0) if covariance is None else count_live_dims(covariance)
+        return self.dims if covariance is None else count_live_dims(covariance)
 
     @property
     def favours_directions(self) -> bool:
@@ -65,6 +64,14 @@ class TaskDistribution:
         is_skewed = covariance is not None and not np.allclose(covariance, covariance[0, 0] * np.eye(len(covariance)))
         return self.family in ("sparse", "tree") or any(self.task_mean) or self.pool_size is not None or is_skewed
 
+    @property
+    def description(self) -> str:
+        """The family, and every setting that is not at its default."""
+        fields = [field.name for field in dataclasses.fields(TaskDistribution) if field.name != "family"]
+        changed = [name for name in fields if name == "dims" or getattr(self, name) != getattr(TaskDistribution, name)]
+        family = f"the family {self.family}" if isinstance(self.family, str) else "your own family"
+        return f"{family}, with {', '.join(f'{name}={getattr(self, name)!s:.60}' for name in changed)}"
+
     def normalized(self) -> Self:
         """Returns checked settings with arrays as flat tuples."""
 
@@ -72,7 +79,7 @@ class TaskDistribution:
             values = getattr(self, name)
             return None if values is None else tuple(checks.real_array(name, values).astype(float).ravel().tolist())
 
-        noise = float(self.family == "noisy_linear") if self.noise_std is None else self.noise_std
+        noise = self.noise_std
         checks.non_negative("noise_std", noise)
         result = dataclasses.replace(
             self, noise_std=float(noise), covariance=flat("covariance"), task_mean=flat("task_mean")
@@ -130,15 +137,10 @@ class TaskDistribution:
         if self.family in CLASS_FAMILIES:
             classes = 2 if self.classes is None else self.classes
             return class_tasks(str(self.family), classes=classes, separation=self.separation, **shared)
-        return family_tasks(self.function_family(), noise_std=self.noise_std or 0.0, **shared)
+        return family_tasks(self.function_family(), noise_std=self.noise_std, **shared)
 
 
 def with_dead_coordinates(make: Callable[[np.ndarray], Tasks], covariance: np.ndarray) -> Tasks:
     """Returns `make(covariance)` where some variances are 0, which the makers of random tasks would refuse."""
     checked = checks.symmetric_matrix("covariance", covariance, None, np.float32, definite=False)
     return dataclasses.replace(make(covariance + np.diag(np.diag(covariance) == 0)), covariance=checked)
-
-
-def standard_distribution(dims: int) -> TaskDistribution:
-    """Returns the noiseless, standard normal linear tasks of Garg et al. (2022)."""
-    return TaskDistribution(dims=dims, noise_std=0.0)

@@ -1,6 +1,7 @@
 """Runs that differ only in their seed, and take each step together."""
 
 import dataclasses
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,35 +30,62 @@ def _on_every_device(states: State) -> State:
 
 
 @dataclasses.dataclass
+class LoneRun:
+    """One run, whose batch the devices share."""
+
+    stepper: Stepper
+    tasks: Tasks
+    state: State
+    key: Array
+
+    def advance(self, step: int, stage: Stage) -> list[Array]:
+        """Takes a step, and returns the loss before it."""
+        self.state, loss = self.stepper.step(self.state, self.key, self.tasks, step, *stage)
+        return [loss]
+
+    def states(self) -> list[State]:
+        return [jax.tree.map(np.array, self.state)]
+
+
+@dataclasses.dataclass
 class Cohort:
-    """The devices share a single run's batch. Several runs are dealt out among them instead."""
+    """Several runs, dealt out among the devices. Each entry of `stacks` is one call's states and keys."""
 
     stepper: Stepper
     tasks: Tasks
     size: int
-    state: State
-    keys: Array
+    stacks: list[tuple[State, Array]]
 
-    def advance(self, step: int, stage: Stage) -> Array:
+    def advance(self, step: int, stage: Stage) -> list[Array]:
         """Takes a step, and returns the losses before it. Any past the first `size` are padding."""
-        take = self.stepper.step if self.size == 1 else self.stepper.step_each
-        self.state, losses = take(self.state, self.keys, self.tasks, step, *stage)
+        losses = []
+        for index, (states, keys) in enumerate(self.stacks):
+            states, own_losses = self.stepper.step_each(states, keys, self.tasks, step, *stage)
+            self.stacks[index] = states, keys
+            losses.append(own_losses)
         return losses
 
     def states(self) -> list[State]:
         """Returns a copy of each run's state on the host. All hosts must ask together."""
-        if self.size == 1:
-            return [jax.tree.map(np.array, self.state)]
-        stacked = jax.tree.map(np.array, _on_every_device(self.state))
-        return [jax.tree.map(lambda leaf, run=run: leaf[run], stacked) for run in range(self.size)]
+        on_host = [jax.device_get(_on_every_device(states)) for states, _ in self.stacks]
+        joined = jax.tree.map(lambda *leaves: np.concatenate(leaves), *on_host)
+        return [jax.tree.map(operator.itemgetter(run), joined) for run in range(self.size)]
+
+
+def lone_run(stepper: Stepper, tasks: Tasks, seed: int, state: State) -> LoneRun:
+    return LoneRun(stepper, tasks, _placed(state, devices.sharding()), seeded_key(seed, Stream.TRAINING))
 
 
 def cohort(stepper: Stepper, tasks: Tasks, seeds: Sequence[int], states: Sequence[State]) -> Cohort:
-    keys = [seeded_key(seed, Stream.TRAINING) for seed in seeds]
-    if len(seeds) == 1:
-        return Cohort(stepper, tasks, 1, _placed(states[0], devices.sharding()), keys[0])
-    runs = list(zip(states, map(jax.random.key_data, keys), strict=True))
+    keys = [jax.random.key_data(seeded_key(seed, Stream.TRAINING)) for seed in seeds]
+    runs = list(zip(states, keys, strict=True))
     # Every device needs equally many runs, so the last is repeated.
     runs += runs[-1:] * (-len(runs) % jax.device_count())
-    stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *runs)
-    return Cohort(stepper, tasks, len(seeds), *_placed(stacked, devices.sharding(True)))
+    # A CPU is fastest with one small run at a time in its caches. Its program is then also the same
+    # for any number of runs, so that no run's rounding depends on which others are beside it.
+    at_once = jax.device_count() if jax.default_backend() == "cpu" else len(runs)
+    stacks = [
+        jax.tree.map(lambda *leaves: np.stack(leaves), *runs[first : first + at_once])
+        for first in range(0, len(runs), at_once)
+    ]
+    return Cohort(stepper, tasks, len(seeds), _placed(stacks, devices.sharding(True)))

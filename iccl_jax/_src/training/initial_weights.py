@@ -9,6 +9,7 @@ import numpy as np
 from iccl_jax._src.base.keys import Stream, seeded_key
 from iccl_jax._src.networks import custom
 from iccl_jax._src.networks.architecture import CUSTOM, Architecture, Params
+from iccl_jax._src.networks.convolution import TAPS
 from iccl_jax._src.networks.network import abstract_params
 from iccl_jax._src.networks.tokens import token_size
 from iccl_jax._src.training.curriculum import FIRST_DIMS
@@ -17,7 +18,12 @@ from iccl_jax._src.training.curriculum import FIRST_DIMS
 Initializer: TypeAlias = Callable[[np.random.Generator, Architecture, str, str, tuple[int, ...]], np.ndarray]
 
 _WRITES_TO_STREAM = ("attention_out", "mixer_out", "mlp_out")
-_DECAY_RATES = (0.002, 0.05)
+# A token's decay is exp(-A softplus(dt)). The authors' code draws A uniformly, and softplus(dt)
+# log-uniformly, within these bounds.
+_REFERENCE_RATES = {"mamba2": (1, 16), "gated_deltanet": (0, 16)}
+_LEAST_STEP = 0.001
+_MOST_STEP = 0.1
+_LONG_MEMORY_RATES = (0.002, 0.05)
 _CUE_GAIN = 2.0
 
 
@@ -29,8 +35,14 @@ def initial_params(initializer: Initializer, seed: int, shape: Architecture) -> 
         layer, weight = path[-2].key, path[-1].key
         if layer.endswith("norm"):
             return np.full(leaf.shape, weight == "scale", np.float32)
-        chosen = _recurrent_weight if layer in ("mixer", "convolution") else initializer
-        return chosen(generator, shape, layer, weight, leaf.shape).astype(np.float32)
+        if layer not in ("mixer", "convolution") and (layer, weight) != ("step_size", "bias"):
+            values = initializer(generator, shape, layer, weight, leaf.shape)
+        elif shape.is_reference:
+            kind = shape.kinds[int(path[1].key.removeprefix("block"))]
+            values = _reference_recurrence(generator, kind, layer, weight, leaf.shape)
+        else:
+            values = _long_memory_recurrence(generator, weight, leaf.shape)
+        return values.astype(np.float32)
 
     params = jax.tree.map_with_path(draw, {name: w for name, w in abstract_params(shape).items() if name != CUSTOM})
     if callable(network := shape.network):
@@ -39,13 +51,25 @@ def initial_params(initializer: Initializer, seed: int, shape: Architecture) -> 
     return params
 
 
-def _recurrent_weight(rng: np.random.Generator, _: Architecture, layer: str, weight: str, size: tuple) -> np.ndarray:
-    """Under any recipe a state starts with a long memory, and a convolution near the identity."""
+def _reference_recurrence(rng: np.random.Generator, kind: str, layer: str, weight: str, size: tuple) -> np.ndarray:
+    """As in `state-spaces/mamba` and `flash-linear-attention`, under any recipe."""
+    if layer == "convolution":
+        return rng.uniform(-(TAPS**-0.5), TAPS**-0.5, size)  # PyTorch's default
+    if layer == "step_size":
+        steps = np.exp(rng.uniform(np.log(_LEAST_STEP), np.log(_MOST_STEP), size))
+        return np.log(np.expm1(steps))  # The inverse of softplus
     if weight == "log_decay_rate":
-        return np.log(np.geomspace(*_DECAY_RATES, *size))
+        return np.log(rng.uniform(*_REFERENCE_RATES[kind], size))
+    return np.ones(size)
+
+
+def _long_memory_recurrence(rng: np.random.Generator, weight: str, size: tuple) -> np.ndarray:
+    """The state decays slowly, and the convolution is near the identity."""
+    if weight == "log_decay_rate":
+        return np.log(np.geomspace(*_LONG_MEMORY_RATES, *size))
     if weight == "taps":
         return rng.normal(0, 0.1, size) + (np.arange(size[0]) == size[0] - 1)[:, None]
-    return np.ones(size)
+    return np.zeros(size) if weight == "bias" else np.ones(size)
 
 
 def garg_weight(rng: np.random.Generator, shape: Architecture, layer: str, weight: str, size: tuple) -> np.ndarray:

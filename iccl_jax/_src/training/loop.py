@@ -17,22 +17,21 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.extras import optional_module
 from iccl_jax._src.base.progress import note, progress
 from iccl_jax._src.base.signals import Interrupted, deferred_signals
-from iccl_jax._src.learners.interface import fingerprint
 from iccl_jax._src.learners.trained import TrainedModel, trained_model
 from iccl_jax._src.networks import custom
-from iccl_jax._src.networks.architecture import NetworkFactory
 from iccl_jax._src.networks.network import abstract_params
 from iccl_jax._src.report.style import save_figure
 from iccl_jax._src.storage import checkpoints, files, logs
 from iccl_jax._src.storage.checkpoints import Checkpoint
-from iccl_jax._src.storage.models import load_model
-from iccl_jax._src.tasks.cues import with_cues
-from iccl_jax._src.training.cohort import cohort
+from iccl_jax._src.storage.models import load_model, seed_runs
+from iccl_jax._src.training.cohort import cohort, lone_run
 from iccl_jax._src.training.curriculum import Stage
 from iccl_jax._src.training.curves import training_curves, training_figure
 from iccl_jax._src.training.monitor import Monitor
 from iccl_jax._src.training.recipes import Recipe, make_recipe, make_stepper
-from iccl_jax._src.training.run_folder import Recording, claimed_run, prune, seed_folders
+from iccl_jax._src.training.resolved_run import ResolvedRun
+from iccl_jax._src.training.resolving import resolve
+from iccl_jax._src.training.run_folder import Recording, begun_as, claimed_run, prune, seed_folders
 from iccl_jax._src.training.settings import TrainSettings
 from iccl_jax._src.training.step import State, choose_precision
 
@@ -40,25 +39,17 @@ from iccl_jax._src.training.step import State, choose_precision
 _STEPS_PER_READ = 10
 
 
-def _parent(settings: Any) -> TrainedModel:
-    return load_model(settings.init_from, network=_own_network(settings))
-
-
-def _own_network(settings: Any) -> NetworkFactory | None:
-    return settings.network if callable(settings.network) else None
-
-
-def _starting_point(folder: Path, step: int, seed: int, settings: Any, recipe: Recipe) -> tuple[State, int]:
-    """Returns the state after `step` steps, and the longest prompt that it has been trained on."""
+def _starting_point(folder: Path, step: int, seed: int, run: ResolvedRun, recipe: Recipe) -> tuple[State, int]:
+    """Returns the state after `step` steps, and the longest prompt that it has been trained for."""
     if step:
-        shapes = abstract_params(settings.architecture)
+        shapes = abstract_params(run.architecture)
         abstract = State(shapes, jax.eval_shape(recipe.optimizer.init, shapes))
         trees, trained_points = checkpoints.load(Checkpoint(folder, step), abstract._asdict())
         return State(**trees), trained_points
-    if settings.init_from is None:
-        params, trained_points = recipe.initial_params(seed, settings.architecture), 0
+    if run.init_from is None:
+        params, trained_points = recipe.initial_params(seed, run.architecture), 0
     else:
-        parent = _parent(settings)
+        parent = load_model(run.init_from, network=run.own_network)
         params, trained_points = parent.params, parent.trained_points
     return State(params, jax.jit(recipe.optimizer.init)(params)), trained_points
 
@@ -84,20 +75,27 @@ def _save(folder: Path, state: State, step: int, trained_points: int, *, keep: b
 
 
 def _run_steps(
-    settings: Any, recording: Recording, monitors: Sequence[Monitor], first_step: int, signals: list[int]
+    run: ResolvedRun,
+    recording: Recording,
+    monitors: Sequence[Monitor],
+    first_step: int,
+    signals: list[int],
+    *,
+    is_alone: bool,
 ) -> None:
-    recipe, seeds = make_recipe(settings), [monitor.seed for monitor in monitors]
+    recipe, seeds = make_recipe(run), [monitor.seed for monitor in monitors]
     states, lengths = zip(
-        *(_starting_point(run.folder, first_step, run.seed, settings, recipe) for run in monitors), strict=True
+        *(_starting_point(one.folder, first_step, one.seed, run, recipe) for one in monitors), strict=True
     )
-    runs, trained_points = cohort(make_stepper(settings, recipe), settings.training_tasks(), seeds, states), lengths[0]
+    stepper, tasks, trained_points = make_stepper(run, recipe), run.training_tasks(), lengths[0]
+    runs = lone_run(stepper, tasks, seeds[0], states[0]) if is_alone else cohort(stepper, tasks, seeds, states)
     unread = []
-    bar = progress(range(first_step + 1, settings.steps + 1), "training", initial=first_step, total=settings.steps)
+    bar = progress(range(first_step + 1, run.steps + 1), "training", initial=first_step, total=run.steps)
     for step in bar:
         stage = recipe.curriculum.stage(step - 1)
         unread.append((step, runs.advance(step, stage), stage))
-        trained_points = max(trained_points, stage.points)
-        finished = step == settings.steps
+        trained_points = max(trained_points, min(stage.points, run.points))
+        finished = step == run.steps
         save, evaluate = (finished or step % n == 0 for n in (recording.checkpoint_every, recording.evaluate_every))
         if not (save or evaluate or step % _STEPS_PER_READ == 0):
             continue
@@ -112,18 +110,18 @@ def _run_steps(
                     # The logs come first: a checkpoint vouches for them up to its step.
                     monitor.log_losses(rows[index])
                     if evaluate:
-                        model = trained_model(on_host[index].params, settings.architecture, settings.points)
+                        model = trained_model(on_host[index].params, run.architecture, run.points)
                         monitor.log_evaluation(step, model)
             if save or stop:
                 keep = recording.keeps(step)
                 _save(monitor.folder, on_host[index], step, trained_points, keep=keep, finished=finished)
         if stop and not finished:
-            message = f"Saved step {step} of {settings.steps}. Run the same command again to resume."
+            message = f"Saved step {step} of {run.steps}. Run the same command again to resume."
             raise Interrupted(message, signals[0] if signals else signal.SIGTERM)
 
 
 def _loss_rows(folder: Path, unread: Sequence[tuple[int, Any, Stage]], run: int) -> list[tuple[int, float, int, int]]:
-    rows = [(step, float(np.ravel(np.asarray(losses))[run]), *stage[:2]) for step, losses, stage in unread]
+    rows = [(step, float(np.hstack(jax.device_get(losses))[run]), *stage[:2]) for step, losses, stage in unread]
     for step, loss, *_ in rows:
         if not math.isfinite(loss):
             raise _diverged(folder, step)
@@ -148,7 +146,7 @@ def trajectories(
     settings: TrainSettings, seeds: Sequence[int], steps: Collection[int]
 ) -> Iterator[tuple[int, int, TrainedModel]]:
     """Trains as `train_seeds` does but stores nothing. Yields each seed's model after each of `steps`, 0 allowed."""
-    resolved: Any = settings.resolved()
+    resolved = resolve(settings)
     recipe = make_recipe(resolved)
     states = [_starting_point(Path(), 0, seed, resolved, recipe)[0] for seed in seeds]
     runs = cohort(make_stepper(resolved, recipe), resolved.training_tasks(), seeds, states)
@@ -160,30 +158,26 @@ def trajectories(
                 yield seed, step, trained_model(state.params, resolved.architecture, resolved.points)
 
 
-def _train(folders: Mapping[int, Path], settings: TrainSettings, recording: Recording) -> dict[int, TrainedModel]:
-    """Trains or resumes each seed in its folder."""
-    resolved: Any = settings.resolved()
-    shape, stored = resolved.architecture, resolved.to_json()
+def _train(
+    folders: Mapping[int, Path], settings: TrainSettings, recording: Recording, others: Sequence[Path] | None
+) -> dict[int, TrainedModel]:
+    """Trains or resumes each seed in its folder. `others` are a group's earlier seeds; None for a lone run."""
+    resolved = resolve(settings, begun_as([*folders.values(), *(others or ())]))
+    shape, network = resolved.architecture, resolved.own_network
     if resolved.init_from is not None:
-        parent = _parent(resolved)
-        stored["init_from_weights"] = fingerprint(parent, resolved.dims)
-        note(
-            f"Starting from {resolved.init_from}, with its network ({parent.description}) and its {shape.tokens} "
-            f"tokens. The tasks are this run's own settings, not inherited: the family {stored['family']}, "
-            f"noise_std={resolved.noise_std:g}, change_rate={resolved.change_rate:g}."
-        )
-    if network := _own_network(resolved):
-        if settings.layers or settings.heads:
-            note("warning: Your own network is given only its width, so layers and heads change nothing.")
-        custom.require_causal(network, shape.width, shape.tokens_per_point * resolved.points)
+        note(f"Starting from {resolved.init_from}. The tasks are {resolved.description}.")
+    if network:
+        custom.require_causal(network, shape.width, shape.tokens_per_point * resolved.training_points)
     writer = optional_module("tensorboardX", "tensorboard").SummaryWriter if recording.tensorboard else None
     precision = choose_precision(resolved.precision, resolved.recipe, shape, jax.local_devices()[0])
-    held_out = with_cues(resolved.tasks(), np.eye(1, resolved.cues)) if resolved.cues else resolved.tasks()
+    held_out = resolved.held_out_tasks()
     with contextlib.ExitStack() as stack:
         # A stop between two seeds' saves, or a seed that is added later, leaves runs at different steps.
         cohorts: dict[tuple[int, str], list[Monitor]] = {}
         for seed, folder in folders.items():
-            begun_in = stack.enter_context(claimed_run(folder, stored | {"seed": seed}, precision.dtype, shape))
+            begun_in = stack.enter_context(
+                claimed_run(folder, dataclasses.replace(resolved, seed=seed), precision.dtype)
+            )
             step, events = max(checkpoints.saved_steps(folder), default=0), None
             if step:
                 note(
@@ -199,7 +193,8 @@ def _train(folders: Mapping[int, Path], settings: TrainSettings, recording: Reco
         for (step, begun_in), monitors in cohorts.items():
             if step < resolved.steps:
                 with deferred_signals() as signals:
-                    _run_steps(dataclasses.replace(resolved, precision=begun_in), recording, monitors, step, signals)
+                    as_begun = dataclasses.replace(resolved, precision=begun_in)
+                    _run_steps(as_begun, recording, monitors, step, signals, is_alone=others is None)
             for monitor in monitors:
                 model = models[monitor.seed] = load_model(monitor.folder, network=network)
                 with devices.together():
@@ -221,7 +216,7 @@ def train(out: str | os.PathLike, settings: TrainSettings, recording: Recording 
         recording: How often to save and to evaluate.
     """
     seed = checks.whole_number("seed", settings.seed, 0, checks.MAX_SEED)
-    return _train({seed: files.local_path(out)}, settings, recording or Recording())[seed]
+    return _train({seed: files.local_path(out)}, settings, recording or Recording(), None)[seed]
 
 
 def train_seeds(
@@ -233,4 +228,5 @@ def train_seeds(
     """
     if settings.seed != TrainSettings.seed:
         raise InputError("Give seed or seeds, not both.")
-    return _train(seed_folders(files.local_path(out), seeds), settings, recording or Recording())
+    parent = files.local_path(out)
+    return _train(seed_folders(parent, seeds), settings, recording or Recording(), seed_runs(parent))

@@ -13,6 +13,7 @@ from iccl_jax._src.networks.architecture import CUSTOM, Architecture, Params
 from iccl_jax._src.tasks.losses import LOSSES, LogisticLoss
 from iccl_jax._src.training.curriculum import CuedCurriculum, Curriculum, FastCurriculum, GargCurriculum
 from iccl_jax._src.training.initial_weights import Initializer, fast_weight, garg_weight, initial_params
+from iccl_jax._src.training.resolved_run import ResolvedRun
 from iccl_jax._src.training.step import Stepper, choose_precision
 
 _WARMUP_STEPS = 50
@@ -46,36 +47,46 @@ def _block_matrices(params: Params) -> Params:
     return jax.tree.map_with_path(choose, params)
 
 
-def make_recipe(settings: Any) -> Recipe:
-    """Returns the recipe of resolved `TrainSettings`."""
-    dims, points, steps, rate = settings.dims, settings.points, settings.steps, settings.learning_rate
-    if settings.recipe == "garg":
-        growth = (11, 2) if settings.is_linear else (26, 5)
-        recipe = Recipe(garg_weight, optax.adam(rate), GargCurriculum(dims, points, *growth))
-    else:
-        muon = optax.contrib.muon(
-            fast_schedule(rate, steps),
-            adam_learning_rate=fast_schedule(_ADAM_SHARE * rate, steps),
-            muon_weight_dimension_numbers=_block_matrices,
-        )
-        # Where tasks change, even a short prompt must hold about two of them.
-        short = max(2 * dims + 1, round(2 / settings.change_rate) if settings.change_rate else 0)
-        curriculum: Curriculum = FastCurriculum(dims, points, steps, short)
-        if settings.cues:
-            curriculum = CuedCurriculum(dims, points, steps, settings.points_per_cued_task)
-        spread_over = points if settings.architecture.has_position_table else 0
-        initializer = functools.partial(fast_weight, settings.query_key_gain)
-        recipe = Recipe(initializer, optax.chain(optax.clip_by_global_norm(1.0), muon), curriculum, spread_over)
-    return recipe if settings.init_from is None else dataclasses.replace(recipe, curriculum=Curriculum(dims, points))
+def _fast_curriculum(run: ResolvedRun) -> Curriculum:
+    if run.cues:
+        return CuedCurriculum(run.dims, run.training_points, run.steps, run.points_per_cued_task)
+    # Where tasks change, even a short prompt must hold about two of them.
+    short_points = max(2 * run.dims + 1, round(2 / run.change_rate) if run.change_rate else 0)
+    return FastCurriculum(run.dims, run.training_points, run.steps, short_points)
 
 
-def make_stepper(settings: Any, recipe: Recipe) -> Stepper:
-    precision = choose_precision(settings.precision, settings.recipe, settings.architecture, jax.local_devices()[0])
+def _fast_recipe(run: ResolvedRun) -> Recipe:
+    muon = optax.contrib.muon(
+        fast_schedule(run.learning_rate, run.steps),
+        adam_learning_rate=fast_schedule(_ADAM_SHARE * run.learning_rate, run.steps),
+        muon_weight_dimension_numbers=_block_matrices,
+    )
+    return Recipe(
+        functools.partial(fast_weight, run.query_key_gain),
+        optax.chain(optax.clip_by_global_norm(1.0), muon),
+        _fast_curriculum(run),
+        spread_over=run.training_points if run.architecture.has_position_table else 0,
+    )
+
+
+def _garg_recipe(run: ResolvedRun) -> Recipe:
+    growth = (11, 2) if run.is_linear else (26, 5)
+    return Recipe(garg_weight, optax.adam(run.learning_rate), GargCurriculum(run.dims, run.training_points, *growth))
+
+
+def make_recipe(run: ResolvedRun) -> Recipe:
+    recipe = _garg_recipe(run) if run.recipe == "garg" else _fast_recipe(run)
+    if run.init_from is None:
+        return recipe
+    return dataclasses.replace(recipe, curriculum=Curriculum(run.dims, run.training_points))
+
+
+def make_stepper(run: ResolvedRun, recipe: Recipe) -> Stepper:
     return Stepper(
-        settings.architecture,
-        precision,
+        run.architecture,
+        choose_precision(run.precision, run.recipe, run.architecture, jax.local_devices()[0]),
         recipe.optimizer,
-        settings.batch_size,
+        run.batch_size,
         recipe.spread_over,
-        LogisticLoss(settings.classes) if settings.classes else LOSSES[settings.loss],
+        LogisticLoss(run.classes) if run.classes else LOSSES[run.loss],
     )

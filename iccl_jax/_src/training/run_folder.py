@@ -10,12 +10,11 @@ from typing import Any
 from iccl_jax._src.base import checks, devices
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.progress import note
-from iccl_jax._src.base.settings import from_json, setting
-from iccl_jax._src.networks.architecture import Architecture
+from iccl_jax._src.base.settings import as_json, setting
 from iccl_jax._src.storage import checkpoints, files, logs
 from iccl_jax._src.storage.checkpoints import Checkpoint
 from iccl_jax._src.storage.models import network_record, require_same_network, seed_runs
-from iccl_jax._src.training.settings import StoredTrainSettings
+from iccl_jax._src.training.resolved_run import ResolvedRun
 
 _MOST_SEEDS = 256
 
@@ -51,31 +50,42 @@ def seed_folders(parent: Path, seeds: Iterable[int]) -> dict[int, Path]:
     return {seed: parent / f"seed_{seed}" for seed in numbers}
 
 
+def begun_as(folders: Iterable[Path]) -> ResolvedRun | None:
+    """Returns the first run that these folders hold, if any has begun."""
+    for folder in folders:
+        if (folder / files.MANIFEST).exists():
+            return files.stored_settings(folder, files.read_manifest(folder, "train"), ResolvedRun)
+    return None
+
+
 @contextlib.contextmanager
-def claimed_run(folder: Path, settings: dict[str, Any], precision: str, shape: Architecture) -> Iterator[str]:
+def claimed_run(folder: Path, run: ResolvedRun, precision: str) -> Iterator[str]:
     """Locks a new run's folder or the same run's, and leaves it at its last good checkpoint.
 
     Yields the precision that the run began with. For a new run that is `precision`, to which `auto` was resolved.
     """
+    stored, shape = run.without_code(), run.architecture
     with contextlib.ExitStack() as stack:
         with devices.together():
             if devices.is_lead_host():
                 manifest = stack.enter_context(files.owned_folder(folder, "train"))
                 if manifest is None:
-                    files.write_manifest(folder, "train", settings, computed_in=precision, **network_record(shape))
+                    files.write_manifest(
+                        folder, "train", as_json(stored), computed_in=precision, **network_record(shape)
+                    )
                 else:
-                    _require_same_run(folder, manifest, from_json(StoredTrainSettings, settings))
+                    _require_same_run(folder, manifest, stored)
                     require_same_network(folder, manifest, shape)
                 step = _last_good_step(folder)
-                if step < settings["steps"]:
+                if step < run.steps:
                     logs.LOSS.rewind(folder, step)
                     logs.EVALUATION.rewind(folder, step)
         yield files.read_manifest(folder, "train").get("computed_in", precision)
 
 
-def _require_same_run(folder: Path, manifest: dict[str, Any], wanted: StoredTrainSettings) -> None:
-    planned = files.stored_settings(folder, manifest, StoredTrainSettings).steps or 0
-    is_longer = files.changed_settings(folder, manifest, wanted).keys() == {"steps"} and (wanted.steps or 0) > planned
+def _require_same_run(folder: Path, manifest: dict[str, Any], wanted: ResolvedRun) -> None:
+    planned = files.stored_settings(folder, manifest, ResolvedRun).steps
+    is_longer = files.changed_settings(folder, manifest, wanted).keys() == {"steps"} and wanted.steps > planned
     if is_longer:
         first = "" if planned in checkpoints.saved_steps(folder) else f" Finish it with --steps={planned} first."
         raise InputError(

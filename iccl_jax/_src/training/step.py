@@ -34,8 +34,7 @@ def choose_precision(precision: str, recipe: str, shape: Architecture, device: A
     if precision == "auto":
         is_wanted = recipe == "fast" and not shape.is_custom
         precision = "bfloat16" if is_wanted and (is_ampere_or_later or device.platform == "tpu") else "float32"
-    heads_fit = all(size % 8 == 0 and size <= 128 for size in (shape.head_size, shape.attention_size))
-    return Precision(precision, precision == "bfloat16" and is_ampere_or_later and heads_fit)
+    return Precision(precision, precision == "bfloat16" and is_ampere_or_later)
 
 
 def sample_batch(
@@ -124,7 +123,6 @@ class Stepper:
             def advance(run: tuple[State, Array]) -> tuple[State, Array]:
                 return alone._advanced(run[0], jax.random.wrap_key_data(run[1]), *shared, padded_points)  # type: ignore[call-arg, arg-type]
 
-            # A CPU is faster with one small run at a time in its caches.
             return jax.lax.map(advance, runs) if jax.default_backend() == "cpu" else jax.vmap(advance)(runs)
 
         split, whole = devices.sharding(True), PartitionSpec()

@@ -85,7 +85,7 @@ def _by_age(learner: Learner, context: Context, most: int) -> xr.Dataset:
 
 
 def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
-    most, seeds = design.training.cues, range(design.seeds)
+    most, seeds = design.training.cues or 0, range(design.seeds)
     models = {
         name: trained(context, f"cued_{name}", dataclasses.replace(design.training, **_NETWORKS[name]), design.seeds)
         for name in design.networks

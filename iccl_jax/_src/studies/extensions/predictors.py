@@ -58,7 +58,7 @@ _NAMES = {
 def _compare(case: _Case, context: Context) -> xr.Dataset:
     seed = context.settings.seed
     stored, count, examples = open_model(case.model), case.num_tasks, case.num_examples
-    model, dims, noise = stored.model, stored.dims, stored.measured_on.noise_std or 0.0
+    model, dims, noise = stored.model, stored.dims, stored.measured_on.noise_std
     kernel = calibrate(
         model,
         dims=dims,

@@ -11,7 +11,7 @@ from iccl_jax._src.harness.study import Context, Study, made_with
 from iccl_jax._src.harness.trained import fingerprints, trained
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
 from iccl_jax._src.report.results import along, over_seeds
-from iccl_jax._src.tasks.distribution import standard_distribution
+from iccl_jax._src.tasks.distribution import TaskDistribution
 from iccl_jax._src.tasks.shifts import TITLES
 from iccl_jax._src.training.settings import TrainSettings
 
@@ -55,7 +55,7 @@ def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
     def of_seed(seed: int) -> xr.Dataset:
         own, counts = {name: seeds[seed] for name, seeds in models.items()}, more_prompts(context.settings)
         limits = {"most_examples": _POINTS - 1, "train_length": _POINTS - 1}
-        return shift_errors(own, standard_distribution(_DIMS), design.shifts, **limits, counts=counts)
+        return shift_errors(own, TaskDistribution(dims=_DIMS), design.shifts, **limits, counts=counts)
 
     dataset = over_seeds(along("seed", range(design.seeds), map(of_seed, range(design.seeds))))
     # Verdicts read only the most examples, and the rest would make the file ten times as large.

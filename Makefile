@@ -42,6 +42,7 @@ benchmark: .venv/.dev
 	$(BIN)/pip install --quiet --editable '.[benchmark]'
 	$(BIN)/python benchmarks/waiting.py
 	$(BIN)/python benchmarks/theory.py
+	$(BIN)/python benchmarks/mapped_gradients.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/networks.py
 	$(BIN)/python benchmarks/llm.py

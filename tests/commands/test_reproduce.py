@@ -2,7 +2,7 @@ import dataclasses
 import json
 
 import pytest
-from support import iccl_command
+from support import iccl_command, refusal
 
 from iccl_jax._src.commands.catalog import STUDIES
 from iccl_jax._src.report.exhibit import Exhibit
@@ -33,3 +33,11 @@ def test_a_stopped_run_keeps_its_studies_says_what_it_lacks_and_goes_on(tmp_path
     assert iccl_command(*command) == 0
     assert "It lacks" not in (tmp_path / "index.html").read_text()
     assert len(json.loads((tmp_path / "claims.json").read_text())) == 6
+
+
+@pytest.mark.slow
+def test_a_second_study_joins_the_page_and_other_settings_are_refused(tmp_path, capsys):
+    assert iccl_command("reproduce", f"--out={tmp_path}", "--only=stopping_time") == 0
+    assert iccl_command("reproduce", f"--out={tmp_path}", "--only=input_overlap") == 0
+    assert all(f'id="{name}"' in (tmp_path / "index.html").read_text() for name in ("stopping_time", "input_overlap"))
+    assert "seed was 0" in refusal(capsys, "reproduce", f"--out={tmp_path}", "--only=stopping_time", "--seed=1")

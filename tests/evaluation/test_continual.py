@@ -85,3 +85,12 @@ def test_a_learner_of_cues_never_takes_features_for_them():
         iccl.evaluate(learners, TASKS, 2, num_prompts=2)
     with pytest.raises(iccl.InputError, match="these tasks' have 3"):
         iccl.continual_table(learners, iccl.with_cues(TASKS), 2, num_prompts=2)
+
+
+def test_equal_seeds_have_the_interval_of_their_shared_prompts():
+    rule = iccl.delta_rule(0.5)
+    table = iccl.continual_table({"five": [rule] * 5, "one": rule}, iccl.linear_tasks(np.eye(3)), 4, num_prompts=64)
+    five, one = table.dataset.average_ci95.values
+    assert five == pytest.approx(one)
+    assert one == pytest.approx(2.04 * table.dataset.average_se[1].item(), rel=0.001)
+    assert table.to_latex().count("begin{table}") == 1

@@ -92,3 +92,14 @@ def test_training_prompts_change_and_return_at_their_rates():
 def test_values_out_of_range(name, call):
     with pytest.raises(ValueError, match=name):
         call()
+
+
+@pytest.mark.parametrize("points", [40, 200])
+def test_recursive_least_squares_keeps_its_digits_on_years(rng, points):
+    xs = rng.integers(2015, 2021, size=(32, points, 2)).astype(float)
+    ys = xs @ [1.0, 2.0] + 0.1 * rng.normal(size=(32, points))
+    plain = [
+        x[-1] @ np.linalg.solve(x[:-1].T @ x[:-1] + 0.01 * np.eye(2), y[:-1] @ x[:-1])
+        for x, y in zip(xs, ys, strict=True)
+    ]
+    np.testing.assert_allclose(iccl.recursive_least_squares(1.0)(xs, ys)[:, -1], plain, atol=0.01)

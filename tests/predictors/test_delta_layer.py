@@ -113,3 +113,12 @@ def test_the_best_rate_is_found_far_from_the_start(start):
     """Plain keys shrink the error by 1 - 2 r + (d + 2) r^2 an example, which is least at r = 1 / (d + 2)."""
     tasks, predictor = iccl.linear_tasks([[1.0, 0, 0]]), iccl.delta_layer(start, normalized=False)
     assert iccl.best_values(tasks, 2, predictor=predictor, fields="rate").values["rate"] == pytest.approx(0.2, rel=0.01)
+
+
+def test_a_gradient_by_the_counts_is_refused():
+    def error(counts):
+        return iccl.delta_layer(0.5).final_error(iccl.linear_tasks(np.eye(5)[:2]), counts).total.sum()
+
+    for gradient in (jax.grad(error), jax.grad(jax.jit(error))):
+        with pytest.raises(iccl.InputError, match="whole steps"):
+            gradient(np.array([4.0, 4.0]))

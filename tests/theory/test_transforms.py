@@ -121,3 +121,31 @@ def test_mapping_over_orders_factorises_once():
     program = jax.jit(errors).lower(iccl.linear_tasks(np.eye(3, 4)), orders).compile().as_text()
     (call,) = (line for line in program.splitlines() if "custom-call(" in line and re.search('potrf|cholesky"', line))
     assert "f32[4,4]" in call
+
+
+def test_a_mapped_gradient_factorises_no_batch_of_matrices():
+    """Two such batches side by side hang jaxlib on a CPU. benchmarks/mapped_gradients.py runs them all at size."""
+
+    def error(covariance):
+        tasks = iccl.linear_tasks(np.eye(3)[:2], covariance=covariance)
+        layer = iccl.one_layer(train_length=8)
+        return (
+            layer.generalization(tasks, 9).total.sum()
+            + iccl.pooled_least_squares().generalization(tasks, 9).total.sum()
+            + iccl.best_token_weights(tasks, 9, train_length=8).risk.total.sum()
+            + iccl.stationary_train_lengths(tasks, 9).sum()
+        )
+
+    program = jax.jit(jax.vmap(jax.grad(error))).lower(np.ones((77, 3, 3), np.float32)).as_text()
+    calls = [line for line in program.splitlines() if "lapack" in line]
+    assert calls
+    assert not [line for line in calls if "77x" in line]
+
+
+def test_least_squares_gives_no_gradient_by_a_covariance_below_d_points():
+    def error(covariance, examples):
+        tasks = iccl.linear_tasks(np.arange(5.0)[None], covariance=covariance)
+        return iccl.pooled_least_squares().generalization(tasks, examples).total.sum()
+
+    assert np.isnan(jax.grad(error)(np.eye(5), 2)).all()
+    assert np.isfinite(jax.grad(error)(np.eye(5), 9)).all()

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.linalg import eigenvalues
 
 Numeric: TypeAlias = jax.typing.ArrayLike | Sequence[Any]
 MAX_SEED = 2**32 - 1
@@ -77,6 +78,17 @@ def nan_unless(valid: Array, array: Array) -> Array:
     return array * jnp.where(valid, 1.0, jnp.nan).astype(array.dtype)
 
 
+@jax.custom_jvp
+def without_derivative(values: Array, is_unknown: Array) -> Array:
+    """The identity, but with the derivative NaN where a formula's own would be plausible and wrong."""
+    return values
+
+
+@without_derivative.defjvp
+def _unknown_derivative(primals: tuple[Array, Array], tangents: tuple[Array, Any]) -> tuple[Array, Array]:
+    return primals[0], nan_unless(~primals[1], tangents[0])
+
+
 def non_negative(name: str, value: Numeric, *, ndim: Collection[int] = (0,), dtype: Any = None) -> Array:
     return checked(name, value, "finite and at least 0", lambda x: (x >= 0) & (x < np.inf), ndim=ndim, dtype=dtype)
 
@@ -99,6 +111,10 @@ def per_task(name: str, values: Array | np.ndarray, num_tasks: int) -> Float[Arr
     return on_device(array_module(values).broadcast_to(values, (num_tasks,)))
 
 
+def _least_eigenvalue(matrix: Any) -> Any:
+    return (eigenvalues(matrix) if is_traced(matrix) else np.linalg.eigvalsh(matrix))[0]
+
+
 def symmetric_matrix(name: str, value: Numeric, dims: int | None, dtype: Any = None, *, definite: bool = True) -> Array:
     """Returns a symmetric matrix that is positive definite or, without `definite`, semidefinite."""
     raw = real_array(name, value)
@@ -112,7 +128,7 @@ def symmetric_matrix(name: str, value: Numeric, dims: int | None, dtype: Any = N
     scale = xp.sqrt(xp.where(xp.diag(probe) > 0, xp.diag(probe), 1))
     probe = probe / xp.outer(scale, scale)
     symmetric = abs(probe - probe.T).max() <= 1e-4
-    least = xp.linalg.eigvalsh(probe)[0]
+    least = _least_eigenvalue(probe)
     signed = least > 4 * np.finfo(matrix.dtype).eps if definite else least >= -1e-5
     if is_traced(raw):
         matrix = nan_unless(symmetric & signed, matrix)
@@ -132,7 +148,7 @@ def is_definite(matrix: Array | np.ndarray) -> Any:
     if xp is np and is_diagonal(probe):
         return bool((np.diag(probe) > 0).all())
     scale = xp.sqrt(xp.where(xp.diag(probe) > 0, xp.diag(probe), 1))
-    return xp.linalg.eigvalsh(probe / xp.outer(scale, scale))[0] > 4 * np.finfo(probe.dtype).eps
+    return _least_eigenvalue(probe / xp.outer(scale, scale)) > 4 * np.finfo(probe.dtype).eps
 
 
 def is_diagonal(matrix: Array | np.ndarray) -> bool:

@@ -1,14 +1,17 @@
 """Linear algebra at full precision: by default a GPU multiplies float32 as TF32, and a TPU as bfloat16.
 
 On a CPU, jaxlib 0.10 hangs for good if each of its threads begins a large batch of factorisations at the same time.
-So no program here has two that could run side by side, and learners, which threads share, have no such batch at all.
+A gradient has several side by side, and a user's `vmap` makes each a batch. So factorisations here take their
+matrices one at a time on a CPU, and their derivatives need only products.
 """
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Float
 
 matmul = functools.partial(jnp.matmul, precision="highest")
@@ -24,6 +27,63 @@ def map_factorising(function: Callable[..., Array], *batches: Array) -> Array:
     if jax.default_backend() == "cpu":
         return jax.lax.map(lambda row: function(*row), batches)
     return jax.vmap(function)(*batches)
+
+
+def _unbatched(function: Callable[[Array], Any]) -> Callable[[Array], Any]:
+    """On a CPU, `vmap` then loops over the function. Its derivative must be given apart."""
+
+    def call(matrix: Array) -> Any:
+        if jax.default_backend() != "cpu":
+            return function(matrix)
+        # The wrapper would take the function's other, default arguments for arrays.
+        return sequential_vmap(lambda matrix: function(matrix))(matrix)
+
+    return call
+
+
+@jax.custom_jvp
+def cholesky_and_inverse(matrix: Float[Array, "d d"]) -> tuple[Float[Array, "d d"], Float[Array, "d d"]]:
+    """Returns the lower triangular C with C C' = matrix, and its inverse."""
+
+    def factorise(matrix: Array) -> tuple[Array, Array]:
+        factor = jnp.linalg.cholesky(matrix)
+        return factor, jax.scipy.linalg.solve_triangular(factor, jnp.eye(len(matrix), dtype=matrix.dtype), lower=True)
+
+    return _unbatched(factorise)(matrix)
+
+
+@cholesky_and_inverse.defjvp
+def _cholesky_derivative(
+    primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    """Murray (2016)."""
+    factor, inverse = cholesky_and_inverse(*primals)
+    whitened = matmul(matmul(inverse, (tangents[0] + tangents[0].T) / 2), inverse.T)
+    lower = jnp.tril(whitened) - jnp.diag(jnp.diag(whitened)) / 2
+    return (factor, inverse), (matmul(factor, lower), -matmul(lower, inverse))
+
+
+def eigenvalues(matrix: Float[Array, "d d"]) -> Float[Array, " d"]:
+    """Of a symmetric matrix, in rising order, for checks: they have no gradient."""
+    return _unbatched(jnp.linalg.eigvalsh)(jax.lax.stop_gradient(matrix))
+
+
+@jax.custom_jvp
+def eigensystem(matrix: Float[Array, "d d"]) -> tuple[Float[Array, " d"], Float[Array, "d d"]]:
+    """`jnp.linalg.eigh`, but with the derivative NaN at repeated eigenvalues, where that gives a wrong number."""
+    return _unbatched(lambda matrix: tuple(jnp.linalg.eigh(matrix)))(matrix)
+
+
+@eigensystem.defjvp
+def _eigensystem_derivative(
+    primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    values, vectors = eigensystem(*primals)
+    are_distinct = jnp.all(jnp.diff(values) > 100 * jnp.finfo(values.dtype).eps * values[-1])
+    change = (tangents[0] + tangents[0].T) / 2 * jnp.where(are_distinct, 1, jnp.nan).astype(values.dtype)
+    turned, identity = matmul(matmul(vectors.T, change), vectors), jnp.eye(len(values), dtype=values.dtype)
+    inverse_gaps = 1 / (values[None] - values[:, None] + identity) - identity
+    return (values, vectors), (jnp.diag(turned), matmul(vectors, inverse_gaps * turned))
 
 
 def semidefinite_root(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:

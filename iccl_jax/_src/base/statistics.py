@@ -13,7 +13,8 @@ from numpy.typing import ArrayLike
 REPLICATES = 32
 # The intervals that pages show are the usual 95% ones.
 SHOWN_LEVEL = 0.95
-# Every verdict needs three standard errors. Few samples need more for the same level, which Student's t gives.
+# Every verdict is a test at 0.135% on one side. That is three standard errors where samples are many, and more, by
+# Student's t, where they are few.
 VERDICT_LEVEL = 2 * NormalDist().cdf(3) - 1
 # A difference this small is rounding, however small its standard error.
 _ROUNDING = 1e-4
@@ -80,7 +81,7 @@ class Replicates:
 def standard_error(samples: ArrayLike, axis: int = 0) -> np.ndarray:
     """Returns the standard error of the mean. It is exactly 0 where all samples are equal, as a closed form's are."""
     values = np.asarray(samples, float)
-    is_exact = values.max(axis=axis) == values.min(axis=axis)
+    is_exact = (values.max(axis=axis) == values.min(axis=axis)) & np.isfinite(values).all(axis=axis)
     return np.where(is_exact, 0.0, Moments.of(values, axis).standard_error)
 
 
@@ -92,7 +93,8 @@ class Interval(NamedTuple):
     high: float
 
 
-def _half_width(error: Values, count: float, level: float) -> Values:
+def half_width(error: Values, count: float, level: float = SHOWN_LEVEL) -> Values:
+    """Returns half of Student's interval round a mean of `count` samples with this standard error."""
     # Imported here, because SciPy takes longer to load than a plan takes to compute.
     from scipy.special import stdtrit
 
@@ -102,7 +104,40 @@ def _half_width(error: Values, count: float, level: float) -> Values:
 def interval(samples: ArrayLike, level: float = SHOWN_LEVEL) -> Interval:
     """Returns Student's interval for the mean of independent samples. Paired samples go in as their differences."""
     values = np.ravel(samples).astype(float)
-    mean, half = float(values.mean()), float(_half_width(standard_error(values), len(values), level))
+    mean, half = float(values.mean()), float(half_width(standard_error(values), len(values), level))
+    return Interval(mean, mean - half, mean + half)
+
+
+class SeedErrors(NamedTuple):
+    """The two independent errors of a mean over seeds that were all measured on the same prompts."""
+
+    of_seeds: np.ndarray
+    of_prompts: np.ndarray
+    seeds: int
+    replicates: int
+
+    @classmethod
+    def of(cls, samples: ArrayLike) -> Self:
+        """`samples` is `[seeds, replicates, ...]`. One seed stands for itself alone."""
+        values = np.asarray(samples, float)
+        with np.errstate(invalid="ignore"):
+            by_seed, by_replicate = values.mean(axis=1), values.mean(axis=0)
+        return cls(standard_error(by_seed), standard_error(by_replicate), *values.shape[:2])
+
+    @property
+    def standard_error(self) -> np.ndarray:
+        return np.hypot(self.of_seeds, self.of_prompts)
+
+    def half_width(self, level: float = SHOWN_LEVEL) -> np.ndarray:
+        """Each error keeps its own Student's t (Banerjee 1961), which holds the level from two seeds up."""
+        return np.hypot(
+            half_width(self.of_seeds, self.seeds, level), half_width(self.of_prompts, self.replicates, level)
+        )
+
+
+def interval_over_seeds(samples: ArrayLike, level: float = SHOWN_LEVEL) -> Interval:
+    """Returns the interval for the mean of `[seeds, replicates]` samples."""
+    mean, half = float(np.asarray(samples, float).mean()), float(SeedErrors.of(samples).half_width(level))
     return Interval(mean, mean - half, mean + half)
 
 
@@ -143,7 +178,7 @@ def coefficient_interval(column: np.ndarray, others: np.ndarray, values: np.ndar
         return Interval(np.nan, np.nan, np.nan)
     value = float(own @ rest / (own @ own))
     error = np.linalg.norm(rest - value * own) / np.sqrt(freedom * (own @ own))
-    half = float(_half_width(float(error), freedom + 1, SHOWN_LEVEL))
+    half = float(half_width(float(error), freedom + 1, SHOWN_LEVEL))
     return Interval(value, value - half, value + half)
 
 
@@ -169,4 +204,4 @@ def verdict(interval_at: Callable[..., Interval]) -> Verdict:
 
 def is_clearly_positive(mean: Values, error: Values, count: int) -> np.ndarray:
     """The same standard, for means of `count` samples of which only the standard errors are at hand."""
-    return np.asarray(mean > _half_width(error, count, VERDICT_LEVEL))
+    return np.asarray(mean > half_width(error, count, VERDICT_LEVEL))

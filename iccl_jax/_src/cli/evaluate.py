@@ -3,7 +3,8 @@
 import argparse
 
 from iccl_jax._src.cli.flags import add_flags, add_out, from_flags
-from iccl_jax._src.commands.evaluate import EvaluateSettings, compare_models
+from iccl_jax._src.commands.evaluation_page.command import PARTS, compare_models
+from iccl_jax._src.commands.evaluation_page.settings import EvaluateSettings
 from iccl_jax._src.storage import files
 
 EXAMPLE = "iccl evaluate --model=runs/seeds --out=results/seeds --num_tasks=3 --examples=1:10"
@@ -12,6 +13,8 @@ EXAMPLE = "iccl evaluate --model=runs/seeds --out=results/seeds --num_tasks=3 --
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_out(parser, "results/evaluation")
     add_flags(parser, EvaluateSettings)
+    listing = "".join(f"  {name:<20}{part.exhibit.title}\n" for name, part in PARTS.items())
+    parser.epilog = f"parts:\n{listing}\n{parser.epilog}"
 
 
 def run(flags: argparse.Namespace) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from iccl_jax._src.base.devices import float64_on_host
 from iccl_jax._src.base.progress import note
+from iccl_jax._src.base.statistics import REPLICATES, half_width
 from iccl_jax._src.cli.flags import add_flags, add_switch, from_flags
 from iccl_jax._src.commands.plan import PlanSettings, plan
 
@@ -83,12 +84,12 @@ def _extras(result: dict[str, Any], ordered: Sequence[str]) -> Iterator[str]:
 
 def _measured(found: dict[str, Any], names: Sequence[str]) -> Iterator[str]:
     where = "the model and your rows" if found["on_rows"] else "the model"
-    yield f"Measured on {where}, with one standard error; each task is asked after its last block or at the end:"
+    yield f"Measured on {where}, with 95% intervals; each task is asked after its last block or at the end:"
     for row in found["layouts"]:
         blocks = ", ".join(
             f"{names[task]} ({count})" for task, count in zip(row["tasks"], row["examples"], strict=True)
         )
-        yield f"  {row['name']:<24}{row['cost']:>9.4g} ± {row['standard_error']:<7.2g} {blocks}"
+        yield f"  {row['name']:<24}{row['cost']:>9.4g} ± {half_width(row['standard_error'], REPLICATES):<7.2g} {blocks}"
     if found["gain"] is None:
         yield "Measured no gain: the given layout did best."
         return

@@ -6,10 +6,13 @@ from pathlib import Path
 
 from iccl_jax._src.base.devices import Hosts, is_lead_host
 from iccl_jax._src.base.progress import note
+from iccl_jax._src.base.statistics import half_width
 from iccl_jax._src.cli.flags import add_flags, from_flags, parse_list
 from iccl_jax._src.learners.trained import TrainedModel
+from iccl_jax._src.report.page import with_error
 from iccl_jax._src.storage import files, logs
 from iccl_jax._src.training.loop import train, train_seeds
+from iccl_jax._src.training.monitor import HELD_OUT_PROMPTS
 from iccl_jax._src.training.run_folder import Recording
 from iccl_jax._src.training.settings import TrainSettings
 
@@ -46,6 +49,7 @@ def _print_errors(folder: Path, model: TrainedModel) -> None:
     except logs.UnreadableLogError as error:
         note(str(error))
         return
-    print("On held-out prompts:")
+    print("On held-out prompts, with a 95% interval:")
     for _, row in log[log.step == log.step.max()].iterrows():
-        print(f"  {name} after {row.examples:.0f} examples: {row.error / dims:.4f} ± {row.error_se / dims:.4f}")
+        shown = with_error(row.error / dims, half_width(row.error_se, HELD_OUT_PROMPTS) / dims, 4)
+        print(f"  {name} after {row.examples:.0f} examples: {shown}")

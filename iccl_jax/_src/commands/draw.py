@@ -7,16 +7,17 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.commands import evaluate
 from iccl_jax._src.commands.catalog import STUDIES
+from iccl_jax._src.commands.evaluation_page.command import PARTS
 from iccl_jax._src.llm.prompting import page
 from iccl_jax._src.report.exhibit import Exhibit
+from iccl_jax._src.report.results import with_seed_intervals
 from iccl_jax._src.storage import files
 from iccl_jax._src.sweeps import figure
 
 _EXHIBITS: dict[str, Exhibit] = {
     **STUDIES,
-    **evaluate.EXHIBITS,
+    **{name: part.exhibit for name, part in PARTS.items()},
     **{one.name: one for one in (figure.EXHIBIT, page.EXHIBIT)},
 }
 
@@ -32,6 +33,7 @@ def draw(dataset: xr.Dataset, axes: Any = None) -> Figure:
         raise InputError("dataset must be loaded from a .nc file of iccl reproduce, evaluate, sweep, llm or prompt.")
     files.require_known_version("The dataset", dataset.attrs.get("format_version"))
     study = _EXHIBITS[dataset.attrs["study"]]
+    dataset = with_seed_intervals(dataset)
     if axes is None:
         return study.figure(dataset)
     rows, columns = study.panels(dataset)

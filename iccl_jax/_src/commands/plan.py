@@ -23,13 +23,14 @@ from iccl_jax._src.planning.choice import (
 from iccl_jax._src.planning.costs import MAX_TASKS, Problem, checked_problem
 from iccl_jax._src.planning.order import extreme_orders, order_matters
 from iccl_jax._src.planning.tuning import best_decay, best_values
-from iccl_jax._src.predictors.fitted import direction_remark
+from iccl_jax._src.predictors.fitted import NormOutOfRangeError, direction_remark
 from iccl_jax._src.predictors.one_layer import one_layer
 from iccl_jax._src.predictors.predictor import Predictor, Scope
 from iccl_jax._src.storage import user_code
 from iccl_jax._src.storage.user_code import NETWORK_HELP
 from iccl_jax._src.tables.preparation import Preparation, prepared, row_tasks, scale_remarks, without_padding
-from iccl_jax._src.tables.task_tables import NamedTasks, TaskSource, fitted, read_rows, read_tasks
+from iccl_jax._src.tables.task_tables import NamedTasks, TaskSource, fitted, for_predictor, read_rows, read_tasks
+from iccl_jax._src.tasks.prompts import USUAL_PAST_QUERIES, most_examples, sequence_points
 from iccl_jax._src.tasks.tasks import Tasks, pretraining_covariance
 
 
@@ -83,18 +84,20 @@ def _read(settings: PlanSettings, usual_noise: float | None, dims: int | None) -
     if settings.model is None and not (settings.standardize or settings.project):
         named = fitted(rows, settings)
         return named, named.tasks
-    rows = prepared(rows, settings, dims)
+    is_network = settings.model is not None and not user_code.names_python_file(settings.model)
+    rows = prepared(rows, settings, dims, for_networks=is_network)
     for remark in scale_remarks(rows) if settings.model else ():
         note(f"warning: {remark}")
     return fitted(without_padding(rows) if settings.project else rows, settings), row_tasks(rows)
 
 
 def _problem(settings: PlanSettings, choice: str | Predictor | None, tasks: Tasks, model: Learner | None) -> Problem:
+    # A model would read the paper's zeros as labels.
+    is_for_a_model = model is not None and not isinstance(choice, Predictor)
     predictor = choose_predictor(
         choice,
         {name: getattr(settings, name) for name in ("train_length", "decay", "rate")},
-        # A model reads a past query's 0 as a label.
-        past_queries=settings.past_queries or ("labelled" if model is not None and choice is None else None),
+        past_queries=settings.past_queries or (USUAL_PAST_QUERIES if is_for_a_model else None),
         dims=tasks.dims,
         normalized=settings.normalized,
         train_covariance=pretraining_covariance(tasks) if tasks.inputs_differ else None,
@@ -105,7 +108,7 @@ def _problem(settings: PlanSettings, choice: str | Predictor | None, tasks: Task
     elif model is not None and settings.budget is not None:
         counts = tuple(equal_shares(checks.whole_number("budget", settings.budget, 0), len(tasks)).tolist())
     elif model is not None and isinstance(counts, int):
-        counts = min(counts, max(0, (longest_prompt(model) - 1) // len(tasks) - 1))
+        counts = min(counts, max(0, most_examples(len(tasks), longest_prompt(model), predictor.past_queries)))
     return checked_problem(tasks, counts, predictor, settings.objective)
 
 
@@ -126,13 +129,18 @@ def _with_surrogate(settings: PlanSettings, tasks: Tasks, model: Learner) -> Pro
         model,
         dims=tasks.dims,
         max_tasks=len(tasks),
-        max_points=max(examples + len(tasks) * (past_queries != "dropped"), len(tasks)) + 1,
+        max_points=max(examples + sequence_points(len(tasks), 0, past_queries), len(tasks) + 1),
         noise_std=float(tasks.noise_std[0]),
         past_queries=past_queries,
         norm=float(np.sqrt(np.sum(tasks.linear_part() ** 2) / len(tasks))) or None,
         num_prompts=16 * settings.prompts,
         seed=settings.seed,
     )
+    try:
+        fit.generalization(tasks, 0)
+    except NormOutOfRangeError:
+        note("The tasks' norms are too unequal for a surrogate, so the plan is by the one-layer theory.")
+        return _problem(settings, None, tasks, model)
     return dataclasses.replace(problem, predictor=fit)
 
 
@@ -202,7 +210,7 @@ def _trial(settings: PlanSettings, problem: Problem, check: _Check, order: np.nd
 
 def plan(settings: PlanSettings) -> dict[str, Any]:
     """Returns the plan as plain data. Tasks are 0-based rows, and an infinite cost is None."""
-    named, problem, check = _prepare(settings)
+    named, problem, check = _prepare(for_predictor(settings, settings.predictor))
     best, worst = extreme_orders(problem)
     tasks, counts = problem.tasks[best.order], problem.counts[best.order]
     options: dict[str, Any] = {"predictor": problem.predictor, "objective": problem.objective}

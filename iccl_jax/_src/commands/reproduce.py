@@ -1,12 +1,8 @@
 """The main job: run studies, and write their files, `claims.json` and one page."""
 
-import dataclasses
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
-
-import xarray as xr
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.progress import note
@@ -16,11 +12,11 @@ from iccl_jax._src.commands.catalog import EMPHASIS, STUDIES
 from iccl_jax._src.commands.publishing import Job, Page, write_as_ready
 from iccl_jax._src.harness.settings import ReportSettings
 from iccl_jax._src.harness.setup import Setup
-from iccl_jax._src.harness.study import Context, Study
+from iccl_jax._src.harness.study import Context
 from iccl_jax._src.learners.interface import fingerprint
-from iccl_jax._src.report.page import Section
 from iccl_jax._src.storage import files
 from iccl_jax._src.storage.models import load_model
+from iccl_jax._src.storage.run_folder import RunFolder
 
 
 def _introduction(setup: Setup) -> list[str]:
@@ -30,7 +26,7 @@ def _introduction(setup: Setup) -> list[str]:
         "claim about it. Generalization is a task's error right after its own examples, and the final error is its "
         "error at the end of the prompt. A cue is a tag on each input that says which task it belongs to.",
         "Black lines are closed forms for one layer of masked linear attention. Markers are measurements on shared "
-        f"prompts, with bars of one standard error: of that layer, of the model {setup.settings.model} "
+        f"prompts, with bars of their 95% intervals: of that layer, of the model {setup.settings.model} "
         f"({setup.stored.model.description}), and of least squares on all earlier points. The theory makes no "
         "promise for the last two.",
         "The paper leaves each past query in the prompt with the label 0. The layer ignores such a point, but GPT-2 "
@@ -42,25 +38,8 @@ def _introduction(setup: Setup) -> list[str]:
     ]
 
 
-def _finished_before(earlier: Mapping[str, Any] | None, manifest: Mapping[str, Any]) -> list[str]:
-    """Returns the studies that a stopped run of the same settings, models and libraries had finished."""
-    same = {**manifest, "versions": files.versions()}
-    if earlier is None or any(earlier.get(name) != value for name, value in same.items()):
-        return []
-    finished = earlier.get("finished", [])
-    return finished if set(finished) != set(manifest["settings"]["only"]) else []
-
-
-def _job(study: Study, context: Context, finished: Collection[str]) -> Job:
-    path = context.folder / f"{study.name}.nc"
-    if study.name in finished and path.exists():
-        return Job.of(study, functools.partial(xr.load_dataset, path, engine="scipy"), context.folder, is_at_hand=True)
-    is_at_hand = study.is_read(context.settings)
-    return Job.of(study, functools.partial(study.dataset, context), context.folder, is_at_hand)
-
-
 def reproduce(folder: Path, settings: ReportSettings, only: Sequence[str] | None = None) -> Path:
-    """Runs the studies named in `only`, or all, and returns the page's path. A stopped run goes on where it was."""
+    """Runs the studies named in `only`, or all, and returns the page's path. The page keeps what earlier runs made."""
     chosen = [checks.one_of("--only", name, STUDIES) for name in only or STUDIES]
     context = Context.of(settings, folder)
     setup = context.setup
@@ -79,24 +58,16 @@ def reproduce(folder: Path, settings: ReportSettings, only: Sequence[str] | None
     for remark in setup.notes():
         note(remark)
 
-    stored = as_json(settings) | {"only": chosen}
-    manifest = {"settings": stored, "used": used, "notes": setup.notes()}
-    page = Page("When a prompt holds several tasks", introduction, stored | used | files.versions(), EMPHASIS)
-    with files.owned_folder(folder, "reproduce") as earlier:
-        if finished := _finished_before(earlier, manifest):
-            note(f"Resuming {folder}: {len(finished)} of {len(set(chosen))} studies are done.")
-        # An earlier run's verdicts must not outlive its manifest.
-        for name in ("index.html", "claims.json"):
-            (folder / name).unlink(missing_ok=True)
-
-        def record(sections: Sequence[Section]) -> None:
-            names = sorted({*finished, *(section.name for section in sections)})
-            files.write_manifest(folder, "reproduce", stored, used=used, notes=setup.notes(), finished=names)
-            claims = [dataclasses.asdict(claim) for section in sections for claim in section.claims]
-            files.write_json(folder / "claims.json", claims)
-
-        jobs = [_job(study, context, finished) for name, study in STUDIES.items() if name in chosen]
+    shown = as_json(settings) | used | files.versions()
+    page = Page("When a prompt holds several tasks", introduction, shown, EMPHASIS, has_claims=True)
+    jobs = [
+        Job.of(study, functools.partial(study.dataset, context), folder, is_at_hand=study.is_read(settings))
+        for study in STUDIES.values()
+    ]
+    inputs = {name: str(value) for name, value in used.items() if name.endswith("fingerprint")}
+    run_folder = RunFolder(folder, "reproduce")
+    with run_folder.claimed(settings, inputs=files.package_version() | inputs, used=used, notes=setup.notes()):
         # Training and language models take every core, and must hear a Ctrl-C.
         in_threads = not (settings.rerun_recorded or setup.stored.is_function)
-        write_as_ready(folder, page, jobs, in_threads=in_threads, record=record)
+        write_as_ready(run_folder, page, jobs, chosen, in_threads=in_threads)
     return folder / "index.html"

@@ -7,7 +7,7 @@ import xarray as xr
 
 from iccl_jax._src.base.devices import keeping_digits_of
 from iccl_jax._src.evaluation.evaluate import evaluate
-from iccl_jax._src.evaluation.sampling import Sampling
+from iccl_jax._src.evaluation.sampling import PromptCounts
 from iccl_jax._src.learners.interface import Learner
 from iccl_jax._src.predictors.one_layer import OneLayer
 from iccl_jax._src.tasks.distribution import TaskDistribution, with_dead_coordinates
@@ -15,14 +15,9 @@ from iccl_jax._src.tasks.prior import prior_tasks
 from iccl_jax._src.tasks.prompts import Layout
 from iccl_jax._src.tasks.tasks import Tasks
 
-# Within this many points of d, the error of least squares has no finite variance, so a standard error would mislead.
-HEAVY_TAILS = 3
 
-
-def replicates(
-    learners: Mapping[str, Learner], tasks: Tasks, layout: Layout, sampling: Sampling, *, transfer: bool = False
-) -> xr.Dataset:
-    return evaluate(learners, tasks, layout, **sampling.counts, transfer=transfer).replicates
+def replicates(learners: Mapping[str, Learner], tasks: Tasks, layout: Layout, counts: PromptCounts) -> xr.Dataset:
+    return evaluate(learners, tasks, layout, **counts, transfer=False).replicates
 
 
 def solvable_like(distribution: TaskDistribution, num_tasks: int, *, weight_scale: float = 1.0) -> Tasks | None:
@@ -50,16 +45,3 @@ def theory_like(measured: xr.Dataset, layer: OneLayer, tasks: Tasks, examples: i
         exact = {name: np.asarray(layer.predict(str(name), tasks, examples).total) for name in measured.data_vars}
     variables = {name: (measured[name].dims, np.broadcast_to(values, shape)) for name, values in exact.items()}
     return xr.Dataset(variables, {"learner": ["theory"], "position": measured.position})
-
-
-def without_heavy_tails(measured: xr.Dataset, examples: int, dims: int) -> xr.Dataset:
-    """Blanks least squares wherever it fits about d points. The variables are over (replicate, learner, position)."""
-    points = (measured.position.values + 1) * (examples + 1) - 1
-    at_own, at_end, alone = (abs(count - dims) <= HEAVY_TAILS for count in (points, points.max() + 1, examples))
-    unsafe = {"generalization": at_own, "final_error": at_end, "error_alone": alone, "transfer": at_own | alone}
-    is_fitted = (measured.learner.values == "least_squares")[:, None]
-    blanked = {
-        name: np.where(is_fitted & unsafe.get(str(name), at_own | at_end), np.nan, values)
-        for name, values in measured.data_vars.items()
-    }
-    return measured.copy(data=blanked)

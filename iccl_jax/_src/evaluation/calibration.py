@@ -22,7 +22,7 @@ from iccl_jax._src.evaluation.geometries import held_out_geometries, rotated, va
 from iccl_jax._src.evaluation.kernel_fit import fitted_arrays
 from iccl_jax._src.evaluation.monte_carlo import Chunk, chunk_size, monte_carlo
 from iccl_jax._src.learners.cue_adapters import tasks_for
-from iccl_jax._src.learners.interface import Learner, as_pytree, fingerprint, learner_jit
+from iccl_jax._src.learners.interface import Learner, as_pytree, fingerprint, learner_jit, past_queries_of
 from iccl_jax._src.predictors.fitted import CalibrationWarning
 from iccl_jax._src.predictors.kernel import Kernel
 from iccl_jax._src.predictors.predictor import HeldOutError, Predictor
@@ -110,7 +110,7 @@ def calibrate(
     num_tasks: int,
     num_examples: Numeric,
     noise_std: float = 0.0,
-    past_queries: str = "labelled",
+    past_queries: str | None = None,
     seed: int = 0,
     norm: float | None = None,
     num_prompts: int = 8192,
@@ -126,12 +126,13 @@ def calibrate(
         num_tasks: T, up to 12.
         num_examples: M, a whole number or one for each position.
         noise_std: The label noise of every task.
-        past_queries: They stay `labelled`; stay with the label `zero`; or are `dropped`.
+        past_queries: As in `evaluate`.
         seed: Fixes the geometries and the prompts.
         norm: The typical norm of a task's weights; sqrt(d) by default.
         num_prompts: For the fit. The check takes about as many again.
     """
     dims, count = checks.whole_number("dims", dims), checks.whole_number("num_tasks", num_tasks, most=MAX_TASKS)
+    past_queries = past_queries_of(learner, past_queries)
     layout = sequence_layout(count, num_examples, past_queries=past_queries)
     checks.non_negative("noise_std", noise_std)
     scale = float(checks.positive("norm", dims**0.5 if norm is None else norm))

@@ -14,17 +14,18 @@ from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.devices import keeping_digits_of
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.statistics import REPLICATES
-from iccl_jax._src.evaluation.continual_exhibit import CONTINUAL, matrix_table, summary_tables
+from iccl_jax._src.evaluation.continual_exhibit import CONTINUAL, matrix_table, summary_table
 from iccl_jax._src.evaluation.groups import Groups, grouped
+from iccl_jax._src.evaluation.layouts import layouts_for, with_layouts
 from iccl_jax._src.evaluation.sampling import PromptCounts
-from iccl_jax._src.evaluation.schedules import errors_along
+from iccl_jax._src.evaluation.schedules import Queries, errors_along
 from iccl_jax._src.learners.interface import Learner
 from iccl_jax._src.predictors.predictor import Predictor
 from iccl_jax._src.report.latex import latex_table
 from iccl_jax._src.report.results import long_table, write_csv
 from iccl_jax._src.storage import files
-from iccl_jax._src.tasks.losses import LogisticLoss, Misclassification
-from iccl_jax._src.tasks.prompts import Layout, sequence_layout
+from iccl_jax._src.tasks.losses import LogisticLoss, Loss, Misclassification
+from iccl_jax._src.tasks.prompts import Layout
 from iccl_jax._src.tasks.tasks import Tasks, require_tasks
 
 MAX_TASKS = 100
@@ -36,8 +37,9 @@ class ContinualTable:
 
     Attributes:
         dataset: `error` over (`learner`, `blocks_seen`, `task`), and over `learner` the summaries `average`,
-            `backward_transfer`, `forward_transfer` and `largest_drop`. Each has `_se`, its standard error over
-            prompts, and `_seed_std`, its standard deviation over seeds, which is NaN for a single learner.
+            `backward_transfer`, `forward_transfer` and `largest_drop`. Each has `_se`, its standard error, and
+            `_ci95`, half the width of its 95% interval. Both cover the prompts and, for a group, its seeds, whose
+            standard deviation is `_seed_std`. The coordinate `past_queries` gives each learner's layout.
     """
 
     dataset: xr.Dataset
@@ -53,7 +55,7 @@ class ContinualTable:
     def to_latex(self, learner: str | None = None) -> str:
         """Returns all summaries as LaTeX, or one learner's matrix. It needs the package booktabs."""
         if learner is None:
-            return "\n".join(map(latex_table, summary_tables(self.dataset)))
+            return latex_table(summary_table(self.dataset))
         return latex_table(
             matrix_table(self.dataset, checks.one_of("learner", learner, list(self.dataset.learner.values)))
         )
@@ -74,6 +76,7 @@ def _predicted(predictor: Predictor, tasks: Tasks, counts: np.ndarray) -> np.nda
     return matrix
 
 
+@np.errstate(invalid="ignore")  # Two infinite errors have no difference.
 def with_summaries(errors: xr.DataArray) -> xr.Dataset:
     """Adds the summaries to replicates over (`replicate`, `learner`, `blocks_seen`, `task`)."""
     values, index = errors.values, np.arange(errors.sizes["task"])
@@ -91,47 +94,46 @@ def with_summaries(errors: xr.DataArray) -> xr.Dataset:
     return errors.to_dataset(name="error").assign({name: (errors.dims[:2], one) for name, one in summaries.items()})
 
 
-def table_dataset(
+def _after_each_block(layout: Layout) -> Queries:
+    """Before the first block, and after each. By then its own query is past, wherever past queries stay."""
+    queries = np.asarray(layout.query_position)
+    return Queries(layout, np.append(0, queries + int(layout.final_position) - queries[-1]).astype(np.int32))
+
+
+def matrix_replicates(
     learners: Mapping[str, Learner | Predictor],
-    groups: Groups,
     tasks: Tasks,
-    layout: Layout,
+    layouts: Mapping[str, Layout],
     examples: Numeric,
     counts: PromptCounts,
-    task_names: Sequence[str] | None = None,
-    predicted_on: Tasks | None = None,
-) -> xr.Dataset:
-    """`layout` is that of `examples`, perhaps padded. Predictors get `predicted_on`, if `tasks` have no closed form."""
-    loss = Misclassification(tasks.loss.classes) if isinstance(tasks.loss, LogisticLoss) else None
-    queries = np.asarray(layout.query_position)
-    # After a block, its own query is past as well, wherever past queries stay.
-    positions = np.append(0, queries + int(np.asarray(layout.final_position)) - queries[-1]).astype(np.int32)
-    sampled: dict[str, Any] = {name: one for name, one in learners.items() if not isinstance(one, Predictor)}
-    shape = (min(REPLICATES, counts["num_prompts"]), len(positions), len(tasks))
-    found = {
-        name: np.broadcast_to(
-            _predicted(one, predicted_on or tasks, np.broadcast_to(np.asarray(examples), len(tasks))), shape
-        )
-        for name, one in learners.items()
-        if isinstance(one, Predictor)
-    }
+) -> dict[str, np.ndarray]:
+    """Returns `[replicates, blocks seen, T]` for each learner. `layouts` are those of `examples`, perhaps padded."""
+    shape = (min(REPLICATES, counts["num_prompts"]), len(tasks) + 1, len(tasks))
+    found, sampled = {}, {}
+    for name, one in learners.items():
+        if isinstance(one, Predictor):
+            found[name] = np.broadcast_to(_predicted(one, tasks, np.broadcast_to(examples, len(tasks))), shape)
+        else:
+            sampled[name] = one
     if sampled:
-        found |= zip(
-            sampled, errors_along(sampled, tasks, layout, positions, loss, **counts).values.swapaxes(0, 1), strict=True
-        )
-    return matrices_dataset({name: found[name] for name in learners}, groups, task_names).assign_attrs(
-        loss="share of wrong answers" if loss else "MSE"
-    )
+        loss = Misclassification(tasks.loss.classes) if isinstance(tasks.loss, LogisticLoss) else None
+        queries = {name: _after_each_block(layouts[name]) for name in sampled}
+        errors = errors_along(sampled, tasks, queries, loss, **counts)
+        found |= {name: errors.sel(learner=name).values for name in sampled}
+    return {name: found[name] for name in learners}
 
 
-def matrices_dataset(found: Mapping[str, np.ndarray], groups: Groups, task_names: Sequence[str] | None) -> xr.Dataset:
+def matrices_dataset(
+    found: Mapping[str, np.ndarray], groups: Groups, task_names: Sequence[str] | None, loss: Loss
+) -> xr.Dataset:
     values = np.stack(list(found.values()), axis=1)
     count = values.shape[-1]
     names = [str(name) for name in (range(1, count + 1) if task_names is None else task_names)]
     if len(names) != count or len(set(names)) != count:
         raise InputError(f"task_names must hold {count} different names, but got {names}.")
     coords = {"learner": list(found), "blocks_seen": np.arange(count + 1), "task": names}
-    return grouped(with_summaries(xr.DataArray(values, coords, ("replicate", *coords))), groups)
+    dataset = grouped(with_summaries(xr.DataArray(values, coords, ("replicate", *coords))), groups)
+    return dataset.assign_attrs(loss="share of wrong answers" if isinstance(loss, LogisticLoss) else "MSE")
 
 
 def continual_table(
@@ -161,7 +163,7 @@ def continual_table(
         tasks: Any tasks. For classes the error is the share of wrong answers.
         num_examples: The examples in a block, a whole number or one for each task.
         past_queries: Whether each block ends with a query that is `labelled`, has the label `zero`, or is `dropped`.
-            By default the predictors' own, or else `dropped`.
+            By default each learner has its own, as in `evaluate`, and a predictor that which it was made for.
         task_names: For the figure and the files.
         num_prompts: Standard errors count these.
         num_probes: Fresh queries on each task after each block.
@@ -183,16 +185,14 @@ def continual_table(
         if not own or own.keys() & runs.keys():
             raise InputError(f"{name!r} must have at least one learner, and a name that no other's seed has.")
         runs, groups[name] = runs | own, list(own)
-    layouts = {one.past_queries for one in runs.values() if isinstance(one, Predictor)} | ({past_queries} - {None})
-    if len(layouts) > 1:
-        raise InputError(
-            f"The predictors and past_queries must agree on one layout, but have {sorted(map(str, layouts))}."
-        )
+    for name, one in runs.items():
+        if isinstance(one, Predictor) and past_queries not in (None, one.past_queries):
+            raise InputError(f"The predictor {name} was made for `past_queries={one.past_queries}`, and no other.")
     count = checks.whole_number("The number of tasks", len(require_tasks(tasks)), most=MAX_TASKS)
-    layout = sequence_layout(count, num_examples, past_queries=next(iter(layouts), None) or "dropped")
+    layouts = layouts_for(runs, count, num_examples, past_queries)
     counts = PromptCounts(
         num_prompts=checks.whole_number("num_prompts", num_prompts, 2), num_probes=num_probes, seed=seed
     )
-    return ContinualTable(
-        table_dataset(runs, groups, tasks, layout, num_examples, counts, task_names).assign_attrs(names="as given")
-    )
+    found = matrix_replicates(runs, tasks, layouts, num_examples, counts)
+    dataset = matrices_dataset(found, groups, task_names, tasks.loss).assign_attrs(names="as given")
+    return ContinualTable(with_layouts(dataset, {name: layouts[members[0]] for name, members in groups.items()}))

@@ -6,9 +6,10 @@ import numpy as np
 import xarray as xr
 
 from iccl_jax._src.base.metrics import in_words
+from iccl_jax._src.evaluation import heavy_tails
 from iccl_jax._src.report import plots, style
 from iccl_jax._src.report.exhibit import Exhibit
-from iccl_jax._src.report.page import Table, variable_with_error, with_error
+from iccl_jax._src.report.page import Table, variable_with_error
 
 SUMMARIES = ("average", "backward_transfer", "forward_transfer", "largest_drop")
 _MOST_COLUMNS = 4
@@ -43,22 +44,23 @@ def draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     panels[0].figure.colorbar(image, ax=panels, label=dataset.attrs["loss"], extend=extend, fraction=0.03, pad=0.01)
 
 
-def summary_table(dataset: xr.Dataset, *, over_seeds: bool = False) -> Table:
-    labels = _labels(dataset)
-    shown = dataset.dropna("learner", subset=["average_seed_std"]) if over_seeds else dataset
-    spread = "seed_std" if over_seeds else "se"
+def _remarks(dataset: xr.Dataset) -> str:
+    """What a table's caption must say of its intervals and its gaps."""
+    sources = "seeds and prompts" if dataset.average_seed_std.notnull().any() else "prompts"
+    gaps = "" if np.isfinite(dataset.error).all() else f". {heavy_tails.EXPLANATION}"
+    return f"with 95% intervals over {sources}{gaps}"
+
+
+def summary_table(dataset: xr.Dataset) -> Table:
+    header = ["Learner", *(in_words(name).capitalize() for name in SUMMARIES)]
     rows = [
-        [labels[name], *(with_error(own[summary], own[f"{summary}_{spread}"]) for summary in SUMMARIES)]
-        for name in shown.learner.values
-        for own in [shown.sel(learner=name)]
+        [label, *(variable_with_error(dataset, summary, learner=name) for summary in SUMMARIES)]
+        for name, label in _labels(dataset).items()
     ]
-    source = "standard deviation over seeds" if over_seeds else "standard error over prompts"
-    caption = f"Continual-learning summaries of the {dataset.attrs['loss']}: mean ± {source}"
-    return Table(caption, ["Learner", *(in_words(name).capitalize() for name in SUMMARIES)], rows)
-
-
-def summary_tables(dataset: xr.Dataset) -> list[Table]:
-    return [table for table in (summary_table(dataset), summary_table(dataset, over_seeds=True)) if table.rows]
+    if "past_queries" in dataset.coords and set(dataset.past_queries.values) != {"dropped"}:
+        header.append("Past queries")
+        rows = [[*row, layout] for row, layout in zip(rows, dataset.past_queries.values, strict=True)]
+    return Table(f"Continual-learning summaries of the {dataset.attrs['loss']}, {_remarks(dataset)}", header, rows)
 
 
 def matrix_table(dataset: xr.Dataset, learner: str) -> Table:
@@ -73,12 +75,12 @@ def matrix_table(dataset: xr.Dataset, learner: str) -> Table:
         for seen, name in enumerate(_row_names(dataset))
     ]
     label = _labels(dataset)[learner]
-    caption = f"{label}: each task's {dataset.attrs['loss']} ± standard error over prompts"
+    caption = f"{label}: each task's {dataset.attrs['loss']}, {_remarks(dataset.sel(learner=learner))}"
     return Table(caption, ["After", *map(str, dataset.task.values)], rows)
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
-    return [*summary_tables(dataset), *(matrix_table(dataset, name) for name in dataset.learner.values)]
+    return [summary_table(dataset), *(matrix_table(dataset, name) for name in dataset.learner.values)]
 
 
 CONTINUAL = Exhibit(

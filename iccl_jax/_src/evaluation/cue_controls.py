@@ -10,6 +10,7 @@ from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.metrics import RISKS
 from iccl_jax._src.evaluation.evaluate import evaluate
+from iccl_jax._src.evaluation.layouts import layouts_for, with_layouts
 from iccl_jax._src.evaluation.sampling import PromptCounts
 from iccl_jax._src.learners.interface import Learner
 from iccl_jax._src.report.results import along, summarized
@@ -33,7 +34,7 @@ def control_replicates(
     learners: Mapping[str, Learner],
     tasks: Tasks,
     num_examples: Numeric | Layout,
-    past_queries: str,
+    past_queries: str | None,
     counts: PromptCounts,
 ) -> xr.Dataset:
     if not isinstance(tasks, CuedTasks):
@@ -51,7 +52,7 @@ def cue_controls(
     tasks: Tasks,
     num_examples: Numeric | Layout,
     *,
-    past_queries: str = "labelled",
+    past_queries: str | None = None,
     num_prompts: int = 1024,
     num_probes: int = 4,
     seed: int = 0,
@@ -67,4 +68,5 @@ def cue_controls(
         `generalization` and `final_error` over (`cue`, `learner`, `position`), each with `_se` and `_replicates`.
     """
     counts = PromptCounts(num_prompts=num_prompts, num_probes=num_probes, seed=seed)
-    return summarized(control_replicates(learners, tasks, num_examples, past_queries, counts))
+    dataset = summarized(control_replicates(learners, tasks, num_examples, past_queries, counts))
+    return with_layouts(dataset, layouts_for(learners, len(tasks), num_examples, past_queries))

@@ -12,11 +12,11 @@ from jaxtyping import Array, PRNGKeyArray
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.keys import Stream, seeded_key
-from iccl_jax._src.base.statistics import Moments
 from iccl_jax._src.evaluation.errors import answers
-from iccl_jax._src.evaluation.monte_carlo import Chunk, monte_carlo
+from iccl_jax._src.evaluation.monte_carlo import Chunk, monte_carlo, replicate_means
 from iccl_jax._src.learners.cue_adapters import under_one_cue
 from iccl_jax._src.learners.interface import Learner, as_pytree
+from iccl_jax._src.report.results import summarized
 from iccl_jax._src.tasks.families import Family, LinearFamily
 from iccl_jax._src.tasks.losses import SquaredLoss
 from iccl_jax._src.tasks.tasks import Tasks, family_tasks, sample_examples
@@ -80,7 +80,7 @@ def influence(
         seed: Fixes the prompts.
 
     Returns:
-        `influence` and its standard error `influence_se`, over `point`.
+        `influence` and its standard error `influence_se` over `point`, and `influence_replicates`.
     """
     tasks = family_tasks(family or LinearFamily(), num_tasks=1, dims=dims)
     return influence_on(learner, tasks, num_examples, num_prompts, seed)
@@ -88,7 +88,7 @@ def influence(
 
 def influence_on(learner: Learner, tasks: Tasks, num_examples: int, num_prompts: int, seed: int) -> xr.Dataset:
     key = seeded_key(seed, Stream.EVALUATION)
-    num_examples, moments = checks.whole_number("num_examples", num_examples), Moments()
+    num_examples = checks.whole_number("num_examples", num_examples)
     pytree = as_pytree(under_one_cue(learner))
     by_differences = not _has_gradient(pytree, key, tasks, num_examples)
 
@@ -96,7 +96,5 @@ def influence_on(learner: Learner, tasks: Tasks, num_examples: int, num_prompts:
         return {"": _shares(pytree, key, first, tasks, num_examples, by_differences)}
 
     whole_chunks = math.ceil(checks.whole_number("num_prompts", num_prompts) / _CHUNK) * _CHUNK
-    for shares in monte_carlo(measure, num_prompts=whole_chunks, size=_CHUNK):
-        moments = moments.add(shares[:, 0])
-    variables = {"influence": ("point", moments.mean), "influence_se": ("point", moments.standard_error)}
-    return xr.Dataset(variables, {"point": np.arange(num_examples)})
+    means = replicate_means(monte_carlo(measure, num_prompts=whole_chunks, size=_CHUNK), whole_chunks)[:, 0]
+    return summarized(xr.Dataset({"influence": (("replicate", "point"), means)}, {"point": np.arange(num_examples)}))

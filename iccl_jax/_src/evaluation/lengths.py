@@ -6,17 +6,18 @@ from collections.abc import Sequence
 
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.learners.interface import Model
-from iccl_jax._src.tasks.prompts import MAX_POINTS, Layout, sequence_layout
+from iccl_jax._src.tasks.prompts import MAX_POINTS, Layout, most_examples, sequence_layout, sequence_points
 
 ROUND_POINTS = 128
 
 
 @dataclasses.dataclass(frozen=True)
 class Lengths:
-    """The limits that some models set on M, for prompts of `num_tasks` tasks."""
+    """The limits that some models set on M, for prompts of `num_tasks` tasks in one kind of layout."""
 
     num_tasks: int
     models: Sequence[Model]
+    past_queries: str
 
     @property
     def usable_points(self) -> int:
@@ -27,15 +28,15 @@ class Lengths:
         return min((model.trained_points for model in self.models), default=MAX_POINTS)
 
     def points(self, examples: int) -> int:
-        return self.num_tasks * (examples + 1) + 1
+        return sequence_points(self.num_tasks, examples, self.past_queries)
 
     @property
     def most_examples(self) -> int:
-        return (self.usable_points - 1) // self.num_tasks - 1
+        return most_examples(self.num_tasks, self.usable_points, self.past_queries)
 
     @property
     def most_trained_examples(self) -> int:
-        return (self.trained_points - 1) // self.num_tasks - 1
+        return most_examples(self.num_tasks, self.trained_points, self.past_queries)
 
     def fitting(self, grid: Sequence[int]) -> list[int]:
         kept = [count for count in grid if count <= self.most_examples]
@@ -62,12 +63,12 @@ class Lengths:
             )
         return notes
 
-    def layout(self, examples: int, past_queries: str, *, largest: int) -> Layout:
+    def layout(self, examples: int, *, largest: int) -> Layout:
         """Returns a layout padded to the length at M = `largest`, as each length costs a compilation."""
-        return sequence_layout(self.num_tasks, examples, past_queries=past_queries).padded(self.points(largest))
+        return sequence_layout(self.num_tasks, examples, past_queries=self.past_queries).padded(self.points(largest))
 
-    def standard_layout(self, examples: int, past_queries: str, *, largest: int) -> Layout:
+    def standard_layout(self, examples: int, *, largest: int) -> Layout:
         """Pads further, to a length that other values of `largest` share. A later run then compiles nothing."""
         points = math.ceil(self.points(largest) / ROUND_POINTS) * ROUND_POINTS
-        layout = sequence_layout(self.num_tasks, examples, past_queries=past_queries)
+        layout = sequence_layout(self.num_tasks, examples, past_queries=self.past_queries)
         return layout.padded(min(points, self.usable_points))

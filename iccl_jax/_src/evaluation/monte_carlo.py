@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import jax
 import numpy as np
@@ -72,25 +72,54 @@ def _numbered_prompts(
 
 
 def over_prompts(
-    measure: Callable[[Prompts], Chunk], tasks: Tasks, layout: Layout, *, num_prompts: int, num_probes: int, seed: int
+    measure: Callable[..., Chunk], tasks: Tasks, *layouts: Layout, num_prompts: int, num_probes: int, seed: int
 ) -> Iterator[np.ndarray]:
-    """`monte_carlo` on prompts of `tasks`, each of which depends only on `seed` and its own number."""
-    require_drawable(tasks, layout, num_probes)
+    """`monte_carlo` on prompts of `tasks`, each of which depends only on `seed` and its own number.
+
+    `measure` takes a batch of prompts for each layout. They have the same tasks and probes.
+    """
+    for layout in layouts:
+        require_drawable(tasks, layout, num_probes)
     if tasks.caveat:
         warnings.warn(tasks.caveat, DataWarning, stacklevel=3)
-    key, size = seeded_key(seed, Stream.EVALUATION), min(num_prompts, _CHUNKS_AT_ONCE * chunk_size(layout, num_probes))
+    key = seeded_key(seed, Stream.EVALUATION)
+    size = min(num_prompts, _CHUNKS_AT_ONCE * chunk_size(layouts[0], num_probes))
 
     def measure_from(first: int) -> Chunk:
-        return measure(_numbered_prompts(key, np.uint32(first), tasks, layout, size, num_probes))
+        return measure(*(_numbered_prompts(key, np.uint32(first), tasks, one, size, num_probes) for one in layouts))
 
     return monte_carlo(measure_from, num_prompts=num_prompts, size=size)
+
+
+def over_learners(
+    measure: Callable[[str, Prompts], Array],
+    tasks: Tasks,
+    layouts: Mapping[str, Layout],
+    *,
+    num_prompts: int,
+    num_probes: int,
+    seed: int,
+) -> Iterator[np.ndarray]:
+    """`over_prompts` for learners with a layout each. `measure` takes a learner's name and its prompts."""
+    distinct = list(dict.fromkeys(layouts.values()))
+
+    def measure_all(*prompts: Prompts) -> Chunk:
+        return {name: measure(name, prompts[distinct.index(layout)]) for name, layout in layouts.items()}
+
+    return over_prompts(measure_all, tasks, *distinct, num_prompts=num_prompts, num_probes=num_probes, seed=seed)
+
+
+def replicate_means(chunks: Iterable[np.ndarray], num_prompts: int) -> np.ndarray:
+    """Returns `[replicates, learners, ...]`: the means over up to 32 disjoint groups of prompts."""
+    replicates = Replicates(min(REPLICATES, num_prompts))
+    for values in chunks:
+        replicates = replicates.add(values)
+    return replicates.means
 
 
 def replicated_means(
     measure: Callable[[Prompts], Chunk], tasks: Tasks, layout: Layout, *, num_prompts: int, num_probes: int, seed: int
 ) -> np.ndarray:
-    """Returns `[replicates, learners, ...]`: the means of `measure` over up to 32 disjoint groups of prompts."""
-    replicates = Replicates(min(REPLICATES, num_prompts))
-    for values in over_prompts(measure, tasks, layout, num_prompts=num_prompts, num_probes=num_probes, seed=seed):
-        replicates = replicates.add(values)
-    return replicates.means
+    """`replicate_means` of `over_prompts`."""
+    chunks = over_prompts(measure, tasks, layout, num_prompts=num_prompts, num_probes=num_probes, seed=seed)
+    return replicate_means(chunks, num_prompts)

@@ -14,7 +14,7 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.keys import Stream, derived_seed
 from iccl_jax._src.evaluation.monte_carlo import Chunk, replicated_means
 from iccl_jax._src.learners import baselines, recurrent
-from iccl_jax._src.learners.interface import Learner, as_pytrees, learner_jit, predict_probes
+from iccl_jax._src.learners.interface import Learner, as_pytrees, learner_jit, past_queries_of, predict_probes
 from iccl_jax._src.learners.layers import optimal_weights
 from iccl_jax._src.learners.linear_attention import linear_attention
 from iccl_jax._src.report.results import summarized
@@ -130,7 +130,7 @@ def resemblance(
     tasks: Tasks,
     num_examples: Numeric,
     *,
-    past_queries: str = "labelled",
+    past_queries: str | None = None,
     num_prompts: int = 256,
     seed: int = 0,
 ) -> xr.Dataset:
@@ -143,6 +143,10 @@ def resemblance(
         Over `learner`: `difference`, the mean squared difference; `share`, that over the mean squared prediction; their
         standard errors; and `tuned_value`. `.attrs["verdict"]` names the nearest, or is `none` past a share of 0.1.
     """
-    layout = sequence_layout(len(require_tasks(tasks)), num_examples, past_queries=past_queries)
+    layout = sequence_layout(
+        len(require_tasks(tasks)), num_examples, past_queries=past_queries_of(learner, past_queries)
+    )
     found = distances({"": learner}, tasks, layout, num_prompts=num_prompts, seed=seed)
-    return found.isel(model=0, drop=True).assign_attrs(verdict=nearest(found.isel(model=0)))
+    return found.isel(model=0, drop=True).assign_attrs(
+        verdict=nearest(found.isel(model=0)), past_queries=layout.past_queries
+    )

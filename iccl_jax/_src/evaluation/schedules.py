@@ -1,7 +1,9 @@
 """Every task's error along a schedule of blocks, and the oracle that is told which points belong to the asked task."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +15,23 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.evaluation.errors import answers, require_matching_cues
-from iccl_jax._src.evaluation.monte_carlo import Chunk, replicated_means
+from iccl_jax._src.evaluation.heavy_tails import Tails
+from iccl_jax._src.evaluation.layouts import with_layouts
+from iccl_jax._src.evaluation.monte_carlo import over_learners, replicate_means
 from iccl_jax._src.learners.baselines import ridge
 from iccl_jax._src.learners.cue_adapters import ignoring_cues
-from iccl_jax._src.learners.interface import Learner, as_pytrees, learner_jit
+from iccl_jax._src.learners.interface import Learner, as_pytrees, learner_jit, past_queries_of
 from iccl_jax._src.report.results import summarized
 from iccl_jax._src.tasks.losses import Loss
 from iccl_jax._src.tasks.prompts import Layout, Prompts, Role, schedule_layout, sequence_layout
 from iccl_jax._src.tasks.tasks import Tasks, require_tasks
+
+
+class Queries(NamedTuple):
+    """A layout, and the points in it at which every task is asked about."""
+
+    layout: Layout
+    positions: Array | np.ndarray
 
 
 @learner_jit
@@ -40,7 +51,7 @@ def forgetting_curve(
     schedule: Numeric,
     num_examples: Numeric,
     *,
-    past_queries: str = "dropped",
+    past_queries: str | None = None,
     num_prompts: int = 1024,
     num_probes: int = 1,
     seed: int = 0,
@@ -54,19 +65,25 @@ def forgetting_curve(
     Returns:
         `error` and `error_se` over (`learner`, `block`, `task`), and `error_replicates` for paired contrasts.
     """
-    layout, count = schedule_layout(schedule, num_examples, past_queries=past_queries), len(require_tasks(tasks))
-    if layout.num_tasks > count:
-        raise InputError(f"schedule names task {layout.num_tasks - 1}, but tasks has only {count}.")
-    ends = sequence_layout(len(np.asarray(schedule)), num_examples, past_queries=past_queries).query_position
-    counts = {"num_prompts": num_prompts, "num_probes": num_probes, "seed": seed}
-    return summarized(errors_along(learners, tasks, layout.with_tasks(count), ends, loss, **counts).to_dataset())
+    count = len(require_tasks(tasks))
+
+    @functools.cache
+    def after_each_block(past_queries: str) -> Queries:
+        layout = schedule_layout(schedule, num_examples, past_queries=past_queries)
+        if layout.num_tasks > count:
+            raise InputError(f"schedule names task {layout.num_tasks - 1}, but tasks has only {count}.")
+        blocks = sequence_layout(len(np.asarray(schedule)), num_examples, past_queries=past_queries)
+        return Queries(layout.with_tasks(count), blocks.query_position)
+
+    queries = {name: after_each_block(past_queries_of(one, past_queries)) for name, one in as_pytrees(learners).items()}
+    errors = errors_along(learners, tasks, queries, loss, num_prompts=num_prompts, num_probes=num_probes, seed=seed)
+    return with_layouts(summarized(errors.to_dataset()), {name: own.layout for name, own in queries.items()})
 
 
 def errors_along(
     learners: Mapping[str, Learner],
     tasks: Tasks,
-    layout: Layout,
-    positions: Array | np.ndarray,
+    queries: Mapping[str, Queries],
     loss: Loss | None = None,
     *,
     num_prompts: int,
@@ -78,21 +95,24 @@ def errors_along(
     if loss is not None and not isinstance(loss, Loss):
         raise InputError(f"loss must be an iccl.Loss, but got {loss!r}.")
 
-    def measure(prompts: Prompts) -> Chunk:
+    def measure(name: str, prompts: Prompts) -> Array:
         scored = dataclasses.replace(prompts, loss=loss or prompts.loss)
-        return {name: errors_at(learner, scored, positions) for name, learner in pytrees.items()}
+        return errors_at(pytrees[name], scored, queries[name].positions)
 
-    means = replicated_means(
+    # No task is run alone, and schedules of one length should share their programs.
+    never_alone = functools.cache(lambda layout: dataclasses.replace(layout, alone_points=1))
+    chunks = over_learners(
         measure,
         tasks,
-        # No task is run alone, and schedules of one length should share their programs.
-        dataclasses.replace(layout, alone_points=1),
+        {name: never_alone(queries[name].layout) for name in learners},
         num_prompts=checks.whole_number("num_prompts", num_prompts, 2),
         num_probes=checks.whole_number("num_probes", num_probes, most=1024),
         seed=seed,
     )
-    coords = {"learner": list(learners), "block": np.arange(len(positions)), "task": np.arange(len(tasks))}
-    return xr.DataArray(means, coords, ("replicate", *coords), "error")
+    means = replicate_means(chunks, num_prompts)
+    tails = [Tails(one, tasks, queries[name].layout).at(queries[name].positions) for name, one in learners.items()]
+    coords = {"learner": list(learners), "block": np.arange(means.shape[2]), "task": np.arange(len(tasks))}
+    return xr.DataArray(means + np.array(tails)[..., None], coords, ("replicate", *coords), "error")
 
 
 @learner_jit

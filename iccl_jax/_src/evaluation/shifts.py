@@ -15,10 +15,11 @@ from iccl_jax._src.base.compiling import light_jit
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.keys import Stream, seeded_key
 from iccl_jax._src.base.linalg import map_factorising
-from iccl_jax._src.base.statistics import REPLICATES, Replicates
-from iccl_jax._src.evaluation.beside_theory import HEAVY_TAILS, solvable_like
+from iccl_jax._src.base.statistics import REPLICATES
+from iccl_jax._src.evaluation.beside_theory import solvable_like
 from iccl_jax._src.evaluation.errors import answers
-from iccl_jax._src.evaluation.monte_carlo import Chunk, monte_carlo
+from iccl_jax._src.evaluation.heavy_tails import Points, least_squares_tail
+from iccl_jax._src.evaluation.monte_carlo import Chunk, monte_carlo, replicate_means
 from iccl_jax._src.evaluation.sampling import PromptCounts
 from iccl_jax._src.learners.baselines import least_squares, predict_zero
 from iccl_jax._src.learners.interface import Learner, as_pytrees, learner_jit
@@ -100,18 +101,16 @@ def shift_errors(
             prompts = _prompts(key, first, tasks, shift, examples, int(examples[-1]) + 1, counts["num_probes"])
             return {name: _errors(learner, examples, *prompts) for name, learner in learners.items()}
 
-        replicates = Replicates(REPLICATES)
-        for values in monte_carlo(measure, num_prompts=counts["num_prompts"], size=_CHUNK):
-            replicates = replicates.add(values)
+        means = replicate_means(
+            monte_carlo(measure, num_prompts=counts["num_prompts"], size=_CHUNK), counts["num_prompts"]
+        )
         theory = np.broadcast_to(_theory(distribution, shift, examples, train_length), (REPLICATES, 1, len(examples)))
         coords = {"learner": [*learners, "theory"], "examples": examples}
-        errors = xr.DataArray(
-            np.concatenate([replicates.means, theory], axis=1), coords, ("replicate", *coords), "error"
-        )
+        errors = xr.DataArray(np.concatenate([means, theory], axis=1), coords, ("replicate", *coords), "error")
         rank = np.count_nonzero(shift.variances if shift.is_turned else np.diag(tasks.covariance))
-        is_inexact = bool(shift.added_noise or distribution.noise_std or not distribution.is_linear)
-        is_unsafe = (errors.learner == "least_squares") & (abs(errors.examples - rank) <= HEAVY_TAILS) & is_inexact
-        return errors.where(~is_unsafe & ~((errors.examples >= rank) & shift.has_orthogonal_query)).to_dataset()
+        points = Points(int(rank), distribution.is_linear and not (shift.added_noise or distribution.noise_std))
+        errors.loc[:, "least_squares"] += np.array([least_squares_tail(count, points) for count in examples])
+        return errors.where(~((errors.examples >= rank) & shift.has_orthogonal_query)).to_dataset()
 
     return along("shift", names, (under(shifts(live)[name]) for name in names))
 
@@ -140,7 +139,7 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
             cells = (variable_with_error(own, "error", examples=count, learner=name) for name in looks)
             rows.append([TITLES[shift], str(count), *cells])
     header = ["Shift", "Examples", *(look.label for look in looks.values())]
-    return [Table("MSE ± standard error over prompts", header, rows)]
+    return [Table("MSE, with its 95% interval", header, rows)]
 
 
 SHIFTS = Exhibit(
@@ -148,7 +147,7 @@ SHIFTS = Exhibit(
     title="Prompts unlike those of training",
     caption="One task under the shifts of Garg et al. (2022). The one-layer theory is drawn wherever it applies: for "
     "linear tasks whose query is drawn like the examples. An orthogonal query exists only below d examples. With "
-    "noise, least squares is left out within three examples of the inputs' rank, where its error has no reliable mean.",
+    "noise, least squares has no finite mean, or none that can be sampled, within three examples of the inputs' rank.",
     draw=_draw,
     panels=_panels,
     tables=_tables,

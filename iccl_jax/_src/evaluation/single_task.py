@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import xarray as xr
 
-from iccl_jax._src.evaluation.sampling import Sampling
+from iccl_jax._src.evaluation.sampling import PromptCounts
 from iccl_jax._src.evaluation.schedules import forgetting_curve
 from iccl_jax._src.learners import baselines, classifiers
 from iccl_jax._src.learners.cue_adapters import under_one_cue
@@ -43,7 +43,9 @@ def family_baselines(distribution: TaskDistribution) -> dict[str, Learner]:
     return fitted | {"averaging": baselines.averaging()}
 
 
-def single_task_errors(models: Mapping[str, Model], distribution: TaskDistribution, sampling: Sampling) -> xr.DataArray:
+def single_task_errors(
+    models: Mapping[str, Model], distribution: TaskDistribution, prompts: PromptCounts
+) -> xr.DataArray:
     """Returns replicates of the error, for the models and their baselines on the same prompts."""
     longest = min(model.usable_points for model in models.values()) - 1
     counts = np.ceil(np.multiply(_MULTIPLES_OF_DIMS, distribution.live_dims)).astype(int)
@@ -54,7 +56,7 @@ def single_task_errors(models: Mapping[str, Model], distribution: TaskDistributi
         distribution.tasks(),
         np.zeros_like(counts),
         np.diff(counts, prepend=0),
-        **sampling.counts,
+        **prompts,
     )
-    errors = curve.error_replicates.isel(task=0, drop=True).rename("error")
+    errors = curve.error_replicates.isel(task=0, drop=True).rename("error").drop_vars("past_queries")
     return errors.rename(block="examples").assign_coords(examples=counts)

@@ -25,7 +25,7 @@ from iccl_jax._src.evaluation.surrogate_samples import (
     random_sample,
     training_weights,
 )
-from iccl_jax._src.learners.interface import Learner, cue_dims_of, fingerprint, longest_prompt
+from iccl_jax._src.learners.interface import Learner, cue_dims_of, fingerprint, longest_prompt, past_queries_of
 from iccl_jax._src.predictors.predictor import HeldOutError, Predictor
 from iccl_jax._src.predictors.surrogate import Layers, Surrogate, features, outputs
 from iccl_jax._src.tasks.prompts import PAST_QUERIES, sequence_layout
@@ -142,7 +142,7 @@ def surrogate(
     max_tasks: int,
     max_points: int,
     noise_std: float = 0.0,
-    past_queries: str = "labelled",
+    past_queries: str | None = None,
     seed: int = 0,
     norm: float | None = None,
     num_prompts: int | None = None,
@@ -159,7 +159,7 @@ def surrogate(
         max_tasks: The most tasks in a prompt, up to 12.
         max_points: The longest prompt, with all its queries, up to 4,096.
         noise_std: The label noise of every task.
-        past_queries: They stay `labelled`; stay with the label `zero`; or are `dropped`.
+        past_queries: As in `evaluate`.
         seed: Fixes the tasks, the prompts and the fit.
         norm: The typical norm of a task's weights; sqrt(d) by default.
         num_prompts: For the fit; by default as many as hold about 1.5 million points. The check takes up to 4,096 more.
@@ -175,6 +175,7 @@ def surrogate(
         "num_prompts", usual if num_prompts is None else num_prompts, 256, _MOST_SAMPLES // (max_points * max_tasks)
     )
     checks.non_negative("noise_std", noise_std)
+    past_queries = past_queries_of(learner, past_queries)
     ranges: dict[str, Any] = {
         "max_points": max_points,
         "noise_std": float(noise_std),

@@ -1,11 +1,13 @@
 """The theory and every learner of the report on the same tasks, with each measurement made once a run."""
 
+import numpy as np
 import xarray as xr
 
 from iccl_jax._src.base.pytrees import digest
 from iccl_jax._src.base.threads import Shared
-from iccl_jax._src.evaluation.beside_theory import replicates, theory_like, without_heavy_tails
+from iccl_jax._src.evaluation.beside_theory import replicates, theory_like
 from iccl_jax._src.evaluation.errors import errors_alone
+from iccl_jax._src.evaluation.heavy_tails import Tails
 from iccl_jax._src.evaluation.monte_carlo import replicated_means
 from iccl_jax._src.harness.setup import Setup
 from iccl_jax._src.learners.baselines import least_squares
@@ -29,7 +31,8 @@ class Measurements:
             alone = self._alone.get(key, lambda: self._measure_alone(tasks, examples))
             measured = measured.assign(error_alone=alone, transfer=alone - measured.generalization)
         theory = theory_like(measured, self._setup.layer_theory, tasks, examples)
-        return without_heavy_tails(xr.concat([theory, measured], "learner"), examples, self._setup.dims)
+        # Claims pass over a missing value, and an infinite one would decide them.
+        return xr.concat([theory, measured.where(np.isfinite(measured))], "learner")
 
     def at_angle(self, degrees: float, examples: int, *, transfer: bool = True) -> xr.Dataset:
         return self.on(self._setup.tasks(self._setup.angle_geometry, degrees), examples, transfer=transfer)
@@ -41,7 +44,7 @@ class Measurements:
             "labelled": {"gpt2_labelled": setup.stored.model, "least_squares": least_squares()},
         }
         parts = [
-            replicates(learners, tasks, setup.layout(examples, name), setup.settings)
+            replicates(learners, tasks, setup.layout(examples, name), setup.settings.counts)
             for name, learners in by_layout.items()
         ]
         return xr.concat(parts, "learner")
@@ -56,5 +59,6 @@ class Measurements:
             setup.layout(examples, "zero"),
             **setup.settings.counts,
         )
+        means[:, -1] += Tails(least_squares(), tasks, setup.layout(examples, "zero")).alone()
         names = ["attention", "gpt2", "gpt2_labelled", "least_squares"]
         return xr.DataArray(means[:, [0, 1, 1, 2]], {"learner": names}, ("replicate", "learner", "position"))

@@ -57,7 +57,7 @@ class Setup:
 
     @property
     def lengths(self) -> Lengths:
-        return Lengths(self.settings.num_tasks, [self.stored.model])
+        return Lengths(self.settings.num_tasks, [self.stored.model], "zero")
 
     @property
     def examples(self) -> list[int]:
@@ -85,7 +85,8 @@ class Setup:
         )
 
     def layout(self, examples: int, past_queries: str) -> Layout:
-        return self.lengths.layout(examples, past_queries, largest=max(*self.examples, self.fixed_examples))
+        lengths = dataclasses.replace(self.lengths, past_queries=past_queries)
+        return lengths.layout(examples, largest=max(*self.examples, self.fixed_examples))
 
     def described(self, dataset: xr.Dataset) -> xr.Dataset:
         """Adds what a figure must know of the run."""

@@ -25,10 +25,10 @@ class Fit:
 FITS = {
     fit.model: fit
     for fit in (
-        Fit("iccl:linear", 5, 128),
+        Fit("iccl:linear", 5, 124),
         Fit("iccl:linear-2", 5, 128),
-        Fit("iccl:single-task-d5", 5, 52),
-        Fit("iccl:task-sequences-d5", 5, 52),
+        Fit("iccl:single-task-d5", 5, 50),
+        Fit("iccl:task-sequences-d5", 5, 49),
         Fit("iccl:cued-d5", 4, 52),
     )
 }
@@ -42,7 +42,9 @@ def fitted_surrogate(context: Context, fit: Fit) -> Surrogate:
     if not path.exists():
         sizes = {"dims": stored.dims, "max_tasks": fit.max_tasks, "max_points": fit.max_points}
         noise = stored.measured_on.noise_std
-        found = surrogate(stored.model, **sizes, noise_std=noise, seed=seed, num_prompts=fit.num_prompts)  # type: ignore[arg-type]
+        found = surrogate(
+            stored.model, **sizes, noise_std=noise, past_queries="labelled", seed=seed, num_prompts=fit.num_prompts
+        )  # type: ignore[arg-type]
         with files.writing_to(path):
             path.parent.mkdir(parents=True, exist_ok=True)
         save_surrogate(found, path)

@@ -57,7 +57,7 @@ def _predict_each_point(estimator: Estimator, xs: Array, ys: Array) -> Array:
 
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
-class _LeastSquares(Estimator):
+class LeastSquares(Estimator):
     _factorises = True
 
     def _fit(self, xs: Array, ys: Array, count: Array) -> Array:
@@ -203,7 +203,7 @@ def least_squares() -> Learner:
         >>> least_squares()([[[1.0], [2.0]]], [[3.0, 0.0]]).tolist()
         [[0.0, 6.0]]
     """
-    return _LeastSquares()
+    return LeastSquares()
 
 
 def ridge(penalty: Numeric) -> Learner:

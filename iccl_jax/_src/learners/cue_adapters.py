@@ -27,6 +27,10 @@ class _Adapted(ProbingLearner):
     def cue_dims(self) -> int:
         return cue_dims_of(self.learner) + self.dropped - self.added
 
+    @property
+    def past_queries(self) -> str:
+        return interface.past_queries_of(self.learner)
+
     def __call__(self, xs: Numeric, ys: Numeric) -> Array:
         inputs, labels = interface.checked_prompts(xs, ys)
         return interface.call(self.learner, self._adapted(inputs), labels)
@@ -55,3 +59,7 @@ def tasks_for(learner: Learner, tasks: Tasks) -> Tasks:
     if not cue_dims_of(learner) or isinstance(tasks, CuedTasks):
         return tasks
     return with_cues(tasks, task_cues(len(tasks), size=cue_dims_of(learner)))
+
+
+def without_adapters(learner: Learner) -> Learner:
+    return without_adapters(learner.learner) if isinstance(learner, _Adapted) else learner

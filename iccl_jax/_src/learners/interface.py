@@ -14,7 +14,7 @@ from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.compiling import LIGHT, Options, jit_choosing
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.pytrees import digest, short_hash
-from iccl_jax._src.tasks.prompts import MAX_POINTS
+from iccl_jax._src.tasks.prompts import MAX_POINTS, USUAL_PAST_QUERIES
 
 # (xs [batch, points, d], ys [batch, points]) -> predictions [batch, points].
 # Prediction i sees xs[:, :i + 1] and ys[:, :i], and no other row of the batch.
@@ -81,6 +81,11 @@ def dims_of(learner: Learner) -> int | None:
 
 def cue_dims_of(learner: Learner) -> int:
     return getattr(learner, "cue_dims", 0)
+
+
+def past_queries_of(learner: object, given: str | None = None) -> str:
+    """Returns what a learner is shown where a past query stood. Only the paper's layer asks for its own."""
+    return getattr(learner, "past_queries", USUAL_PAST_QUERIES) if given is None else given
 
 
 def classes_of(learner: Learner) -> int | None:

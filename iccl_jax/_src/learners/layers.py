@@ -10,7 +10,7 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.base.linalg import einsum, matmul
+from iccl_jax._src.base.linalg import cholesky_and_inverse, einsum, matmul
 from iccl_jax._src.theory.risk import regularized_covariance
 from iccl_jax._src.theory.token_weights import log_decay
 
@@ -113,7 +113,7 @@ def optimal_weights(
 @formula_jit
 def _optimal_weights(gamma: Array) -> LayerWeights:
     # Cholesky, because a TPU has no LU in float64.
-    identity = jnp.eye(len(gamma), dtype=gamma.dtype)
-    inverse = jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(gamma), True), identity)
+    _, root = cholesky_and_inverse(gamma)
+    inverse = matmul(root.T, root)
     balance = jnp.sum(inverse**2) ** 0.25
     return block_weights(balance, inverse / balance)

@@ -25,6 +25,8 @@ class LinearAttention(ProbingLearner):
     attends_to_query: bool = dataclasses.field(default=True, metadata={"static": True})
     cue_dims: int = dataclasses.field(default=0, metadata={"static": True})
     is_light = True
+    # It is measured on the paper's prompt, of which Theorem 4.3 speaks. A label of 0 adds nothing to its sum.
+    past_queries = "zero"
 
     def __call__(self, xs: Numeric, ys: Numeric) -> Float[Array, "batch points"]:
         inputs, labels = checked_prompts(xs, ys, len(self.v) - 1, cue_dims=self.cue_dims)
@@ -58,6 +60,8 @@ class LinearAttention(ProbingLearner):
 
 def linear_attention(w: Numeric, v: Numeric, *, decay: Numeric = 1.0, cue_dims: int = 0) -> Learner:
     """Returns the masked linear self-attention layer with the weights W and V, as a learner.
+
+    Measurements give it the paper's prompt by default, in which past queries stay with the label 0.
 
     With `cue_dims`, an input's last coordinates are its cue. Keys and queries are then the outer product of the cue and
     the rest, so each score gains the overlap of two cues as a factor.

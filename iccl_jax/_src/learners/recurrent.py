@@ -12,7 +12,7 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.compiling import light_jit
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.base.linalg import einsum, matmul, solve_positive_definite
+from iccl_jax._src.base.linalg import einsum, matmul, ridge_solution
 from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.learners.interface import Learner, ProbingLearner, checked_prompts
 from iccl_jax._src.predictors.delta_layer import checked_rate
@@ -62,7 +62,7 @@ def _weights_before(
 
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
-class _DeltaRule(_Recurrent):
+class DeltaRule(_Recurrent):
     rate: Array
     decay: Array
     normalized: bool = dataclasses.field(metadata={"static": True})
@@ -81,6 +81,8 @@ class _DeltaRule(_Recurrent):
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class _RecursiveLeastSquares(_Recurrent):
+    """The state is the triangle of a QR factorisation of `[X, y]`. Summing x x' would square the condition number."""
+
     factor: Array
     penalty: Array
 
@@ -88,11 +90,19 @@ class _RecursiveLeastSquares(_Recurrent):
         return jnp.zeros((xs.shape[1], xs.shape[1] + 1), xs.dtype)
 
     def _step(self, state: Array, x: Array, y: Array) -> Array:
-        return self.factor * state + jnp.outer(x, jnp.append(x, y))
+        def rotate(row: Array, pivot: tuple[Array, Array]) -> tuple[Array, Array]:
+            """Givens's rotation, which moves one entry of the new row into the triangle."""
+            old, column = pivot
+            square = old[column] ** 2 + row[column] ** 2
+            is_empty = square < jnp.finfo(x.dtype).tiny ** 0.5
+            length = jnp.sqrt(jnp.where(is_empty, 1, square))
+            cos, sin = jnp.where(is_empty, 1, old[column] / length), jnp.where(is_empty, 0, row[column] / length)
+            return cos * row - sin * old, cos * old + sin * row
+
+        return jax.lax.scan(rotate, jnp.append(x, y), (jnp.sqrt(self.factor) * state, jnp.arange(len(x))))[1]
 
     def _weights(self, state: Array) -> Array:
-        gram = state[:, :-1] + self.penalty * jnp.eye(len(state), dtype=state.dtype)
-        return solve_positive_definite(gram, state[:, -1])
+        return ridge_solution(state[:, :-1], state[:, -1], self.penalty)
 
 
 @pytree
@@ -141,14 +151,13 @@ def delta_rule(rate: Numeric, *, decay: Numeric = 1.0, normalized: bool = True) 
 
     The key k is x / |x|^2, with 0 < rate < 2, or without `normalized` x itself. `delta_layer` predicts its errors.
     """
-    return _DeltaRule(checked_rate(rate, normalized), checked_decay(decay), bool(normalized))
+    return DeltaRule(checked_rate(rate, normalized), checked_decay(decay), bool(normalized))
 
 
 def recursive_least_squares(factor: Numeric, *, penalty: Numeric = 0.01) -> Learner:
     """Returns ridge regression in which each newer point shrinks the older ones' weight by `factor`, in (0, 1].
 
-    The penalty does not shrink with them, so the weights stay bounded where the inputs stop varying. It sums
-    x x' in the inputs' dtype, so centre features whose mean is over a hundred times their spread, or use float64.
+    The penalty does not shrink with them, so the weights stay bounded where the inputs stop varying.
     """
     checked = checks.checked("factor", factor, "above 0 and at most 1", lambda x: (x > 0) & (x <= 1), ndim=(0,))
     return _RecursiveLeastSquares(checked, checks.positive("penalty", penalty))

@@ -11,14 +11,17 @@ from iccl_jax._src.predictors.least_squares import pooled_least_squares
 from iccl_jax._src.predictors.one_layer import one_layer
 from iccl_jax._src.predictors.predictor import Predictor, require_predictor
 from iccl_jax._src.storage import files, kernels, surrogates, user_code
-from iccl_jax._src.tasks.prompts import PAST_QUERIES
+from iccl_jax._src.tasks.prompts import PAST_QUERIES, most_examples
 
 _BUILT_IN = ("one_layer", "least_squares", "delta_layer")
 PREDICTOR_HELP = (
     "one_layer (the default), least_squares, delta_layer, the path of a surrogate or a kernel from `iccl evaluate`,"
     " or file.py:name for your own."
 )
-PAST_QUERIES_HELP = "zero, labelled or dropped. Default: zero for one_layer, as in the paper; else labelled."
+PAST_QUERIES_HELP = (
+    "What stands where a past query stood: dropped (nothing), labelled or zero. Default: dropped, but one_layer keeps "
+    "the paper's zero."
+)
 NORMALIZED_HELP = "delta_layer: true (the default) divides each key by its squared length."
 
 
@@ -59,7 +62,7 @@ def choose_predictor(
         raise InputError("--normalized applies only to --predictor=delta_layer.")
     if normalized is False and "rate" not in given:
         raise InputError("Plain keys need --rate. For standard inputs, the rule diverges above 2 / (d + 2).")
-    layout, decay = past_queries or "labelled", given.get("decay", 1)
+    layout, decay = past_queries or "dropped", given.get("decay", 1)
     predictor: Predictor
     if choice is None or choice == "one_layer":
         length, layout = given.get("train_length", 2 * dims), past_queries or "zero"
@@ -83,4 +86,4 @@ def usual_examples(predictor: Predictor, num_tasks: int) -> int:
     """Returns 20, or the most examples a task that fit the predictor's longest prompt."""
     if (points := predictor.scope.most_points) is None:
         return 20
-    return max(0, min(20, (points - 1) // num_tasks - (predictor.past_queries != "dropped")))
+    return max(0, min(20, most_examples(num_tasks, points, predictor.past_queries)))

@@ -21,6 +21,7 @@ from iccl_jax._src.predictors.predictor import Estimate, GridErrors, OrderErrors
 from iccl_jax._src.tasks.linear import OwnInputTasks
 from iccl_jax._src.tasks.prior import PriorTasks
 from iccl_jax._src.tasks.prompts import PAST_QUERIES
+from iccl_jax._src.tasks.rounding import require_digits
 from iccl_jax._src.tasks.tasks import LinearTasks, Tasks, require_tasks
 from iccl_jax._src.theory import delta_rule
 from iccl_jax._src.theory.delta_rule import COUNT_BITS, MOST_SINGLE_STEPS, Rule
@@ -61,14 +62,22 @@ def _holds(condition: Any, refusal: str) -> Any:
 def _applies(tasks: Tasks, normalized: bool) -> Any:
     if not isinstance(require_tasks(tasks), LinearTasks | OwnInputTasks):
         raise InputError("delta_layer has a formula only for linear tasks without cues. Measure others with evaluate.")
+    require_digits(tasks)
     valid = True
     if isinstance(tasks, OwnInputTasks):
         is_centred = (checks.array_module(tasks.means).asarray(tasks.means) == 0).all()
-        refusal = "delta_layer has a formula only for inputs of mean 0. Centre them (--intercept), or use one_layer."
+        refusal = "delta_layer has a formula only for inputs of mean 0. Centre them with `intercept`, or use one_layer."
         valid &= _holds(is_centred, refusal)
     if isinstance(tasks, PriorTasks):
         valid &= _holds(
             _is_isotropic(tasks), "With random weights, delta_layer needs a multiple of the identity covariance."
+        )
+    if normalized and tasks.dims < 3:
+        is_noiseless = (checks.array_module(tasks.noise_std).asarray(tasks.noise_std) == 0).all()
+        valid &= _holds(
+            is_noiseless,
+            "Below d = 3, normalised keys have an infinite mean error under noise: a short input makes a huge step. "
+            "Give `normalized=false` and a small `rate`.",
         )
     if normalized:
         own = tasks.covariances if isinstance(tasks, OwnInputTasks) else tasks.covariance
@@ -93,16 +102,6 @@ def _isotropic(rule: Rule, tasks: Tasks, counts: Array) -> SequenceErrors:
     return delta_rule.isotropic(rule, inner, scale, tasks.dims, tasks.noise_std**2, counts)
 
 
-@jax.custom_jvp
-def _without_derivative(values: Array, is_used: Array) -> Array:
-    return values
-
-
-@_without_derivative.defjvp
-def _unknown_derivative(primals: tuple[Array, Array], tangents: tuple[Array, Any]) -> tuple[Array, Array]:
-    return primals[0], checks.nan_unless(~primals[1], tangents[0])
-
-
 @functools.partial(light_jit, static_argnames=("route", "most"))
 def _errors(rule: Rule, tasks: Tasks, counts: Array, valid: Array, route: str, most: int | None) -> SequenceErrors:
     """`route` is `isotropic`, `steps`, or `either` where only the running program can tell which is right."""
@@ -116,7 +115,9 @@ def _errors(rule: Rule, tasks: Tasks, counts: Array, valid: Array, route: str, m
         errors = delta_rule.any_covariances(rule, *arrays, most)
         if route == "either":
             # The shortcut knows only the derivative along the identity, which must not pass for the whole.
-            alike = dataclasses.replace(tasks, covariance=_without_derivative(tasks.covariance, jnp.asarray(skips)))
+            alike = dataclasses.replace(
+                tasks, covariance=checks.without_derivative(tasks.covariance, jnp.asarray(skips))
+            )
             errors = jax.tree.map(functools.partial(jnp.where, skips), _isotropic(rule, alike, counts - steps), errors)
     for leaf in jax.tree.leaves((rule, tasks, counts)):
         valid &= jnp.isfinite(leaf).all()
@@ -129,12 +130,26 @@ def _errors(rule: Rule, tasks: Tasks, counts: Array, valid: Array, route: str, m
     return jax.tree.map(finished, errors)
 
 
+@jax.custom_jvp
+def _whole(counts: Array) -> Array:
+    return counts
+
+
+@_whole.defjvp
+def _no_derivative_by_counts(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    raise InputError(
+        "The delta rule takes whole steps, so delta_layer has no gradient by num_examples. Take the difference "
+        "between two whole numbers."
+    )
+
+
 def _checked_counts(num_examples: Numeric, tasks: Tasks) -> Array:
     def is_whole(counts: Any) -> Any:
         return (counts >= 0) & (counts == checks.array_module(counts).floor(counts))
 
     requirement = "whole numbers from 0, as the rule takes whole steps"
     counts = checks.checked("num_examples", num_examples, requirement, is_whole, dtype=tasks.covariance.dtype)
+    counts = _whole(counts) if checks.is_traced(counts) else counts
     bounded = checks.array_module(counts).minimum(counts, 2.0**COUNT_BITS)
     return checks.per_task("num_examples", bounded.astype(counts.dtype), len(tasks))
 
@@ -186,7 +201,7 @@ class DeltaLayer(Predictor):
         return np.geomspace(1e-4, 1.999, 256) if name == "rate" and self.normalized else super().search_grid(name)
 
     def infinity_cause(self, dims: int) -> str:
-        return "follows a rule that diverges: its rate is too large, or normalised keys meet noise below d = 3"
+        return "follows a rule that diverges, as its rate is too large"
 
     def in_any_order(self, metric: str, tasks: Tasks) -> OrderErrors:
         is_isotropic = _is_isotropic(tasks)
@@ -222,7 +237,7 @@ class DeltaLayer(Predictor):
         most = None if checks.is_traced(given) else float(given.max())
         if isinstance(tasks, PriorTasks) or (not checks.is_traced(is_isotropic) and is_isotropic):
             alike = (
-                dataclasses.replace(tasks, covariance=_without_derivative(tasks.covariance, np.True_))
+                dataclasses.replace(tasks, covariance=checks.without_derivative(tasks.covariance, np.True_))
                 if checks.is_traced(tasks.covariance)
                 else tasks
             )
@@ -240,7 +255,7 @@ class DeltaLayer(Predictor):
 
 
 def delta_layer(
-    rate: Numeric, *, decay: Numeric = 1.0, normalized: bool = True, past_queries: str = "labelled"
+    rate: Numeric, *, decay: Numeric = 1.0, normalized: bool = True, past_queries: str = "dropped"
 ) -> DeltaLayer:
     """Returns the exact predictor of `delta_rule` with the same arguments, forgetting included.
 
@@ -253,8 +268,9 @@ def delta_layer(
     Args:
         rate: Above 0, and for normalised keys below 2. At 1 these fit each example exactly.
         decay: In (0, 1]: what is left of the state after each point.
-        normalized: Whether keys are divided by their squared length. The covariance must then not be singular.
-        past_queries: They stay `labelled`; stay with the label `zero`; or are `dropped`.
+        normalized: Whether keys are divided by their squared length. The covariance must then not be singular,
+            and with noise d must be at least 3, below which the error is infinite.
+        past_queries: They are `dropped`; stay `labelled`; or stay with the label `zero`.
 
     Examples:
         >>> from iccl_jax import linear_tasks

@@ -1,8 +1,8 @@
 """What the predictors that are fitted to a learner share: they hold only where they were measured."""
 
-import warnings
 from typing import Any
 
+import jax
 import numpy as np
 
 from iccl_jax._src.base import checks
@@ -13,7 +13,11 @@ _NORM_SLACK = 1.25
 
 
 class CalibrationWarning(UserWarning):
-    """The predictions of a kernel or a surrogate should not be trusted here."""
+    """A kernel or a surrogate is far off on the cases that it was checked on."""
+
+
+class NormOutOfRangeError(InputError):
+    """A task's weights are far longer or shorter than any that a predictor was fitted to."""
 
 
 def direction_remark(kind: str, model: str) -> str:
@@ -44,13 +48,14 @@ def has_measured_inputs(kind: str, tasks: Tasks, noise_std: float) -> Any:
     return same_noise & agrees(kind, "covariance", tasks.covariance, np.eye(tasks.dims), "the identity")
 
 
-def warn_of_norms(kind: str, tasks: Tasks, seen: tuple[float, float]) -> None:
-    if checks.is_traced(weights := tasks.linear_part()):
-        return
-    norms = np.linalg.norm(np.asarray(weights), axis=1)
-    if norms.min() < seen[0] / _NORM_SLACK or norms.max() > seen[1] * _NORM_SLACK:
-        message = (
-            f"These tasks have norms from {norms.min():.3g} to {norms.max():.3g}, but the {kind} saw "
-            f"{seen[0]:.3g} to {seen[1]:.3g}. A trained model is not linear, so it may be far off here."
+def has_measured_norms(kind: str, tasks: Tasks, seen: tuple[float, float]) -> Any:
+    """A trained model is not linear, so nothing is known of it outside the norms that were seen."""
+    xp = checks.array_module(weights := tasks.linear_part())
+    norms = xp.linalg.norm(jax.lax.stop_gradient(weights) if xp is not np else np.asarray(weights), axis=1)
+    is_within = (norms.min() >= seen[0] / _NORM_SLACK) & (norms.max() <= seen[1] * _NORM_SLACK)
+    if not checks.is_traced(is_within) and not is_within:
+        raise NormOutOfRangeError(
+            f"These tasks have norms from {norms.min():.3g} to {norms.max():.3g}, but the {kind} saw {seen[0]:.3g} to "
+            f"{seen[1]:.3g}, and a trained model is not linear. Fit it again with another norm, or measure the model."
         )
-        warnings.warn(message, CalibrationWarning, stacklevel=4)
+    return is_within

@@ -21,7 +21,7 @@ from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import einsum, matmul
 from iccl_jax._src.base.pytrees import pytree
-from iccl_jax._src.predictors.fitted import agrees, has_measured_inputs, require_fixed_weights, warn_of_norms
+from iccl_jax._src.predictors.fitted import agrees, has_measured_inputs, has_measured_norms, require_fixed_weights
 from iccl_jax._src.predictors.predictor import Estimate, HeldOutError, Predictor, Scope
 from iccl_jax._src.tasks.tasks import Tasks
 
@@ -133,7 +133,7 @@ class Kernel(Predictor):
 
     def _predict(self, metric: int, tasks: Tasks, num_examples: Numeric) -> Estimate:
         valid, weights = self._applies(tasks, num_examples), tasks.linear_part()
-        warn_of_norms("kernel", tasks, self.norms)
+        valid &= has_measured_norms("kernel", tasks, self.norms)
         xp = checks.array_module(self.constants)
         arrays = [xp.asarray(getattr(self, name), weights.dtype)[metric] for name in ARRAYS]
         return _estimate(weights, self.norm, valid, *arrays)

@@ -21,11 +21,12 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.base.linalg import matmul
+from iccl_jax._src.base.linalg import cholesky_and_inverse, matmul
 from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.predictors.predictor import OrderErrors, PlacementCost, Predictor
 from iccl_jax._src.tasks.prior import PriorTasks
 from iccl_jax._src.tasks.prompts import PAST_QUERIES
+from iccl_jax._src.tasks.rounding import require_digits
 from iccl_jax._src.tasks.tasks import LinearTasks, Tasks, require_solvable
 from iccl_jax._src.theory.results import Risk
 from iccl_jax._src.theory.token_weights import Blocks
@@ -50,7 +51,7 @@ class _Geometry:
 
 def _geometry(tasks: Tasks) -> _Geometry:
     covariance, raw = tasks.covariance, tasks.linear_part()
-    factor, random = jnp.linalg.cholesky(covariance), jnp.zeros((len(tasks), len(tasks)), raw.dtype)
+    factor, random = cholesky_and_inverse(covariance)[0], jnp.zeros((len(tasks), len(tasks)), raw.dtype)
     if isinstance(tasks, PriorTasks):
         random = tasks.task_covariance * jnp.sum(covariance * tasks.weight_covariance)
     # A concrete singular covariance was refused before. Rounding can leave a traced one with a factor.
@@ -124,15 +125,27 @@ def _cost_after(geometry: _Geometry, blocks: Blocks, earlier: Array, own: Array)
     return _after(geometry, blocks, earlier, own).risk.total
 
 
+def _geometry_after(tasks: Tasks, lengths: Array, blocks: Blocks) -> _Geometry:
+    """Below d points the formula holds only at multiples of the identity, so it has no derivative by a covariance."""
+    points = lengths / blocks.point
+    is_short = jnp.any((points > 0) & (points < tasks.dims - 1e-3))
+    return _geometry(dataclasses.replace(tasks, covariance=checks.without_derivative(tasks.covariance, is_short)))
+
+
 @formula_jit
 def _at_own_queries(tasks: Tasks, blocks: Blocks) -> _Outcome:
     own = jnp.eye(len(tasks), dtype=blocks.counts.dtype)
-    return _after(_geometry(tasks), blocks, jnp.tril(jnp.ones_like(own), -1), own)
+    return _after(
+        _geometry_after(tasks, jnp.cumsum(blocks.lengths) - blocks.query, blocks),
+        blocks,
+        jnp.tril(jnp.ones_like(own), -1),
+        own,
+    )
 
 
 @formula_jit
 def _at_final_query(tasks: Tasks, blocks: Blocks) -> _Outcome:
-    return _after_all(_geometry(tasks), blocks)
+    return _after_all(_geometry_after(tasks, blocks.lengths.sum(), blocks), blocks)
 
 
 def _after_all(geometry: _Geometry, blocks: Blocks) -> _Outcome:
@@ -208,18 +221,18 @@ class PooledLeastSquares(Predictor):
     def _blocks(self, tasks: Tasks, num_examples: Numeric) -> Blocks:
         if not isinstance(require_solvable(tasks), LinearTasks):
             raise InputError("pooled_least_squares has a formula only for linear tasks. Measure others with evaluate.")
+        require_digits(tasks)
         return Blocks.checked(num_examples, len(tasks), tasks.covariance.dtype, self.past_queries)
 
 
-def pooled_least_squares(*, past_queries: str = "labelled") -> PooledLeastSquares:
+def pooled_least_squares(*, past_queries: str = "dropped") -> PooledLeastSquares:
     """Returns the predictor of least squares on all earlier points, which a GPT-2 trained on single tasks resembles.
 
     The error is infinite where d - 1 to d + 1 points precede a query, unless they come from one noiseless task. With
-    fewer points than dimensions the covariance must be a multiple of the identity, and the gradient by it holds only
-    along that multiple.
+    fewer points than dimensions the covariance must be a multiple of the identity, and the gradient by it is NaN.
 
     Args:
-        past_queries: They stay `labelled`; stay with the label `zero`, as in the paper; or are `dropped`.
+        past_queries: They are `dropped`; stay `labelled`; or stay with the label `zero`, as in the paper.
 
     Examples:
         >>> from iccl_jax import linear_tasks

@@ -199,7 +199,7 @@ def one_layer(
         train_length: N, the examples in each pretraining prompt, without the query. May be infinite.
         decay: g in (0, 1]. A key k points before the query gets g^k of its weight; 1 is the paper's mask.
         train_covariance: The inputs' covariance in pretraining. By default that of the tasks, so their `covariance`
-            alone makes no shift. Tasks whose inputs differ need it.
+            alone makes no shift. Tasks whose inputs differ need it, unless they are from `fit_tasks`.
         train_noise_std: The label noise in pretraining.
         past_queries: They stay with the label `zero`, as in the paper; stay `labelled`; or are `dropped`.
 

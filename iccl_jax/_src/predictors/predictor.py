@@ -230,7 +230,7 @@ def require_predictor(predictor: object) -> Predictor:
             "predictor must come from one_layer, pooled_least_squares, delta_layer, calibrate or surrogate, or be your "
             f"own subclass of Predictor, but is {predictor!r:.60}."
         )
-    return AdaptedPredictor(jit_argument(cast(Predictor, predictor)), getattr(predictor, "past_queries", "labelled"))
+    return AdaptedPredictor(jit_argument(cast(Predictor, predictor)), getattr(predictor, "past_queries", "dropped"))
 
 
 def _no_forgetting() -> InputError:

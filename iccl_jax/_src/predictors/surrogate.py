@@ -22,7 +22,7 @@ from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import matmul
 from iccl_jax._src.base.pytrees import pytree
-from iccl_jax._src.predictors.fitted import agrees, has_measured_inputs, require_fixed_weights, warn_of_norms
+from iccl_jax._src.predictors.fitted import agrees, has_measured_inputs, has_measured_norms, require_fixed_weights
 from iccl_jax._src.predictors.predictor import Estimate, HeldOutError, Predictor, Scope
 from iccl_jax._src.tasks.cues import CuedTasks, split_cues
 from iccl_jax._src.tasks.tasks import Tasks
@@ -173,7 +173,7 @@ class Surrogate(Predictor):
                 f"The prompt has {points:g} points with its queries, but the surrogate was fitted for up to "
                 f"{self.max_points}. Use fewer examples, or fit it again."
             )
-        warn_of_norms("surrogate", tasks, self.norms)
+        valid &= has_measured_norms("surrogate", tasks, self.norms)
         return tasks.linear_part(), counts, valid & fits & has_measured_inputs("surrogate", tasks, self.noise_std)
 
 

@@ -1,7 +1,8 @@
 """Claims, and verdicts computed from a run's own numbers.
 
 A claim is put as contrasts that are all positive if it is true. Each contrast comes as replicates: its value on
-disjoint groups of prompts, or on several seeds. Their spread gives a paired standard error; an exact value has none.
+disjoint groups of prompts, perhaps for each of several seeds. Their spread gives a paired standard error; an exact
+value has none.
 """
 
 import dataclasses
@@ -18,6 +19,13 @@ from iccl_jax._src.base.statistics import Interval
 OUR_SOURCE = "This project"
 
 Contrasts = Mapping[str, xr.DataArray | float]
+
+
+def _by_seed(contrast: xr.DataArray | float) -> np.ndarray:
+    """Returns `[seeds, replicates]`. A contrast without seeds is about one learner, which counts as one."""
+    if isinstance(contrast, xr.DataArray) and "seed" in contrast.dims:
+        return contrast.transpose("seed", ...).values.reshape(contrast.sizes["seed"], -1).astype(float)
+    return np.ravel(contrast).astype(float)[None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,16 +52,15 @@ class Statement:
 
     def judge(self, learner: str, contrasts: Contrasts, **context: float | str) -> Claim:
         """It holds if every contrast is clearly positive, and fails if one is clearly negative or exactly 0."""
-        samples = {name: np.ravel(values).astype(float) for name, values in contrasts.items()}
+        samples = {name: _by_seed(values) for name, values in contrasts.items()}
         if not samples or not all(np.isfinite(values).all() for values in samples.values()):
             return self.undecided(learner, "This run lacks a measurement that the claim needs.")
         evidence = dict(context)
         for name, values in samples.items():
             evidence[name] = float(f"{values.mean():.5g}")
-            evidence[f"{name} (standard error)"] = float(f"{statistics.standard_error(values):.3g}")
-        return self._claim(
-            learner, {name: functools.partial(statistics.interval, v) for name, v in samples.items()}, evidence
-        )
+            evidence[f"{name} (standard error)"] = float(f"{statistics.SeedErrors.of(values).standard_error:.3g}")
+        intervals = {name: functools.partial(statistics.interval_over_seeds, one) for name, one in samples.items()}
+        return self._claim(learner, intervals, evidence)
 
     def judge_intervals(self, learner: str, contrasts: Mapping[str, Callable[..., Interval]]) -> Claim:
         """As `judge`, for contrasts that come as functions from a confidence `level` to their interval."""
@@ -69,23 +76,6 @@ class Statement:
         reason = ""
         if verdict == "fails":
             reason = f"“{weakest}” would have to be positive, and is {intervals[weakest]().value:.2g}."
-        return Claim(self.id, self.text, self.source, learner, verdict, evidence, reason)
-
-    def judge_seeds(self, learner: str, contrasts: Mapping[str, xr.DataArray]) -> Claim:
-        """For contrasts over (`seed`, `replicate`). Each seed is judged on its prompts, and all must agree."""
-        if not contrasts:
-            return self.judge(learner, contrasts)
-        seeds = range(min(values.sizes["seed"] for values in contrasts.values()))
-        each = [self.judge(learner, {n: v.isel(seed=seed) for n, v in contrasts.items()}) for seed in seeds]
-        verdicts = [claim.verdict for claim in each]
-        evidence: dict[str, float | str] = {"each seed": ", ".join(verdicts)}
-        for name, values in contrasts.items():
-            means = values.mean("replicate")
-            evidence[name] = (
-                f"{float(means.mean()):.3g} (over seeds, {float(means.min()):.3g} to {float(means.max()):.3g})"
-            )
-        verdict = verdicts[0] if len(set(verdicts)) == 1 else "inconclusive"
-        reason = f"In the first seed, {each[0].reason}" if verdict == "fails" else ""
         return Claim(self.id, self.text, self.source, learner, verdict, evidence, reason)
 
     def judge_each(self, replicates: xr.DataArray, contrasts: Callable[[xr.DataArray], Contrasts]) -> list[Claim]:

@@ -12,6 +12,7 @@ import jinja2
 from iccl_jax._src.report import style
 from iccl_jax._src.report.claim_table import by_paper
 from iccl_jax._src.report.claims import Claim
+from iccl_jax._src.report.results import ci95
 from iccl_jax._src.storage import files
 
 _FINDINGS = 5
@@ -40,18 +41,19 @@ class Section:
     code: str = ""
 
 
-def with_error(value: Any, standard_error: Any, digits: int = 3) -> str:
-    value, standard_error = float(value), float(standard_error)
+def with_error(value: Any, half_width: Any, digits: int = 3) -> str:
+    """Returns a mean with its interval, as `0.50 ± 0.03`."""
+    value, half_width = float(value), float(half_width)
     if value != value:
         return "n/a"
-    # A standard error that is not 0 must not be rounded to it.
-    while 1e-6 < standard_error < 0.95 * 10**-digits:
+    # An interval that has a width must not be rounded to none.
+    while 1e-6 < half_width < 0.95 * 10**-digits:
         digits += 1
-    return f"{value:.{digits}f}" + (f" ± {standard_error:.{digits}f}" if standard_error > 0 else "")
+    return f"{value:.{digits}f}" + (f" ± {half_width:.{digits}f}" if half_width > 0 else "")
 
 
 def variable_with_error(dataset: Any, name: str, digits: int = 3, **at: Any) -> str:
-    return with_error(dataset[name].sel(at), dataset[f"{name}_se"].sel(at), digits)
+    return with_error(dataset[name].sel(at), ci95(dataset, name).sel(at), digits)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from iccl_jax._src.base.metrics import AXIS_LABELS
 from iccl_jax._src.report import style
 from iccl_jax._src.report.page import Table, with_error
+from iccl_jax._src.report.results import ci95
 
 LABELS = {
     "examples": "M, examples a task",
@@ -20,6 +21,10 @@ LABELS = {
     "final_accuracy": "accuracy at the end",
     **AXIS_LABELS,
 }
+
+
+def axis_label(dataset: xr.Dataset, metric: str) -> str:
+    return LABELS[metric].replace("MSE", dataset.attrs.get("loss", "MSE"))
 
 
 def mark_training_end(axes: Axes, dataset: xr.Dataset) -> None:
@@ -33,12 +38,7 @@ def learners_against(axes: Axes, dataset: xr.Dataset, metric: str, dim: str, tit
     x = dataset[dim] + 1 if dim == "position" else dataset[dim]
     for name, look in style.looks(dataset.learner.values).items():
         curve = dataset.sel(learner=name)
-        style.draw(axes, x, curve[metric], curve[f"{metric}_se"], look, **options)
-        if (spread := curve.get(f"{metric}_seed_std")) is not None and spread.notnull().any():
-            axes.fill_between(
-                x, curve[metric] - spread, curve[metric] + spread, color=look.color, alpha=0.15, linewidth=0
-            )
-            axes.fill_between([], [], [], color=style.LIGHT_GREY, label="One standard deviation over seeds")
+        style.draw(axes, x, curve[metric], ci95(curve, metric), look, **options)
     axes.set(xlabel=LABELS.get(dim, dim), ylabel=LABELS.get(metric, metric), title=title)
     if dim in ("examples", "position"):
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
@@ -69,7 +69,7 @@ def single_task_table(dataset: xr.Dataset, caption: str) -> Table:
     rows = [
         [
             style.look(str(name)).label,
-            *map(with_error, dataset.error.sel(learner=name), dataset.error_se.sel(learner=name)),
+            *map(with_error, dataset.error.sel(learner=name), ci95(dataset, "error").sel(learner=name)),
         ]
         for name in dataset.learner.values
     ]

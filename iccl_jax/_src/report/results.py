@@ -1,8 +1,11 @@
 """A study's Dataset: its conventions, and its files.
 
-A measured quantity `q` comes with `q_se`, its standard error, and `q_replicates`, from which claims are judged.
+A measured quantity `q` comes with `q_se`, its standard error, and `q_replicates`, from which claims are judged. A mean
+over seeds has both the seeds' and the prompts' error in `q_se`. Few seeds widen its 95% interval beyond what that
+suggests, so it also has `q_ci95`, half that interval's width.
 """
 
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -11,19 +14,57 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from iccl_jax._src.base.statistics import standard_error
+from iccl_jax._src.base.statistics import REPLICATES, SeedErrors, half_width, standard_error
 from iccl_jax._src.storage import files
 
 
-def summarized(replicates: xr.Dataset, dim: str = "replicate") -> xr.Dataset:
-    """Returns every variable as its mean, its standard error and its replicates."""
-    variables = {}
+def _over_seeds(name: str, values: xr.DataArray) -> dict[str, xr.DataArray]:
+    values = values.transpose("seed", "replicate", ...)
+    by_seed = values.mean("replicate", skipna=False)
+    mean, errors = by_seed.mean("seed", skipna=False), SeedErrors.of(values)
+    spread = errors.of_seeds * errors.seeds**0.5 if errors.seeds > 1 else np.full(mean.shape, np.nan)
+    return {
+        name: mean,
+        f"{name}_se": mean.copy(data=errors.standard_error),
+        f"{name}_ci95": mean.copy(data=errors.half_width()),
+        f"{name}_seed_std": mean.copy(data=spread),
+    }
+
+
+def summarized(replicates: xr.Dataset) -> xr.Dataset:
+    """Returns every variable as its mean over `replicate` and any `seed`, its error, and its replicates."""
+    variables: dict[str, xr.DataArray] = {}
     for name, values in replicates.data_vars.items():
-        mean = values.mean(dim, skipna=False)
-        variables[f"{name}"] = mean
-        variables[f"{name}_se"] = mean.copy(data=standard_error(values, values.get_axis_num(dim)))
+        if "seed" in values.dims:
+            variables |= _over_seeds(str(name), values)
+        else:
+            mean = variables[f"{name}"] = values.mean("replicate", skipna=False)
+            variables[f"{name}_se"] = mean.copy(data=standard_error(values, values.get_axis_num("replicate")))
         variables[f"{name}_replicates"] = values.astype(np.float32)
     return xr.Dataset(variables)
+
+
+def ci95(dataset: xr.Dataset, name: str) -> xr.DataArray:
+    """Returns half the width of a quantity's 95% interval, which every bar and every ± shows."""
+    if f"{name}_ci95" in dataset:
+        return dataset[f"{name}_ci95"]
+    return dataset[f"{name}_se"] * half_width(1.0, dataset.sizes.get("replicate", REPLICATES))
+
+
+def with_seed_intervals(dataset: xr.Dataset) -> xr.Dataset:
+    """Migrates a file of version 0.2, whose `_se` held only the prompts' error beside `_seed_std`."""
+
+    def seeds_of(learner: str) -> int:
+        stated = re.search(r"\((\d+) seeds\)$", learner)
+        runs = sum(run.startswith(f"{learner}, seed ") for run in np.ravel(dataset.get("run", [])))
+        return dataset.sizes.get("seed") or (int(stated[1]) if stated else max(runs, 2))
+
+    names = (str(name).removesuffix("_seed_std") for name in dataset if str(name).endswith("_seed_std"))
+    for name in [name for name in names if f"{name}_ci95" not in dataset]:
+        factors = [half_width(seeds**-0.5, seeds) for seeds in map(seeds_of, dataset.learner.values)]
+        of_seeds = dataset[f"{name}_seed_std"].fillna(0) * xr.DataArray(factors, dims="learner")
+        dataset = dataset.assign({f"{name}_ci95": np.hypot(ci95(dataset, name), of_seeds)})
+    return dataset
 
 
 def along(dim: str, values: Iterable[Any], parts: Iterable[xr.Dataset]) -> xr.Dataset:
@@ -43,13 +84,14 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
 
 
 def long_table(dataset: xr.Dataset) -> pd.DataFrame:
-    """One row a number: the quantity, its coordinates, the value and its standard error."""
+    """One row a number: the quantity, its coordinates, the value, its standard error and half its 95% interval."""
     parts = []
     for name in map(str, dataset.data_vars):
-        if not name.endswith(("_se", "_replicates")):
+        if not name.endswith(("_se", "_ci95", "_replicates")):
             pair = xr.Dataset({"value": dataset[name], "standard_error": dataset.get(f"{name}_se", np.nan)})
+            pair["ci95"] = ci95(dataset, name) if f"{name}_se" in dataset else np.nan
             parts.append(pair.reset_coords(drop=True).expand_dims(quantity=[name]).to_dataframe().reset_index())
-    table, numbers = pd.concat(parts), ["value", "standard_error"]
+    table, numbers = pd.concat(parts), ["value", "standard_error", "ci95"]
     return table[["quantity", *(name for name in table if name not in ("quantity", *numbers)), *numbers]]
 
 
@@ -63,16 +105,3 @@ def save_dataset(dataset: xr.Dataset, stem: Path, as_table: Callable[[xr.Dataset
     write_netcdf(stem.with_suffix(".nc"), dataset)
     write_csv(stem.with_suffix(".csv"), as_table(dataset))
     return xr.load_dataset(stem.with_suffix(".nc"), engine="scipy")
-
-
-def over_seeds(measured: xr.Dataset) -> xr.Dataset:
-    """From replicates over `seed`: `summarized` for their mean, `_seed_std`, and `_by_seed_replicates` for verdicts."""
-    extras = {"seed_std": seed_spread(measured, "seed"), "by_seed_replicates": measured.astype(np.float32)}
-    dataset = summarized(measured.mean("seed", skipna=False))
-    return dataset.assign({f"{name}_{end}": part[name] for end, part in extras.items() for name in measured.data_vars})
-
-
-def seed_spread(replicates: xr.Dataset, dim: str) -> xr.Dataset:
-    """Returns the standard deviation of the means along `dim`; NaN for a single one."""
-    means = replicates.mean("replicate", skipna=False)
-    return means.std(dim, ddof=1) if means.sizes[dim] > 1 else means.mean(dim) * np.nan

@@ -151,8 +151,8 @@ def log_scale(axes: Axes, which: str = "y") -> None:
     axis.set_minor_formatter(lambda x, _: f"{x:g}" if is_narrow and f"{x:e}"[0] in "235" else "")
 
 
-def draw(axes: Axes, x: Any, values: Any, standard_errors: Any, style: Look, *, joined: bool = True) -> None:
-    """Draws an exact value as a line, and a measurement as joined points with bars of one standard error."""
+def draw(axes: Axes, x: Any, values: Any, half_widths: Any, style: Look, *, joined: bool = True) -> None:
+    """Draws an exact value as a line, and a measurement as joined points with bars of their 95% intervals."""
     mark_infinite(axes, x, values)
     if not np.isfinite(values).any():
         return
@@ -161,9 +161,7 @@ def draw(axes: Axes, x: Any, values: Any, standard_errors: Any, style: Look, *, 
         axes.plot(x, values, line, color=style.color, label=style.label, linewidth=1.4, zorder=3)
         return
     line = "-" if joined else ""
-    axes.errorbar(
-        x, values, standard_errors, fmt=style.marker + line, color=style.color, label=style.label, linewidth=0.9
-    )
+    axes.errorbar(x, values, half_widths, fmt=style.marker + line, color=style.color, label=style.label, linewidth=0.9)
 
 
 def mark_clipped(axes: Axes) -> None:

@@ -138,6 +138,11 @@ def versions() -> dict[str, str]:
     return {name: importlib.metadata.version(name) for name in _LIBRARIES} | {"python": platform.python_version()}
 
 
+def package_version() -> dict[str, str]:
+    """Among a page's inputs, it keeps one version's parts from standing beside another's."""
+    return {"The version of iccl_jax": importlib.metadata.version("iccl_jax")}
+
+
 def write_manifest(folder: Path, kind: str, settings: Mapping[str, Any], **more: Any) -> None:
     header = {"kind": kind, "format_version": FORMAT_VERSION, "seed": settings["seed"]}
     write_json(folder / MANIFEST, {**header, "settings": settings, **more, "versions": versions()})

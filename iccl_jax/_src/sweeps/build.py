@@ -14,7 +14,6 @@ from iccl_jax._src.predictors.predictor import Scope
 from iccl_jax._src.sweeps.grid import MAX_TASKS, THEORY, TUNED_AXES, Grid, TaskPoint
 from iccl_jax._src.sweeps.settings import SweepSettings
 from iccl_jax._src.tasks.orders import parse_orders
-from iccl_jax._src.tasks.rounding import rounding_remark
 from iccl_jax._src.tasks.tasks import Tasks, pretraining_covariance
 
 _MAX_AXIS, _MAX_DIMS = 10_000, 4096
@@ -61,9 +60,14 @@ def _check_values(grid: Grid) -> None:
         checks.checked(name, grid.axes[name], "from 0 to 1", lambda overlap: (overlap >= 0) & (overlap <= 1))
     degrees, noise = grid.axes["degrees"], grid.axes["noise_std"]
     first = grid.tasks_at(grid.task_point(min(degrees)))
-    _check_scale(grid.tasks_at(TaskPoint(max(degrees), max(noise))))
+    noisiest = grid.tasks_at(TaskPoint(max(degrees), max(noise)))
+    _check_scale(noisiest)
+    if len(noise) > 1 and grid.predictor.scope.noise_std is None:
+        grid.predictor.predict("generalization", noisiest, max(grid.axes["examples"]))
     for name, learner in grid.learners.items():
         require_regression(name, learner)
+        if (own := grid.past_queries_of(name)) != grid.predictor.past_queries:
+            note(f"Past queries are {own} for {name}, and {grid.predictor.past_queries} for the predictor.")
         if cue_dims_of(learner) and "cue_overlap" not in grid.axes:
             note(f"{name} gets a one-hot cue for each task, and the theory none. --cue_overlap=0 gives them to both.")
         if 0 < cue_dims_of(learner) < grid.num_tasks:
@@ -80,8 +84,6 @@ def _check_values(grid: Grid) -> None:
 
 
 def _check_scale(tasks: Tasks) -> None:
-    if tasks.own_moments is not None and (remark := rounding_remark(tasks)):
-        raise InputError(f"A sweep computes in float32. {remark}")
     weights, covariance, noise = (
         np.asarray(x, float) for x in (tasks.linear_part(), tasks.covariance, tasks.noise_std)
     )

@@ -14,15 +14,14 @@ from iccl_jax._src.learners.interface import cue_dims_of, longest_prompt
 from iccl_jax._src.sweeps.grid import Grid, TaskPoint, Unit
 from iccl_jax._src.sweeps.predict import PredictedCells
 from iccl_jax._src.tasks.cues import CuedTasks
-from iccl_jax._src.tasks.prompts import sequence_layout
+from iccl_jax._src.tasks.prompts import sequence_layout, sequence_points
 from iccl_jax._src.tasks.tasks import Tasks
 
 _PROBES = 8
 
 
 def fits(grid: Grid, name: str, examples: int) -> bool:
-    points = grid.num_tasks * (examples + (grid.predictor.past_queries != "dropped")) + 1
-    return points <= longest_prompt(grid.learners[name])
+    return sequence_points(grid.num_tasks, examples, grid.past_queries_of(name)) <= longest_prompt(grid.learners[name])
 
 
 def _measure(grid: Grid, tasks: Tasks, examples: int) -> dict[str, np.ndarray]:
@@ -32,7 +31,7 @@ def _measure(grid: Grid, tasks: Tasks, examples: int) -> dict[str, np.ndarray]:
     for index, (name, learner) in enumerate(grid.learners.items()):
         if fits(grid, name, examples):
             # Each length costs a compilation, so lengths are rounded up.
-            layout = sequence_layout(grid.num_tasks, examples, past_queries=grid.predictor.past_queries)
+            layout = sequence_layout(grid.num_tasks, examples, past_queries=grid.past_queries_of(name))
             layout = layout.padded(min(math.ceil(layout.points / ROUND_POINTS) * ROUND_POINTS, longest_prompt(learner)))
             options: dict[str, Any] = {
                 "num_prompts": grid.settings.prompts,

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from iccl_jax._src.base.keys import Stream, seeded_key
-from iccl_jax._src.learners.interface import Learner, cue_dims_of
+from iccl_jax._src.learners.interface import Learner, cue_dims_of, past_queries_of
 from iccl_jax._src.predictors.predictor import Predictor
 from iccl_jax._src.sweeps.settings import SweepSettings
 from iccl_jax._src.tasks.cues import task_cues, with_cues
@@ -77,6 +77,12 @@ class Grid:
     @property
     def cells(self) -> int:
         return self.orders.count * math.prod(map(len, self.axes.values()))
+
+    def past_queries_of(self, name: str) -> str:
+        """A learner is measured in the predictor's layout, but is shown the paper's zeros only on request."""
+        own = past_queries_of(self.learners[name], self.settings.past_queries)
+        is_papers_layer = self.predictor.past_queries == "zero" and self.predictor.scope.learner is None
+        return own if is_papers_layer or own == "zero" else self.predictor.past_queries
 
     @property
     def learner_names(self) -> list[str]:

@@ -12,9 +12,10 @@ from iccl_jax._src.base.pytrees import digest, is_numeric_tree, short_hash
 from iccl_jax._src.learners.interface import fingerprint
 from iccl_jax._src.predictors.predictor import AdaptedPredictor
 from iccl_jax._src.storage import files
+from iccl_jax._src.storage.run_folder import RunFolder
 from iccl_jax._src.sweeps.grid import MAX_TASKS, Grid
 from iccl_jax._src.sweeps.settings import SweepSettings
-from iccl_jax._src.tables.task_tables import TaskSource, read_tasks, readings_with_ids
+from iccl_jax._src.tables.task_tables import TaskSource, for_predictor, read_tasks, readings_with_ids
 from iccl_jax._src.tasks.linear import OwnInputTasks
 from iccl_jax._src.tasks.tasks import FittedTasks, LinearTasks, Tasks
 
@@ -40,6 +41,7 @@ class StoredSweep:
     past_queries: str = "zero"
     table: str | None = None
     model: dict[str, str] = dataclasses.field(default_factory=dict)
+    model_past_queries: dict[str, str] = dataclasses.field(default_factory=dict)
     prompts: int | None = None
     rate: tuple[float, ...] | None = None
     input_overlap: tuple[float, ...] | None = None
@@ -73,11 +75,24 @@ def identity(grid: Grid) -> StoredSweep:
         past_queries=grid.predictor.past_queries,
         table=None if grid.own_tasks is None else digest(grid.own_tasks),
         model={name: fingerprint(learner, grid.dims) for name, learner in grid.learners.items()},
+        model_past_queries={name: grid.past_queries_of(name) for name in grid.learners},
         prompts=settings.prompts if grid.learners else None,
         rate=axes.get("rate"),
         input_overlap=axes.get("input_overlap"),
         cue_overlap=axes.get("cue_overlap"),
     )
+
+
+def with_stored_layout(folder: Path, settings: SweepSettings) -> SweepSettings:
+    """A sweep that has begun keeps its layout, whatever the default has become."""
+    stored = RunFolder(folder, "sweep").settings(StoredSweep)
+    if (
+        stored is None
+        or settings.past_queries is not None
+        or set(stored.model_past_queries.values()) - {stored.past_queries}
+    ):
+        return settings
+    return dataclasses.replace(settings, past_queries=stored.past_queries)
 
 
 def _reading_options(settings: SweepSettings) -> dict[str, object]:
@@ -134,6 +149,6 @@ def table_tasks(folder: Path, settings: SweepSettings) -> Tasks | None:
         if digest(named.tasks) == stored:
             note(f"{folder} keeps the tasks that it began with. Check them: {named.summary}")
             return named.tasks
-    named = read_tasks(settings, noise, max_tasks=MAX_TASKS)
+    named = read_tasks(for_predictor(settings, settings.predictor), noise, max_tasks=MAX_TASKS)
     note(named.summary)
     return named.tasks

@@ -24,7 +24,7 @@ from iccl_jax._src.storage import files
 from iccl_jax._src.sweeps import compute, figure, limits, summary
 from iccl_jax._src.sweeps.build import make_grid
 from iccl_jax._src.sweeps.grid import Grid, Unit
-from iccl_jax._src.sweeps.identity import identity, keep_tasks, table_tasks
+from iccl_jax._src.sweeps.identity import identity, keep_tasks, table_tasks, with_stored_layout
 from iccl_jax._src.sweeps.settings import SweepSettings
 from iccl_jax._src.sweeps.store import NAME, Store
 from iccl_jax._src.sweeps.summary import Tally
@@ -146,6 +146,7 @@ def sweep(
         chunk_size: Orders at a time. It changes no value, and a resumed sweep keeps the one that it began with.
     """
     folder = files.local_path(out)
+    settings = with_stored_layout(folder, settings)
     grid = make_grid(settings, table_tasks(folder, settings), learners or {})
     size = checks.whole_number("chunk_size", grid.default_chunk_size if chunk_size is None else chunk_size, most=2**20)
     limits.refuse_if_slow(grid)

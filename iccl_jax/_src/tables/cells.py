@@ -12,6 +12,8 @@ is_number = re.compile(rf"[+\-\u2212]?(\d[\d.,{GROUPING}]*|[.,]\d+)([eE][+\-\u22
 is_gap = re.compile(
     r"|-+|\?|[+-]?(nan|inf|infinity)|na|n/a|null|none|#(n/a|div/0!|value!|ref!|name\?|num!|null!)", re.I
 ).fullmatch
+# A gap that is no infinity and no error of a formula, both of which the user should see.
+is_missing = re.compile(r"|-+|\?|[+-]?nan|na|n/a|null|none|#n/a", re.I).fullmatch
 is_task_header = re.compile(r"task([ _]?(name|id|no\.?|number))?|name|group", re.I).fullmatch
 is_index_header = re.compile(r"|unnamed: \d+(\.\d+)?|index|id|row|no\.?|nr\.?|#|\.\.\.1", re.I).fullmatch
 # For each decimal mark, the numbers whose thousands are separated by another mark.

@@ -67,11 +67,37 @@ def _is_one_quoted_column(sample: str) -> bool:
     return count > 0 and 2 * len(divided) < len(lines) and not any("," in line for line in lines)
 
 
+def _without_markdown(text: str) -> str:
+    """Empties a code fence's lines, and gives a Markdown table tabs between its cells."""
+    text = re.sub(r"(?m)^ *(```|~~~)\w* *$", "", text)
+    rule = re.compile(r"(?m)^ *\|? *:?-+:? *(\| *:?-+:? *)+\|? *$")
+    if not rule.search(text, 0, _SAMPLE):
+        return text
+    return re.sub(r" *\| *", "\t", re.sub(r"(?m)^ *\| *| *\| *$", "", rule.sub("", text)))
+
+
+def _tabs_are_padding(text: str) -> bool:
+    """Whether tabs only line columns up: spaces separate numbers too, or rows differ only in their runs of tabs."""
+    rows = [line.strip().split("\t") for line in text[:_SAMPLE].split("\n")[:-1] if "\t" in line.strip()]
+
+    def has_several_numbers(cell: str) -> bool:
+        is_grouped = any(pattern.fullmatch(cell.strip()) for pattern in cells.WITH_THOUSANDS.values())
+        return len(parts := cell.split()) > 1 and all(map(cells.is_number, parts)) and not is_grouped
+
+    if sum(any(map(has_several_numbers, row)) for row in rows) > len(rows) / 2:
+        return True
+    return len(set(map(len, rows))) > 1 and len({len(" ".join(row).split()) for row in rows}) == 1
+
+
 def _delimited(path: Path, text: str, layout: TableFormat, contents: Contents) -> Grid:
     import clevercsv
 
     if hint := re.match("sep=.$", text, re.MULTILINE):  # The line that tells Excel the delimiter.
         text = text[hint.end() :]
+    if not contents.has_texts:
+        text = _without_markdown(text)
+        if layout.delimiter == "space" or (layout.delimiter is None and _tabs_are_padding(text)):
+            text = text.replace("\t", " ")
     lines, sample = _lines(path, text, layout, contents, {}), ""
     while len(sample) < _SAMPLE and (line := next(lines, "")):
         sample += line[: 2 * _SAMPLE] if line != "\n" else ""

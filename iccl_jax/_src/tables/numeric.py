@@ -12,7 +12,7 @@ import numpy as np
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.tables import cells
 from iccl_jax._src.tables.options import DECIMAL_MARKS, Contents, Row, TableFormat
-from iccl_jax._src.tables.reader import Table, read_table
+from iccl_jax._src.tables.reader import Table, read_table, without_rows
 
 MAX_BYTES, MAX_DIMS = 32 * 2**20, 4096
 SUMMARY_NAME = re.compile(
@@ -102,6 +102,16 @@ def _without_totals(table: Table, totals_row: bool | None) -> Table:
     )
 
 
+def _without_units(table: Table) -> Table:
+    """Leaves out a row under the header that has words, such as kg, above columns of numbers, and no number."""
+    if table.header is None or len(table.row_numbers) < 2:
+        return table
+    above_numbers = [column[0] for column in table.columns if cells.is_number(column[1])]
+    # A word that starts like a number, such as 1.5x, is a slip in a row of data.
+    has_number = any(re.match(r"[+\-\u2212]?[.,]?\d(?!/)", cell) for cell in above_numbers)
+    return without_rows(table, [0], "units") if any(map(cells.is_word, above_numbers)) and not has_number else table
+
+
 def read_numeric_table(path: Path, layout: TableFormat, max_rows: int = MAX_BYTES) -> Table:
     contents = Contents(
         is_value=lambda cell: bool(cell) and not cells.is_word(cell),
@@ -124,7 +134,7 @@ def read_numeric_table(path: Path, layout: TableFormat, max_rows: int = MAX_BYTE
     words = list(map(cells.name, above.split(table.delimiter or " ")))
     if table.header is None and len(words) == len(table.columns) and any(map(cells.is_task_header, words)):
         table = dataclasses.replace(table, header=words)
-    return _without_totals(table, layout.totals_row)
+    return _without_totals(_without_units(table), layout.totals_row)
 
 
 def _decimal_mark(table: Table, indices: Sequence[int]) -> str:
@@ -140,7 +150,12 @@ def _decimal_mark(table: Table, indices: Sequence[int]) -> str:
     for mark, other in (".,", ",."):
         if used == {mark} and not all(map(cells.WITH_THOUSANDS[other].fullmatch, marked)):
             return mark
-    if not (cell := next(filter(doubtful.search, marked), None)):
+    # A cell such as 1,234.5 or 1 234,5 shows which mark is which.
+    possible = [mark for mark in ".," if not any(math.isnan(cells.number(cell, mark)) for cell in set(marked))]
+    if len(possible) == 1 and any(len(set(cell) & set(marks)) > 1 for cell in marked):
+        return possible[0]
+    grouped = (cell for cell in marked if any(one.fullmatch(cell) for one in cells.WITH_THOUSANDS.values()))
+    if not (cell := next(filter(doubtful.search, itertools.chain(grouped, marked)), None)):
         return "."
     row = next(table.row_numbers[table.columns[i].index(cell)] for i in indices if cell in table.columns[i])
     raise InputError(

@@ -6,8 +6,7 @@ import numpy as np
 
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.settings import setting
-from iccl_jax._src.tables.task_tables import DataSource, Rows
-from iccl_jax._src.tasks.fit import has_offset
+from iccl_jax._src.tables.task_tables import DataSource, Rows, with_intercept
 from iccl_jax._src.tasks.rows import data_tasks
 from iccl_jax._src.tasks.streams import projected, standardized
 from iccl_jax._src.tasks.tasks import Tasks
@@ -17,8 +16,8 @@ _FAR = 3.0
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Preparation(DataSource):
-    standardize: bool = setting(
-        False, help="--data: give each feature mean 0 and variance 1, and the target mean 0 and variance d."
+    standardize: bool | None = setting(
+        None, help="--data: give each feature mean 0 and variance 1, and the target mean 0 and variance d."
     )
     project: bool = setting(False, help="--data: take as many principal components as the model has dimensions.")
 
@@ -28,12 +27,31 @@ class Preparation(DataSource):
                 raise InputError(f"--{flag} needs --data.")
 
 
-def prepared(rows: Rows, settings: Preparation, dims: int | None) -> Rows:
-    """Does what the flags ask for, with statistics of all rows together. `dims` is the model's d, if one is known."""
+def prepared(rows: Rows, settings: Preparation, dims: int | None, *, for_networks: bool = False) -> Rows:
+    """Does what the settings ask for, and centres each task's rows if a target then still has an offset.
+
+    Args:
+        rows: As they were read.
+        settings: What to do.
+        dims: The model's d, if one is known.
+        for_networks: Whether a trained network gets them, which knows only inputs of about unit size.
+    """
+    found = _transformed(rows, settings, dims)
+    needs_centring, remark = with_intercept(found, None) if settings.intercept is None else (False, "")
+    if needs_centring:
+        rows = dataclasses.replace(rows, summary=rows.summary + remark)
+        found = _transformed(rows, dataclasses.replace(settings, intercept=True), dims)
+    if for_networks and settings.standardize is None and (remarks := scale_remarks(found)):
+        raise InputError(f"{remarks[0]} Give `standardize`, or `standardize=false` to measure just that.")
+    return found
+
+
+def _transformed(rows: Rows, settings: Preparation, dims: int | None) -> Rows:
+    """Standardising and projecting use the statistics of all rows together."""
     xs, ys, features, done = list(rows.xs), list(rows.ys), rows.features, []
     if settings.intercept:
         if rows.classes:
-            raise InputError("--intercept does not apply to classes.")
+            raise InputError("`intercept` does not apply to classes.")
         xs, ys = ([values - values.mean(axis=0) for values in part] for part in (xs, ys))
     inputs, labels = np.concatenate(xs), np.concatenate(ys)
     if settings.standardize:
@@ -75,14 +93,6 @@ def without_padding(rows: Rows) -> Rows:
     return dataclasses.replace(rows, xs=[own[:, is_live] for own in rows.xs], features=features)
 
 
-def offset_remarks(rows: Rows) -> list[str]:
-    if rows.classes:
-        return []
-    names = ", ".join(name for name, xs, ys in zip(rows.names, rows.xs, rows.ys, strict=True) if has_offset(xs, ys))
-    remedy = "which these learners cannot fit. --intercept centres each task's rows."
-    return [f"The targets of {names:.200} plainly have an offset, {remedy}"] if names else []
-
-
 def scale_remarks(rows: Rows) -> list[str]:
     """Says where the rows are far from the unit inputs that models, and the baselines for classes, are made for."""
     inputs, labels = np.concatenate(rows.xs), np.concatenate(rows.ys)
@@ -91,7 +101,7 @@ def scale_remarks(rows: Rows) -> list[str]:
         sizes["targets"] = np.sqrt(np.mean(labels**2, keepdims=True) / inputs.shape[1])
     return [
         f"The {name} are up to {max(size.max(), 1 / size.min()):.3g} times larger or smaller than the learners "
-        "expect, so their errors may mostly measure that. --standardize mends it."
+        "expect, so their errors may mostly measure that."
         for name, size in sizes.items()
         if size.size and size.all() and not 1 / _FAR < size.min() <= size.max() < _FAR
     ]

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import operator
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from iccl_jax._src.base.errors import InputError
@@ -14,6 +14,7 @@ from iccl_jax._src.tables.options import Contents, Row, TableFormat
 
 # The most rows or columns that may surround a table. Its shape is judged from this many rows too.
 _SURROUNDINGS = 100
+INCOMPLETE = "with a missing value"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,11 +37,11 @@ class Table:
         return self.header[index] if self.header and self.header[index].isidentifier() else index
 
     def left_out_rows(self) -> list[str]:
-        return [
-            f"{kind} (row {', '.join(map(str, rows[:10]))}{', ...' if rows[10:] else ''})"
-            for kind, rows in self.left_out.items()
-            if rows
-        ]
+        def described(kind: str, rows: list[int]) -> str:
+            counted = f"{len(rows):,} {'row' if len(rows) == 1 else 'rows'} {kind}" if kind == INCOMPLETE else kind
+            return f"{counted} (row {', '.join(map(str, rows[:10]))}{', ...' if rows[10:] else ''})"
+
+        return [described(kind, rows) for kind, rows in self.left_out.items() if rows]
 
     def find(self, column: str | int, option: str) -> int:
         """Returns the index of a column that `option` gave by its name or its 0-based number."""
@@ -56,6 +57,29 @@ class Table:
             count = f"{len(matches)} columns" if matches else "no column"
             raise InputError(f"{self.path} has {count} named {column!r}; {found}. Give {option} a name or a number.")
         return matches[0]
+
+
+def missing_rows(table: Table, columns: Sequence[int], *, is_missing: Callable[[str], object]) -> set[int]:
+    """Returns the indices of the rows that lack a value in one of these columns."""
+    found = set()
+    for index in columns:
+        gaps = set(filter(is_missing, set(table.columns[index])))
+        found |= {row for row, cell in enumerate(table.columns[index]) if cell in gaps} if gaps else set()
+    return found
+
+
+def without_rows(table: Table, rows: Collection[int], kind: str) -> Table:
+    """Leaves out the rows with these indices, and counts them under `kind`."""
+    if not rows:
+        return table
+    kept = [row not in rows for row in range(len(table.row_numbers))]
+    gone = [*table.left_out.get(kind, ()), *(table.row_numbers[row] for row in rows)]
+    return dataclasses.replace(
+        table,
+        columns=[tuple(itertools.compress(column, kept)) for column in table.columns],
+        row_numbers=list(itertools.compress(table.row_numbers, kept)),
+        left_out=table.left_out | {kind: sorted(gone)},
+    )
 
 
 def _extent(row: Sequence[str]) -> int:

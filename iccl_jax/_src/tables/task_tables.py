@@ -3,20 +3,23 @@
 import contextlib
 import dataclasses
 import itertools
+import operator
 import re
-import warnings
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
-from iccl_jax._src.base.errors import DataWarning, InputError
+from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.settings import setting
+from iccl_jax._src.predictors.one_layer import OneLayer
 from iccl_jax._src.tables import cells, columns, files
 from iccl_jax._src.tables.numeric import MAX_BYTES, MAX_DIMS, SUMMARY_NAME, numbers, read_numeric_table
 from iccl_jax._src.tables.options import TableFormat
-from iccl_jax._src.tables.reader import Table
-from iccl_jax._src.tasks.fit import fit_tasks
+from iccl_jax._src.tables.reader import INCOMPLETE, Table, missing_rows, without_rows
+from iccl_jax._src.tasks.fit import fit_tasks, has_offset
 from iccl_jax._src.tasks.linear import linear_tasks
 from iccl_jax._src.tasks.tasks import Tasks
 
@@ -34,7 +37,9 @@ class DataSource(TableFormat):
     ignore_columns: tuple[str | int, ...] | None = setting(
         None, help="Columns to leave out, by name or 0-based number."
     )
-    intercept: bool = setting(False, help="--data: allow each task an intercept, by centring its rows.")
+    intercept: bool | None = setting(
+        None, help="--data: allow each task an intercept, by centring its rows. Default: where a target has an offset."
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,7 +47,14 @@ class TaskSource(DataSource):
     """A user's tasks."""
 
     weights: str | None = setting(None, help="A table with a row of weights for each task, or a .npy file.")
-    own_inputs: bool = setting(False, help="--data: give each task its own inputs' mean and covariance.")
+    own_inputs: bool | None = setting(
+        None,
+        help="--data: give each task its own inputs' mean and covariance. Default: true; but for predictors that "
+        "need shared inputs, only where they plainly differ.",
+    )
+
+
+_Source = TypeVar("_Source", bound=TaskSource)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,23 +172,36 @@ def _rows_by_task(table: Table, task: int, max_tasks: int) -> dict[str, list[int
     groups: dict[str, list[int]] = {}
     for row, name in enumerate(names):
         groups.setdefault(name, []).append(row)
-    if "" in groups:
-        raise InputError(
-            f"{table.path}, row {table.row_numbers[groups[''][0]]}, column {task + 1}: the task is missing."
-        )
     seen: dict[str, str] = {}
     for name in groups:
-        if (twin := seen.setdefault(re.sub("[ _]", "", name.casefold()), name)) != name:
-            message = f"{table.path}: {twin!r} and {name!r} are read as two tasks. If they are one, spell them alike."
-            warnings.warn(message, DataWarning, stacklevel=2)
+        if (
+            twin := seen.setdefault(re.sub(r"[ _]|\.$", "", unicodedata.normalize("NFKC", name).casefold()), name)
+        ) != name:
+            raise InputError(
+                f"{table.path}: are {twin!r} and {name!r} one task or two? Spell them alike, or rename one."
+            )
     return groups
+
+
+def _same_tasks(table: Table, task: int, before: dict[str, list[int]]) -> dict[str, list[int]]:
+    """Groups the rows again, after the incomplete ones were left out."""
+    groups: dict[str, list[int]] = {name: [] for name in before}
+    for row, name in enumerate(_names_in(table.columns[task])):
+        groups[name].append(row)
+    for name in [name for name, rows in groups.items() if not rows][:1]:
+        raise InputError(
+            f"{table.path}: every row of task {name} lacks a value. Leave that column out with `ignore_columns`."
+        )
+    return groups
+
+
+def _is_no_class(cell: str) -> bool:
+    return bool(cells.is_missing(cell)) and cell.casefold() != "none"
 
 
 def _classes(table: Table, target: int) -> tuple[np.ndarray, tuple[str, ...]]:
     """Returns each row's class as a number, and the classes' names in rising order."""
     labels = _names_in(table.columns[target])
-    for number in [number for number, label in zip(table.row_numbers, labels, strict=True) if cells.is_gap(label)][:1]:
-        raise InputError(f"{table.path}, row {number}, column {target + 1}: the class is missing.")
     is_whole = all(re.fullmatch(r"-?\d+", label) for label in set(labels))
     names = sorted(set(labels), key=int if is_whole else str)
     if len(names) > len(labels) / 2:
@@ -208,6 +233,7 @@ def read_rows(source: DataSource, *, max_tasks: int, has_classes: bool = False) 
         task = columns.task_column(table, candidates, source.row_names)
     else:
         task = _find(table, source.task_column, "--task_column")
+    table = without_rows(table, missing_rows(table, [task], is_missing=operator.not_), INCOMPLETE)
     groups = _rows_by_task(table, task, max_tasks)
     others = [index for index in kept if index != task]
     if named_target is not None:
@@ -222,6 +248,12 @@ def read_rows(source: DataSource, *, max_tasks: int, has_classes: bool = False) 
     features = listed or columns.data_columns(table, candidates, source.row_names, groups.values())
     features = [index for index in features if index not in (task, target)]
     _check_size(path, len(groups), len(features), max_tasks)
+    # A class may well be called None.
+    incomplete = missing_rows(table, features, is_missing=cells.is_missing)
+    incomplete |= missing_rows(table, [target], is_missing=_is_no_class if has_classes else cells.is_missing)
+    if incomplete:
+        table = without_rows(table, incomplete, INCOMPLETE)
+        groups = _same_tasks(table, task, groups)
     if has_classes:
         labels, classes = _classes(table, target)
         values = np.column_stack([numbers(table, features, source), labels])
@@ -237,10 +269,34 @@ def read_rows(source: DataSource, *, max_tasks: int, has_classes: bool = False) 
     return Rows(xs, ys, tuple(groups), feature_names, summary + _left_out(table, [task, target, *features]), classes)
 
 
+def with_intercept(rows: Rows, intercept: bool | None) -> tuple[bool, str]:
+    """Returns whether to centre each task's rows, and what to say if that was not asked for."""
+    if intercept is not None or rows.classes:
+        return bool(intercept), ""
+    offset = [name for name, xs, ys in zip(rows.names, rows.xs, rows.ys, strict=True) if has_offset(xs, ys)]
+    remark = f" The targets of {', '.join(offset):.200} have an offset, so each task's rows are centred."
+    return (True, remark) if offset else (False, "")
+
+
 def fitted(rows: Rows, source: TaskSource) -> NamedTasks:
-    options = {"intercept": source.intercept, "own_inputs": source.own_inputs}
-    tasks = fit_tasks(rows.xs, rows.ys, task_names=rows.names, feature_names=rows.features, **options)
-    return NamedTasks(tasks, rows.names, rows.summary)
+    intercept, remark = with_intercept(rows, source.intercept)
+    tasks = fit_tasks(
+        rows.xs,
+        rows.ys,
+        task_names=rows.names,
+        feature_names=rows.features,
+        intercept=intercept,
+        own_inputs=source.own_inputs,
+    )
+    inputs = " Each task has its own inputs." if tasks.has_own_probes else " The tasks' inputs are pooled."
+    return NamedTasks(tasks, rows.names, rows.summary + remark + inputs)
+
+
+def for_predictor(source: _Source, predictor: object) -> _Source:
+    """The one-layer theory is exact for each task's own inputs, so for it they are the default."""
+    takes_own_inputs = predictor in (None, "one_layer") or isinstance(predictor, OneLayer)
+    is_open = source.data is not None and source.own_inputs is None
+    return dataclasses.replace(source, own_inputs=True) if is_open and takes_own_inputs else source
 
 
 def read_tasks(
@@ -281,6 +337,7 @@ def _possible_columns(table: Table, source: TaskSource) -> Iterator[TaskSource]:
 def readings_with_ids(source: TaskSource, noise_std: float | None) -> Iterator[NamedTasks]:
     """Yields the usual reading of a table, and then those in which ids, a header of numbers or totals count as data."""
     path = Path(source.weights or source.data or "").expanduser()
+    source = dataclasses.replace(source, intercept=bool(source.intercept), own_inputs=bool(source.own_inputs))
     with contextlib.suppress(InputError):
         yield read_tasks(source, noise_std)
     for header, totals_row in dict.fromkeys(itertools.product((source.header, False), (source.totals_row, False))):

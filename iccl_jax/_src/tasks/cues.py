@@ -36,6 +36,10 @@ class CuedTasks(Tasks):
         return True
 
     @property
+    def inputs_differ(self) -> bool:
+        return self.plain.inputs_differ
+
+    @property
     def caveat(self) -> str | None:
         return self.plain.caveat
 

@@ -10,7 +10,6 @@ import numpy as np
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import DataWarning, InputError
 from iccl_jax._src.tasks.linear import linear_tasks
-from iccl_jax._src.tasks.rounding import warned_of_rounding
 from iccl_jax._src.tasks.rows import checked_rows
 from iccl_jax._src.tasks.tasks import FittedTasks, Tasks, shared_fields, task_matrix
 
@@ -70,32 +69,36 @@ def _check_conditioning(name: str, inputs: np.ndarray, features: Sequence[str]) 
     warnings.warn(message, DataWarning, stacklevel=3)
 
 
-def _check_shared_moment(names: Sequence[str], inputs: Sequence[np.ndarray], pooled: np.ndarray) -> None:
-    """Box's (1949) likelihood ratio, against its exact mean and variance for Gaussian inputs."""
+def _inputs_differ(inputs: Sequence[np.ndarray]) -> bool:
+    """Whether the tasks' second moments plainly differ: far beyond chance, and by more than mildly heavy tails give.
+
+    This is Box's (1949) likelihood ratio, against its exact mean and variance for Gaussian inputs.
+    """
     from scipy import special  # Slow to import, and a plan from weights does without it.
 
-    dims, counts = len(pooled), np.array([len(rows) for rows in inputs], float)
+    dims, counts = inputs[0].shape[1], np.array([len(rows) for rows in inputs], float)
 
     def log_det_moments(count: float) -> tuple[float, float]:
         halves = (count - np.arange(dims)) / 2
         return special.digamma(halves).sum() + dims * np.log(2 / count), special.polygamma(1, halves).sum()
 
-    moments = [rows.T @ rows / len(rows) for rows in inputs]
-    (means, variances), (mean, variance) = (
-        np.transpose([log_det_moments(n) for n in counts]),
-        log_det_moments(counts.sum()),
-    )
-    gaps = np.linalg.slogdet(pooled)[1] - mean - (np.linalg.slogdet(np.stack(moments))[1] - means)
-    excess, spread = counts @ gaps, np.sqrt(max(counts**2 @ variances - counts.sum() ** 2 * variance, 0))
-    # "Plainly" means far beyond chance, and too large to come from mildly heavy tails.
-    if excess > 5 * spread and excess > 0.1 * counts.sum():
-        distances = gaps + [np.trace(np.linalg.solve(pooled, moment)) for moment in moments]
-        farthest = names[int(np.argmax(distances))]
-        message = (
-            f"The tasks' inputs plainly differ in their second moments, most of all for {farthest}. "
-            "The pooled one is used, so treat the numbers as rough, or give --own_inputs (own_inputs=True in Python)."
-        )
-        warnings.warn(message, DataWarning, stacklevel=3)
+    moments = np.stack([rows.T @ rows / len(rows) for rows in inputs])
+    means, variances = np.transpose([log_det_moments(count) for count in counts])
+    pooled_mean, pooled_variance = log_det_moments(counts.sum())
+    pooled = np.average(moments, axis=0, weights=counts)
+    with np.errstate(invalid="ignore"):
+        gaps = np.linalg.slogdet(pooled)[1] - pooled_mean - (np.linalg.slogdet(moments)[1] - means)
+    excess = counts @ gaps
+    spread = np.sqrt(max(counts**2 @ variances - counts.sum() ** 2 * pooled_variance, 0))
+    return bool(excess > 5 * spread and excess > 0.1 * counts.sum())
+
+
+def _fitted_weights(inputs: np.ndarray, labels: np.ndarray, intercept: bool) -> tuple[np.ndarray, float]:
+    """Returns the weights, and the noise's standard deviation."""
+    norms = _column_norms(inputs)
+    solution, _, rank, _ = np.linalg.lstsq(inputs / norms, labels)
+    residuals = labels - inputs @ (solution / norms)
+    return solution / norms, float(np.linalg.norm(residuals) / np.sqrt(len(inputs) - rank - intercept))
 
 
 def fit_tasks(
@@ -104,14 +107,12 @@ def fit_tasks(
     *,
     task_names: Sequence[str] | None = None,
     feature_names: Sequence[str] | None = None,
-    intercept: bool = False,
-    own_inputs: bool = False,
+    intercept: bool | None = None,
+    own_inputs: bool | None = None,
 ) -> Tasks:
     """Returns linear tasks whose weights and noise are least-squares fits to samples. It cannot be traced.
 
-    The covariance is the second moment of all inputs together. It warns (`DataWarning`) where the tasks plainly do
-    not share that moment, where a fit is ill-conditioned, and where it plainly lacks an intercept. The tasks'
-    inputs are Gaussian: `data_tasks` has the rows themselves.
+    The tasks' inputs are Gaussian: `data_tasks` has the rows themselves.
 
     Args:
         xs: One `[rows, d]` array for each task, with more rows than d.
@@ -119,8 +120,9 @@ def fit_tasks(
         task_names: Used in messages.
         feature_names: Used in messages.
         intercept: Centre each task's xs and ys first, which gives the weights and noise of a fit with an intercept.
-            The tasks then describe the centred data.
+            The tasks then describe the centred data. By default, where some target plainly has an offset.
         own_inputs: Give each task the mean and the covariance of its own inputs, which may then be singular.
+            Otherwise they share the second moment of all inputs together. By default, where they plainly differ.
 
     Examples:
         >>> tasks = fit_tasks([[[1.0], [2.0]], [[2.0], [1.0]]], [[2.0, 4.0], [-2.0, -1.0]])
@@ -133,36 +135,24 @@ def fit_tasks(
     if 0 < len(given) < len(xs):
         raise InputError(f"task_names must name each of {len(xs)} tasks, but has {len(given)} names.")
     names = [f"task {name}" for name in given[: len(xs)] or range(len(xs))]
+    if intercept is None:
+        intercept = any(has_offset(*rows) for rows in map(checked_rows, names, xs, ys))
     inputs, labels = zip(*map(_checked_samples, names, xs, ys, [intercept] * len(xs)), strict=True)
     dims = inputs[0].shape[1]
-    features = [] if feature_names is None else list(feature_names)
-    weights, noise, offset = [], [], []
-    for name, rows, targets in zip(names, inputs, labels, strict=True):
+    for name, rows in zip(names, inputs, strict=True):
         if rows.shape[1] != dims:
             raise InputError(f"xs of {name} has {rows.shape[1]} features, but that of {names[0]} has {dims}.")
+    fits = [_fitted_weights(rows, targets, intercept) for rows, targets in zip(inputs, labels, strict=True)]
+    weights, noise = map(np.array, zip(*fits, strict=True))
+    if _inputs_differ(inputs) if own_inputs is None else own_inputs:
         # On a task's own inputs, weights that its rows leave open change no label.
-        if not own_inputs:
-            _check_conditioning(name, rows, features or [f"feature {index}" for index in range(dims)])
-        norms = _column_norms(rows)
-        solution, _, rank, _ = np.linalg.lstsq(rows / norms, targets)
-        weights.append(solution / norms)
-        residuals = targets - rows @ weights[-1]
-        noise.append(np.linalg.norm(residuals) / np.sqrt(len(rows) - rank - intercept))
-        if not intercept and _needs_intercept(rows, targets, residuals):
-            offset.append(name)
-    if offset:
-        message = (
-            f"The targets of {', '.join(offset):.200} plainly have an offset, which distorts weights and noise that "
-            "are fitted without an intercept. Give --intercept, or intercept=True in Python."
-        )
-        warnings.warn(message, DataWarning, stacklevel=2)
-    if own_inputs:
         covariances = np.stack([np.atleast_2d(np.cov(rows.T, bias=True)) for rows in inputs])
         means = np.stack([rows.mean(axis=0) * (not intercept) for rows in inputs])
-        own: Any = linear_tasks(np.stack(weights), covariance=covariances, noise_std=np.array(noise), input_mean=means)
+        own: Any = linear_tasks(weights, covariance=covariances, noise_std=noise, input_mean=means)
         return dataclasses.replace(own, is_fitted=True)
+    features = [f"feature {index}" for index in range(dims)] if feature_names is None else list(feature_names)
+    for name, rows in zip(names, inputs, strict=True):
+        _check_conditioning(name, rows, features)
     pooled = np.sum([rows.T @ rows for rows in inputs], axis=0) / sum(map(len, inputs))
-    _check_shared_moment(names, inputs, pooled)
-    matrix = task_matrix("weights", np.stack(weights))
-    shared = shared_fields(pooled, np.array(noise), matrix.shape, matrix.dtype)
-    return warned_of_rounding(FittedTasks(weights=matrix, **shared))
+    matrix = task_matrix("weights", weights)
+    return FittedTasks(weights=matrix, **shared_fields(pooled, noise, matrix.shape, matrix.dtype))

@@ -13,7 +13,6 @@ from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import einsum, map_factorising, matmul, semidefinite_root
 from iccl_jax._src.base.pytrees import pytree
-from iccl_jax._src.tasks.rounding import warned_of_rounding
 from iccl_jax._src.tasks.tasks import (
     GAUSSIAN_STAND_IN,
     LinearTasks,
@@ -149,14 +148,14 @@ def linear_tasks(
     if input_mean is None and raw is not None and raw.shape == (dims, dims):
         one = checks.symmetric_matrix("covariance", raw, dims, dtype, definite=False)
         if checks.is_traced(raw) or checks.is_definite(raw.astype(dtype)):
-            return warned_of_rounding(LinearTasks(weights=matrix, covariance=one, noise_std=shared["noise_std"]))
+            return LinearTasks(weights=matrix, covariance=one, noise_std=shared["noise_std"])
     covariances = _checked_covariances(raw, num_tasks, dims, dtype)
     means = _checked_means(input_mean, num_tasks, dims, dtype)
     xp = checks.array_module(covariances, means)
     covariances = xp.broadcast_to(xp.asarray(covariances), (num_tasks, dims, dims))
     means = xp.broadcast_to(xp.asarray(means), (num_tasks, dims))
     pooled = xp.mean(covariances + means[:, :, None] * means[:, None, :], axis=0)
-    tasks = OwnInputTasks(
+    return OwnInputTasks(
         checks.on_device(pooled),
         shared["noise_std"],
         matrix,
@@ -164,4 +163,3 @@ def linear_tasks(
         checks.on_device(means),
         is_shared=_is_same_for_all(raw, 2) and _is_same_for_all(input_mean, 1),
     )
-    return warned_of_rounding(tasks)

@@ -20,6 +20,8 @@ from iccl_jax._src.tasks.losses import Loss, SquaredLoss
 from iccl_jax._src.tasks.tasks import Tasks, own_labels, require_tasks
 
 PAST_QUERIES = ("zero", "labelled", "dropped")
+# M examples are M points, and no learner is shown a label that is false.
+USUAL_PAST_QUERIES = "dropped"
 MAX_POINTS = 1_000_000
 
 
@@ -60,6 +62,12 @@ class Layout:
     def num_tasks(self) -> int:
         return len(self.query_position)
 
+    @property
+    def past_queries(self) -> str:
+        """What stands where a past query stood, as `sequence_layout` names it."""
+        roles = np.asarray(self.role)[: int(self.final_position)]
+        return "zero" if Role.ZERO_QUERY in roles else "labelled" if Role.LABELLED_QUERY in roles else "dropped"
+
     def sum_by_task(self, values: Float[Array, "... points"]) -> Float[Array, "... T"]:
         """Sums over each task's labelled points: token weights give `risk` its `sums`, and squared its `squares`."""
         member = (self.task[:, None] == jnp.arange(self.num_tasks)[None]) & (self.role != Role.ZERO_QUERY)[:, None]
@@ -85,19 +93,19 @@ class Layout:
         )
 
 
-def sequence_layout(num_tasks: int, num_examples: Numeric, *, past_queries: str = "zero") -> Layout:
-    """Returns the layout of Li et al. (2026): each task's examples and its query, and then one final query.
+def sequence_layout(num_tasks: int, num_examples: Numeric, *, past_queries: str = "dropped") -> Layout:
+    """Returns the layout in which each task's examples are followed by its query, and all by one final query.
 
     Args:
         num_tasks: T.
         num_examples: M, a whole number or one for each task. It fixes a shape, so it cannot be traced.
-        past_queries: What becomes of a query once later points follow it. It stays with the label `zero`, as in
-            the paper; stays `labelled` with its true label; or is `dropped`.
+        past_queries: What becomes of a query once later points follow it. It is `dropped`; stays `labelled`
+            with its true label; or stays with the label `zero`, as in Li et al. (2026).
 
     Examples:
         >>> layout = sequence_layout(2, [1, 2])
         >>> layout.task.tolist(), layout.query_position.tolist(), int(layout.final_position)
-        ([0, 0, 1, 1, 1, 1], [1, 4], 5)
+        ([0, 1, 1, 1], [1, 3], 3)
     """
     num_tasks = checks.whole_number("num_tasks", num_tasks, most=MAX_POINTS)
     checks.one_of("past_queries", past_queries, PAST_QUERIES)
@@ -120,6 +128,16 @@ def sequence_layout(num_tasks: int, num_examples: Numeric, *, past_queries: str 
         jax.device_put(np.asarray(array, np.int32)) for array in (tasks, roles, ends - stays, ends[-1])
     )
     return Layout(task, role, queries, final, int(counts.max()) + 1)
+
+
+def sequence_points(num_tasks: int, num_examples: int, past_queries: str) -> int:
+    """Returns the length of a `sequence_layout`."""
+    return num_tasks * (num_examples + (past_queries != "dropped")) + 1
+
+
+def most_examples(num_tasks: int, points: int, past_queries: str) -> int:
+    """Returns the largest M whose `sequence_layout` has at most `points`. It is negative if none has."""
+    return (points - sequence_points(num_tasks, 0, past_queries)) // num_tasks
 
 
 def schedule_layout(schedule: Numeric, num_examples: Numeric, *, past_queries: str = "dropped") -> Layout:

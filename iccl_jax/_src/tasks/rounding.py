@@ -3,36 +3,27 @@
 Where labels are small differences of large features, a label's power w' E[x x'] w is a sum of terms that cancel.
 """
 
-import warnings
-
 import numpy as np
 
 from iccl_jax._src.base import checks
-from iccl_jax._src.base.errors import DataWarning
+from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.tasks.tasks import Tasks
 
 _TOLERATED = 1e-3
 
 
-def rounding_remark(tasks: Tasks) -> str | None:
-    """Says so if rounding may move a closed form by over a thousandth. Traced tasks cannot be checked."""
+def require_digits(tasks: Tasks) -> None:
+    """Refuses tasks whose closed forms rounding may move by over a thousandth. Traced ones cannot be checked."""
     own = tasks.own_moments
     arrays = tasks.linear_part(), tasks.covariance if own is None else own, tasks.noise_std
-    if any(map(checks.is_traced, arrays)):
-        return None
+    if any(map(checks.is_traced, arrays)) or (own is None and checks.is_diagonal(tasks.covariance)):
+        return
     weights, moments, noise = (np.asarray(array, float) for array in arrays)
     rows, columns = weights[:, None, :], weights[:, :, None]
     power = np.max(abs(rows @ moments @ columns).ravel() + noise**2)
     rounding = np.finfo(tasks.covariance.dtype).eps * np.max(abs(rows) @ abs(moments) @ abs(columns))
-    if rounding <= _TOLERATED * power:
-        return None
-    return (
-        f"These tasks' labels are small differences of large features, so {tasks.covariance.dtype} loses their digits "
-        "in any closed form. Centre the features (--intercept), or in Python enable JAX's float64."
-    )
-
-
-def warned_of_rounding(tasks: Tasks) -> Tasks:
-    if remark := rounding_remark(tasks):
-        warnings.warn(remark, DataWarning, stacklevel=3)
-    return tasks
+    if rounding > _TOLERATED * power:
+        raise InputError(
+            f"These tasks' labels are small differences of large features, so {tasks.covariance.dtype} loses their "
+            "digits in any closed form. Centre the features with `intercept`, or in Python enable JAX's float64."
+        )

@@ -13,7 +13,7 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.base.linalg import einsum, matmul
+from iccl_jax._src.base.linalg import cholesky_and_inverse, einsum, matmul
 from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.tasks.families import Family, family_labels
 from iccl_jax._src.tasks.losses import Loss, SquaredLoss
@@ -256,7 +256,8 @@ def moment_tasks(
     power = checks.non_negative("label_power", label_power, ndim=(0, 1), dtype=dtype)
     power = checks.per_task("label_power", power, num_tasks)
     shared = shared_fields(covariance, 0.0, means.shape, dtype)
-    weights = jnp.linalg.solve(shared["covariance"], means.T).T
+    _, inverse = cholesky_and_inverse(shared["covariance"])
+    weights = matmul(matmul(means, inverse.T), inverse)
     residual = power - jnp.sum(weights * means, axis=-1)
     slack = 1e-4 * power
     if not checks.is_traced(residual) and (residual + slack < 0).any():
@@ -339,7 +340,8 @@ def require_solvable(tasks: Any) -> Tasks:
     if require_tasks(tasks).has_own_probes or tasks.loss != SquaredLoss():
         raise InputError(
             "This closed form needs tasks that share their inputs, with mean 0 and a covariance that is not singular, "
-            "no cues, and the squared loss. one_layer takes own inputs and cues, and evaluate measures any tasks."
+            "no cues, and the squared loss. one_layer takes own inputs and cues, and evaluate measures any tasks. For "
+            "a table, `own_inputs=false` treats the inputs as shared."
         )
     return tasks
 

@@ -21,7 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from iccl_jax._src.base.linalg import einsum, matmul
+from iccl_jax._src.base.linalg import cholesky_and_inverse, einsum, matmul
 from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.theory.results import SequenceErrors
 
@@ -49,11 +49,6 @@ class Rule:
     def query_label(self) -> int:
         """A query with the label 0 is an example of the task with no weights and no noise."""
         return int(self.past_queries == "labelled")
-
-
-def _noise_term(noise: Array, key_moment: Array, rule: Rule, dims: int) -> Array:
-    """Normalised keys have no finite second moment below three dimensions."""
-    return jnp.where(noise > 0, jnp.inf, 0 * key_moment) if rule.normalized and dims < 3 else noise * key_moment
 
 
 class _Factor(NamedTuple):
@@ -103,7 +98,7 @@ def isotropic(
         misses = (
             inner(lasting, lasting) * sums[1] + 2 * inner(lasting, fading) * sums[2] + inner(fading, fading) * sums[3]
         )
-        noisy = jnp.where(count > 0, _noise_term(noise, key_power, rule, dims), 0) * sums[1]
+        noisy = noise * key_power * sums[1]
         mean = powers.value[2] * mean - powers.excess[2] * settled
         return mean, powers.value[0] * variance + spread * misses + noisy, powers.value[2]
 
@@ -144,8 +139,8 @@ def _key_moments(covariance: Float[Array, "d d"], normalized: bool) -> _KeyMomen
 
     def at(log_r: Array) -> tuple[Array, Array]:
         scaled = jnp.exp(log_r) * covariance / size
-        factor = jnp.linalg.cholesky(identity + 2 * scaled)
-        return jax.scipy.linalg.cho_solve((factor, True), scaled), -jnp.sum(jnp.log(jnp.diag(factor)))
+        factor, inverse = cholesky_and_inverse(identity + 2 * scaled)
+        return matmul(inverse.T, matmul(inverse, scaled)), -jnp.sum(jnp.log(jnp.diag(factor)))
 
     log_nodes = jnp.asarray(_LOG_NODES, covariance.dtype)
     matrices, log_weights = jax.lax.map(at, log_nodes)
@@ -190,7 +185,7 @@ def any_covariances(
             halves = matmul(matrices, second)
             fourth = 2 * einsum("r,rij,rjk->ik", shares, halves, matrices)
             fourth += einsum("r,rij->ij", shares * einsum("rii->r", halves), matrices)
-            fourth += _noise_term(label * noise[task], key_moment, rule, dims)
+            fourth += label * noise[task] * key_moment
             spread = g**2 * (spread - pulled - pulled.T) + rate**2 * fourth - jnp.outer(moved, moved)
             return g * mean - moved, (spread + spread.T) / 2, g * (kept - matmul(gain, kept))
 

@@ -1,6 +1,5 @@
 """Two side results of Li et al. (2026): attention without a mask, and the lengths that remove a bias."""
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -8,7 +7,7 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.base.linalg import matmul
+from iccl_jax._src.base.linalg import eigensystem, matmul
 from iccl_jax._src.tasks.prior import PriorTasks
 from iccl_jax._src.tasks.tasks import Tasks, require_solvable
 from iccl_jax._src.theory import token_weights
@@ -46,19 +45,6 @@ def _unmasked_error(tasks: Tasks, pretraining: Pretraining, counts: Array, rho: 
     return whiten(tasks, pretraining).risk(TokenWeights(counts[None] / rho, counts[None] / rho / rho))
 
 
-@jax.custom_jvp
-def _with_distinct_eigenvalues(covariance: Array) -> Array:
-    """The identity, but with the derivative NaN where eigenvectors have none; `eigh` would give a wrong number."""
-    return covariance
-
-
-@_with_distinct_eigenvalues.defjvp
-def _nan_at_repeated_eigenvalues(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    values = jnp.linalg.eigvalsh(jax.lax.stop_gradient(primals[0]))
-    distinct = jnp.all(jnp.diff(values) > 100 * jnp.finfo(values.dtype).eps * values[-1])
-    return primals[0], checks.nan_unless(distinct, tangents[0])
-
-
 def stationary_train_lengths(tasks: Tasks, num_examples: Numeric, *, decay: Numeric = 1.0) -> Float[Array, "T d"]:
     """Returns N_i*, at which the bias of G_t vanishes along the covariance's i-th eigenvector (section 4.1).
 
@@ -76,6 +62,6 @@ def stationary_train_lengths(tasks: Tasks, num_examples: Numeric, *, decay: Nume
 @formula_jit
 def _stationary_train_lengths(tasks: Tasks, blocks: Blocks) -> Array:
     sums = token_weights.at_own_query(blocks).sums
-    values, vectors = jnp.linalg.eigh(_with_distinct_eigenvalues(tasks.covariance))
+    values, vectors = eigensystem(tasks.covariance)
     own = matmul(tasks.linear_part(), vectors)
     return own * (1 + values.sum() / values)[None] / (matmul(sums, own) - own)

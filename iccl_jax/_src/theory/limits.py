@@ -11,7 +11,7 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.base.linalg import matmul
+from iccl_jax._src.base.linalg import matmul, solve_positive_definite
 from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.tasks.tasks import LinearTasks, Tasks, require_solvable
 from iccl_jax._src.theory.results import Risk
@@ -66,7 +66,7 @@ def _best_token_weights(tasks: Tasks, pretraining: Pretraining, counts: Array, q
     ridge = jnp.diag(jnp.where(whitened.variance == 0, 1, whitened.variance))
 
     def solve(seen: Array, reach: Array) -> Array:
-        return jnp.linalg.solve(seen[:, None] * gram * (seen * counts)[None] + ridge, seen * reach)
+        return solve_positive_definite(seen[:, None] * gram * (seen * counts)[None] + ridge, seen * reach)
 
     weights = jax.vmap(solve)(seen, reach)
     return BestWeights(weights, whitened.risk(TokenWeights(weights * counts[None], weights**2 * counts[None])))

@@ -20,11 +20,12 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.base.linalg import einsum, matmul
+from iccl_jax._src.base.linalg import cholesky_and_inverse, einsum, matmul
 from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.tasks.cues import CuedTasks, split_cues
 from iccl_jax._src.tasks.prior import PriorTasks
-from iccl_jax._src.tasks.tasks import Tasks, require_solvable, require_tasks
+from iccl_jax._src.tasks.rounding import require_digits
+from iccl_jax._src.tasks.tasks import Tasks, pretraining_covariance, require_solvable, require_tasks
 from iccl_jax._src.theory.results import Forgetting, Risk
 from iccl_jax._src.theory.token_weights import TokenWeights
 
@@ -53,15 +54,18 @@ def _pretraining(covariance: Array, length: Numeric, noise_std: Numeric) -> Pret
 def checked_pretraining(
     tasks: Tasks, train_length: Numeric, train_covariance: Numeric | None, train_noise_std: Numeric = 0.0
 ) -> Pretraining:
-    """Without `train_covariance`, pretraining had the tasks' own."""
+    """Without `train_covariance`, pretraining had the tasks' own inputs, or all of a table's together."""
     plain = tasks.plain if isinstance(require_tasks(tasks), CuedTasks) else tasks  # type: ignore[attr-defined]
     plain.linear_part()  # Tasks without a closed form say so themselves.
+    require_digits(plain)
     if plain.own_moments is None:
         require_solvable(plain)
     covariance = tasks.covariance
     is_definite = None if checks.is_traced(covariance) else checks.is_definite(covariance)
     if train_covariance is not None:
         covariance = checks.symmetric_matrix("train_covariance", train_covariance, tasks.dims, covariance.dtype)
+    elif getattr(plain, "is_fitted", False) and not checks.is_traced(covariance):
+        covariance = checks.on_device(pretraining_covariance(plain).astype(covariance.dtype))
     elif plain.inputs_differ:
         raise InputError(
             "The tasks' inputs differ, so the layer cannot have been pretrained on theirs. Give train_covariance: the "
@@ -212,10 +216,10 @@ def _of_asked(by_task: Array, asked: Array | None) -> Array:
 
 def preconditioned(tasks: Tasks, pretraining: Pretraining) -> tuple[Float[Array, "d d"], Float[Array, "d d"]]:
     """Returns the covariance's Cholesky factor C, and Gamma^-1 C."""
-    # Cholesky and solves, because gradients through an eigendecomposition fail at repeated eigenvalues.
-    # One call for both, as `base/linalg.py` explains.
-    factor, gamma_factor = jnp.linalg.cholesky(jnp.stack([tasks.covariance, _gamma(pretraining)]))
-    return factor, jax.scipy.linalg.cho_solve((gamma_factor, True), factor)
+    # Cholesky, because gradients through an eigendecomposition fail at repeated eigenvalues.
+    factor, _ = cholesky_and_inverse(tasks.covariance)
+    _, gamma_inverse = cholesky_and_inverse(_gamma(pretraining))
+    return factor, matmul(gamma_inverse.T, matmul(gamma_inverse, factor))
 
 
 def whiten(tasks: Tasks, pretraining: Pretraining) -> Whitened:
@@ -228,11 +232,11 @@ def _in_own_norms(tasks: Tasks, pretraining: Pretraining) -> Whitened:
     """It needs no factor or inverse of the tasks' second moments, so they may be singular, in gradients too."""
     own, count, dims = tasks.own_moments, len(tasks), tasks.dims
     distinct = tasks.covariance[None] if own is None else own
-    factor = jnp.linalg.cholesky(_gamma(pretraining))
+    _, inverse = cholesky_and_inverse(_gamma(pretraining))
 
     def filtered(matrices: Array) -> Array:
-        """Returns each matrix times Gamma^-1, all from one solve."""
-        return jax.scipy.linalg.cho_solve((factor, True), matrices.reshape(-1, dims).T).T.reshape(matrices.shape)
+        """Returns each matrix times Gamma^-1."""
+        return matmul(matmul(matrices, inverse.T), inverse)
 
     to_learned, noise = filtered(distinct), tasks.noise_std**2
     scores, moments = filtered(to_learned.mT), jnp.broadcast_to(distinct, (count, dims, dims))

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 from iccl_jax._src.base.statistics import Moments
 from iccl_jax._src.report import style
+from iccl_jax._src.report.results import ci95
 from iccl_jax._src.storage import logs
 
 _MAX_BINS = 200
@@ -41,7 +42,7 @@ def training_figure(curves: xr.Dataset, error_name: str = "mean squared error") 
         for index, count in enumerate(curves.examples.values):
             curve = curves.sel(examples=count)
             look = style.look(f"after {count} examples", index)
-            style.draw(error_axes, curve.evaluated_step, curve.error, curve.error_se, look, joined=True)
+            style.draw(error_axes, curve.evaluated_step, curve.error, ci95(curve, "error"), look, joined=True)
         error_axes.set(xlabel="step", ylabel=error_name, title="Held-out prompts of one task, all dimensions live")
         style.log_scale(error_axes)
         style.shared_legend(figure)

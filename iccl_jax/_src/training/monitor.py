@@ -16,7 +16,8 @@ from iccl_jax._src.storage import files, logs
 from iccl_jax._src.tasks.tasks import Tasks
 from iccl_jax._src.training.step import sample_batch
 
-_BATCHES, _BATCH_SIZE = 32, 16
+HELD_OUT_PROMPTS = 512
+_BATCH_SIZE = 16
 
 
 @jax.jit
@@ -44,7 +45,7 @@ class Monitor:
         def measure(first: int) -> dict[str, Array]:
             return {f"The model of step {step}": _held_out_errors(model, key, self.tasks, first // _BATCH_SIZE)}
 
-        for errors in monte_carlo(measure, num_prompts=_BATCHES * _BATCH_SIZE, size=_BATCH_SIZE):
+        for errors in monte_carlo(measure, num_prompts=HELD_OUT_PROMPTS, size=_BATCH_SIZE):
             moments = moments.add(errors[:, 0])
         means, standard_errors = moments.mean, moments.standard_error
         counts = sorted({count for count in (dims // 2, dims, 2 * dims, 5 * dims, points - 1) if count < points})

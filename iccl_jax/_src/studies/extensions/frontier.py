@@ -29,7 +29,7 @@ from iccl_jax._src.predictors.predictor import Predictor
 from iccl_jax._src.report import claims, plots, style
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
 from iccl_jax._src.report.page import Table, variable_with_error
-from iccl_jax._src.report.results import along, over_seeds
+from iccl_jax._src.report.results import along, ci95, summarized
 from iccl_jax._src.storage.models import load_model
 from iccl_jax._src.studies.extensions import networks
 from iccl_jax._src.tasks.prompts import sequence_layout
@@ -39,11 +39,12 @@ from iccl_jax._src.training.settings import TrainSettings
 _CURVE_POINTS, _TOLERANCE = 60, 0.1
 _LENGTHS = {"train_length": np.geomspace(1, 1e4, 41)}
 _LAYER = one_layer(train_length=1, past_queries="labelled")
+_DELTA = delta_layer(1.0, past_queries="labelled")
 _THEORIES: dict[str, tuple[Predictor, dict[str, np.ndarray]]] = {
     "attention": (_LAYER, _LENGTHS),
     "decayed_attention": (_LAYER, _LENGTHS | {"decay": 1 - np.append(0, np.geomspace(1e-3, 0.5, 40))}),
-    "delta_rule": (delta_layer(1.0), DELTA_GRID),
-    "least_squares": (pooled_least_squares(), {}),
+    "delta_rule": (_DELTA, DELTA_GRID),
+    "least_squares": (pooled_least_squares(past_queries="labelled"), {}),
 }
 _LABELS = {
     "attention": "masked layer, over N",
@@ -105,7 +106,7 @@ def _against_theory(model: TrainedModel, context: Context) -> xr.Dataset:
     weights = DIMS**0.5 * held_out_geometries(generator, TASKS, DIMS)
     turned = rotated(generator, np.broadcast_to(weights, (repeats, *weights.shape)))
     samples = errors_on(model, turned, key=seeded_key(seed, Stream.EVALUATION), noise_std=NOISE, layout=layout)
-    theory = closest(delta_layer(1.0), DELTA_GRID, weights[::2], NOISE, EXAMPLES, samples.mean(axis=0)[::2, 0])
+    theory = closest(_DELTA, DELTA_GRID, weights[::2], NOISE, EXAMPLES, samples.mean(axis=0)[::2, 0])
     axes, replicates = (
         ("geometry", "metric", "position"),
         samples[:, 1::2].reshape(REPLICATES, -1, *samples[0, 1::2].shape).mean(axis=1),
@@ -121,7 +122,7 @@ def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
     models["one_layer_deltanet"] = trained(context, "one_layer_deltanet", design.one_layer, seeds)
     placed = {name: [_placed(model, context) for model in own] for name, own in models.items()}
     placed |= {name: [_placed(load_model(shipped), context)] * seeds for name, shipped in design.shipped.items()}
-    dataset = over_seeds(along("learner", placed, (along("seed", range(seeds), own) for own in placed.values())))
+    dataset = summarized(along("learner", placed, (along("seed", range(seeds), own) for own in placed.values())))
     curves = np.stack([_frontier(*_THEORIES[name]) for name in design.theories])
     dataset = dataset.merge(
         along("seed", range(seeds), (_against_theory(one, context) for one in models["one_layer_deltanet"]))
@@ -146,7 +147,7 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
         )
     for name, look in style.looks(dataset.learner.values).items():
         own = dataset.sel(learner=name)
-        spreads = own.final_error_seed_std, own.generalization_seed_std
+        spreads = ci95(own, "final_error"), ci95(own, "generalization")
         trade.errorbar(
             own.generalization,
             own.final_error,
@@ -189,7 +190,7 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
         by_seed = [found for found, _ in _misses(dataset, metric)]
         for name in by_seed[0]:
             contrasts[f"{name}, {in_words(metric)}"] = xr.concat([xr.DataArray(one[name]) for one in by_seed], "seed")
-    return [_FOLLOWS.judge_seeds("one_layer_deltanet", contrasts)]
+    return [_FOLLOWS.judge("one_layer_deltanet", contrasts)]
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
@@ -201,7 +202,7 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
     fitted = ([f"{value:.3g}" for value in dataset[name].values] for name in ("rate", "decay"))
     header = ["Seed", "Fitted rate", "Fitted decay", "Miss of generalization", "Miss of the final error"]
     return [
-        Table("MSE ± standard error over prompts", ["Model", "Generalization", "Final error"], placed),
+        Table("MSE, with its 95% interval", ["Model", "Generalization", "Final error"], placed),
         Table(
             "One layer of gated DeltaNet against its theory",
             header,
@@ -225,8 +226,8 @@ STUDY = Study(
     title="The frontier between adapting and remembering",
     caption=f"Three unrelated tasks of {EXAMPLES + 1} points at d = {DIMS}, with the noise {NOISE} and true labels. A "
     "line joins the settings of one exact theory that no other setting beats in both errors. Large markers are "
-    "trained networks, on single tasks unless their name says otherwise; bars are one standard deviation over three "
-    "seeds. On the right, the rate and the decay are fitted to the generalization on five geometries, "
+    "trained networks, on single tasks unless their name says otherwise; bars are 95% intervals over five seeds "
+    "and their prompts. On the right, the rate and the decay are fitted to the generalization on five geometries, "
     "and both errors on five others are shown.",
     run=_run,
     draw=_draw,

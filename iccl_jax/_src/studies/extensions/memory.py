@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from iccl_jax._src.base.keys import Stream, derived_seed
-from iccl_jax._src.evaluation.schedules import errors_along
+from iccl_jax._src.evaluation.schedules import Queries, errors_along
 from iccl_jax._src.harness.study import Context, Study, made_with
 from iccl_jax._src.harness.trained import fingerprints, late_improvement, trained
 from iccl_jax._src.learners.baselines import cued_ridge
@@ -15,7 +15,7 @@ from iccl_jax._src.learners.interface import Learner
 from iccl_jax._src.report import plots, style
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
 from iccl_jax._src.report.page import Table, with_error
-from iccl_jax._src.report.results import along, over_seeds
+from iccl_jax._src.report.results import along, ci95, summarized
 from iccl_jax._src.tasks.cues import with_cues
 from iccl_jax._src.tasks.prior import prior_tasks
 from iccl_jax._src.tasks.prompts import sequence_layout
@@ -44,7 +44,7 @@ class _Design:
 
 
 _TRAINING = TrainSettings(dims=_DIMS, noise_std=_NOISE, tokens="paired", cues=8, points=60, steps=10_000, batch_size=32)
-_FULL = _Design(_TRAINING, 3)
+_FULL = _Design(_TRAINING, 5)
 _TINY = _Design(
     dataclasses.replace(_TRAINING, cues=2, points=15, layers=1, width=8, steps=1, batch_size=2),
     1,
@@ -67,8 +67,7 @@ def _by_age(learner: Learner, context: Context, most: int) -> xr.Dataset:
         return errors_along(
             {"": learner},
             with_cues(tasks, np.roll(np.eye(most), cue, axis=1)),
-            layout,
-            layout.query_position,
+            {"": Queries(layout, layout.query_position)},
             num_prompts=context.settings.num_prompts,
             num_probes=2,
             seed=derived_seed(context.settings.seed, Stream.EVALUATION, cue),
@@ -92,7 +91,7 @@ def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
     }
     measured = {name: [_by_age(model, context, most) for model in own] for name, own in models.items()}
     measured["cued_ridge"] = [_by_age(cued_ridge(_NOISE**2, cue_dims=most), context, most)] * design.seeds
-    dataset = over_seeds(along("learner", measured, (along("seed", seeds, own) for own in measured.values())))
+    dataset = summarized(along("learner", measured, (along("seed", seeds, own) for own in measured.values())))
     improvements = [late_improvement(context, f"cued_{name}", design.seeds) for name in models]
     floors = (
         final_error_floor(prior_tasks(np.zeros((count, _DIMS)), noise_std=_NOISE)) for count in dataset.tasks.values
@@ -125,7 +124,7 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
 
 
 def _ageing(dataset: xr.Dataset) -> xr.DataArray:
-    most = dataset.final_error_by_seed_replicates.isel(tasks=-1)
+    most = dataset.final_error_replicates.isel(tasks=-1)
     return most.isel(age=-1) - most.isel(age=0)
 
 
@@ -135,7 +134,7 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
     keeps, forgets = f"{margin:g} minus (oldest minus newest)", f"oldest minus newest, minus {margin:g}"
     fixed = ("mamba2", "gated_deltanet", "gated_deltanet_small")
     less = ageing["gated_deltanet_small"] - ageing["gated_deltanet"]
-    oldest = dataset.final_error_by_seed_replicates.isel(tasks=-1, age=-1)
+    oldest = dataset.final_error_replicates.isel(tasks=-1, age=-1)
 
     def remembers(name: str) -> dict[str, xr.DataArray]:
         """A network that learned nothing would not forget either."""
@@ -144,12 +143,12 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
         }
 
     return [
-        _ATTENTION.judge_seeds("llama", {keeps: margin - ageing["llama"]} | remembers("llama")),
-        *(_FIXED_STATE.judge_seeds(name, {forgets: ageing[name] - margin}) for name in fixed),
-        _LARGER.judge_seeds(
+        _ATTENTION.judge("llama", {keeps: margin - ageing["llama"]} | remembers("llama")),
+        *(_FIXED_STATE.judge(name, {forgets: ageing[name] - margin}) for name in fixed),
+        _LARGER.judge(
             "gated_deltanet", {"the small state's rise with age, minus its own": less} | remembers("gated_deltanet")
         ),
-        _ONE_LAYER.judge_seeds("hybrid", {keeps: margin - ageing["hybrid"]} | remembers("hybrid")),
+        _ONE_LAYER.judge("hybrid", {keeps: margin - ageing["hybrid"]} | remembers("hybrid")),
     ]
 
 
@@ -157,7 +156,7 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
     most, rows = dataset.isel(tasks=-1), []
     for name in dataset.learner.values:
         own = most.sel(learner=name)
-        errors = [with_error(own.final_error[age], own.final_error_seed_std[age]) for age in (0, -1)]
+        errors = [with_error(own.final_error[age], ci95(own, "final_error")[age]) for age in (0, -1)]
         fall = float(own.late_improvement.mean())
         training = ["n/a"] * 2 if np.isnan(fall) else [f"{fall:.1%}", "yes" if fall > _STILL_IMPROVING else "no"]
         rows.append([style.look(name).label, *errors, *training])
@@ -168,7 +167,13 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
         "Fall of the loss in the last tenth of training",
         "Still improving",
     ]
-    return [Table(f"Final error among {most.tasks.item()} tasks: mean ± standard deviation over seeds", header, rows)]
+    return [
+        Table(
+            f"Final error among {most.tasks.item()} tasks: means with 95% intervals over seeds and prompts",
+            header,
+            rows,
+        )
+    ]
 
 
 def _finding(dataset: xr.Dataset) -> str:
@@ -189,7 +194,7 @@ STUDY = Study(
     title="How much can a network remember?",
     caption=f"Cued tasks of {_POINTS_A_TASK} examples at d = {_DIMS}, with the noise {_NOISE}. Each cue takes each age "
     "equally often. Every network has three "
-    f"layers, and the same {_TRAINING.steps:,} steps of training in each of three seeds. A recurrent head has 32 key "
+    f"layers, and the same {_TRAINING.steps:,} steps of training in each of five seeds. A recurrent head has 32 key "
     f"coordinates, or {_SMALL_STATE} in the small state. To forget by age means that among eight tasks the oldest ends "
     f"over {_MARGIN * _DIMS:.2f} worse than the newest. The table says which networks were still improving, though a "
     "falling learning rate can hide that. Longer runs may change the verdicts.",

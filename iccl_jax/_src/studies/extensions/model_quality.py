@@ -16,7 +16,9 @@ _FAMILIES = ("linear", "sparse", "relu")
 def _run(context: Context) -> xr.Dataset:
     def measure(family: str) -> xr.Dataset:
         stored = open_model(f"iccl:{family}")
-        errors = single_task.single_task_errors({"gpt2_labelled": stored.model}, stored.measured_on, context.settings)
+        errors = single_task.single_task_errors(
+            {"gpt2_labelled": stored.model}, stored.measured_on, context.settings.counts
+        )
         return errors.to_dataset()
 
     dataset = summarized(along("family", _FAMILIES, map(measure, _FAMILIES)))

@@ -19,17 +19,17 @@ from iccl_jax._src.learners.trained import TrainedModel
 from iccl_jax._src.report import claims, plots, style
 from iccl_jax._src.report.claims import Claim
 from iccl_jax._src.report.page import Table, with_error
-from iccl_jax._src.report.results import along, over_seeds
+from iccl_jax._src.report.results import along, ci95, summarized
 from iccl_jax._src.studies.li2026 import context_length, order, similarity
 from iccl_jax._src.tasks.prior import prior_tasks
 from iccl_jax._src.training.settings import TrainSettings
 
 _TASKS = 3
-# Llama has no gate or convolution, so wider heads bring it to the others' number of weights.
+# Llama has no gate or convolution, and Mamba-2 no MLP. Wider heads and more layers bring them to the others' size.
 _NETWORKS: dict[str, dict] = {
     "gpt2_paired": {"network": "gpt2"},
     "llama": {"network": "llama", "state_size": 44},
-    "mamba2": {"network": "mamba2"},
+    "mamba2": {"network": "mamba2", "layers": 5},
     "gated_deltanet": {"network": "gated_deltanet"},
 }
 
@@ -42,7 +42,7 @@ class Design:
     networks: tuple[str, ...] = tuple(_NETWORKS)
 
 
-FULL = Design(TrainSettings(dims=5, points=44, tokens="paired", steps=2000, batch_size=32), 3, (0, 1, 2, 3, 5, 8, 12))
+FULL = Design(TrainSettings(dims=5, points=44, tokens="paired", steps=2000, batch_size=32), 5, (0, 1, 2, 3, 5, 8, 12))
 TINY = Design(
     TrainSettings(dims=5, points=44, tokens="paired", layers=1, width=8, steps=1, batch_size=2),
     1,
@@ -61,7 +61,7 @@ def trained_networks(context: Context, design: Design) -> dict[str, Seeds]:
 def _measure(model: TrainedModel, context: Context, design: Design) -> xr.Dataset:
     def on(task_covariance: np.ndarray) -> xr.Dataset:
         tasks = prior_tasks(np.zeros((_TASKS, model.dims), np.float32), task_covariance=task_covariance)
-        layouts = (Lengths(_TASKS, []).layout(count, "zero", largest=design.examples[-1]) for count in design.examples)
+        layouts = (Lengths(_TASKS, [], "zero").layout(count, largest=design.examples[-1]) for count in design.examples)
         found = (evaluate({"": model}, tasks, one, **more_prompts(context.settings), transfer=False) for one in layouts)
         return along("examples", design.examples, (one.replicates.squeeze("learner", drop=True) for one in found))
 
@@ -76,17 +76,12 @@ def _run(context: Context, design: Design = FULL) -> xr.Dataset:
     def of_each(measure: Callable[[TrainedModel], xr.Dataset]) -> xr.Dataset:
         return along("learner", models, (along("seed", seeds, map(measure, own)) for own in models.values()))
 
-    dataset = over_seeds(of_each(lambda model: _measure(model, context, design)))
+    dataset = summarized(of_each(lambda model: _measure(model, context, design)))
     counts = {"num_prompts": 4 * context.settings.num_prompts, "seed": context.settings.seed}
     points = _TASKS * (design.examples[-1] + 1)
     shares = of_each(lambda model: influence(model, dims=model.dims, num_examples=points, **counts))  # type: ignore[arg-type]
-    dataset = dataset.assign(
-        influence=shares.influence.mean("seed"),
-        # The seeds share their prompts, so the mean of their standard errors is a bound on that of their mean.
-        influence_se=shares.influence_se.mean("seed"),
-        influence_seed_std=shares.influence.std("seed", ddof=min(1, design.seeds - 1)),
-        weights=("learner", [sum(leaf.size for leaf in jax.tree.leaves(own[0].params)) for own in models.values()]),
-    )
+    dataset = dataset.merge(summarized(shares.influence_replicates.to_dataset(name="influence")))
+    dataset["weights"] = "learner", [sum(map(np.size, jax.tree.leaves(own[0].params))) for own in models.values()]
     return made_with(dataset, design, fingerprints(models))
 
 
@@ -112,11 +107,11 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
     found = []
     for name in dataset.learner.values:
         own = dataset.sel(learner=name)
-        errors, largest = own.generalization_by_seed_replicates, own.sel(tasks="unrelated").isel(examples=-1)
-        unrelated, final = errors.sel(tasks="unrelated"), largest.final_error_by_seed_replicates
+        errors, largest = own.generalization_replicates, own.sel(tasks="unrelated").isel(examples=-1)
+        unrelated, final = errors.sel(tasks="unrelated"), largest.final_error_replicates
         # The first task has no other before it, so its error is every task's error alone.
         gains = errors.isel(position=0) - errors.isel(position=slice(1, None)).mean("position")
-        by_place = largest.forgetting_by_seed_replicates.assign_coords(position=own.position + 1)
+        by_place = largest.forgetting_replicates.assign_coords(position=own.position + 1)
         middle = own.sizes["examples"] // 2
         contrasts = {
             context_length.FIRST_TASK: claims.falls(unrelated.isel(position=0), "examples", "M ="),
@@ -125,10 +120,10 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
             similarity.POSITIVE: {"alone minus in sequence": gains.sel(tasks="identical").isel(examples=middle)},
             similarity.NEGATIVE: {"in sequence minus alone": -gains.sel(tasks="unrelated").isel(examples=-1)},
             order.EARLIER: claims.falls(by_place, "position", "task"),
-            order.GENUINE: {"increase": largest.error_increase_by_seed_replicates.isel(position=0)},
+            order.GENUINE: {"increase": largest.error_increase_replicates.isel(position=0)},
             order.RECENCY: {"first minus last": final.isel(position=0) - final.isel(position=-1)},
         }
-        found += [statement.judge_seeds(name, own) for statement, own in contrasts.items()]  # type: ignore[arg-type]
+        found += [statement.judge(name, own) for statement, own in contrasts.items()]  # type: ignore[arg-type]
     return found
 
 
@@ -142,11 +137,11 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
     }
     rows = [
         [style.look(name).label, f"{own.weights.item():,}"]
-        + [with_error(own[metric][place], own[f"{metric}_seed_std"][place]) for metric, place in columns.values()]
+        + [with_error(own[metric][place], ci95(own, metric)[place]) for metric, place in columns.values()]
         for name in dataset.learner.values
         for own in [largest.sel(learner=name)]
     ]
-    caption = f"Unrelated tasks at M = {largest.examples.item()}: mean ± standard deviation over seeds"
+    caption = f"Unrelated tasks at M = {largest.examples.item()}: means with 95% intervals over seeds and prompts"
     return [Table(caption, ["Network", "Weights", *columns], rows)]
 
 
@@ -156,7 +151,7 @@ def _finding(dataset: xr.Dataset) -> str:
     least, most = (style.look(name.item()).label for name in (errors.idxmin(), errors.idxmax()))
     return (
         f"Of {len(verdicts)} verdicts on the paper's claims, for "
-        f"{dataset.sizes['learner']} networks, {verdicts.count('holds')} hold in every seed. "
+        f"{dataset.sizes['learner']} networks, {verdicts.count('holds')} hold. "
         f"At the end of a prompt the first task's error runs from "
         f"{float(errors.min()):.1f} for {least} to {float(errors.max()):.1f} for {most}; predicting 0 costs 5."
     )
@@ -165,11 +160,11 @@ def _finding(dataset: xr.Dataset) -> str:
 STUDY = Study(
     name="networks",
     title="Does the paper's picture hold beyond GPT-2?",
-    caption="Four networks of three layers, each trained on single tasks at d = 5 for 2,000 steps with paired tokens, "
-    "in three seeds. They then get three tasks in the paper's layout, where past queries have the label 0. Positive "
+    caption="Four networks of three layers and about equal size, "
+    "each trained on single tasks at d = 5 for 2,000 steps with paired tokens, "
+    "in five seeds. They then get three tasks in the paper's layout, where past queries have the label 0. Positive "
     "transfer is tested on identical tasks at M = 3. Unlike the paper's, the grid begins at M = 0, so that a peak at "
-    "M = 1, where d points precede the last query, counts as one. "
-    "A claim holds or fails only if it does so in every seed.",
+    "M = 1, where d points precede the last query, counts as one. Mamba-2 has no MLP, so it has five layers.",
     run=_run,
     draw=_draw,
     panels=lambda _: (2, 2),

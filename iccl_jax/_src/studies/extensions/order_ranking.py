@@ -10,7 +10,7 @@ import xarray as xr
 from scipy import stats
 
 from iccl_jax._src.base.pytrees import digest
-from iccl_jax._src.base.statistics import standard_error
+from iccl_jax._src.base.statistics import half_width, standard_error
 from iccl_jax._src.evaluation.calibration import calibrate
 from iccl_jax._src.evaluation.evaluate import evaluate
 from iccl_jax._src.evaluation.geometries import rotated
@@ -62,6 +62,7 @@ def _measure(case: _Case, seed: int) -> xr.Dataset:
             num_tasks=len(counts),
             num_examples=examples,
             noise_std=NOISE,
+            past_queries="labelled",
             seed=seed,
             num_prompts=case.calibration_prompts,
         )
@@ -79,7 +80,7 @@ def _measure(case: _Case, seed: int) -> xr.Dataset:
             seed=seed,
         )
         measured.append(found.replicates.generalization.sum(["learner", "position"]).values)
-        predictors = (layer, pooled_least_squares(), kernel(tuple(counts[order].tolist())))
+        predictors = (layer, pooled_least_squares(past_queries="labelled"), kernel(tuple(counts[order].tolist())))
         predicted.append([float(one.generalization(tasks[order], counts[order]).total.sum()) for one in predictors])
     dataset = summarized(xr.Dataset({"measured": (("order", "replicate"), measured)}))
     return dataset.assign(predicted=(("order", "predictor"), predicted)).assign_coords(
@@ -103,7 +104,7 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
         ranks = np.arange(1, part.sizes["order"] + 1)
         paired = _above_mean(part.measured_replicates)
         error, look = (
-            standard_error(paired, axis=paired.get_axis_num("replicate")),
+            half_width(standard_error(paired, axis=paired.get_axis_num("replicate")), paired.sizes["replicate"]),
             style.Look("Measured", style.RED, "_"),
         )
         for name in _PREDICTORS:
@@ -129,7 +130,7 @@ def _rows(part: xr.Dataset) -> list[list[str]]:
                 style.look(name).label,
                 f"{stats.spearmanr(predicted, part.measured).statistic:.2f}",
                 f"{np.sqrt(2 * agreement / (1 + agreement)):.2f}",
-                with_error(regret.mean(), standard_error(regret), 1),
+                with_error(regret.mean(), half_width(standard_error(regret), regret.size), 1),
             ]
         )
     return rows

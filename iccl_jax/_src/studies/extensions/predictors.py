@@ -22,7 +22,7 @@ from iccl_jax._src.predictors.one_layer import one_layer
 from iccl_jax._src.report import claims, style
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
 from iccl_jax._src.report.page import Table
-from iccl_jax._src.report.results import along, summarized
+from iccl_jax._src.report.results import along, ci95, summarized
 from iccl_jax._src.storage.models import load_model, open_model
 from iccl_jax._src.tasks.prompts import sequence_layout
 
@@ -65,6 +65,7 @@ def _compare(case: _Case, context: Context) -> xr.Dataset:
         num_tasks=count,
         num_examples=examples,
         noise_std=noise,
+        past_queries="labelled",
         seed=seed,
         num_prompts=case.calibration_prompts,
     )
@@ -78,7 +79,8 @@ def _compare(case: _Case, context: Context) -> xr.Dataset:
         closest, weights=weights, noise_std=noise, examples=examples, measured=samples.mean(axis=0)[:, 0]
     )
     best_layer = nearest(layer, {"train_length": np.append(np.geomspace(1, 1000, 61), np.inf)})
-    closed_forms = [layer, best_layer, pooled_least_squares(), nearest(delta_layer(1.0), DELTA_GRID)]
+    best_rule = nearest(delta_layer(1.0, past_queries="labelled"), DELTA_GRID)
+    closed_forms = [layer, best_layer, pooled_least_squares(past_queries="labelled"), best_rule]
     predictors = [*closed_forms, kernel, fitted_surrogate(context, case.fit)]
     axes = ("geometry", "metric", "position")
     coords = {
@@ -123,7 +125,7 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
                 panel.errorbar(
                     part.measured.values.ravel(),
                     predicted,
-                    xerr=part.measured_se.values.ravel(),
+                    xerr=ci95(part, "measured").values.ravel(),
                     fmt=look.marker,
                     color=look.color,
                     label=look.label,

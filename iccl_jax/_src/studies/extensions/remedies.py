@@ -12,7 +12,7 @@ from iccl_jax._src.harness.study import Context, Study
 from iccl_jax._src.report import plots, style
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
 from iccl_jax._src.report.page import Table, variable_with_error
-from iccl_jax._src.report.results import summarized
+from iccl_jax._src.report.results import ci95, summarized
 
 _PRETRAINING = Statement(
     "sequence_pretraining_helps",
@@ -53,12 +53,12 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
             trade.errorbar(
                 cell.generalization,
                 cell.final_error,
-                cell.final_error_se,
-                cell.generalization_se,
+                ci95(cell, "final_error"),
+                ci95(cell, "generalization"),
                 **marks,
                 label=look.label,
             )
-        ranks.errorbar(cell.generalization, -place, xerr=cell.generalization_se, **marks)
+        ranks.errorbar(cell.generalization, -place, xerr=ci95(cell, "generalization"), **marks)
     trade.axhline(
         float(dataset.final_error.sel(learner="floor")),
         color=style.BLACK,
@@ -108,7 +108,7 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
         for name in dataset.learner.values
     ]
     header = ["Learner", "Tuned to", "Generalization", "Final error", "First task's own query", "Last task's own query"]
-    return [Table(f"MSE ± standard error; predicting 0 costs {DIMS}", header, rows)]
+    return [Table(f"MSE, with its 95% interval; predicting 0 costs {DIMS}", header, rows)]
 
 
 def _finding(dataset: xr.Dataset) -> str:

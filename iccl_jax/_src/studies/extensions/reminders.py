@@ -13,17 +13,17 @@ from iccl_jax._src.predictors.one_layer import one_layer
 from iccl_jax._src.report import plots, style
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
 from iccl_jax._src.report.page import Table, variable_with_error
-from iccl_jax._src.report.results import summarized
+from iccl_jax._src.report.results import ci95, summarized
 
-_MOST, _TESTED, _TASKS = 12, 3, 4
+_MOST, _TESTED, _TASKS = 9, 3, 4
 # Every schedule has the same number of blocks and of points, so all share one compilation.
 _REMINDED = [13, 13, 13] + [1] * _MOST
 _SCHEDULES = {
     "reminded": ([0, 1, 2] + [0] * _MOST, _REMINDED),
     "unseen": ([3, 1, 2] + [0] * _MOST, _REMINDED),
-    "massed": ([0] * 3 + [1] * 3 + [2] * 9, [4] * 9 + [0] * 5 + [15]),
-    "spaced": ([0, 1, 2] * 3 + [2] * 6, [4] * 9 + [0] * 5 + [15]),
-    "twice": ([0, 1, 2] * 2 + [2] * 9, [8] * 6 + [0] * 8 + [3]),
+    "massed": ([0] * 3 + [1] * 3 + [2] * 6, [4] * 9 + [0] * 2 + [12]),
+    "spaced": ([0, 1, 2] * 3 + [2] * 3, [4] * 9 + [0] * 2 + [12]),
+    "twice": ([0, 1, 2] * 2 + [2] * 6, [8] * 6 + [0] * 6),
 }
 _CURVES = ("theory", "single_task", "task_sequences")
 _MEMORY = Statement(
@@ -56,7 +56,7 @@ def _run(context: Context) -> xr.Dataset:
 
     def errors(schedule: list[int], sizes: list[int]) -> xr.DataArray:
         found: xr.DataArray = forgetting_curve(
-            learners, ranking.independent_tasks(_TASKS), schedule, sizes, **options
+            learners, ranking.independent_tasks(_TASKS), schedule, sizes, past_queries="dropped", **options
         ).error_replicates
         exact = found.isel(learner=[0]).assign_coords(learner=["theory"])
         return xr.concat(
@@ -100,7 +100,7 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     for panel, name in zip(axes[1], _CURVES, strict=True):
         for task, (letter, line) in enumerate(zip("ABC", ("-", "--", ":"), strict=True)):
             curve = dataset.sel(learner=name, task=task)
-            panel.errorbar(curve.block, curve.curve, curve.curve_se, linestyle=line, color=style.look(name).color)
+            panel.errorbar(curve.block, curve.curve, ci95(curve, "curve"), linestyle=line, color=style.look(name).color)
             panel.annotate(
                 letter, (task, float(curve.curve[task])), xytext=(0, -11), textcoords="offset points", ha="center"
             )

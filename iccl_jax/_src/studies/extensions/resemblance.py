@@ -13,7 +13,7 @@ from iccl_jax._src.harness.study import Context, Study, made_with
 from iccl_jax._src.report import claims, style
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
 from iccl_jax._src.report.page import Table
-from iccl_jax._src.report.results import along
+from iccl_jax._src.report.results import along, ci95
 from iccl_jax._src.tasks.prior import prior_tasks
 from iccl_jax._src.tasks.prompts import sequence_layout
 from iccl_jax._src.training.loop import trajectories
@@ -30,7 +30,7 @@ class _Design:
 
 _FULL = _Design(
     TrainSettings(dims=5, points=31, steps=1200, query_key_gain=1.0),
-    runs=3,
+    runs=5,
     measured_steps=(30, 60, 100, 140, 190, 250, 350, 500, 800, 1200),
     num_prompts=512,
 )
@@ -39,13 +39,12 @@ _TASKS, _EXAMPLES = 3, 9
 _SHOWN = ("attention", "gradient_descent_2", "gradient_descent_4", "ridge", "least_squares")
 _PASSES = Statement(
     "passes_through_one_layer",
-    "In every seed, a GPT-2 is at some step nearer to the one-layer theory than to least squares, and within the "
-    "threshold of a fit.",
+    "A GPT-2 is at some step nearer to the one-layer theory than to least squares, and within the threshold of a fit.",
     OUR_SOURCE,
 )
 _ENDS = Statement(
     "ends_near_least_squares",
-    "In every seed, a GPT-2 ends nearer to least squares than to the one-layer theory.",
+    "A GPT-2 ends nearer to least squares than to the one-layer theory.",
     OUR_SOURCE,
 )
 
@@ -67,11 +66,11 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     for panel, run in zip(axes[0], dataset.run.values, strict=True):
         for name in _SHOWN:
             curve = dataset.sel(run=run, learner=name)
-            style.draw(panel, curve.step, curve.share, curve.share_se, style.look(name), joined=True)
+            style.draw(panel, curve.step, curve.share, ci95(curve, "share"), style.look(name), joined=True)
         panel.axhline(FIT_THRESHOLD, color=style.GREY, linestyle="--", linewidth=1, label="Counts as a fit")
         panel.set(
             xlabel="training step",
-            ylabel="squared difference / squared prediction",
+            ylabel="squared difference / squared prediction" if run == 0 else "",
             title=f"Seed {run + 1}",
             ylim=(0, 0.8),
         )
@@ -80,17 +79,11 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
 
 
 def _claims(dataset: xr.Dataset) -> list[Claim]:
-    passes: dict[str, xr.DataArray] = {}
-    ends = {}
-    for run in dataset.run.values:
-        layer, fitted = (dataset.share_replicates.sel(run=run, learner=name) for name in ("attention", "least_squares"))
-        at = {"step": claims.chosen_by_others(np.minimum(fitted, FIT_THRESHOLD) - layer, "step")}  # type: ignore[arg-type]
-        passes |= {
-            f"seed {run + 1}, lead": (fitted - layer)[at],
-            f"seed {run + 1}, threshold minus share": FIT_THRESHOLD - layer[at],
-        }
-        ends[f"seed {run + 1}, lead"] = (layer - fitted).isel(step=-1)
-    return [_PASSES.judge("single_task", passes), _ENDS.judge("single_task", ends)]
+    shares = dataset.share_replicates.rename(run="seed")
+    layer, fitted = shares.sel(learner="attention"), shares.sel(learner="least_squares")
+    at = {"step": claims.chosen_by_others(fitted.clip(max=FIT_THRESHOLD) - layer, "step")}
+    passes = {"lead": (fitted - layer)[at], "threshold minus share": FIT_THRESHOLD - layer[at]}
+    return [_PASSES.judge("single_task", passes), _ENDS.judge("single_task", {"lead": (layer - fitted).isel(step=-1)})]
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:

@@ -10,7 +10,7 @@ from iccl_jax._src.evaluation.shifts import SHIFTS, shift_errors
 from iccl_jax._src.harness.study import Context, Study, made_with
 from iccl_jax._src.harness.trained import fingerprints, trained
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
-from iccl_jax._src.report.results import along, over_seeds
+from iccl_jax._src.report.results import along, summarized
 from iccl_jax._src.tasks.distribution import TaskDistribution
 from iccl_jax._src.tasks.shifts import TITLES
 from iccl_jax._src.training.settings import TrainSettings
@@ -30,7 +30,7 @@ class _Design:
 _TRAINING = TrainSettings(
     dims=_DIMS, points=_POINTS, network="llama", tokens="paired", loss="huber", steps=2000, batch_size=32
 )
-_FULL = _Design(_TRAINING, 3)
+_FULL = _Design(_TRAINING, 5)
 _TINY = _Design(
     dataclasses.replace(_TRAINING, layers=1, width=8, steps=1, batch_size=2),
     1,
@@ -57,25 +57,23 @@ def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
         limits = {"most_examples": _POINTS - 1, "train_length": _POINTS - 1}
         return shift_errors(own, TaskDistribution(dims=_DIMS), design.shifts, **limits, counts=counts)
 
-    dataset = over_seeds(along("seed", range(design.seeds), map(of_seed, range(design.seeds))))
+    dataset = summarized(along("seed", range(design.seeds), map(of_seed, range(design.seeds))))
     # Verdicts read only the most examples, and the rest would make the file ten times as large.
-    by_seed = dataset.error_by_seed_replicates.isel(examples=-1, drop=True)
-    return made_with(
-        dataset.drop_vars("error_replicates").assign(error_by_seed_replicates=by_seed), design, fingerprints(models)
-    )
+    by_seed = dataset.error_replicates.isel(examples=-1, drop=True)
+    return made_with(dataset.assign(error_replicates=by_seed), design, fingerprints(models))
 
 
 def _claims(dataset: xr.Dataset) -> list[Claim]:
-    errors = dataset.error_by_seed_replicates
+    errors = dataset.error_replicates
     gains = errors.sel(learner="standard_inputs") - errors.sel(learner="varied_inputs")
 
     def gains_under(*shifts: str) -> dict[str, xr.DataArray]:
         return {f"gain, {TITLES[name].lower()}": gains.sel(shift=name) for name in shifts}
 
     return [
-        _SCALE.judge_seeds("varied_inputs", gains_under("inputs_third", "inputs_triple")),
-        _SKEW.judge_seeds("varied_inputs", gains_under("skewed")),
-        _PRICE.judge_seeds("varied_inputs", {"error added": -gains.sel(shift="standard")}),
+        _SCALE.judge("varied_inputs", gains_under("inputs_third", "inputs_triple")),
+        _SKEW.judge("varied_inputs", gains_under("skewed")),
+        _PRICE.judge("varied_inputs", {"error added": -gains.sel(shift="standard")}),
     ]
 
 
@@ -94,7 +92,7 @@ def _finding(dataset: xr.Dataset) -> str:
 STUDY = Study(
     name="robustness",
     title="Training on varied inputs, against shifts",
-    caption=f"Two Llamas at d = {_DIMS}, with the same 2,000 steps in each of three seeds. One sees only standard "
+    caption=f"Two Llamas at d = {_DIMS}, with the same 2,000 steps in each of five seeds. One sees only standard "
     "normal inputs. For the other, each prompt scales its inputs by a factor from 1/3 to 3 and skews their covariance, "
     f"so those shifts lie within its training. {SHIFTS.caption}",
     run=_run,

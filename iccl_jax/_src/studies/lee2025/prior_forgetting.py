@@ -24,7 +24,7 @@ from iccl_jax._src.learners.trained import TrainedModel
 from iccl_jax._src.report import claims, style
 from iccl_jax._src.report.claims import Claim, Statement
 from iccl_jax._src.report.exhibit import noted
-from iccl_jax._src.report.results import along, summarized
+from iccl_jax._src.report.results import along, ci95, summarized
 from iccl_jax._src.studies.lee2025.setup import DIMS, EXAMPLES, MEAN, PRIOR, SETTING, TASK_STD
 from iccl_jax._src.tasks.noncentral import sample_prompts
 from iccl_jax._src.theory.two_parameter import flow, losses
@@ -167,7 +167,7 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
                     panel,
                     part.step,
                     part[name],
-                    part[f"{name}_se"],
+                    ci95(part, name),
                     style.look(text, index),
                     joined=learner != "two_parameter",
                 )
@@ -220,8 +220,8 @@ STUDY = Study(
     name="prior_forgetting",
     title="Prior forgetting and in-context overfitting",
     caption=f"Three models trained on tasks that share a mean, at {SETTING}. The linear ones use plain SGD, and the "
-    "tiny GPT-2 the fast recipe. Strengths are the coefficients of the prediction on mu . x and w . x. Bars are one "
-    f"standard error over {_FULL.runs} seeds, each measured on its own prompts. A seed's peak is read at the "
+    "tiny GPT-2 the fast recipe. Strengths are the coefficients of the prediction on mu . x and w . x. Bars are 95% "
+    f"intervals over {_FULL.runs} seeds, each measured on its own prompts. A seed's peak is read at the "
     "step that the other seeds choose.",
     run=_run,
     draw=_draw,

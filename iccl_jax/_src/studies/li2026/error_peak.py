@@ -50,8 +50,10 @@ def _measure(model: TrainedModel, grid: Sequence[int], context: Context) -> xr.D
     tasks = prior_tasks(np.zeros((_TASKS, model.dims), np.float32))
 
     def at(count: int) -> xr.Dataset:
-        layouts = {n: Lengths(_TASKS, [model]).layout(count, past, largest=grid[-1]) for n, past in _LAYOUTS.items()}
-        return xr.concat([replicates({n: model}, tasks, layouts[n], context.settings) for n in layouts], "learner")
+        layouts = {n: Lengths(_TASKS, [model], past).layout(count, largest=grid[-1]) for n, past in _LAYOUTS.items()}
+        return xr.concat(
+            [replicates({n: model}, tasks, layouts[n], context.settings.counts) for n in layouts], "learner"
+        )
 
     return along("examples", grid, map(at, grid))[["generalization"]]
 

@@ -61,7 +61,10 @@ def _run(context: Context) -> xr.Dataset:
     tasks = linear_tasks(generator.normal(size=(_TASKS, _DIMS)).astype(np.float32), covariance=_COVARIANCE)
     sampling = dataclasses.replace(context.settings, num_prompts=8 * context.settings.num_prompts)
     measured = replicates(
-        {"full_layer": linear_attention(*trained)}, tasks, sequence_layout(_TASKS, _EXAMPLES), sampling
+        {"full_layer": linear_attention(*trained)},
+        tasks,
+        sequence_layout(_TASKS, _EXAMPLES, past_queries="zero"),
+        sampling.counts,
     )
     both = xr.concat([theory_like(measured, one_layer(train_length=_LENGTH), tasks, _EXAMPLES), measured], "learner")
     distances = {

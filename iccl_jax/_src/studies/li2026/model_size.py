@@ -37,9 +37,9 @@ def _run(context: Context) -> xr.Dataset:
         raise InputError(f"--standard_model has d={standard.dims}, but --model has d={setup.dims}. They must agree.")
     lengths = dataclasses.replace(setup.lengths, models=[setup.stored.model, standard])
     counts = lengths.fitting(setup.examples)
-    layouts = (lengths.layout(count, "zero", largest=counts[-1]) for count in counts)
+    layouts = (lengths.layout(count, largest=counts[-1]) for count in counts)
     larger = along(
-        "examples", counts, (replicates({"gpt2_standard": standard}, tasks, one, settings) for one in layouts)
+        "examples", counts, (replicates({"gpt2_standard": standard}, tasks, one, settings.counts) for one in layouts)
     )
     both = xr.concat([measured.sel(examples=counts), larger[["generalization"]]], "learner")
     sizes = " and ".join(model.description for model in lengths.models)

@@ -23,7 +23,7 @@ from iccl_jax._src.predictors.one_layer import generalization
 from iccl_jax._src.report import claims, plots, style
 from iccl_jax._src.report.claims import Claim, Statement
 from iccl_jax._src.report.page import Table, with_error
-from iccl_jax._src.report.results import along, summarized
+from iccl_jax._src.report.results import along, ci95, summarized
 from iccl_jax._src.storage.models import load_model, open_model
 from iccl_jax._src.tasks.distribution import TaskDistribution
 from iccl_jax._src.tasks.families import ReluFamily
@@ -81,12 +81,14 @@ def _measure(family: str, counts: np.ndarray, context: Context) -> xr.Dataset:
         "zero": {"attention": layer, "gpt2": stored.model, **control},
         "labelled": {"gpt2_labelled": stored.model},
     }
-    tasks, lengths = stored.measured_on.tasks(_TASKS), Lengths(_TASKS, [stored.model])
+    tasks = stored.measured_on.tasks(_TASKS)
 
     def at(count: int) -> xr.Dataset:
         # Padded as the other studies' prompts are by default, which shares their compilations.
-        layouts = {name: lengths.layout(count, name, largest=20) for name in by_layout}
-        return xr.concat([replicates(by_layout[n], tasks, layouts[n], context.settings) for n in by_layout], "learner")
+        layouts = {name: Lengths(_TASKS, [], name).layout(count, largest=20) for name in by_layout}
+        return xr.concat(
+            [replicates(by_layout[n], tasks, layouts[n], context.settings.counts) for n in by_layout], "learner"
+        )
 
     errors = along("examples", counts.tolist(), map(at, counts.tolist())).generalization
     template = errors.isel(learner=0).transpose("replicate", "examples", "position")
@@ -176,7 +178,7 @@ def _finding(dataset: xr.Dataset) -> str:
 def _tables(dataset: xr.Dataset) -> list[Table]:
     def row(cell: xr.Dataset, learners: list[str]) -> list[str]:
         own = [cell.sel(learner=learner) for learner in learners]
-        pairs = (f"{float(c.scaled):.2f} ({with_error(c.generalization, c.generalization_se, 1)})" for c in own)
+        pairs = (f"{float(c.scaled):.2f} ({with_error(c.generalization, ci95(c, 'generalization'), 1)})" for c in own)
         return [f"{float(cell.printed):.2f}", *pairs]
 
     tables = []

@@ -34,7 +34,7 @@ def _run(context: Context) -> xr.Dataset:
 
     def at(length: float) -> xr.Dataset:
         layer = {"attention": setup.attention(length)}
-        measured = replicates(layer, tasks, setup.layout(examples, "zero"), context.settings)
+        measured = replicates(layer, tasks, setup.layout(examples, "zero"), context.settings.counts)
         return xr.concat([theory_like(measured, one_layer(train_length=length), tasks, examples), measured], "learner")
 
     lengths = [multiple * setup.dims for multiple in _MULTIPLES_OF_DIMS]

@@ -1,0 +1,171 @@
+"""From the settings to a testbed. Every mistake in the models and the table shows here, before any work."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.commands.evaluation_page.settings import STANDARD, EvaluateSettings
+from iccl_jax._src.commands.evaluation_page.testbed import Testbed, label
+from iccl_jax._src.evaluation import continual
+from iccl_jax._src.evaluation.groups import Groups
+from iccl_jax._src.evaluation.lengths import Lengths
+from iccl_jax._src.evaluation.shifts import checked_shifts
+from iccl_jax._src.learners.interface import classes_of, cue_dims_of, fingerprint
+from iccl_jax._src.storage import garg, user_code
+from iccl_jax._src.storage.models import StoredModel, open_models
+from iccl_jax._src.tables.preparation import prepared, row_tasks, scale_remarks
+from iccl_jax._src.tables.task_tables import Rows, read_rows
+from iccl_jax._src.tasks.distribution import TaskDistribution
+from iccl_jax._src.tasks.prompts import USUAL_PAST_QUERIES
+from iccl_jax._src.tasks.tasks import Tasks
+from iccl_jax._src.training.resolved_run import ResolvedRun
+
+_SMALL_SHARE = 0.1
+
+
+def _group_name(names: Sequence[str]) -> str:
+    sources = {re.sub(r"[/\\]seed_\d+$|\[\d+\]$", "", name) for name in names}
+    return (
+        names[0]
+        if len(names) == 1
+        else f"{sources.pop() if len(sources) == 1 else ', '.join(names)} ({len(names)} seeds)"
+    )
+
+
+def _groups(models: Sequence[StoredModel]) -> Groups:
+    by_recipe: dict[str, dict[Any, str]] = {}
+    for stored in models:
+        settings = stored.settings or {"name": re.sub(r"\[\d+\]$", "", stored.name)}
+        # A setting that is newer than a run has its default.
+        settings = {name: one for name, one in settings.items() if one != getattr(ResolvedRun, name, None)}
+        recipe = json.dumps(
+            [stored.step, {name: one for name, one in settings.items() if name != "seed"}], sort_keys=True
+        )
+        by_recipe.setdefault(recipe, {}).setdefault(fingerprint(stored.model, stored.dims), label(stored.name))
+    groups = [list(members.values()) for members in by_recipe.values()]
+    titles = list(map(_group_name, groups))
+    # One folder's seeds make two groups if some have been trained further.
+    return {
+        title if titles.count(title) == 1 else ", ".join(names): names
+        for title, names in zip(titles, groups, strict=True)
+    }
+
+
+def _opened(settings: EvaluateSettings) -> tuple[list[StoredModel], Rows | None]:
+    def read(has_classes: bool) -> Rows:
+        return read_rows(settings, max_tasks=continual.MAX_TASKS, has_classes=has_classes)
+
+    dims, are_functions = settings.dims, all(user_code.names_python_file(os.fspath(name)) for name in settings.model)
+    if settings.data and settings.model and are_functions and dims is None and not settings.project:
+        dims = len(read(settings.classify).features)
+    options = {"allow_longer": settings.allow_longer, "dims": dims, "network": settings.network}
+    models = open_models(settings.model, **options) if settings.model else []  # type: ignore[arg-type]
+    classes = {classes_of(one.model) for one in models} | ({None} if not settings.classify and not models else set())
+    if settings.classify and any(one.is_function and not classes_of(one.model) for one in models):
+        raise InputError(
+            "A --model=file.py:function is for regression. Give your classifier to iccl.evaluate in Python."
+        )
+    if len(classes) > 1 or (settings.classify and None in classes):
+        raise InputError(
+            "The models must all be for regression, or all for the same number of classes, as --classify is."
+        )
+    if not settings.data:
+        return models, None
+    has_networks = not all(one.is_function for one in models)
+    dims = models[0].dims if models else dims
+    return models, prepared(read(None not in classes), settings, dims, for_networks=has_networks)
+
+
+def _test_distribution(settings: EvaluateSettings, models: Sequence[StoredModel]) -> TaskDistribution:
+    standard = TaskDistribution(dims=models[0].dims)
+    if settings.test_tasks == STANDARD:
+        chosen = standard
+    elif settings.test_tasks is not None:
+        chosen = open_models([settings.test_tasks], dims=standard.dims, network=settings.network)[0].measured_on
+    else:
+        trained_on = {one.measured_on: one.name for one in models if one.distribution is not None}
+        if len(trained_on) > 1:
+            listing = "; ".join(f"{name} on {tasks.description}" for tasks, name in trained_on.items())
+            raise InputError(
+                f"The models were trained on different tasks: {listing}. Say whose to measure them all on, as in "
+                f"`test_tasks={min(trained_on.values())}`, or give `test_tasks={STANDARD}`."
+            )
+        chosen = next(iter(trained_on), standard)
+    if chosen.classes != classes_of(models[0].model):
+        raise InputError(f"`test_tasks` has classes={chosen.classes}, which the models do not fit.")
+    return chosen
+
+
+def _remarks(everyone: Sequence[StoredModel], kept: Sequence[StoredModel], source: object) -> Iterator[str]:
+    for one in everyone:
+        if one.name not in {other.name for other in kept}:
+            yield f"{one.name} repeats another model's weights, and is left out."
+        elif isinstance(source, TaskDistribution) and one.distribution is not None and one.measured_on != source:
+            yield f"{one.name} was trained on other tasks than these."
+        if one.lost_pool_size:
+            yield garg.pool_remark(one.name, one.lost_pool_size)
+
+
+def _num_tasks(wanted: int, models: Sequence[StoredModel]) -> int:
+    """Models with equally few cues get as many tasks. Beside others, that would move the others' numbers."""
+    cues = {cue_dims_of(one.model) for one in models}
+    fewest = min(filter(None, cues), default=wanted)
+    if fewest < wanted and len(cues) > 1:
+        raise InputError(f"A model has only {fewest} cues, too few for {wanted} tasks. Give `num_tasks={fewest}`.")
+    return min(wanted, fewest)
+
+
+def _row_tasks(rows: Rows, models: Sequence[StoredModel]) -> Tasks:
+    for one in models:
+        if 0 < cue_dims_of(one.model) < len(rows.names):
+            raise InputError(
+                f"The table has {len(rows.names)} tasks, but {one.name} has only {cue_dims_of(one.model)} cues."
+            )
+    if not rows.classes:
+        return row_tasks(rows)
+    return row_tasks(rows, classes_of(models[0].model) if models else len(rows.classes))
+
+
+def _within_rows(rows: Rows, tasks: Tasks, examples: list[int], num_probes: int) -> tuple[list[int], list[str]]:
+    """Returns the values of M that the tasks have enough rows for, and remarks on them."""
+    # A task also gives its probes, and the last one the final query.
+    needs = num_probes + (np.arange(len(tasks)) == len(tasks) - 1)
+    tasks.require_points(needs + examples[0])
+    sizes = np.array(list(map(len, rows.ys)))
+    most = int((sizes - needs).min())
+    remarks = [f"Dropped M above {most}: some task has too few rows for more."] if examples[-1] > most else []
+    examples = [count for count in examples if count <= most]
+    if not rows.classes and (share := examples[-1] / sizes.min()) > _SMALL_SHARE:
+        remarks.append(
+            f"A prompt takes up to {share:.0%} of a task's rows, without replacement. The theory draws with "
+            "replacement, so it departs from the simulated layer there, most of all for forgetting."
+        )
+    return examples, remarks
+
+
+def open_testbed(settings: EvaluateSettings) -> Testbed:
+    everyone, rows = _opened(settings)
+    groups = _groups(everyone)
+    kept = [one for one in everyone if any(label(one.name) in members for members in groups.values())]
+    source = rows or _test_distribution(settings, everyone)
+    remarks = list(_remarks(everyone, kept, source))
+    if isinstance(source, Rows):
+        tasks, shifts = _row_tasks(source, kept), []
+        remarks += [source.summary, *(scale_remarks(source) if kept or source.classes else ())]
+    else:
+        tasks = source.tasks(_num_tasks(settings.num_tasks, kept))
+        shifts = checked_shifts(settings.shifts, source) if settings.shifts else []
+        if len(tasks) < settings.num_tasks:
+            remarks.append(f"A prompt holds {len(tasks)} tasks, as there are only so many cues.")
+    lengths = Lengths(len(tasks), [one.model for one in kept], USUAL_PAST_QUERIES)
+    examples = lengths.fitting(settings.examples)
+    remarks += lengths.notes(settings.examples)
+    if rows:
+        examples, on_rows = _within_rows(rows, tasks, examples, settings.num_probes)
+        remarks += on_rows
+    return Testbed(kept, groups, source, tasks, examples, settings.counts, shifts, remarks)

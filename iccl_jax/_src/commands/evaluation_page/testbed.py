@@ -1,0 +1,145 @@
+"""What `iccl evaluate` measures on: the models, their tasks, the baselines that suit those, and the theory."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from iccl_jax._src.base.devices import float64_on_host
+from iccl_jax._src.evaluation.beside_theory import solvable_like
+from iccl_jax._src.evaluation.groups import Groups
+from iccl_jax._src.evaluation.lengths import Lengths
+from iccl_jax._src.evaluation.sampling import PromptCounts
+from iccl_jax._src.evaluation.single_task import class_baselines
+from iccl_jax._src.learners import baselines
+from iccl_jax._src.learners.cue_adapters import tasks_for
+from iccl_jax._src.learners.interface import Learner, Model, cue_dims_of
+from iccl_jax._src.learners.layers import optimal_weights
+from iccl_jax._src.learners.linear_attention import linear_attention
+from iccl_jax._src.predictors.one_layer import OneLayer, one_layer
+from iccl_jax._src.report import style
+from iccl_jax._src.storage.models import StoredModel
+from iccl_jax._src.tables.task_tables import Rows
+from iccl_jax._src.tasks.distribution import TaskDistribution
+from iccl_jax._src.tasks.prompts import USUAL_PAST_QUERIES
+from iccl_jax._src.tasks.rows import row_moments
+from iccl_jax._src.tasks.tasks import Tasks, pretraining_covariance
+
+_LEAST_PENALTY = 1e-3
+
+
+def label(name: str) -> str:
+    """Keeps a folder named like one of our learners apart from it."""
+    return f"./{name}" if name in style.LEARNERS else name
+
+
+@dataclasses.dataclass(frozen=True)
+class Testbed:
+    """Everything that a part of the page measures with.
+
+    Attributes:
+        groups: The models that differ only in their seed.
+        source: Where the test tasks come from: a family, or a user's rows.
+        tasks: The test tasks, without cues.
+        examples: The grid of M.
+        shifts: The names of the shifts that were asked for.
+        remarks: Where this departs from what was asked for.
+    """
+
+    models: Sequence[StoredModel]
+    groups: Groups
+    source: TaskDistribution | Rows
+    tasks: Tasks
+    examples: Sequence[int]
+    counts: PromptCounts
+    shifts: Sequence[str]
+    remarks: Sequence[str]
+
+    @property
+    def has_family(self) -> bool:
+        """Whether a part can draw further tasks of its own."""
+        return isinstance(self.source, TaskDistribution)
+
+    @property
+    def distribution(self) -> TaskDistribution:
+        assert isinstance(self.source, TaskDistribution)
+        return self.source
+
+    @property
+    def task_names(self) -> tuple[str, ...] | None:
+        return self.source.names if isinstance(self.source, Rows) else None
+
+    @property
+    def named_models(self) -> dict[str, Model]:
+        return {label(one.name): one.model for one in self.models}
+
+    @property
+    def cue_dims(self) -> int:
+        return max((cue_dims_of(one.model) for one in self.models), default=0)
+
+    @property
+    def classes(self) -> int | None:
+        return getattr(self.tasks.loss, "classes", None)
+
+    @property
+    def loss_name(self) -> str:
+        return "log-loss" if self.classes else "MSE"
+
+    @property
+    def lengths(self) -> Lengths:
+        return Lengths(len(self.tasks), [one.model for one in self.models], USUAL_PAST_QUERIES)
+
+    @property
+    def train_length(self) -> int:
+        """N of the one-layer theory, which no model on the page may sway."""
+        return 2 * self.tasks.dims
+
+    def by_cues(self, learners: dict[str, Learner]) -> Iterator[tuple[dict[str, Learner], Tasks]]:
+        """Yields the learners that take each size of cue, with their tasks. All get the same examples."""
+        for size in dict.fromkeys(map(cue_dims_of, learners.values())):
+            own = {name: one for name, one in learners.items() if cue_dims_of(one) == size}
+            yield own, tasks_for(next(iter(own.values())), self.tasks)
+
+    def baselines(self) -> dict[str, Learner]:
+        if self.classes:
+            return class_baselines(self.classes)
+        if self.has_family:
+            found = {"least_squares": baselines.least_squares()}
+            by_cue, penalty = "cued_ridge", max(self.distribution.noise_std**2, _LEAST_PENALTY)
+        else:
+            # Real rows are noisy, so least squares is wild near d points, and no fit of one task alone is a limit.
+            weights = optimal_weights(pretraining_covariance(self.tasks), train_length=self.train_length)
+            found = {"ridge": baselines.ridge(1.0), "attention": linear_attention(*weights)}
+            by_cue, penalty = "ridge_by_cue", 1.0
+        if self.cue_dims:
+            found[by_cue] = baselines.cued_ridge(penalty, cue_dims=self.cue_dims)
+        return found
+
+    def theory(self, past_queries: str) -> tuple[OneLayer, Tasks] | None:
+        """The one-layer theory without cues, and tasks for it: for the paper's layout, and for real rows in any."""
+        if self.classes:
+            return None
+        if self.has_family:
+            tasks = solvable_like(self.distribution, len(self.tasks)) if past_queries == "zero" else None
+            return None if tasks is None else (one_layer(train_length=self.train_length), tasks)
+        covariance = pretraining_covariance(self.tasks)
+        layer = one_layer(train_length=self.train_length, train_covariance=covariance, past_queries=past_queries)
+        with float64_on_host():
+            return layer, row_moments(self.tasks)  # type: ignore[arg-type]
+
+    @property
+    def introduction(self) -> str:
+        if self.has_family:
+            sentences = [f"All learners get the same prompts. The test tasks are {self.distribution.description}."]
+        else:
+            sentences = ["All learners get the same prompts of your own rows, none of which comes twice in a prompt."]
+        sentences.append("Past queries are dropped unless a part says otherwise, so M examples are M points.")
+        if self.cue_dims:
+            sentences.append("Each task has a one-hot cue, which only the learners that take cues can see.")
+        if not self.classes:
+            sentences.append("Errors are not divided by d.")
+            sentences.append(f"The theory is for one layer, pretrained with N = {self.train_length}.")
+        if not (self.has_family or self.classes):
+            sentences.append(
+                "It was pretrained on your features' second moment, and is exact for rows drawn with replacement."
+            )
+        sentences.append("Every bar and ± is a 95% interval, over the prompts and over a group's seeds.")
+        return " ".join(sentences)

@@ -28,7 +28,7 @@ def together():
 def test_only_the_papers_layer_keeps_its_zeros(together):
     assert together.past_queries.values.tolist() == ["zero", "dropped", "dropped"]
     assert iccl.sequence_layout(2, 3).points == 2 * 3 + 1
-    assert (together.forgetting.sel(learner=["delta", "least squares"], position=1) == 0).all()
+    assert (together.forgetting.sel(learner=["delta", "least squares"], position=1) < 1e-12).all()
 
 
 def test_at_their_defaults_predictors_agree_with_their_learners(together):

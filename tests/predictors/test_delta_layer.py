@@ -73,12 +73,12 @@ def test_divergence_is_infinite_and_what_has_no_formula_is_refused():
     for covariance in (None, np.diag([1.0, 2, 3])):
         tasks = iccl.linear_tasks(weights, covariance=covariance)
         assert np.isposinf(iccl.delta_layer(1.0, normalized=False).forgetting(tasks, 500).total).all()
-    assert np.isposinf(layer.generalization(iccl.linear_tasks(weights[:, :2], noise_std=0.1), 3).total).all()
     assert np.isnan(jax.jit(lambda count: layer.generalization(iccl.linear_tasks(weights), count).total)(2.5)).all()
     for tasks, count, cause in [
         (iccl.linear_tasks(weights, input_mean=np.ones(3)), 2, "mean 0"),
         (iccl.linear_tasks(weights, covariance=np.ones((3, 3))), 2, "singular"),
         (iccl.linear_tasks(weights), 2.5, "whole"),
+        (iccl.linear_tasks(weights[:, :2], noise_std=0.1), 3, "infinite mean error"),
         (iccl.family_tasks(iccl.ReluFamily(), num_tasks=2, dims=3), 2, "linear"),
     ]:
         with pytest.raises(iccl.InputError, match=cause):

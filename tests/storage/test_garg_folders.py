@@ -66,13 +66,13 @@ def test_live_dimensions_and_a_pool_are_honoured(tmp_path, network, pool):
 
 
 @pytest.mark.slow
-def test_least_squares_is_left_out_near_the_live_dimensions(tmp_path, network):
+def test_least_squares_is_judged_by_the_live_dimensions(tmp_path, network):
     curriculum = CONFIG["training"]["curriculum"] | {"dims": {"end": 1}}
     training = CONFIG["training"] | {"num_tasks": 8, "curriculum": curriculum}
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(CONFIG | {"training": training}))
     torch.save(network.state_dict(), tmp_path / "model_20.pt")
-    flags = ["--num_tasks=1", "--examples=4,5", "--num_prompts=32", "--only=influence,sequences_labelled"]
+    flags = ["--num_tasks=1", "--examples=1,4,5", "--num_prompts=32", "--only=influence,sequences_labelled"]
     assert iccl_command("evaluate", f"--model={tmp_path}", f"--out={tmp_path / 'page'}", *flags) == 0
     assert "pool of 8 tasks" in (tmp_path / "page" / "index.html").read_text()
     errors = xr.load_dataset(tmp_path / "page" / "sequences_labelled.nc").generalization.sel(learner="least_squares")
-    assert errors.isnull().values.ravel().tolist() == [True, False]
+    assert np.isfinite(errors).all()  # One live dimension and one noiseless task: the fit is exact.

@@ -73,9 +73,10 @@ def test_a_short_model_drops_what_does_not_fit(tmp_path, small_runs, capsys):
     flags = ["reproduce", f"--model={small_runs[0]}", f"--out={tmp_path}", "--num_prompts=32", "--only=model_size"]
     assert iccl_command(*flags) == 0
     assert "Dropped M = 2, 3" in capsys.readouterr().err
-    assert iccl_command(*flags, "--allow_longer", f"--standard_model={small_runs[1]}") == 0
-    assert xr.load_dataset(tmp_path / "model_size.nc").examples.values.tolist() == [1, 2]
-    assert "miss" in json.loads((tmp_path / "claims.json").read_text())[0]["evidence"]
+    longer = tmp_path / "longer"
+    assert iccl_command(*flags, f"--out={longer}", "--allow_longer", f"--standard_model={small_runs[1]}") == 0
+    assert xr.load_dataset(longer / "model_size.nc").examples.values.tolist() == [1, 2, 3]
+    assert "miss" in json.loads((longer / "claims.json").read_text())[0]["evidence"]
 
 
 def test_evaluate_groups_seeds_and_keeps_names_as_text(tmp_path, small_runs, monkeypatch):
@@ -84,8 +85,8 @@ def test_evaluate_groups_seeds_and_keeps_names_as_text(tmp_path, small_runs, mon
     for folder, name in zip(small_runs, names, strict=True):
         shutil.copytree(folder, name)
     assert iccl_command("evaluate", f"--model={','.join(names)}", "--out=out", "--num_tasks=2", "--num_prompts=32") == 0
-    dataset = xr.load_dataset("out/sequences_zero.nc")
-    assert dataset.examples.values.tolist() == [1, 2, 3]
+    dataset = xr.load_dataset("out/sequences_labelled.nc")
+    assert dataset.examples.values.tolist() == [1, 2, 3, 5]
     group, runs = dataset.isel(learner=0), dataset.generalization_by_run
     np.testing.assert_allclose(group.generalization, runs.mean("run"))
     np.testing.assert_allclose(group.generalization_seed_std, runs.std("run", ddof=1))

@@ -86,11 +86,13 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
 def long_table(dataset: xr.Dataset) -> pd.DataFrame:
     """One row a number: the quantity, its coordinates, the value, its standard error and half its 95% interval."""
     parts = []
-    for name in map(str, dataset.data_vars):
+    # A file does not keep the order of its variables.
+    for name in sorted(map(str, dataset.data_vars)):
         if not name.endswith(("_se", "_ci95", "_replicates")):
             pair = xr.Dataset({"value": dataset[name], "standard_error": dataset.get(f"{name}_se", np.nan)})
             pair["ci95"] = ci95(dataset, name) if f"{name}_se" in dataset else np.nan
-            parts.append(pair.reset_coords(drop=True).expand_dims(quantity=[name]).to_dataframe().reset_index())
+            pair = pair.reset_coords(drop=True).expand_dims(quantity=[name])
+            parts.append(pair.to_dataframe(dim_order=pair.value.dims).reset_index())
     table, numbers = pd.concat(parts), ["value", "standard_error", "ci95"]
     return table[["quantity", *(name for name in table if name not in ("quantity", *numbers)), *numbers]]
 

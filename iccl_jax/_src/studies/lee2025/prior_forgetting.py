@@ -46,7 +46,8 @@ class _Design:
 _STEPS, _BATCH = 800, 64
 _TASKS = TrainSettings(dims=DIMS, points=EXAMPLES + 1, task_mean=tuple(MEAN.tolist()), task_std=TASK_STD)
 _FULL = _Design(
-    dataclasses.replace(_TASKS, steps=_STEPS, query_key_gain=1.0),
+    # Without a margin, all three models train on prompts of the same length.
+    dataclasses.replace(_TASKS, steps=_STEPS, margin=0, query_key_gain=1.0),
     runs=6,
     measured_steps=(0, 2, 4, 6, 9, 13, 18, 25, 35, 50, 70, 100, 140, 200, 280, 400, 560, _STEPS),
     num_prompts=512,

@@ -31,9 +31,9 @@ class _Design:
     grids: tuple[tuple[int, ...], ...]
 
 
-_FULL = _Design(
-    TrainSettings(dims=5, points=64, steps=3000, query_key_gain=1.0), (tuple(range(11)), (*range(11), 13, 16, 20))
-)
+# The longest prompt that is measured has 55 points, which is margin enough.
+_TRAINING = TrainSettings(dims=5, points=64, margin=0, steps=3000, query_key_gain=1.0)
+_FULL = _Design(_TRAINING, (tuple(range(11)), (*range(11), 13, 16, 20)))
 _TINY = _Design(TrainSettings(dims=5, points=11, layers=1, width=8, steps=2, recipe="garg"), ((0, 1), (0, 1)))
 _TASKS, _DIMS = 5, (5, 20)
 _LAYOUTS = {"gpt2": "zero", "gpt2_labelled": "labelled"}

@@ -2,7 +2,7 @@
 
 import sys
 
-from iccl_jax._src.cli.main import study_main
+from iccl_jax._src.commands.main import study_main
 
 if __name__ == "__main__":
     sys.exit(study_main("loss_landscape"))

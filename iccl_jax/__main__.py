@@ -2,7 +2,7 @@
 
 import sys
 
-from iccl_jax._src.cli.main import main
+from iccl_jax._src.commands.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

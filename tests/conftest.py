@@ -11,7 +11,7 @@ from hypothesis import settings
 from scripted_server import Server
 
 import iccl_jax as iccl
-from iccl_jax._src.cli.main import QUICK_COMPILATION
+from iccl_jax._src.commands.main import QUICK_COMPILATION
 
 shapes.enforce()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

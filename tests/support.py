@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from iccl_jax._src.cli.main import main
+from iccl_jax._src.commands.main import main
 
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "iccl_jax"]

@@ -11,6 +11,8 @@ from iccl_jax._src.learners.cue_adapters import under_one_cue
 from iccl_jax._src.networks.architecture import Precision
 from iccl_jax._src.networks.network import abstract_params
 from iccl_jax._src.planning.order import _last_place_costs
+from iccl_jax._src.predictors.predictor import metrics_of, predict
+from iccl_jax._src.predictors.reordering import in_any_order, placement_cost
 from iccl_jax._src.sweeps.build import make_grid
 from iccl_jax._src.sweeps.predict import PredictedCells, _gathered, _placements
 from iccl_jax._src.training.recipes import make_recipe
@@ -49,15 +51,15 @@ def tasks(weights=WEIGHTS, covariance=COVARIANCE):
 def closed_form(predictor):
     def total(weights, covariance, examples):
         return sum(
-            predictor.predict(name, tasks(weights, covariance), examples).total.sum() for name in predictor.metrics
+            predict(predictor, name, tasks(weights, covariance), examples).total.sum() for name in metrics_of(predictor)
         )
 
     return jax.value_and_grad(total, (0, 1, 2)), (WEIGHTS, COVARIANCE, 9.0)
 
 
 def planning(predictor):
-    cost = predictor.placement_cost("generalization", tasks(), np.array([9.0, 9.0]))
-    errors = predictor.in_any_order("generalization", tasks())
+    cost = placement_cost(predictor, "generalization", tasks(), np.array([9.0, 9.0]))
+    errors = in_any_order(predictor, "generalization", tasks())
     return (
         lambda sets, order, counts: (_last_place_costs(cost, sets, 2, np.dtype("float32")), errors(order, counts)),
         (np.arange(4), np.arange(2), np.full(2, 9.0)),

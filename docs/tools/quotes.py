@@ -5,10 +5,10 @@
 
 import re
 
-from iccl_jax._src.commands.catalog import STUDIES
-from iccl_jax._src.harness.study import recorded
 from iccl_jax._src.report import style
-from iccl_jax._src.report.page import Table
+from iccl_jax._src.report.tables import Table
+from iccl_jax._src.studies.catalog import STUDIES
+from iccl_jax._src.studies.study import recorded
 
 _QUOTE = re.compile(r"(<!-- (?P<study>\w+): (?P<part>[\w ]+) -->\n).*?(?=<!-- end -->)", re.DOTALL)
 

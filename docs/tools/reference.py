@@ -24,14 +24,14 @@ JOBS = {
     "Predict a trained model's errors": """
         surrogate Surrogate save_surrogate load_surrogate calibrate Kernel save_kernel load_kernel""",
     "Choose a learner": """
-        load_model TrainedModel GPT2 external_learner linear_attention least_squares ridge cued_ridge lasso averaging
+        load_model TrainedModel external_learner linear_attention least_squares ridge cued_ridge lasso averaging
         gradient_descent nearest_neighbors delta_rule recursive_least_squares change_point logistic_regression
         nearest_mean neighbor_votes ignoring_cues""",
     "Measure learners": """
         continual_table ContinualTable evaluate Evaluation cue_controls forgetting_curve oracle_errors rank_learners
         influence resemblance strengths prompt_errors PromptErrors draw""",
     "Train": "train train_seeds TrainSettings Recording",
-    "Plan and sweep": "best_order Plan best_split best_values best_decay leave_one_out sweep SweepSettings",
+    "Plan and sweep": "best_order Plan best_split best_values leave_one_out sweep SweepSettings",
     "Test a language model's prompt": """
         evaluate_llm preview_llm LLMSettings LLMResult TaskVerdict best_prompt preview_prompt PromptSettings
         PromptResult LLMRuntime""",

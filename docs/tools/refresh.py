@@ -15,8 +15,8 @@ import quotes
 import reference
 
 import iccl_jax as iccl
-from iccl_jax._src.harness.study import recorded
 from iccl_jax._src.report.style import save_figure
+from iccl_jax._src.studies.study import recorded
 
 DOCS = Path(__file__).resolve().parents[1]
 # A figure is a recorded study's if it has that study's name, unless its comment says which file an example wrote.

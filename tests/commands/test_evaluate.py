@@ -26,7 +26,8 @@ def test_nothing_is_claimed_of_a_function_and_it_takes_d_from_the_others(tmp_pat
     assert iccl_command(*flags, "--only=single_task") == 0
     page = (tmp_path / "out" / "index.html").read_text()
     assert "dims=5" in page
-    assert not any(claim in page + capsys.readouterr().err for claim in ("other tasks", "GPT-2", "not complete"))
+    said = page + capsys.readouterr().err
+    assert not any(claim in said for claim in ("other tasks", "GPT-2", "not complete"))
     assert [path.name for path in (tmp_path / "out").glob("*.nc")] == ["single_task.nc"]
     assert "1 of 1: single_task" in (tmp_path / "out" / "progress.log").read_text()
     assert "--only must be one of" in refusal(capsys, *flags, "--only=other")

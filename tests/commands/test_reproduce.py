@@ -4,8 +4,8 @@ import json
 import pytest
 from support import iccl_command, refusal
 
-from iccl_jax._src.commands.catalog import STUDIES
 from iccl_jax._src.report.exhibit import Exhibit
+from iccl_jax._src.studies.catalog import STUDIES
 
 
 @pytest.mark.slow

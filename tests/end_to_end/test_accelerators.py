@@ -14,7 +14,7 @@ from support import finish, free_address, iccl_command, start
 WITH_TF32 = """
 import sys
 import jax
-from iccl_jax._src.cli.main import main
+from iccl_jax._src.commands.main import main
 
 product = jax.lax.dot_general_p.bind
 
@@ -46,7 +46,7 @@ def test_the_doctor_finds_a_planted_loss_of_precision():
 
 
 def test_a_language_model_run_leaves_the_devices_to_torch(server, tmp_path):
-    script = "import sys; from iccl_jax._src.cli.main import main; sys.exit(main(sys.argv[1:]))"
+    script = "import sys; from iccl_jax._src.commands.main import main; sys.exit(main(sys.argv[1:]))"
     flags = ["llm", f"--server={server.address}", "--model=m", f"--out={tmp_path}", "--examples=1", "--queries=2"]
     # Starting JAX's back end would fail, as there is no such platform.
     script = "import os; os.environ['JAX_PLATFORMS'] = 'absent'; " + script

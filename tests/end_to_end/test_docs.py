@@ -11,7 +11,7 @@ from refresh import executed_notebook
 from support import ROOT
 
 import iccl_jax as iccl
-from iccl_jax._src.cli.main import command_parser
+from iccl_jax._src.commands.main import command_parser
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "BUILD.md", *sorted(DOCS.glob("*.md"))]

@@ -7,9 +7,9 @@ from support import ROOT, write_haystack
 
 import iccl_jax as iccl
 from iccl_jax._src.base.pytrees import digest
-from iccl_jax._src.commands.catalog import STUDIES
-from iccl_jax._src.harness.settings import ReportSettings
-from iccl_jax._src.harness.study import RECORDED, Context, recorded
+from iccl_jax._src.studies.catalog import STUDIES
+from iccl_jax._src.studies.settings import ReportSettings
+from iccl_jax._src.studies.study import RECORDED, Context, recorded
 
 NAMES = sorted(path.stem for path in RECORDED.glob("*.nc"))
 

@@ -16,7 +16,7 @@ from support import finish, iccl_command, refusal, start
 import iccl_jax as iccl
 from iccl_jax._src.base.pytrees import digest
 from iccl_jax._src.learners.interface import probes_by_passes
-from iccl_jax._src.learners.trained import trained_model
+from iccl_jax._src.learners.trained import TrainedModel
 from iccl_jax._src.networks import custom
 from iccl_jax._src.networks.architecture import Precision
 from iccl_jax._src.networks.network import abstract_params
@@ -71,9 +71,8 @@ def test_it_is_causal_and_its_probes_equal_plain_passes(rng, name, tokens, layer
     settings = settings_of(name, tokens=tokens, layers=layers, points=26, cues=2, read_out=read_out)
     shape = resolve(settings).architecture
     params = jax.tree.map(lambda w: rng.normal(0, 0.4, w.shape).astype(np.float32), abstract_params(shape))
-    model = trained_model(params, shape, 26)
+    model = TrainedModel(params, shape, 26)
     xs, ys, probes = (rng.normal(size=size).astype(np.float32) for size in ((2, 26, 4), (2, 26), (2, 4, 2, 4)))
-    assert isinstance(model, iccl.GPT2) == (name == "gpt2")
     before, later_xs, later_ys = model(xs, ys), xs.copy(), ys.copy()
     later_xs[0, 10:], later_ys[0, 9:], later_xs[1] = 5, 5, 5
     after = model(later_xs, later_ys)

@@ -15,7 +15,7 @@ from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextGatedDel
 
 from iccl_jax._src.networks import recurrence
 from iccl_jax._src.networks.architecture import Architecture, Precision
-from iccl_jax._src.networks.network import BLOCKS
+from iccl_jax._src.networks.stack import BLOCKS
 
 WIDTH, HEADS, STATE, TOKENS = 16, 2, 6, 55
 SHAPE = Architecture(3, TOKENS, 1, HEADS, WIDTH, "llama", state_size=STATE)

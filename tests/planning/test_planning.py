@@ -81,10 +81,10 @@ def test_the_best_decay_against_a_grid(tasks):
     costs = jax.jit(jax.vmap(lambda decay: iccl.generalization(tasks, 15, train_length=12, decay=decay).total.sum()))(
         grid
     )
-    found = iccl.best_decay(tasks, 15, predictor=LAYER)
-    np.testing.assert_allclose([found.decay, found.cost], [grid[costs.argmin()], costs.min()], rtol=2e-3)
+    found = iccl.best_values(tasks, 15, fields=["decay"], predictor=LAYER)
+    np.testing.assert_allclose([found.values["decay"], found.cost], [grid[costs.argmin()], costs.min()], rtol=2e-3)
     with pytest.raises(ValueError, match="never forgets"):
-        iccl.best_decay(tasks, 15, predictor=LAYER, objective="forgetting")
+        iccl.best_values(tasks, 15, fields=["decay"], predictor=LAYER, objective="forgetting")
 
 
 def test_leaving_out_the_only_other_task_is_the_transfer():
@@ -103,7 +103,7 @@ def test_the_command(tmp_path, capsys):
     assert json.loads(out)["order"] == expected.order.tolist()
     assert json.loads(out)["cost"] == pytest.approx(expected.cost, rel=1e-5)
     assert "3 tasks of 2 weights" in err
-    assert iccl_command(*flags, "--budget=21", "--best_decay", "--leave_one_out") == 0
+    assert iccl_command(*flags, "--budget=21", "--tune=decay", "--leave_one_out") == 0
     text = capsys.readouterr().out
     assert all(part in text for part in ("up again", "Worst", "very end", "Best split", "Best decay", "hurts"))
     least_squares = ["plan", f"--weights={path}", "--predictor=least_squares"]

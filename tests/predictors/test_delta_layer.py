@@ -6,6 +6,7 @@ import pytest
 from support import assert_within_errors, iccl_command, random_covariance
 
 import iccl_jax as iccl
+from iccl_jax._src.predictors.predictor import predict
 
 METRICS = ("generalization", "final_error", "forgetting")
 
@@ -35,7 +36,7 @@ def test_against_the_learner(rng, normalized, past_queries, inputs):
         learners, tasks, [7, 0, 4], past_queries=past_queries, num_prompts=2**14, num_probes=2, transfer=False
     ).by_task
     for name in METRICS:
-        exact = iccl.delta_layer(rate, past_queries=past_queries, **options).predict(name, tasks, [7, 0, 4]).total
+        exact = getattr(iccl.delta_layer(rate, past_queries=past_queries, **options), name)(tasks, [7, 0, 4]).total
         assert_within_errors(found[name][0], found[f"{name}_se"][0], exact)
 
 
@@ -58,7 +59,7 @@ def test_both_routes_agree_and_gradients_equal_differences_at_the_identity(x64, 
             iccl.delta_layer(rate, decay=decay),
             iccl.linear_tasks(weights, covariance=covariance, noise_std=0.4),
         )
-        return sum(layer.predict(name, tasks, counts).total.sum() for name in METRICS)
+        return sum(predict(layer, name, tasks, counts).total.sum() for name in METRICS)
 
     stepped = jax.jit(jax.value_and_grad(total, (0, 1, 2)))
     value, slopes = stepped(0.7, 1.0, np.eye(4), np.array([5, 3]))

@@ -86,3 +86,24 @@ def test_a_predictors_nan_is_not_stored(folder):
     with pytest.raises(iccl.InputError, match="is nan"):
         iccl.sweep("out", iccl.SweepSettings(num_tasks=2, examples=(5,), predictor=Broken()))
     assert not (folder / "out" / "sweep.zarr").exists()
+
+
+class Scaled:
+    gain = 2.0
+    window = 2
+
+    def generalization(self, tasks, num_examples):
+        return iccl.Estimate((self.gain - 3) ** 2 + 0 * tasks.noise_std + len(range(int(self.window))))
+
+    final_error = generalization
+
+
+def test_any_numeric_field_can_be_swept_and_tuned(folder):
+    settings = iccl.SweepSettings(num_tasks=2, degrees=(0,), examples=(5,), predictor=Scaled())
+    swept = iccl.sweep("out", dataclasses.replace(settings, grid={"gain": (1, 3, 6)}))
+    assert swept.generalization.isel(order=0, position=0).values.ravel().tolist() == [6, 2, 11]
+    best = iccl.best_values(iccl.linear_tasks(WEIGHTS), 5, predictor=Scaled(), fields=["gain"])
+    assert best.values["gain"] == pytest.approx(3, abs=0.01)
+    for name, cause in [("gian", "It has gain, window"), ("window", "needs its value"), ("decay", "of every sweep")]:
+        with pytest.raises(iccl.InputError, match=cause):
+            iccl.sweep("other", dataclasses.replace(settings, grid={name: (1, 2)}))

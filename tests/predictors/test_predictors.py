@@ -8,12 +8,13 @@ from scipy import stats
 from support import assert_mean, assert_within_errors, random_covariance
 
 import iccl_jax as iccl
+from iccl_jax._src.tasks.prompts import past_queries_of
 
 LAYOUTS = ["zero", "labelled", "dropped"]
 
 
 def assert_predicts(predictor, learner, tasks, counts, metrics=("generalization", "final_error")):
-    options = {"past_queries": predictor.past_queries, "num_prompts": 8192, "num_probes": 4, "transfer": False}
+    options = {"past_queries": past_queries_of(predictor), "num_prompts": 8192, "num_probes": 4, "transfer": False}
     found = iccl.evaluate({"": learner}, tasks, counts, **options).by_task
     for name in metrics:
         assert_within_errors(

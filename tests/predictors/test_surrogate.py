@@ -25,7 +25,7 @@ def test_it_recovers_the_closed_form_and_knows_its_miss(fitted, rng):
             rng.normal(size=(16, len(counts), 5))
         )
         for name in ("generalization", "final_error"):
-            found, exact = (jax.vmap(lambda t: one.predict(name, t, counts).total)(batch) for one in (fitted, EXACT))  # noqa: B023
+            found, exact = (jax.vmap(lambda t: getattr(one, name)(t, counts).total)(batch) for one in (fitted, EXACT))  # noqa: B023
             assert np.abs(found - exact).sum() / exact.sum() < 0.08
     assert all(miss.value < 0.05 + 1.5 * miss.noise for miss in fitted.misses)
 

@@ -9,9 +9,9 @@ import xarray as xr
 from playwright.sync_api import sync_playwright
 from support import ROOT, assert_within_errors, iccl_command, refusal
 
-from iccl_jax._src.cli import reproduce
-from iccl_jax._src.commands.catalog import STUDIES
+from iccl_jax._src.commands import reproduce
 from iccl_jax._src.report import claims
+from iccl_jax._src.studies.catalog import STUDIES
 
 
 @pytest.fixture(scope="module")
@@ -122,7 +122,7 @@ def test_each_study_has_a_binary_whose_flagfile_parses(name, monkeypatch):
     calls = []
     monkeypatch.setattr(reproduce, "_report", lambda *arguments: calls.append(arguments))
     assert f'"{name}"' in (ROOT / "experiments" / f"{name}.py").read_text()
-    reproduce.run_study(name, [f"--flagfile={ROOT / 'experiments' / 'flags' / name}.flags"])
+    reproduce.run_study(name, [f"--flagfile={path}" for path in ROOT.glob(f"experiments/flags/{name}.flags")])
     assert calls[0][1].rerun_recorded
     assert calls[0][2] == [name]
 

@@ -11,7 +11,7 @@ from sklearn import linear_model, neighbors
 from support import assert_mean, assert_within_errors, iccl_command, refusal
 
 import iccl_jax as iccl
-from iccl_jax._src.evaluation.shifts import shift_errors
+from iccl_jax._src.measure.shifts import shift_errors
 from iccl_jax._src.tables.preparation import Preparation, prepared, without_padding
 from iccl_jax._src.tables.task_tables import Rows, TaskSource, fitted
 from iccl_jax._src.tasks.distribution import TaskDistribution

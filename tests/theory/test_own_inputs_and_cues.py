@@ -12,6 +12,7 @@ from support import assert_within_errors, normal_quadrature
 import iccl_jax as iccl
 from iccl_jax import layers
 from iccl_jax._src.base.keys import Stream, seeded_key
+from iccl_jax._src.predictors.predictor import predict
 
 TRAINED_ON = np.array([[1.5, 0.3], [0.3, 0.8]])
 WEIGHTS, MEANS = np.array([[1.0, -2.0], [0.5, 1.5]]), np.array([[0.7, -0.2], [0.0, 1.1]])
@@ -50,7 +51,7 @@ def test_against_the_literal_layer_by_quadrature(x64, decay, cues):
             "final_error": final - target,
             "forgetting": final - own,
         }.items():
-            np.testing.assert_allclose(layer.predict(name, tasks, [2, 1]).total[task], mass @ gap**2, rtol=1e-10)
+            np.testing.assert_allclose(predict(layer, name, tasks, [2, 1]).total[task], mass @ gap**2, rtol=1e-10)
 
 
 def test_gradients_at_a_singular_covariance_equal_differences(x64, rng):
@@ -91,7 +92,8 @@ def test_the_planner_finds_the_best_of_all_orders(rng, decay, objective):
         iccl.one_layer(train_length=9, decay=decay, train_covariance=np.eye(7)),
     )
     costs = {
-        order: layer.predict(objective, tasks[list(order)], 4).total.sum() for order in itertools.permutations(range(3))
+        order: predict(layer, objective, tasks[list(order)], 4).total.sum()
+        for order in itertools.permutations(range(3))
     }
     assert tuple(iccl.best_order(tasks, 4, predictor=layer, objective=objective).order) == min(costs, key=costs.get)
 

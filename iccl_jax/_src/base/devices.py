@@ -21,10 +21,10 @@ class Hosts:
 
     distributed: bool = setting(False, help="Join the other hosts that Slurm, Open MPI or a TPU pod started.")
     coordinator: str | None = setting(None, help="Without a cluster manager: process 0's address, as host:port.")
-    num_processes: int | None = setting(None, help="With --coordinator: the number of processes.")
-    process_id: int | None = setting(None, help="With --coordinator: this process's number, from 0.")
+    num_processes: int | None = setting(None, help="With `coordinator`: the number of processes.")
+    process_id: int | None = setting(None, help="With `coordinator`: this process's number, from 0.")
     coordinator_bind_address: str | None = setting(
-        None, help="The host:port on which process 0 listens. Default: --coordinator; with --distributed, everywhere."
+        None, help="The host:port on which process 0 listens. Default: `coordinator`; with `distributed`, everywhere."
     )
     local_device_ids: tuple[int, ...] | None = setting(
         None, help="The GPUs of this machine that this process takes, such as 0,1. Default: all; under Slurm, one."
@@ -39,34 +39,34 @@ class Hosts:
         try:
             jax.distributed.initialize(**options)
         except ValueError as error:
-            raise InputError(f"--distributed found no cluster ({error}). Give --coordinator.") from error
+            raise InputError(f"`distributed` found no cluster ({error}). Give `coordinator`.") from error
 
     def _options(self) -> dict[str, Any] | None:
         """Returns the checked arguments of `jax.distributed.initialize`, or None for a job of one process."""
         for name in ("coordinator", "coordinator_bind_address"):
             if (address := getattr(self, name)) is not None and not address.rpartition(":")[2].isdigit():
-                raise InputError(f"--{name} must be host:port, but got {address!r}.")
+                raise InputError(f"`{name}` must be host:port, but got {address!r}.")
         options: dict[str, Any] = {
             # Left alone, the coordinator would listen on every interface.
             "coordinator_bind_address": self.coordinator_bind_address or self.coordinator,
             "local_device_ids": self.local_device_ids
-            and [whole_number("--local_device_ids", number, 0) for number in self.local_device_ids],
+            and [whole_number("`local_device_ids`", number, 0) for number in self.local_device_ids],
         }
         manual = (self.coordinator, self.num_processes, self.process_id)
         if all(value is None for value in manual):
             if not self.distributed and any(options.values()):
                 raise InputError(
-                    "--local_device_ids and --coordinator_bind_address need --distributed or --coordinator. To give "
+                    "`local_device_ids` and `coordinator_bind_address` need `distributed` or `coordinator`. To give "
                     "a single process some of the GPUs, set CUDA_VISIBLE_DEVICES."
                 )
             return options if self.distributed else None
         if None in manual:
-            raise InputError("Give --coordinator, --num_processes and --process_id together.")
-        count = whole_number("--num_processes", self.num_processes)
+            raise InputError("Give `coordinator`, `num_processes` and `process_id` together.")
+        count = whole_number("`num_processes`", self.num_processes)
         return options | {
             "coordinator_address": self.coordinator,
             "num_processes": count,
-            "process_id": whole_number("--process_id", self.process_id, 0, count - 1),
+            "process_id": whole_number("`process_id`", self.process_id, 0, count - 1),
             "cluster_detection_method": "deactivate",
         }
 

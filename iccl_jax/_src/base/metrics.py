@@ -12,7 +12,7 @@ METRICS = tuple(AXIS_LABELS)
 # Those that one pass over a prompt gives. The other two need each task alone as well.
 IN_SEQUENCE = METRICS[:4]
 # The errors against the true label, which every predictor has.
-RISKS = METRICS[:2]
+LABEL_ERRORS = METRICS[:2]
 # For classes, the share of right answers at those two queries.
 ACCURACIES = ("accuracy", "final_accuracy")
 # What a sweep stores and a plan can minimise, in the order of the stored files.

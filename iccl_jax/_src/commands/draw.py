@@ -7,12 +7,12 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.commands.catalog import STUDIES
 from iccl_jax._src.commands.evaluation_page.command import PARTS
 from iccl_jax._src.llm.prompting import page
+from iccl_jax._src.measure.datasets import with_seed_intervals
 from iccl_jax._src.report.exhibit import Exhibit
-from iccl_jax._src.report.results import with_seed_intervals
 from iccl_jax._src.storage import files
+from iccl_jax._src.studies.catalog import STUDIES
 from iccl_jax._src.sweeps import figure
 
 _EXHIBITS: dict[str, Exhibit] = {

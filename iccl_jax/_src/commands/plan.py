@@ -1,249 +1,118 @@
-"""`iccl plan`: from a user's table to an order, and what else would help."""
+"""`iccl plan`."""
 
-import dataclasses
-import math
+import argparse
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
-from iccl_jax._src.base import checks
-from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.devices import float64_on_host
 from iccl_jax._src.base.progress import note
-from iccl_jax._src.base.settings import setting
-from iccl_jax._src.learners.interface import Learner, fingerprint, longest_prompt, require_regression
-from iccl_jax._src.planning.budget import best_split, equal_shares, leave_one_out
-from iccl_jax._src.planning.choice import (
-    NORMALIZED_HELP,
-    PAST_QUERIES_HELP,
-    PREDICTOR_HELP,
-    choose_predictor,
-    own_predictor,
-    usual_examples,
-)
-from iccl_jax._src.planning.costs import MAX_TASKS, Problem, checked_problem
-from iccl_jax._src.planning.order import extreme_orders, order_matters
-from iccl_jax._src.planning.tuning import best_decay, best_values
-from iccl_jax._src.predictors.fitted import NormOutOfRangeError, direction_remark
-from iccl_jax._src.predictors.one_layer import one_layer
-from iccl_jax._src.predictors.predictor import Predictor, Scope
-from iccl_jax._src.storage import user_code
-from iccl_jax._src.storage.user_code import NETWORK_HELP
-from iccl_jax._src.tables.preparation import Preparation, prepared, row_tasks, scale_remarks, without_padding
-from iccl_jax._src.tables.task_tables import NamedTasks, TaskSource, fitted, for_predictor, read_rows, read_tasks
-from iccl_jax._src.tasks.prompts import USUAL_PAST_QUERIES, most_examples, sequence_points
-from iccl_jax._src.tasks.tasks import Tasks, pretraining_covariance
+from iccl_jax._src.base.statistics import REPLICATES, half_width
+from iccl_jax._src.commands.flags import add_flag_groups, add_switch, from_flags
+from iccl_jax._src.planning.from_table import PlanSettings, plan
+from iccl_jax._src.tables.preparation import Preparation
+from iccl_jax._src.tables.task_tables import TaskSource
+
+EXAMPLE = "iccl plan --weights=tasks.csv --examples=20 --train_length=40 --budget=100"
+_QUERIES = {
+    "generalization": "each task is asked right after its own examples",
+    "forgetting": "each task's prediction right after its own examples is compared with that at the very end",
+    "final_error": "each task is asked at the very end",
+}
+_SHOWN_EFFECTS = 3
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class PlanSettings(TaskSource, Preparation):
-    examples: tuple[int, ...] | None = setting(
-        None, help="M: one value, or one a task. Default: 20, or what a fitted predictor or a --model allows."
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_flag_groups(parser, PlanSettings, {"your table": TaskSource, "fitting it to a model": Preparation})
+    add_switch(parser, "json", "Print one JSON object; notes go to standard error.")
+
+
+def _scope(result: dict[str, Any]) -> Iterator[str]:
+    yield (
+        f"Planning for {result['predictor']}. Objective: {result['objective']}, where {_QUERIES[result['objective']]} "
+        f"(past queries: {result['past_queries']})."
     )
-    objective: str = setting("generalization", help="generalization, forgetting or final_error.")
-    predictor: str | None = setting(None, help=PREDICTOR_HELP)
-    train_length: float | None = setting(None, help="one_layer: N, the examples in a pretraining prompt. Default: 2 d.")
-    decay: float | None = setting(None, help="one_layer and delta_layer: the decay, in (0, 1]. Default: 1.")
-    rate: float | None = setting(None, help="delta_layer: the rate. Default: 1.")
-    normalized: bool | None = setting(None, help=NORMALIZED_HELP)
-    past_queries: str | None = setting(None, help=PAST_QUERIES_HELP)
-    noise_std: tuple[float, ...] | None = setting(
-        None, help="--weights: one value, or one a task. Default: 0, or the model's."
-    )
-    budget: int | None = setting(None, help="Also split this many examples among the tasks, in the best order.")
-    best_decay: bool = setting(False, help="Short for --tune=decay.")
-    tune: tuple[str, ...] = setting(
-        (), help="Also find the best values of these for the best order, such as rate,decay."
-    )
-    leave_one_out: bool = setting(False, help="Also say which tasks help or hurt each task in the best order.")
-    model: str | None = setting(None, help="Plan for this model, by a surrogate of it, and try the plan on the model.")
-    network: str | None = setting(None, help=NETWORK_HELP)
-    prompts: int = setting(1024, help="--model: prompts for each layout; the surrogate takes 16 times as many.")
-    seed: int = setting(0, help="--model: seeds the prompts.")
-
-
-def _one_or_each(values: tuple | None) -> Any:
-    return values[0] if values is not None and len(values) == 1 else values
-
-
-@dataclasses.dataclass(frozen=True)
-class _Check:
-    """The model on which a plan is tried, and the tasks for that: real rows, if the user gave any."""
-
-    model: Learner
-    tasks: Tasks
-
-
-def _read(settings: PlanSettings, usual_noise: float | None, dims: int | None) -> tuple[NamedTasks, Tasks]:
-    """Returns the tasks to plan by, and those to try the plan on. `dims` is the model's, if there is one."""
-    if settings.data is None or settings.weights or settings.noise_std:
-        noise = _one_or_each(settings.noise_std) if settings.noise_std or settings.data else usual_noise
-        named = read_tasks(settings, noise, max_tasks=MAX_TASKS)
-        settings.require_data()
-        return named, named.tasks
-    rows = read_rows(settings, max_tasks=MAX_TASKS)
-    if settings.model is None and not (settings.standardize or settings.project):
-        named = fitted(rows, settings)
-        return named, named.tasks
-    is_network = settings.model is not None and not user_code.names_python_file(settings.model)
-    rows = prepared(rows, settings, dims, for_networks=is_network)
-    for remark in scale_remarks(rows) if settings.model else ():
-        note(f"warning: {remark}")
-    return fitted(without_padding(rows) if settings.project else rows, settings), row_tasks(rows)
-
-
-def _problem(settings: PlanSettings, choice: str | Predictor | None, tasks: Tasks, model: Learner | None) -> Problem:
-    # A model would read the paper's zeros as labels.
-    is_for_a_model = model is not None and not isinstance(choice, Predictor)
-    predictor = choose_predictor(
-        choice,
-        {name: getattr(settings, name) for name in ("train_length", "decay", "rate")},
-        past_queries=settings.past_queries or (USUAL_PAST_QUERIES if is_for_a_model else None),
-        dims=tasks.dims,
-        normalized=settings.normalized,
-        train_covariance=pretraining_covariance(tasks) if tasks.inputs_differ else None,
-    )
-    counts = predictor.scope.num_examples or usual_examples(predictor, len(tasks))
-    if settings.examples:
-        counts = _one_or_each(settings.examples)
-    elif model is not None and settings.budget is not None:
-        counts = tuple(equal_shares(checks.whole_number("budget", settings.budget, 0), len(tasks)).tolist())
-    elif model is not None and isinstance(counts, int):
-        counts = min(counts, max(0, most_examples(len(tasks), longest_prompt(model), predictor.past_queries)))
-    return checked_problem(tasks, counts, predictor, settings.objective)
-
-
-def _with_surrogate(settings: PlanSettings, tasks: Tasks, model: Learner) -> Problem:
-    # Imported here, because it loads Optax, xarray and SciPy, which a plan from the theory does without.
-    from iccl_jax._src.evaluation.surrogate_fit import surrogate
-
-    # Least squares has the same settings as a surrogate, so mistakes in them show before the fit.
-    problem = _problem(settings, "least_squares", tasks, model)
-    if np.ptp(tasks.noise_std) or settings.best_decay or settings.tune:
-        raise InputError(
-            "A model's surrogate takes one value of --noise_std, and has nothing for --best_decay or --tune. Name "
-            "another --predictor to plan by that, and try it on the model."
+    if not result["order_changes_final_error"]:
+        yield (
+            "Without decay, no order can help a query asked at the very end. For that, split the examples: "
+            "--objective=final_error --budget=N."
         )
-    note(f"Fitting a surrogate of {settings.model}.")
-    past_queries, examples = problem.predictor.past_queries, max(int(problem.counts.sum()), settings.budget or 0)
-    fit = surrogate(
-        model,
-        dims=tasks.dims,
-        max_tasks=len(tasks),
-        max_points=max(examples + sequence_points(len(tasks), 0, past_queries), len(tasks) + 1),
-        noise_std=float(tasks.noise_std[0]),
-        past_queries=past_queries,
-        norm=float(np.sqrt(np.sum(tasks.linear_part() ** 2) / len(tasks))) or None,
-        num_prompts=16 * settings.prompts,
-        seed=settings.seed,
-    )
-    try:
-        fit.generalization(tasks, 0)
-    except NormOutOfRangeError:
-        note("The tasks' norms are too unequal for a surrogate, so the plan is by the one-layer theory.")
-        return _problem(settings, None, tasks, model)
-    return dataclasses.replace(problem, predictor=fit)
+    if misses := result.get("held_out_errors"):
+        worst = max(misses, key=lambda miss: miss["value"])
+        yield "On unseen cases this predictor missed by up to {value:.0%} (sampling noise {noise:.0%}).".format(**worst)
 
 
-def _prepare(settings: PlanSettings) -> tuple[NamedTasks, Problem, _Check | None]:
-    """Returns the user's tasks, what is to be minimised, and how to try the plan."""
-    own = own_predictor(settings.predictor)
-    scope = own.scope if own else Scope()
-    if settings.model is None:
-        named, _ = _read(settings, scope.noise_std, None)
-        note(named.summary)
-        return named, _problem(settings, own or settings.predictor, named.tasks, None), None
-
-    # Imported here, because it loads Flax and Orbax, which a plan from the theory does without.
-    from iccl_jax._src.storage.models import open_model
-
-    checks.whole_number("--prompts", settings.prompts, 32)
-    # A user's function may not say what d it takes. Weights cannot be projected, so a model must have theirs.
-    takes_table_dims = settings.weights or (user_code.names_python_file(settings.model) and not settings.project)
-    stored = open_model(
-        settings.model, dims=_read_dims(settings) if takes_table_dims else None, network=settings.network
-    )
-    require_regression(stored.name, stored.model)
-    if scope.learner is not None and scope.learner != fingerprint(stored.model, stored.dims):
-        raise InputError(f"{settings.predictor} was calibrated on another model than {settings.model}.")
-    noise = stored.measured_on.noise_std if scope.noise_std is None else scope.noise_std
-    named, tried_on = _read(settings, noise, stored.dims)
-    note(named.summary)
-    # A surrogate holds only for standard normal inputs, so real rows are planned for by the theory.
-    if settings.predictor is None and settings.data is None:
-        if stored.measured_on.favours_directions:
-            note(f"warning: {direction_remark('surrogate', stored.name)} Trust the measured costs.")
-        problem = _with_surrogate(settings, named.tasks, stored.model)
-    else:
-        problem = _problem(settings, own or settings.predictor, named.tasks, stored.model)
-    return named, problem, _Check(stored.model, tried_on)
+def _cost(value: float | None) -> str:
+    return "infinite" if value is None else f"{value:.5g}"
 
 
-def _read_dims(settings: PlanSettings) -> int:
-    if settings.data and not settings.weights:
-        return len(read_rows(settings, max_tasks=MAX_TASKS).features)
-    return read_tasks(settings, max_tasks=MAX_TASKS).tasks.dims
-
-
-def _trial(settings: PlanSettings, problem: Problem, check: _Check, order: np.ndarray) -> dict[str, Any]:
-    from iccl_jax._src.planning.confirmation import candidate_layouts, try_layouts
-
-    past_queries = problem.predictor.past_queries
-    if settings.budget not in (None, problem.counts.sum()):
-        note(
-            f"The model is tried on layouts of the given {problem.counts.sum():g} examples. To try the split of "
-            "--budget instead, leave out --examples."
-        )
-    # A kernel knows only its own split, so there the layer proposes another.
-    layer = one_layer(train_length=2 * problem.tasks.dims, past_queries=past_queries)
-    proposer = layer if problem.predictor.scope.num_examples else problem.predictor
-    objective = "final_error" if problem.objective == "final_error" else "generalization"
-    split = best_split(problem.tasks[order], int(problem.counts.sum()), predictor=proposer, objective=objective)
-    layouts = candidate_layouts(problem.counts, order, split.num_examples, past_queries)
-    options = {"objective": problem.objective, "past_queries": past_queries}
-    trial = try_layouts(check.model, check.tasks, layouts, **options, num_prompts=settings.prompts, seed=settings.seed)
-    rows = [
-        {"name": name, **layouts[name]._asdict(), "cost": cost, "standard_error": error}
-        for name, (cost, error) in trial.costs.items()
+def _orders(result: dict[str, Any], names: Sequence[str]) -> Iterator[str]:
+    if not result["order_matters"]:
+        yield f"Every order costs {_cost(result['cost'])}: {', '.join(names)}"
+        return
+    rows = {"Best": "", "Given": "given_", "Worst": "worst_"}
+    for title, prefix in rows.items():
+        order = result.get(f"{prefix}order", range(len(names)))
+        yield f"{title:<6}{_cost(result[f'{prefix}cost']):>11}  {', '.join(names[task] for task in order)}"
+    gains = [
+        f"{max(cost - result['cost'], 0) / (cost or 1):.1%} below the {title.lower()}"
+        for title in ("Given", "Worst")
+        if (cost := result[f"{rows[title]}cost"]) is not None
     ]
-    return {"layouts": rows, "winner": trial.winner, "gain": trial.gain, "confirmed": trial.is_confirmed}
+    how = "proved best for this predictor" if result["exact"] else "found by a local search, and not proved best"
+    yield f"The best order is {how}." + (f" Its predicted gain: {' and '.join(gains)}." if gains else "")
 
 
-def plan(settings: PlanSettings) -> dict[str, Any]:
-    """Returns the plan as plain data. Tasks are 0-based rows, and an infinite cost is None."""
-    named, problem, check = _prepare(for_predictor(settings, settings.predictor))
-    best, worst = extreme_orders(problem)
-    tasks, counts = problem.tasks[best.order], problem.counts[best.order]
-    options: dict[str, Any] = {"predictor": problem.predictor, "objective": problem.objective}
+def _extras(result: dict[str, Any], ordered: Sequence[str]) -> Iterator[str]:
+    if split := result.get("split"):
+        shares = ", ".join(f"{name} {count}" for name, count in zip(ordered, split["examples"], strict=True))
+        yield f"Best split{'' if split['exact'] else ' found'}, at the cost {_cost(split['cost'])}: {shares}"
+    if tuned := result.get("tuned"):
+        values = ", ".join(f"{name} {value:.4g}" for name, value in tuned["values"].items())
+        yield f"Best values, at the cost {_cost(tuned['cost'])}: {values}"
+    for name, effects in zip(ordered, result.get("leave_one_out", ()), strict=False):
+        pairs = sorted(
+            ((e, other) for e, other in zip(effects, ordered, strict=True) if e), key=lambda pair: -abs(pair[0])
+        )
+        shown = [
+            f"{other} {'helps' if effect > 0 else 'hurts'} by {abs(effect):.3g}"
+            for effect, other in pairs[:_SHOWN_EFFECTS]
+        ]
+        yield f"{name}: {', '.join(shown) or 'no other task has a finite effect'}"
 
-    def finite(value: float) -> float | None:
-        return float(value) if math.isfinite(value) else None
 
-    result: dict[str, Any] = {
-        "order": best.order.tolist(),
-        "cost": best.cost,
-        "exact": best.exact,
-        "names": list(named.names),
-        "objective": problem.objective,
-        "predictor": problem.predictor.description,
-        "past_queries": problem.predictor.past_queries,
-        "order_matters": order_matters(problem),
-        "order_changes_final_error": order_matters(dataclasses.replace(problem, objective="final_error")),
-        "given_cost": finite(problem.by_position(problem.given).sum()),
-        "worst_order": worst.order.tolist(),
-        "worst_cost": finite(worst.cost),
-    }
-    if held_out := problem.predictor.scope.held_out_errors:
-        result["kernel_misses"] = list(map(dataclasses.asdict, held_out))
-    if settings.budget is not None:
-        split = best_split(tasks, settings.budget, **options)
-        result["split"] = {"examples": split.num_examples.tolist(), "cost": split.cost, "exact": split.exact}
-    if settings.best_decay:
-        result["decay"] = dataclasses.asdict(best_decay(tasks, counts, **options))
-    if settings.tune:
-        tuned = best_values(tasks, counts, fields=settings.tune, **options)
-        result["tuned"] = {"values": dict(tuned.values), "cost": tuned.cost}
-    if settings.leave_one_out:
-        result["leave_one_out"] = [list(map(finite, row)) for row in leave_one_out(tasks, counts, **options)]
-    if check is not None:
-        result["measured"] = _trial(settings, problem, check, best.order) | {"on_rows": settings.data is not None}
-    return result
+def _measured(found: dict[str, Any], names: Sequence[str]) -> Iterator[str]:
+    where = "the model and your rows" if found["on_rows"] else "the model"
+    yield f"Measured on {where}, with 95% intervals; each task is asked after its last block or at the end:"
+    for row in found["layouts"]:
+        blocks = ", ".join(
+            f"{names[task]} ({count})" for task, count in zip(row["tasks"], row["examples"], strict=True)
+        )
+        yield f"  {row['name']:<24}{row['cost']:>9.4g} ± {half_width(row['standard_error'], REPLICATES):<7.2g} {blocks}"
+    if found["gain"] is None:
+        yield "Measured no gain: the given layout did best."
+        return
+    interval = "{:.3g}, with the 95% interval {:.3g} to {:.3g}".format(*found["gain"])
+    verdict = "Measured gain" if found["confirmed"] else "Measured no gain of three standard errors"
+    yield f"{verdict}: on fresh prompts, `{found['winner']}` is ahead of the given layout by {interval}."
+
+
+def run(flags: argparse.Namespace) -> None:
+    settings = from_flags(PlanSettings, flags)
+    # Users' features can have any units, so the theory runs in float64. Models stay in float32.
+    with float64_on_host() if settings.model is None else contextlib.nullcontext():
+        result = plan(settings)
+    if flags.json:
+        note("\n".join(_scope(result)))
+        print(json.dumps(result, allow_nan=False))
+        return
+    names = result["names"]
+    measured = _measured(result["measured"], names) if "measured" in result else ()
+    print(
+        *_scope(result),
+        *_orders(result, names),
+        *_extras(result, [names[t] for t in result["order"]]),
+        *measured,
+        sep="\n",
+    )

@@ -1,5 +1,8 @@
-"""The main job: run studies, and write their files, `claims.json` and one page."""
+"""`iccl reproduce`, and the binary of a single study."""
 
+import argparse
+import collections
+import dataclasses
 import functools
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,15 +11,25 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.progress import note
 from iccl_jax._src.base.pytrees import digest
 from iccl_jax._src.base.settings import as_json
-from iccl_jax._src.commands.catalog import EMPHASIS, STUDIES
+from iccl_jax._src.commands.flags import Parser, add_flags, add_out, from_flags, parse_list, run_with_flags
 from iccl_jax._src.commands.publishing import Job, Page, write_as_ready
-from iccl_jax._src.harness.settings import ReportSettings
-from iccl_jax._src.harness.setup import Setup
-from iccl_jax._src.harness.study import Context
 from iccl_jax._src.learners.interface import fingerprint
 from iccl_jax._src.storage import files
 from iccl_jax._src.storage.models import load_model
 from iccl_jax._src.storage.run_folder import RunFolder
+from iccl_jax._src.studies.catalog import EMPHASIS, STUDIES
+from iccl_jax._src.studies.settings import ReportSettings
+from iccl_jax._src.studies.setup import Setup
+from iccl_jax._src.studies.study import Context
+
+EXAMPLE = "iccl reproduce --out=results/report --only=context_length,order"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_out(parser, "results/report")
+    names = functools.partial(parse_list, str)
+    parser.add_argument("--only", type=names, metavar="", help=f"Some of the studies: {', '.join(STUDIES)}.")
+    add_flags(parser, ReportSettings)
 
 
 def _introduction(setup: Setup) -> list[str]:
@@ -40,7 +53,7 @@ def _introduction(setup: Setup) -> list[str]:
 
 def reproduce(folder: Path, settings: ReportSettings, only: Sequence[str] | None = None) -> Path:
     """Runs the studies named in `only`, or all, and returns the page's path. The page keeps what earlier runs made."""
-    chosen = [checks.one_of("--only", name, STUDIES) for name in only or STUDIES]
+    chosen = [checks.one_of("`only`", name, STUDIES) for name in only or STUDIES]
     context = Context.of(settings, folder)
     setup = context.setup
     # Every mistake in the settings should show before any work is done.
@@ -71,3 +84,26 @@ def reproduce(folder: Path, settings: ReportSettings, only: Sequence[str] | None
         in_threads = not (settings.rerun_recorded or setup.stored.is_function)
         write_as_ready(run_folder, page, jobs, chosen, in_threads=in_threads)
     return folder / "index.html"
+
+
+def _report(out: str, settings: ReportSettings, only: Sequence[str] | None) -> None:
+    page = reproduce(files.local_path(out), settings, only)
+    counts = collections.Counter(claim["verdict"] for claim in files.read_json(page.with_name("claims.json")))
+    print(f"Verdicts: {counts['holds']} hold, {counts['fails']} fail, {counts['inconclusive']} inconclusive.")
+    print(f"Open {page}")
+
+
+def run(flags: argparse.Namespace) -> None:
+    _report(flags.out, from_flags(ReportSettings, flags), flags.only)
+
+
+def run_study(name: str, arguments: Sequence[str]) -> None:
+    parser = Parser(prog=f"experiments/{name}.py", usage="%(prog)s [flags]", description=STUDIES[name].title)
+    add_out(parser, f"results/{name}")
+    add_flags(parser, ReportSettings, only=STUDIES[name].flags)
+
+    def run_alone(flags: argparse.Namespace) -> None:
+        _report(flags.out, dataclasses.replace(from_flags(ReportSettings, flags), rerun_recorded=True), [name])
+
+    parser.set_defaults(run=run_alone)
+    run_with_flags(parser, arguments)

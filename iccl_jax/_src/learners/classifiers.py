@@ -11,7 +11,7 @@ from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.linalg import matmul
 from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.learners.baselines import Estimator, accelerated_descent, nearest_points
-from iccl_jax._src.learners.interface import Learner, checked_prompts
+from iccl_jax._src.learners.interface import Learner, checked_prompts, spec_of
 from iccl_jax._src.tasks.classes import MAX_CLASSES
 from iccl_jax._src.tasks.losses import one_hot
 
@@ -21,7 +21,7 @@ class _Classifier(Estimator):
     classes: int = dataclasses.field(metadata={"static": True})
 
     def __call__(self, xs: Numeric, ys: Numeric) -> Float[Array, "batch points classes"]:
-        return super().__call__(*checked_prompts(xs, ys, classes=self.classes))
+        return super().__call__(*checked_prompts(xs, ys, spec_of(self)))
 
     def _predict(self, xs: Array, ys: Array, seen: Array, probes: Array) -> Array:
         labels = one_hot(jnp.where(seen, ys, -1), self.classes)

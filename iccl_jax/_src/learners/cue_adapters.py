@@ -9,8 +9,10 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.learners import interface
-from iccl_jax._src.learners.interface import Learner, ProbingLearner, cue_dims_of
+from iccl_jax._src.learners.interface import Learner, ProbingLearner, spec_of
 from iccl_jax._src.tasks.cues import CuedTasks, task_cues, with_cues
+from iccl_jax._src.tasks.prompts import past_queries_of
+from iccl_jax._src.tasks.spec import Spec
 from iccl_jax._src.tasks.tasks import Tasks
 
 
@@ -24,15 +26,16 @@ class _Adapted(ProbingLearner):
     added: int = dataclasses.field(metadata={"static": True})
 
     @property
-    def cue_dims(self) -> int:
-        return cue_dims_of(self.learner) + self.dropped - self.added
+    def spec(self) -> Spec:
+        inner = spec_of(self.learner)
+        return dataclasses.replace(inner, cue_dims=inner.cue_dims + self.dropped - self.added)
 
     @property
     def past_queries(self) -> str:
-        return interface.past_queries_of(self.learner)
+        return past_queries_of(self.learner)
 
     def __call__(self, xs: Numeric, ys: Numeric) -> Array:
-        inputs, labels = interface.checked_prompts(xs, ys)
+        inputs, labels = interface.checked_prompts(xs, ys, Spec(label=self.spec.label))
         return interface.call(self.learner, self._adapted(inputs), labels)
 
     def predict_probes(self, xs: Array, ys: Array, positions: Array, probes: Array) -> Array:
@@ -51,14 +54,15 @@ def ignoring_cues(learner: Learner, cue_dims: int) -> Learner:
 
 def under_one_cue(learner: Learner) -> Learner:
     """Returns a learner for prompts of a single task. If it takes cues, every point gets the first."""
-    return _Adapted(interface.as_pytree(learner), 0, cue_dims_of(learner)) if cue_dims_of(learner) else learner
+    added = spec_of(learner).cue_dims
+    return _Adapted(interface.as_pytree(learner), 0, added) if added else learner
 
 
 def tasks_for(learner: Learner, tasks: Tasks) -> Tasks:
     """Gives each task a one-hot cue of its own if the learner takes cues, and the tasks have none."""
-    if not cue_dims_of(learner) or isinstance(tasks, CuedTasks):
+    if not spec_of(learner).cue_dims or isinstance(tasks, CuedTasks):
         return tasks
-    return with_cues(tasks, task_cues(len(tasks), size=cue_dims_of(learner)))
+    return with_cues(tasks, task_cues(len(tasks), size=spec_of(learner).cue_dims))
 
 
 def without_adapters(learner: Learner) -> Learner:

@@ -16,7 +16,7 @@ from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.learners.interface import Model, checked_prompts
-from iccl_jax._src.tasks.prompts import MAX_POINTS
+from iccl_jax._src.tasks.spec import MAX_POINTS, Spec
 
 _TOLERANCE, _CHECKED_POINTS = 1e-3, 8
 
@@ -34,7 +34,7 @@ def _run(function: Callable, takes_tensors: bool, xs: np.ndarray, ys: np.ndarray
     return np.asarray(output.detach().cpu().double() if hasattr(output, "detach") else output, xs.dtype)
 
 
-class _Host:
+class _CheckedFunction:
     """Learns on first use how the function is called, and checks it at every new shape."""
 
     def __init__(self, function: Callable, takes_tensors: bool | None) -> None:
@@ -128,7 +128,7 @@ class _Host:
 class ExternalLearner(Model):
     """Make it with `external_learner`."""
 
-    host: _Host = dataclasses.field(metadata={"static": True})
+    function: _CheckedFunction = dataclasses.field(metadata={"static": True})
     dims: int | None = dataclasses.field(metadata={"static": True})
     trained_points: int = dataclasses.field(metadata={"static": True})
 
@@ -138,11 +138,11 @@ class ExternalLearner(Model):
 
     def __call__(self, xs: Numeric, ys: Numeric) -> Float[Array, "batch points"]:
         inputs, labels = self._checked(xs, ys)
-        return self._on_host(self.host.predict, labels.shape, inputs, labels)
+        return self._on_host(self.function.predict, labels.shape, inputs, labels)
 
     def predict_probes(self, xs: Array, ys: Array, positions: Array, probes: Array) -> Array:
         shape = probes.shape[:3]
-        return self._on_host(self.host.predict_probes, shape, *self._checked(xs, ys), positions, probes)
+        return self._on_host(self.function.predict_probes, shape, *self._checked(xs, ys), positions, probes)
 
     def _on_host(self, function: Callable, shape: tuple[int, ...], *arrays: Array) -> Array:
         if not any(map(checks.is_traced, arrays)):
@@ -151,12 +151,12 @@ class ExternalLearner(Model):
         return jax.pure_callback(function, result, *arrays, vmap_method="sequential")
 
     def _checked(self, xs: Numeric, ys: Numeric) -> tuple[Array, Array]:
-        inputs, labels = checked_prompts(xs, ys, self.dims)
+        inputs, labels = checked_prompts(xs, ys, Spec(dims=self.dims))
         if inputs.shape[1] > self.trained_points:
             raise InputError(f"The prompt has {inputs.shape[1]} points, but the model takes {self.trained_points}.")
         # Evaluated now even under a trace, in case the function itself uses JAX.
         with jax.ensure_compile_time_eval():
-            self.host.check(*inputs.shape[1:], inputs.dtype)
+            self.function.check(*inputs.shape[1:], inputs.dtype)
         return inputs, labels
 
 
@@ -184,4 +184,4 @@ def external_learner(
         raise InputError(f"function must be callable as (xs, ys) -> predictions, but got {function!r:.60}.")
     dims = None if dims is None else checks.whole_number("dims", dims)
     points = MAX_POINTS if trained_points is None else checks.whole_number("trained_points", trained_points)
-    return ExternalLearner(_Host(function, takes_tensors), dims, points)
+    return ExternalLearner(_CheckedFunction(function, takes_tensors), dims, points)

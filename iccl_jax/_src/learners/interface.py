@@ -14,13 +14,16 @@ from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.compiling import LIGHT, Options, jit_choosing
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.pytrees import digest, short_hash
-from iccl_jax._src.tasks.prompts import MAX_POINTS, USUAL_PAST_QUERIES
+from iccl_jax._src.tasks.labels import Class, Number
+from iccl_jax._src.tasks.spec import MAX_POINTS, Spec, require_fit
 
 # (xs [batch, points, d], ys [batch, points]) -> predictions [batch, points].
 # Prediction i sees xs[:, :i + 1] and ys[:, :i], and no other row of the batch.
+# Labels that are vectors add an axis to ys and to the predictions.
 # A classifier's ys are classes from 0, or -1 for no label, and it returns logits [batch, points, classes].
 Learner: TypeAlias = Callable[[Array, Array], Array]
 _Result = TypeVar("_Result")
+_ANY = Spec()
 
 
 class ProbingLearner(abc.ABC):
@@ -37,7 +40,7 @@ class ProbingLearner(abc.ABC):
     def predict_probes(
         self,
         xs: Float[Array, "batch points d"],
-        ys: Float[Array, "batch points"],
+        ys: Float[Array, "batch points *label"],
         positions: Int[Array, " queries"],
         probes: Float[Array, "batch queries probes d"],
     ) -> Float[Array, "batch queries probes *classes"]:
@@ -74,27 +77,21 @@ class _HasWeights(Protocol):
     params: Any
 
 
-def dims_of(learner: Learner) -> int | None:
-    """Returns the d that a learner says it takes, if it says."""
-    return getattr(learner, "dims", None)
-
-
-def cue_dims_of(learner: Learner) -> int:
-    return getattr(learner, "cue_dims", 0)
-
-
-def past_queries_of(learner: object, given: str | None = None) -> str:
-    """Returns what a learner is shown where a past query stood. Only the paper's layer asks for its own."""
-    return getattr(learner, "past_queries", USUAL_PAST_QUERIES) if given is None else given
-
-
-def classes_of(learner: Learner) -> int | None:
-    return getattr(learner, "classes", None)
+def spec_of(learner: object) -> Spec:
+    """Returns what a learner says that it takes: by a `spec`, or by the attributes `dims`, `cue_dims` and `classes`."""
+    if isinstance(spec := getattr(learner, "spec", None), Spec):
+        return spec
+    classes = getattr(learner, "classes", None)
+    return Spec(
+        dims=getattr(learner, "dims", None),
+        cue_dims=getattr(learner, "cue_dims", 0),
+        label=Class(classes) if classes else None,
+        max_points=getattr(learner, "usable_points", MAX_POINTS),
+    )
 
 
 def require_regression(name: str, learner: Learner) -> None:
-    if classes_of(learner):
-        raise InputError(f"{name} is a classifier, but these tasks are for regression. Measure it with iccl evaluate.")
+    require_fit(name, Spec(label=spec_of(learner).label), Spec(label=Number()))
 
 
 def uncued_dims(xs: Array, cue_dims: int) -> int:
@@ -103,36 +100,26 @@ def uncued_dims(xs: Array, cue_dims: int) -> int:
     return xs.shape[-1] - cue_dims
 
 
-def longest_prompt(learner: Learner) -> int:
-    return getattr(learner, "usable_points", MAX_POINTS)
-
-
 def checked_prompts(
-    xs: Numeric,
-    ys: Numeric,
-    dims: int | None = None,
-    dtype: Any = None,
-    *,
-    cue_dims: int = 0,
-    classes: int | None = None,
-) -> tuple[Float[Array, "batch points d"], Float[Array, "batch points"]]:
+    xs: Numeric, ys: Numeric, spec: Spec = _ANY, dtype: Any = None
+) -> tuple[Float[Array, "batch points d"], Float[Array, "batch points *label"]]:
     """Checks a learner's arguments. Traced ones get only their shapes checked: NaN spreads by itself."""
-    inputs, labels = checks.real_array("xs", xs), checks.real_array("ys", ys)
-    if inputs.ndim != 3 or labels.shape != inputs.shape[:2] or inputs.size == 0:
+    inputs = checks.real_array("xs", xs)
+    labels = checks.real_array("ys", ys)
+    kind = spec.label or Number()
+    if inputs.ndim != 3 or labels.shape != (*inputs.shape[:2], *kind.shape) or inputs.size == 0:
+        wanted = ", ".join(["batch", "points", *map(str, kind.shape)])
         shapes = f"{inputs.shape} and {labels.shape}"
-        raise InputError(f"xs must be [batch, points, dims] and ys [batch, points], not empty, but they are {shapes}.")
-    if dims is not None and inputs.shape[-1] != dims + cue_dims:
-        cue = f" and a cue of {cue_dims}; see with_cues" if cue_dims else ""
-        raise InputError(f"xs has {inputs.shape[-1]} dimensions, but this learner takes {dims}{cue}.")
-    if classes is not None:
-        requirement = f"classes from 0 to {classes - 1}, or -1 for no label"
-        labels = checks.checked("ys", labels, requirement, lambda y: (y >= -1) & (y < classes) & (y % 1 == 0))
+        raise InputError(f"xs must be [batch, points, dims] and ys [{wanted}], not empty, but they are {shapes}.")
+    if spec.input_size not in (None, inputs.shape[-1]):
+        cue = f" and a cue of {spec.cue_dims}; see with_cues" if spec.cue_dims else ""
+        raise InputError(f"xs has {inputs.shape[-1]} dimensions, but this learner takes {spec.dims}{cue}.")
     dtype = dtype or checks.float_dtype(inputs)
-    inputs, labels = (
-        array.astype(dtype) if checks.is_traced(array) else checks.checked(name, array, dtype=dtype)
-        for name, array in (("xs", inputs), ("ys", labels))
-    )
-    return inputs, labels
+
+    def as_floats(name: str, array: Any) -> Array:
+        return array.astype(dtype) if checks.is_traced(array) else checks.checked(name, array, dtype=dtype)
+
+    return as_floats("xs", inputs), as_floats("ys", kind.checked(labels))
 
 
 def as_pytree(learner: Learner) -> Learner:
@@ -160,9 +147,11 @@ def learner_jit(function: Callable[..., _Result], static_argnames: Sequence[str]
 
 def call(learner: Learner, xs: Array, ys: Array) -> Float[Array, "batch points *classes"]:
     predictions = learner(xs, ys)
-    if jnp.shape(predictions)[:2] != ys.shape or jnp.shape(predictions)[2:] == (1,) or jnp.ndim(predictions) > 3:
+    shape = jnp.shape(predictions)
+    has_logits = len(shape) == 3 and shape[:2] == ys.shape and shape[2] > 1
+    if shape != ys.shape and not has_logits:
         raise InputError(
-            f"A learner must return the shape of ys, {ys.shape}, but returned {jnp.shape(predictions)}. Only a "
+            f"A learner must return the shape of ys, {ys.shape}, but returned {shape}. Only a "
             "classifier adds an axis, with a logit for each class."
         )
     return predictions
@@ -171,7 +160,7 @@ def call(learner: Learner, xs: Array, ys: Array) -> Float[Array, "batch points *
 def predict_probes(
     learner: Learner,
     xs: Float[Array, "batch points d"],
-    ys: Float[Array, "batch points"],
+    ys: Float[Array, "batch points *label"],
     positions: Int[Array, " queries"],
     probes: Float[Array, "batch #queries probes d"],
 ) -> Float[Array, "batch queries probes *classes"]:
@@ -199,9 +188,8 @@ def fingerprint(learner: Learner, dims: int) -> str:
     """Returns a digest of a network's weights, or of any other learner's rounded predictions on a fixed prompt."""
     if isinstance(learner, _HasWeights):
         return digest(learner.params)
-    points = min(8, longest_prompt(learner))
-    values = (
-        np.sin(np.arange(points * (dims + cue_dims_of(learner) + 1)) ** 2).reshape(1, points, -1).astype(np.float32)
-    )
+    spec = spec_of(learner)
+    points = min(8, spec.max_points)
+    values = np.sin(np.arange(points * (dims + spec.cue_dims + 1)) ** 2).reshape(1, points, -1).astype(np.float32)
     predictions = call(learner, jnp.asarray(values[..., 1:]), jnp.asarray(values[..., 0]))
     return short_hash(" ".join(f"{y:.3g}" for y in np.ravel(predictions)).encode())

@@ -11,6 +11,7 @@ from iccl_jax._src.base.compiling import light_jit
 from iccl_jax._src.base.linalg import einsum, matmul
 from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.learners.interface import Learner, ProbingLearner, checked_prompts
+from iccl_jax._src.tasks.spec import Spec
 from iccl_jax._src.theory.token_weights import checked_decay
 
 
@@ -28,12 +29,16 @@ class LinearAttention(ProbingLearner):
     # It is measured on the paper's prompt, of which Theorem 4.3 speaks. A label of 0 adds nothing to its sum.
     past_queries = "zero"
 
+    @property
+    def spec(self) -> Spec:
+        return Spec(dims=len(self.v) - 1, cue_dims=self.cue_dims)
+
     def __call__(self, xs: Numeric, ys: Numeric) -> Float[Array, "batch points"]:
-        inputs, labels = checked_prompts(xs, ys, len(self.v) - 1, cue_dims=self.cue_dims)
+        inputs, labels = checked_prompts(xs, ys, self.spec)
         return self._attend(inputs, labels, jnp.arange(inputs.shape[1]), inputs[:, :, None])[..., 0]
 
     def predict_probes(self, xs: Array, ys: Array, positions: Array, probes: Array) -> Array:
-        xs, ys = checked_prompts(xs, ys, len(self.v) - 1, cue_dims=self.cue_dims)
+        xs, ys = checked_prompts(xs, ys, self.spec)
         return self._attend(xs, ys, positions, probes)
 
     @light_jit

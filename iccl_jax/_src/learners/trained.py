@@ -13,6 +13,7 @@ from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.learners.interface import Model, checked_prompts, probes_by_passes
 from iccl_jax._src.networks import network
 from iccl_jax._src.networks.architecture import Architecture, Params, Precision
+from iccl_jax._src.tasks.spec import Spec
 
 _CPU_MICROBATCH_TOKENS = 600
 MOST_POINTS = 16384
@@ -31,6 +32,7 @@ class TrainedModel(Model):
     """A learner: `model(xs, ys)` maps `[batch, points, d]` and `[batch, points]` to float32 predictions.
 
     Here d is `dims + cue_dims`. A classifier gives one logit for each of its `classes`, along a further axis.
+    Labels that are vectors have that axis in `ys` too.
 
     Attributes:
         trained_points: The longest prompt that it was trained for. A point is one (x, y) pair, queries included.
@@ -41,6 +43,10 @@ class TrainedModel(Model):
     architecture: Architecture = dataclasses.field(metadata={"static": True})
     trained_points: int = dataclasses.field(metadata={"static": True})
     allow_longer: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @property
+    def spec(self) -> Spec:
+        return dataclasses.replace(self.architecture.spec, max_points=self.usable_points)
 
     @property
     def dims(self) -> int:
@@ -93,7 +99,7 @@ class TrainedModel(Model):
         return outputs.reshape(len(xs), *outputs.shape[2:])
 
     def _checked(self, xs: Numeric, ys: Numeric) -> tuple[Array, Array]:
-        inputs, labels = checked_prompts(xs, ys, self.dims, jnp.float32, cue_dims=self.cue_dims, classes=self.classes)
+        inputs, labels = checked_prompts(xs, ys, self.spec, jnp.float32)
         points = inputs.shape[1]
         if points > self.max_points:
             raise InputError(
@@ -107,16 +113,6 @@ class TrainedModel(Model):
                 "Shorten the prompt, or set `allow_longer`."
             )
         return inputs, labels
-
-
-@pytree
-@dataclasses.dataclass(frozen=True, eq=False)
-class GPT2(TrainedModel):
-    """A `TrainedModel` whose layers are all GPT-2's."""
-
-
-def trained_model(params: Params, architecture: Architecture, trained_points: int) -> TrainedModel:
-    return (GPT2 if architecture.is_gpt2 else TrainedModel)(params, architecture, trained_points)
 
 
 @jax.jit

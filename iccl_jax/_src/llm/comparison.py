@@ -18,7 +18,8 @@ from iccl_jax._src.llm.outcomes import of_task
 from iccl_jax._src.llm.page import INTERVALS
 from iccl_jax._src.llm.protocol import MAIN_CONDITIONS
 from iccl_jax._src.report import style
-from iccl_jax._src.report.page import Section, Table, write_page
+from iccl_jax._src.report.page import Section, write_page
+from iccl_jax._src.report.tables import Table
 
 
 def _paired_rows(first: xr.Dataset, other: xr.Dataset, task: str) -> list[dict[str, Any]]:

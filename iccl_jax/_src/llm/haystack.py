@@ -11,7 +11,7 @@ from iccl_jax._src.llm import accuracy
 from iccl_jax._src.llm.outcomes import of_task
 from iccl_jax._src.report import style
 from iccl_jax._src.report.exhibit import Exhibit
-from iccl_jax._src.report.page import Table
+from iccl_jax._src.report.tables import Table
 
 CAPTION = (
     "Each task is asked after all tasks' blocks, under several orders. As in Task Haystack's protocol, a cell fails "

@@ -14,7 +14,8 @@ from iccl_jax._src.llm.data.examples import Example
 from iccl_jax._src.llm.experiment import Experiment
 from iccl_jax._src.llm.outcomes import order_name
 from iccl_jax._src.llm.protocol import Group
-from iccl_jax._src.report.page import Section, Table
+from iccl_jax._src.report.page import Section
+from iccl_jax._src.report.tables import Table
 from iccl_jax._src.storage import files
 
 

@@ -10,9 +10,10 @@ import xarray as xr
 from iccl_jax._src.llm import figure, journal, orders, tables
 from iccl_jax._src.llm.protocol import MAIN_CONDITIONS
 from iccl_jax._src.llm.verdicts import TaskVerdict
+from iccl_jax._src.measure.datasets import notes_of
 from iccl_jax._src.report import style
-from iccl_jax._src.report.exhibit import notes_of
-from iccl_jax._src.report.page import Section, Table, write_page
+from iccl_jax._src.report.page import Section, write_page
+from iccl_jax._src.report.tables import Table
 
 INTERVALS = (
     "Brackets and bars are 95% intervals that count both the queries and the draws of demonstrations; differences are "

@@ -21,8 +21,8 @@ from iccl_jax._src.llm.outcomes import outcomes
 from iccl_jax._src.llm.run_folder import RunFolder
 from iccl_jax._src.llm.settings import LLMRuntime, LLMSettings
 from iccl_jax._src.llm.verdicts import TaskVerdict, gate_sentence, verdicts
+from iccl_jax._src.measure.datasets import noted, notes_of
 from iccl_jax._src.report import style
-from iccl_jax._src.report.exhibit import noted, notes_of
 from iccl_jax._src.report.page import Section, write_page
 from iccl_jax._src.report.results import write_csv, write_netcdf
 from iccl_jax._src.storage import files

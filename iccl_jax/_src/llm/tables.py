@@ -15,7 +15,7 @@ from iccl_jax._src.llm import accuracy
 from iccl_jax._src.llm.grading import OUTCOMES
 from iccl_jax._src.llm.outcomes import of_task
 from iccl_jax._src.llm.protocol import AFTER_BLOCK, MAIN_CONDITIONS
-from iccl_jax._src.report.page import Table
+from iccl_jax._src.report.tables import Table
 
 _SAMPLE_ERRORS, _MOST_CLASSES = 2, 30
 

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.tasks.labels import LabelKind, Number, label_kind
+from iccl_jax._src.tasks.spec import Spec
 
 Params: TypeAlias = dict[str, Any]
 # A user's Flax NNX module class, or any function that builds one: `network(width, rngs=rngs)`.
@@ -33,13 +35,22 @@ class Architecture:
     state_size: int | None = None
     cues: int = 0
     classes: int | None = None
+    label_size: int | None = None
     read_out: str = "label"
     variant: str = "reference"
 
     @property
+    def label(self) -> LabelKind:
+        return label_kind(classes=self.classes, label_size=self.label_size)
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(dims=self.dims, cue_dims=self.cues, label=self.label)
+
+    @property
     def outputs(self) -> int:
         """The numbers that are read at a point."""
-        return self.dims if self.read_out == "weights" else self.classes or 1
+        return self.dims if self.read_out == "weights" else self.label.size
 
     @property
     def is_custom(self) -> bool:
@@ -89,8 +100,8 @@ class Architecture:
     def require_consistent(self) -> None:
         if len(self.kinds) != self.layers and not self.is_custom:
             raise InputError(f"network lists {len(self.kinds)} layers, but layers is {self.layers}. Leave it unset.")
-        if self.read_out == "weights" and self.classes:
-            raise InputError("read_out=weights does not apply to classes. Leave it unset.")
+        if self.read_out == "weights" and self.label != Number():
+            raise InputError("`read_out=weights` does not apply to classes or vectors. Leave it unset.")
         if self.width % self.heads and not self.is_custom:
             raise InputError(f"width ({self.width}) must be a multiple of heads ({self.heads}).")
         if self.state_size is not None and (self.is_gpt2 or self.is_custom):

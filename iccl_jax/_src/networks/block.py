@@ -31,7 +31,7 @@ class MixerBlock(nnx.Module):
         return stream[:, read] + self.mixer(self.mixer_norm(stream), probes, read).astype(stream.dtype)
 
 
-class Block(MixerBlock):
+class GatedBlock(MixerBlock):
     """A mixer, and then a gated MLP."""
 
     def __init__(self, mixer: type, shape: Architecture, precision: Precision, rngs: nnx.Rngs) -> None:

@@ -7,7 +7,7 @@ from jaxtyping import Array
 
 from iccl_jax._src.networks import recurrence
 from iccl_jax._src.networks.architecture import Architecture, Precision
-from iccl_jax._src.networks.block import Block, MixerBlock, Projection
+from iccl_jax._src.networks.block import GatedBlock, MixerBlock, Projection
 from iccl_jax._src.networks.convolution import ShortConvolution
 from iccl_jax._src.networks.tokens import Probes
 
@@ -55,5 +55,5 @@ class Mamba2(nnx.Module):
 
 def mamba2_block(shape: Architecture, precision: Precision, rngs: nnx.Rngs) -> nnx.Module:
     """The reference has no MLP: its gate does that work."""
-    block = MixerBlock if shape.is_reference else Block
+    block = MixerBlock if shape.is_reference else GatedBlock
     return block(Mamba2, shape, precision, rngs)

@@ -1,7 +1,6 @@
 """A whole network: the read-in, blocks of any kind or a user's module, and the read-out."""
 
 import functools
-from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import jax
@@ -11,31 +10,8 @@ from jaxtyping import Array, Float, Int
 
 from iccl_jax._src.networks import custom, tokens
 from iccl_jax._src.networks.architecture import CUSTOM, Architecture, NetworkFactory, Params, Precision
-from iccl_jax._src.networks.block import Block
-from iccl_jax._src.networks.gated_deltanet import GatedDeltaNet
-from iccl_jax._src.networks.gpt2 import GPT2Block
-from iccl_jax._src.networks.llama import RotaryAttention
-from iccl_jax._src.networks.mamba2 import mamba2_block
+from iccl_jax._src.networks.stack import Stack
 from iccl_jax._src.networks.tokens import Probes
-
-BLOCKS: dict[str, Callable[[Architecture, Precision, nnx.Rngs], nnx.Module]] = {
-    "gpt2": GPT2Block,
-    "llama": functools.partial(Block, RotaryAttention),
-    "mamba2": mamba2_block,
-    "gated_deltanet": functools.partial(Block, GatedDeltaNet),
-}
-# Fewer blocks than this compile just as fast one after the other, and then run faster.
-_FEWEST_SCANNED = 3
-
-
-def _scanned(blocks: Sequence[nnx.Module], stream: Array, probes: Probes | None) -> Array:
-    """Applies blocks of one kind in turn, in a loop that is traced and compiled only once."""
-    structure, weights = nnx.graphdef(blocks[0]), [nnx.to_pure_dict(nnx.state(block)) for block in blocks]
-
-    def apply(stream: Array, own: Params) -> tuple[Array, None]:
-        return nnx.merge(structure, own)(stream, probes, slice(None)), None
-
-    return jax.lax.scan(apply, stream, jax.tree.map(lambda *leaves: jnp.stack(leaves), *weights))[0]
 
 
 class _Network(nnx.Module):
@@ -43,8 +19,8 @@ class _Network(nnx.Module):
         self.read_in = nnx.Linear(tokens.token_size(shape), shape.width, rngs=rngs)
         if shape.has_position_table:
             self.position = nnx.Embed(shape.tokens_per_point * shape.positions, shape.width, rngs=rngs)
-        kinds = () if shape.is_custom else shape.kinds
-        self.blocks = nnx.Dict({f"block{i}": BLOCKS[kind](shape, precision, rngs) for i, kind in enumerate(kinds)})
+        if not shape.is_custom:
+            self.blocks = Stack(shape, precision, rngs)
         norm = functools.partial(nnx.LayerNorm, epsilon=1e-5) if shape.is_gpt2 else nnx.RMSNorm
         self.final_norm = norm(shape.width, rngs=rngs)
         self.read_out = nnx.Linear(shape.width, shape.outputs, rngs=rngs)
@@ -79,25 +55,18 @@ def _outputs(
     if shape.is_custom:
         stream = custom.apply(cast(NetworkFactory, shape.network), params[CUSTOM], stream, precision.dtype)[:, read]
     else:
-        *early, last = (network.blocks[f"block{index}"] for index in range(shape.layers))
-        if probes is not None and len(early) >= _FEWEST_SCANNED and len(set(shape.kinds)) == 1:
-            stream = _scanned(early, stream, probes)
-        else:
-            for block in early:
-                stream = block(stream, probes, slice(None))
-        # Nothing attends to the last block's output, so it is computed only where it is read.
-        stream = last(stream, probes, read)
+        stream = network.blocks(stream, probes, read)
     outputs = network.read_out(network.final_norm(stream))
     if shape.read_out == "weights":
         # Every token that is read begins with its point's input.
         return jnp.sum(outputs * inputs[:, read, : shape.dims], axis=-1)
-    return outputs if shape.classes else outputs[..., 0]
+    return shape.label.read_out(outputs)
 
 
 def predict(
     params: Params,
     xs: Float[Array, "batch points d"],
-    ys: Float[Array, "batch points"],
+    ys: Float[Array, "batch points *label"],
     shape: Architecture,
     precision: Precision,
     starts: Int[Array, " batch"] | None = None,
@@ -111,7 +80,7 @@ def predict(
 def predict_probes(
     params: Params,
     xs: Float[Array, "batch points d"],
-    ys: Float[Array, "batch points"],
+    ys: Float[Array, "batch points *label"],
     positions: Int[Array, " queries"],
     probes: Float[Array, "batch queries probes d"],
     shape: Architecture,

@@ -6,7 +6,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from iccl_jax._src.networks.architecture import Architecture
-from iccl_jax._src.tasks.losses import one_hot
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,12 +38,9 @@ class Probes:
 
 def token_size(shape: Architecture) -> int:
     inputs = shape.dims + shape.cues
-    return 2 * inputs + (shape.classes or 1) if shape.tokens == "paired" else inputs + (shape.classes or 0)
-
-
-def _labels(ys: Array, shape: Architecture) -> Array:
-    """A class is one-hot, so the label -1 is no class at all."""
-    return one_hot(ys, shape.classes) if shape.classes else ys[..., None]
+    if shape.tokens == "paired":
+        return 2 * inputs + shape.label.size
+    return inputs if shape.label.overlays_input else inputs + shape.label.size
 
 
 def _widened(values: Array, size: int, *, before: int = 0) -> Array:
@@ -52,24 +48,24 @@ def _widened(values: Array, size: int, *, before: int = 0) -> Array:
 
 
 def _previous_points(xs: Array, ys: Array, shape: Architecture) -> Array:
-    points = jnp.concatenate([xs, _labels(ys, shape)], axis=-1)
+    points = jnp.concatenate([xs, shape.label.token(ys)], axis=-1)
     return jnp.pad(points[:, :-1], ((0, 0), (1, 0), (0, 0)))
 
 
 def prompt_tokens(
-    xs: Float[Array, "batch points d"], ys: Float[Array, "batch points"], shape: Architecture
+    xs: Float[Array, "batch points d"], ys: Float[Array, "batch points *label"], shape: Architecture
 ) -> Float[Array, "batch tokens size"]:
     """Paired: `(x_i, x_(i-1), y_(i-1))`. Interleaved: `x_i` and then `y_i`, as in Garg et al. (2022)."""
     if shape.tokens == "paired":
         return jnp.concatenate([xs, _previous_points(xs, ys, shape)], axis=-1)
     size = token_size(shape)
-    labels = _widened(_labels(ys, shape), size, before=xs.shape[-1] if shape.classes else 0)
+    labels = _widened(shape.label.token(ys), size, before=0 if shape.label.overlays_input else xs.shape[-1])
     return jnp.stack([_widened(xs, size), labels], axis=2).reshape(len(xs), -1, size)
 
 
 def probe_tokens(
     xs: Float[Array, "batch points d"],
-    ys: Float[Array, "batch points"],
+    ys: Float[Array, "batch points *label"],
     positions: Int[Array, " queries"],
     probes: Float[Array, "batch queries probes d"],
     shape: Architecture,

@@ -12,15 +12,15 @@ from jaxtyping import Array
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.planning.costs import Problem, checked_problem, error_problem
-from iccl_jax._src.predictors.predictor import Predictor, require_predictor
+from iccl_jax._src.planning.costs import CostModel, checked_problem, error_problem
+from iccl_jax._src.predictors.predictor import Predictor, predict, require_predictor, scope_of
 from iccl_jax._src.tasks.tasks import Tasks
 
 _MAX_ENUMERATED, _MAX_EXCHANGES, _DRAWN_SPLITS = 200_000, 200, 1024
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Split:
+class BudgetSplit:
     """`num_examples` for each task, their summed `cost`, and whether every split was tried (`exact`)."""
 
     num_examples: np.ndarray
@@ -29,7 +29,7 @@ class Split:
 
 
 def _require_any_lengths(predictor: Predictor) -> None:
-    if require_predictor(predictor).scope.num_examples is not None:
+    if scope_of(require_predictor(predictor)).num_examples is not None:
         raise InputError(
             "A kernel, or any predictor that is fitted to one layout, holds only for its own numbers of tasks and "
             "examples. Use another predictor for this."
@@ -51,14 +51,14 @@ def _all_splits(total: int, parts: int) -> np.ndarray:
     return np.diff(dividers) - 1
 
 
-def _relaxed_shares(problem: Problem, spare: int, least: int) -> np.ndarray:
+def _relaxed_shares(problem: CostModel, spare: int, least: int) -> np.ndarray:
     """The best split into fractions of examples, by the predictor's gradient."""
 
     @jax.jit
     @jax.value_and_grad
     def cost(logits: Array) -> Array:
         counts = least + spare * jax.nn.softmax(logits)
-        return problem.predictor.predict(problem.objective, problem.tasks, counts).total.sum()
+        return predict(problem.predictor, problem.objective, problem.tasks, counts).total.sum()
 
     def on_host(logits: np.ndarray) -> tuple[Any, ...]:
         return tuple(np.nan_to_num(np.asarray(part, float), nan=0, posinf=1e30) for part in cost(logits))
@@ -70,12 +70,12 @@ def _relaxed_shares(problem: Problem, spare: int, least: int) -> np.ndarray:
     return np.exp(logits - logits.max())
 
 
-def _costs(problem: Problem, counts: np.ndarray) -> np.ndarray:
+def _costs(problem: CostModel, counts: np.ndarray) -> np.ndarray:
     # A split that the predictor has no formula for is never recommended.
     return np.nan_to_num(problem.totals(counts=counts), nan=np.inf, posinf=np.inf)
 
 
-def _exchanged(problem: Problem, counts: np.ndarray, least: int) -> np.ndarray:
+def _exchanged(problem: CostModel, counts: np.ndarray, least: int) -> np.ndarray:
     """Moves examples from one task to another while that helps."""
     one, generator = np.eye(len(counts), dtype=int), np.random.default_rng(0)
     pairs = np.array(list(itertools.permutations(range(len(counts)), 2)))
@@ -92,7 +92,7 @@ def _exchanged(problem: Problem, counts: np.ndarray, least: int) -> np.ndarray:
 
 def best_split(
     tasks: Tasks, budget: int, *, predictor: Predictor, objective: str = "generalization", at_least: int = 0
-) -> Split:
+) -> BudgetSplit:
     """Returns the split of `budget` examples among tasks, in their given order, with the least summed error.
 
     Up to 200,000 splits are all tried. Past that, exchanges improve the best fractional split and a few others.
@@ -108,7 +108,7 @@ def best_split(
     problem, count = error_problem(tasks, 0, predictor, objective), len(tasks)
     least = checks.whole_number("at_least", at_least, 0)
     spare = checks.whole_number("budget", budget, least * count, 10**7) - least * count
-    if problem.predictor.scope.most_points is not None:
+    if scope_of(problem.predictor).most_points is not None:
         # Outside a trace, where the predictor can refuse a budget that is too long for it.
         dataclasses.replace(problem, counts=equal_shares(budget, count)).by_position(problem.given)
     exact = math.comb(spare + count - 1, count - 1) <= _MAX_ENUMERATED
@@ -118,7 +118,7 @@ def best_split(
         # Least squares has a basin on each side of d points for every query, which random splits reach into.
         drawn = np.random.default_rng(0).dirichlet(np.ones(count), _DRAWN_SPLITS)
         luckiest = _costs(problem, least + np.stack([_rounded(shares, spare) for shares in drawn])).argsort()[:3]
-        relaxed = [_relaxed_shares(problem, spare, least)] if problem.predictor.takes_fractional_examples else []
+        relaxed = [] if scope_of(problem.predictor).whole_examples else [_relaxed_shares(problem, spare, least)]
         starts = (np.ones(count), *relaxed, *drawn[luckiest])
         options = np.stack([_exchanged(problem, least + _rounded(shares, spare), least) for shares in starts])
     costs = _costs(problem, options)
@@ -126,7 +126,7 @@ def best_split(
         raise InputError(
             f"No split of {budget} examples has a finite, known error at d = {tasks.dims}. Raise the budget."
         )
-    return Split(options[costs.argmin()], float(costs.min()), exact)
+    return BudgetSplit(options[costs.argmin()], float(costs.min()), exact)
 
 
 def leave_one_out(

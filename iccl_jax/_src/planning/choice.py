@@ -9,9 +9,10 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.predictors.delta_layer import delta_layer
 from iccl_jax._src.predictors.least_squares import pooled_least_squares
 from iccl_jax._src.predictors.one_layer import one_layer
-from iccl_jax._src.predictors.predictor import Predictor, require_predictor
+from iccl_jax._src.predictors.predictor import Predictor, require_predictor, scope_of
+from iccl_jax._src.predictors.tunable import tunable_of, with_values
 from iccl_jax._src.storage import files, kernels, surrogates, user_code
-from iccl_jax._src.tasks.prompts import PAST_QUERIES, most_examples
+from iccl_jax._src.tasks.prompts import PAST_QUERIES, most_examples, past_queries_of
 
 _BUILT_IN = ("one_layer", "least_squares", "delta_layer")
 PREDICTOR_HELP = (
@@ -32,10 +33,10 @@ def own_predictor(choice: str | Predictor | None) -> Predictor | None:
     if not isinstance(choice, str):
         return require_predictor(choice)
     if user_code.names_python_file(choice):
-        return require_predictor(user_code.load(choice, "--predictor"))
+        return require_predictor(user_code.load(choice, "predictor"))
     path = Path(choice).expanduser()
     if not path.exists():
-        raise InputError(f"--predictor is {choice!r}, but must be {PREDICTOR_HELP}")
+        raise InputError(f"`predictor` is {choice!r}, but must be {PREDICTOR_HELP}")
     if path.is_dir():
         is_surrogate = (path / surrogates.NAME).exists() and not (path / kernels.NAME).exists()
     else:
@@ -59,9 +60,9 @@ def choose_predictor(
     """
     given = {name: value for name, value in values.items() if value is not None}
     if normalized is not None and choice != "delta_layer":
-        raise InputError("--normalized applies only to --predictor=delta_layer.")
+        raise InputError("`normalized` applies only to `predictor=delta_layer`.")
     if normalized is False and "rate" not in given:
-        raise InputError("Plain keys need --rate. For standard inputs, the rule diverges above 2 / (d + 2).")
+        raise InputError("Plain keys need `rate`. For standard inputs, the rule diverges above 2 / (d + 2).")
     layout, decay = past_queries or "dropped", given.get("decay", 1)
     predictor: Predictor
     if choice is None or choice == "one_layer":
@@ -73,17 +74,18 @@ def choose_predictor(
         )
     else:
         predictor = pooled_least_squares(past_queries=layout) if isinstance(choice, str) else choice
-    own_layout = checks.one_of("The predictor's past_queries", getattr(predictor, "past_queries", None), PAST_QUERIES)
+    own_layout = checks.one_of("The predictor's past_queries", past_queries_of(predictor), PAST_QUERIES)
     if past_queries not in (None, own_layout):
-        raise InputError(f"The predictor holds for --past_queries={own_layout}, and no other.")
-    if lacking := given.keys() - predictor.tunable.keys():
-        owners = {"rate": "delta_layer", "decay": "one_layer or delta_layer"}.get(max(lacking), "one_layer")
-        raise InputError(f"--{max(lacking)} applies only to --predictor={owners}, or to your own that can tune it.")
-    return predictor if choice is None or isinstance(choice, str) else predictor.with_values(**given)
+        raise InputError(f"The predictor holds for `past_queries={own_layout}`, and no other.")
+    tunable = tunable_of(predictor)
+    for name in given.keys() - tunable.keys():
+        has = f"It has {', '.join(tunable)}" if tunable else "It has none"
+        raise InputError(f"`{name}` is no numeric field of this `predictor`. {has}.")
+    return predictor if choice is None or isinstance(choice, str) else with_values(predictor, **given)
 
 
 def usual_examples(predictor: Predictor, num_tasks: int) -> int:
     """Returns 20, or the most examples a task that fit the predictor's longest prompt."""
-    if (points := predictor.scope.most_points) is None:
+    if (points := scope_of(predictor).most_points) is None:
         return 20
-    return max(0, min(20, most_examples(num_tasks, points, predictor.past_queries)))
+    return max(0, min(20, most_examples(num_tasks, points, past_queries_of(predictor))))

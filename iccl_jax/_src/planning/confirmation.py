@@ -12,9 +12,9 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.keys import Stream, derived_seed
 from iccl_jax._src.base.progress import note
 from iccl_jax._src.base.statistics import Interval, Verdict
-from iccl_jax._src.evaluation.evaluate import evaluate
 from iccl_jax._src.learners.cue_adapters import tasks_for
 from iccl_jax._src.learners.interface import Learner
+from iccl_jax._src.measure.evaluate import evaluate
 from iccl_jax._src.tasks.prompts import require_drawable, schedule_layout
 from iccl_jax._src.tasks.tasks import Tasks
 
@@ -22,7 +22,7 @@ GIVEN = "given layout"
 _PROBES = 8
 
 
-class Schedule(NamedTuple):
+class BlockSequence(NamedTuple):
     """The task and the examples of each block."""
 
     tasks: tuple[int, ...]
@@ -33,7 +33,7 @@ class Schedule(NamedTuple):
 class Trial:
     """`costs` holds each layout's measured cost and standard error. `gain` is the winner's, with its 95% interval."""
 
-    layouts: Mapping[str, Schedule]
+    layouts: Mapping[str, BlockSequence]
     costs: Mapping[str, tuple[float, float]]
     winner: str
     gain: Interval | None = None
@@ -42,7 +42,7 @@ class Trial:
 
 def candidate_layouts(
     counts: np.ndarray, order: np.ndarray, split: np.ndarray | None, past_queries: str
-) -> dict[str, Schedule]:
+) -> dict[str, BlockSequence]:
     """Returns different layouts with the same number of points. `split` holds other counts, along `order`."""
     own = counts[order].astype(int)
     layouts = {GIVEN: (np.arange(len(order)), counts), "best order": (order, own)}
@@ -53,13 +53,13 @@ def candidate_layouts(
     if len(order) > 1 and spare.min() >= 2:
         for name, later in (("interleaved", spare // 2), ("with reminders", np.maximum(spare // 4, 1))):
             layouts[name] = (np.tile(order, 2), np.concatenate([spare - later, later]))
-    names: dict[Schedule, str] = {}
+    names: dict[BlockSequence, str] = {}
     for name, parts in layouts.items():
-        names.setdefault(Schedule(*(tuple(map(int, part)) for part in parts)), name)
+        names.setdefault(BlockSequence(*(tuple(map(int, part)) for part in parts)), name)
     return {name: schedule for schedule, name in names.items()}
 
 
-def _drawable(tasks: Tasks, layouts: Mapping[str, Schedule], past_queries: str) -> dict[str, Schedule]:
+def _drawable(tasks: Tasks, layouts: Mapping[str, BlockSequence], past_queries: str) -> dict[str, BlockSequence]:
     """A planned split may give a task more examples than it has real rows."""
     kept = {}
     for name, schedule in layouts.items():
@@ -76,7 +76,7 @@ def _drawable(tasks: Tasks, layouts: Mapping[str, Schedule], past_queries: str) 
 def try_layouts(
     learner: Learner,
     tasks: Tasks,
-    layouts: Mapping[str, Schedule],
+    layouts: Mapping[str, BlockSequence],
     *,
     objective: str,
     past_queries: str,

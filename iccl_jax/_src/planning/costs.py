@@ -11,8 +11,11 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.compiling import light_jit
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.base.pytrees import as_partial
-from iccl_jax._src.predictors.predictor import OrderErrors, Predictor, checked_objective, require_predictor
+from iccl_jax._src.predictors.predictor import Predictor, checked_objective, predict, require_predictor
+from iccl_jax._src.predictors.reordering import (
+    OrderErrors,
+    in_any_order,
+)
 from iccl_jax._src.tasks.tasks import Tasks, require_tasks
 
 MAX_TASKS = 128
@@ -24,7 +27,7 @@ def _totals(errors: OrderErrors, orders: Array, counts: Array) -> Array:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Problem:
+class CostModel:
     """Tasks, their examples, and whose errors are to be made small."""
 
     tasks: Tasks
@@ -45,12 +48,12 @@ class Problem:
 
     @functools.cached_property
     def _in_any_order(self) -> OrderErrors:
-        return as_partial(self.predictor.in_any_order(self.objective, self.tasks))
+        return in_any_order(self.predictor, self.objective, self.tasks)
 
     def by_position(self, order: np.ndarray) -> np.ndarray:
         """Returns the errors of one order. It runs outside a trace, where the predictor can refuse or warn."""
         tasks = self.tasks if np.array_equal(order, self.given) else self.tasks[order]
-        return np.asarray(self.predictor.predict(self.objective, tasks, self.counts[order]).total, float)
+        return np.asarray(predict(self.predictor, self.objective, tasks, self.counts[order]).total, float)
 
     def totals(self, orders: np.ndarray | None = None, counts: np.ndarray | None = None) -> np.ndarray:
         """Returns the cost of each row of `orders`, or of `counts`, which holds one value a task."""
@@ -65,7 +68,7 @@ class Problem:
         return np.concatenate(parts, dtype=float)[: len(orders)]
 
 
-def checked_problem(tasks: Tasks, num_examples: Numeric, predictor: Predictor, objective: str) -> Problem:
+def checked_problem(tasks: Tasks, num_examples: Numeric, predictor: Predictor, objective: str) -> CostModel:
     if any(map(checks.is_traced, jax.tree.leaves((require_tasks(tasks), num_examples, predictor)))):
         raise InputError("The planner searches on the host, so it cannot be traced, mapped or differentiated.")
     if len(tasks) > MAX_TASKS:
@@ -73,10 +76,10 @@ def checked_problem(tasks: Tasks, num_examples: Numeric, predictor: Predictor, o
     counts = checks.checked("num_examples", num_examples, "at least 0", lambda m: m >= 0)
     counts = checks.per_task("num_examples", counts, len(tasks))
     predictor = require_predictor(predictor)
-    return Problem(tasks, np.asarray(counts, float), predictor, checked_objective(predictor, objective))
+    return CostModel(tasks, np.asarray(counts, float), predictor, checked_objective(predictor, objective))
 
 
-def error_problem(tasks: Tasks, num_examples: Numeric, predictor: Predictor, objective: str) -> Problem:
+def error_problem(tasks: Tasks, num_examples: Numeric, predictor: Predictor, objective: str) -> CostModel:
     """For searches that could make forgetting vanish by learning nothing."""
     if objective == "forgetting":
         raise InputError("objective must be generalization or final_error: a layer that predicts 0 never forgets.")

@@ -12,10 +12,14 @@ from jaxtyping import Array
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.compiling import light_jit
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.base.pytrees import as_partial
-from iccl_jax._src.planning.costs import Problem, checked_problem
+from iccl_jax._src.planning.costs import CostModel, checked_problem
 from iccl_jax._src.planning.search import MAX_BY_SETS, Extremes, search_orders, search_sets
-from iccl_jax._src.predictors.predictor import PlacementCost, Predictor
+from iccl_jax._src.predictors.predictor import Predictor, scope_of
+from iccl_jax._src.predictors.reordering import (
+    PlacementCost,
+    ignores_earlier_order,
+    placement_cost,
+)
 from iccl_jax._src.tasks.tasks import Tasks
 
 
@@ -55,12 +59,12 @@ def _known(costs: np.ndarray) -> np.ndarray:
     return costs
 
 
-def order_matters(problem: Problem) -> bool:
+def order_matters(problem: CostModel) -> bool:
     """Where only the set of earlier tasks matters, a query after all of them sees the same set under every order."""
-    return problem.objective != "final_error" or not problem.predictor.ignores_earlier_order
+    return problem.objective != "final_error" or not ignores_earlier_order(problem.predictor)
 
 
-def _nearest_finite_examples(problem: Problem) -> str:
+def _nearest_finite_examples(problem: CostModel) -> str:
     shifts = np.array([sign * step for step in range(1, problem.tasks.dims + 4) for sign in (1, -1)])
     options = problem.counts + shifts[shifts >= 1 - problem.counts.min(), None]
     rising = np.argsort(problem.counts)
@@ -69,8 +73,8 @@ def _nearest_finite_examples(problem: Problem) -> str:
     return ",".join(f"{count:g}" for count in (nearest if np.ptp(nearest) else nearest[:1]))
 
 
-def _all_infinite(problem: Problem, order: np.ndarray) -> InputError:
-    if (cause := problem.predictor.infinity_cause(problem.tasks.dims)) is None:
+def _all_infinite(problem: CostModel, order: np.ndarray) -> InputError:
+    if (cause := scope_of(problem.predictor).infinity_cause) is None:
         return InputError("The errors are too large for floating point. Rescale the weights or the features.")
     position = int(np.isinf(problem.by_position(order)).argmax())
     is_final = problem.objective == "final_error"
@@ -81,12 +85,12 @@ def _all_infinite(problem: Problem, order: np.ndarray) -> InputError:
     )
 
 
-def _search(problem: Problem, with_worst: bool) -> Extremes:
+def _search(problem: CostModel, with_worst: bool) -> Extremes:
     count, dtype = len(problem.tasks), problem.tasks.covariance.dtype
     if not order_matters(problem):
         return Extremes(problem.given, problem.given, exact=True)
-    if problem.predictor.ignores_earlier_order and count <= MAX_BY_SETS:
-        cost = as_partial(problem.predictor.placement_cost(problem.objective, problem.tasks, problem.counts))
+    if ignores_earlier_order(problem.predictor) and count <= MAX_BY_SETS:
+        cost = placement_cost(problem.predictor, problem.objective, problem.tasks, problem.counts)
         return search_sets(lambda sets: _known(np.asarray(_last_place_costs(cost, sets, count, dtype))), count)
 
     return search_orders(
@@ -94,7 +98,7 @@ def _search(problem: Problem, with_worst: bool) -> Extremes:
     )
 
 
-def extreme_orders(problem: Problem, *, with_worst: bool = True) -> list[Plan]:
+def extreme_orders(problem: CostModel, *, with_worst: bool = True) -> list[Plan]:
     """Returns the best order and then the worst."""
     problem.by_position(problem.given)  # A refusal should come before the search.
     found = _search(problem, with_worst)

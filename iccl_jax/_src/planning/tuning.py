@@ -11,8 +11,9 @@ from jaxtyping import Array
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.planning.costs import Problem, error_problem
-from iccl_jax._src.predictors.predictor import Predictor, require_predictor
+from iccl_jax._src.planning.costs import CostModel, error_problem
+from iccl_jax._src.predictors.predictor import Predictor, predict, require_predictor
+from iccl_jax._src.predictors.tunable import search_grid, tunable_of, with_values
 from iccl_jax._src.tasks.tasks import Tasks
 
 _LINE, _GRID_POINTS, _ZOOMS, _MOST_FIELDS, _MOST_MOVES = 256, 1024, 4, 4, 8
@@ -24,14 +25,6 @@ class Tuned:
 
     values: Mapping[str, float]
     predictor: Predictor
-    cost: float
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Decay:
-    """The best `decay`, and the summed `cost` under it."""
-
-    decay: float
     cost: float
 
 
@@ -56,11 +49,11 @@ def best_values(
     Args:
         tasks: T tasks.
         num_examples: M, a scalar or one value a task.
-        predictor: One with `tunable` fields. Its `search_grid` gives the range of each.
+        predictor: One with numeric fields. A decay is searched from 0.001 to 1, and your own fields round their values.
         fields: Those to tune; all by default. The others keep their values.
         objective: `generalization` or `final_error`.
     """
-    tunable = require_predictor(predictor).tunable
+    tunable = tunable_of(require_predictor(predictor))
     if not tunable:
         raise InputError("This predictor has nothing to tune. one_layer and delta_layer have, and your own may.")
     wanted = [fields] if isinstance(fields, str) else fields or tunable
@@ -78,16 +71,16 @@ def best_values(
 
 def _lies_on_a_moving_edge(start: Predictor, found: Tuned, name: str) -> bool:
     """Some grids lie round the predictor's own value, and then the best one may lie beyond them."""
-    grid = start.search_grid(name)
-    return not grid[2] < found.values[name] < grid[-3] and not np.array_equal(grid, found.predictor.search_grid(name))
+    grid = search_grid(start, name)
+    return not grid[2] < found.values[name] < grid[-3] and not np.array_equal(grid, search_grid(found.predictor, name))
 
 
-def _best_on_grids(problem: Problem, names: Sequence[str]) -> Tuned:
+def _best_on_grids(problem: CostModel, names: Sequence[str]) -> Tuned:
     tasks, predictor, objective = problem.tasks, problem.predictor, problem.objective
 
     def cost(values: Array) -> Array:
-        varied = predictor.with_values(**dict(zip(names, values, strict=True)))
-        return varied.predict(objective, tasks, problem.counts).total.sum()
+        varied = with_values(predictor, **dict(zip(names, values, strict=True)))
+        return predict(varied, objective, tasks, problem.counts).total.sum()
 
     on_line = jax.jit(lambda points: jax.lax.map(jax.value_and_grad(cost), jnp.asarray(points, tasks.covariance.dtype)))
 
@@ -97,7 +90,7 @@ def _best_on_grids(problem: Problem, names: Sequence[str]) -> Tuned:
         return np.nan_to_num(costs, nan=np.inf, posinf=np.inf), slopes
 
     side = min(_LINE, max(8, round(_GRID_POINTS ** (1 / len(names)))))
-    axes = [_zoomed(grid, 0, len(grid), side) for grid in map(predictor.search_grid, names)]
+    axes = [_zoomed(grid, 0, len(grid), side) for grid in (search_grid(predictor, name) for name in names)]
     for zoom in range(1 if len(names) == 1 else _ZOOMS):
         points = np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1)
         lowest = np.unravel_index(priced(points.reshape(-1, len(names)))[0].argmin(), points.shape[:-1])
@@ -118,16 +111,4 @@ def _best_on_grids(problem: Problem, names: Sequence[str]) -> Tuned:
     if np.isinf(least):
         raise InputError(f"No value of {' and '.join(names)} that was tried has a finite error.")
     values = dict(zip(names, best.tolist(), strict=True))
-    return Tuned(values, predictor.with_values(**values), least)
-
-
-def best_decay(
-    tasks: Tasks, num_examples: Numeric, *, predictor: Predictor, objective: str = "generalization"
-) -> Decay:
-    """Short for `best_values` of the decay alone, which it takes from 0.001 to 1."""
-    if "decay" not in require_predictor(predictor).tunable:
-        raise InputError(
-            "Only one_layer, delta_layer, or your own predictor with a tunable decay, has a decay to choose."
-        )
-    found = best_values(tasks, num_examples, predictor=predictor, fields=["decay"], objective=objective)
-    return Decay(found.values["decay"], found.cost)
+    return Tuned(values, with_values(predictor, **values), least)

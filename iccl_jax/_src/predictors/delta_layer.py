@@ -17,7 +17,8 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import matmul
 from iccl_jax._src.base.metrics import OBJECTIVES
 from iccl_jax._src.base.pytrees import pytree
-from iccl_jax._src.predictors.predictor import Estimate, GridErrors, OrderErrors, Predictor
+from iccl_jax._src.predictors.predictor import Estimate, Predictor, Scope
+from iccl_jax._src.predictors.reordering import GridErrors, OrderErrors
 from iccl_jax._src.tasks.linear import OwnInputTasks
 from iccl_jax._src.tasks.prior import PriorTasks
 from iccl_jax._src.tasks.prompts import PAST_QUERIES
@@ -85,7 +86,7 @@ def _applies(tasks: Tasks, normalized: bool) -> Any:
             is_definite = jax.lax.map(checks.is_definite, _covariances(tasks)).all()
         else:
             is_definite = all(map(checks.is_definite, np.reshape(np.asarray(own), (-1, tasks.dims, tasks.dims))))
-        remedy = "Give normalized=False and a small rate (--normalized=false --rate=...)."
+        remedy = "Give `normalized=false` and a small `rate`."
         valid &= _holds(is_definite, f"Normalised keys need a covariance that is not singular. {remedy}")
     return valid
 
@@ -194,14 +195,11 @@ class DeltaLayer(Predictor):
         return {"rate": float(np.asarray(self.rate)), "decay": float(np.asarray(self.decay))}
 
     @property
-    def takes_fractional_examples(self) -> bool:
-        return False
+    def scope(self) -> Scope:
+        return Scope(whole_examples=True, infinity_cause="follows a rule that diverges, as its rate is too large")
 
-    def search_grid(self, name: str) -> np.ndarray:
-        return np.geomspace(1e-4, 1.999, 256) if name == "rate" and self.normalized else super().search_grid(name)
-
-    def infinity_cause(self, dims: int) -> str:
-        return "follows a rule that diverges, as its rate is too large"
+    def search_grid(self, name: str) -> np.ndarray | None:
+        return np.geomspace(1e-4, 1.999, 256) if name == "rate" and self.normalized else None
 
     def in_any_order(self, metric: str, tasks: Tasks) -> OrderErrors:
         is_isotropic = _is_isotropic(tasks)

@@ -23,7 +23,8 @@ from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import cholesky_and_inverse, matmul
 from iccl_jax._src.base.pytrees import pytree
-from iccl_jax._src.predictors.predictor import OrderErrors, PlacementCost, Predictor
+from iccl_jax._src.predictors.predictor import Predictor, Scope
+from iccl_jax._src.predictors.reordering import OrderErrors, PlacementCost
 from iccl_jax._src.tasks.prior import PriorTasks
 from iccl_jax._src.tasks.prompts import PAST_QUERIES
 from iccl_jax._src.tasks.rounding import require_digits
@@ -204,8 +205,9 @@ class PooledLeastSquares(Predictor):
     def ignores_earlier_order(self) -> bool:
         return True
 
-    def infinity_cause(self, dims: int) -> str:
-        return f"follows about d = {dims} points, where least squares has no finite mean"
+    @property
+    def scope(self) -> Scope:
+        return Scope(infinity_cause="follows about d points, where least squares has no finite mean")
 
     def in_any_order(self, metric: str, tasks: Tasks) -> OrderErrors:
         blocks = self._blocks(tasks, np.zeros(len(tasks)))
@@ -213,8 +215,6 @@ class PooledLeastSquares(Predictor):
         return jax.tree_util.Partial(errors, _compressed_geometry(tasks), blocks)
 
     def placement_cost(self, metric: str, tasks: Tasks, counts: Real[np.ndarray, " T"]) -> PlacementCost:
-        if metric == "final_error":
-            return super().placement_cost(metric, tasks, counts)
         blocks = self._blocks(tasks, counts)
         return jax.tree_util.Partial(_cost_after, _compressed_geometry(tasks), blocks)
 

@@ -16,7 +16,8 @@ from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.linalg import matmul
 from iccl_jax._src.base.metrics import OBJECTIVES
 from iccl_jax._src.base.pytrees import pytree
-from iccl_jax._src.predictors.predictor import GridErrors, OrderErrors, PlacementCost, Predictor
+from iccl_jax._src.predictors.predictor import Predictor
+from iccl_jax._src.predictors.reordering import GridErrors, OrderErrors, PlacementCost
 from iccl_jax._src.tasks.prior import PriorTasks
 from iccl_jax._src.tasks.prompts import PAST_QUERIES
 from iccl_jax._src.tasks.tasks import Tasks, require_solvable
@@ -150,8 +151,8 @@ class OneLayer(Predictor):
     def tunable(self) -> Mapping[str, float]:
         return {"train_length": float(np.asarray(self.train_length)), "decay": float(np.asarray(self.decay))}
 
-    def search_grid(self, name: str) -> np.ndarray:
-        return np.append(np.geomspace(0.1, 1e6, 255), 1e12) if name == "train_length" else super().search_grid(name)
+    def search_grid(self, name: str) -> np.ndarray | None:
+        return np.append(np.geomspace(0.1, 1e6, 255), 1e12) if name == "train_length" else None
 
     @property
     def ignores_earlier_order(self) -> bool:
@@ -161,9 +162,9 @@ class OneLayer(Predictor):
         _, pretraining, blocks = self._checked(tasks, np.zeros(len(tasks)))
         return jax.tree_util.Partial(_IN_ORDER[metric], _compressed(tasks, pretraining), blocks)
 
-    def over_orders(self, tasks: Tasks, examples: Float[Array, " M"]) -> GridErrors:
+    def over_orders(self, tasks: Tasks, examples: Float[Array, " M"]) -> GridErrors | None:
         if isinstance(tasks, PriorTasks) or tasks.has_own_probes:
-            return super().over_orders(tasks, examples)
+            return None
         whitened = whiten(tasks, factoring(tasks, self._pretraining(tasks)))
         if self.ignores_earlier_order and self.past_queries == "zero":
             return lambda orders, _: undecayed_errors(whitened, examples, orders)
@@ -171,8 +172,6 @@ class OneLayer(Predictor):
         return functools.partial(any_errors, whitened.compressed(), blocks)
 
     def placement_cost(self, metric: str, tasks: Tasks, counts: Real[np.ndarray, " T"]) -> PlacementCost:
-        if metric == "final_error":
-            return super().placement_cost(metric, tasks, counts)
         tasks, pretraining, blocks = self._checked(tasks, counts)
         cost = _forgetting_after if metric == "forgetting" else _generalization_after
         return jax.tree_util.Partial(cost, _compressed(tasks, pretraining), blocks)

@@ -1,7 +1,6 @@
 """A part of a page: a Dataset alone gives its figure, tables and claims."""
 
 import dataclasses
-import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -10,11 +9,13 @@ import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
 
+from iccl_jax._src.measure.datasets import notes_of
 from iccl_jax._src.report import style
 from iccl_jax._src.report.claims import Claim
 from iccl_jax._src.report.latex import latex_table
-from iccl_jax._src.report.page import Section, Table
+from iccl_jax._src.report.page import Section
 from iccl_jax._src.report.results import long_table, save_dataset
+from iccl_jax._src.report.tables import Table
 from iccl_jax._src.storage import files
 
 
@@ -61,12 +62,3 @@ class Exhibit:
             self.claims(saved),
             finding=self.finding(saved),
         )
-
-
-def notes_of(dataset: xr.Dataset) -> list[str]:
-    return json.loads(dataset.attrs.get("notes", "[]"))
-
-
-def noted(dataset: xr.Dataset, *notes: str) -> xr.Dataset:
-    """Adds remarks that the page shows above the figure."""
-    return dataset.assign_attrs(notes=json.dumps([*notes_of(dataset), *notes]))

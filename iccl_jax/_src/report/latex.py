@@ -2,7 +2,7 @@
 
 import re
 
-from iccl_jax._src.report.page import Table
+from iccl_jax._src.report.tables import Table
 
 _AS_TEXT = str.maketrans(
     {

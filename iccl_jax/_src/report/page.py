@@ -12,18 +12,10 @@ import jinja2
 from iccl_jax._src.report import style
 from iccl_jax._src.report.claim_table import by_paper
 from iccl_jax._src.report.claims import Claim
-from iccl_jax._src.report.results import ci95
+from iccl_jax._src.report.tables import Table
 from iccl_jax._src.storage import files
 
 _FINDINGS = 5
-
-
-@dataclasses.dataclass(frozen=True)
-class Table:
-    caption: str
-    header: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    is_prose: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,21 +31,6 @@ class Section:
     has_figure: bool = True
     finding: str = ""
     code: str = ""
-
-
-def with_error(value: Any, half_width: Any, digits: int = 3) -> str:
-    """Returns a mean with its interval, as `0.50 ± 0.03`."""
-    value, half_width = float(value), float(half_width)
-    if value != value:
-        return "n/a"
-    # An interval that has a width must not be rounded to none.
-    while 1e-6 < half_width < 0.95 * 10**-digits:
-        digits += 1
-    return f"{value:.{digits}f}" + (f" ± {half_width:.{digits}f}" if half_width > 0 else "")
-
-
-def variable_with_error(dataset: Any, name: str, digits: int = 3, **at: Any) -> str:
-    return with_error(dataset[name].sel(at), ci95(dataset, name).sel(at), digits)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,9 +8,14 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from iccl_jax._src.base.metrics import AXIS_LABELS
+from iccl_jax._src.measure.datasets import ci95
 from iccl_jax._src.report import style
-from iccl_jax._src.report.page import Table, with_error
-from iccl_jax._src.report.results import ci95
+from iccl_jax._src.report.tables import (
+    Table,
+    columns_along,
+    mean_cell,
+    table_of,
+)
 
 LABELS = {
     "examples": "M, examples a task",
@@ -65,15 +70,10 @@ def single_task_curves(axes: Axes, dataset: xr.Dataset, title: str) -> None:
 
 
 def single_task_table(dataset: xr.Dataset, caption: str) -> Table:
-    dataset = dataset.dropna("learner", how="all", subset=["error"]).dropna("examples", how="all", subset=["error"])
-    rows = [
-        [
-            style.look(str(name)).label,
-            *map(with_error, dataset.error.sel(learner=name), ci95(dataset, "error").sel(learner=name)),
-        ]
-        for name in dataset.learner.values
-    ]
-    return Table(caption, ["Examples", *map(str, dataset.examples.values)], rows)
+    for dim in ("learner", "examples"):
+        dataset = dataset.dropna(dim, how="all", subset=["error"])
+    columns = columns_along(dataset, "examples", mean_cell("error"), "{} examples")
+    return table_of(caption, dataset, {"Learner": "learner"}, columns)
 
 
 def heat_map(axes: Axes, values: xr.DataArray, title: str, *, top: float) -> Any:

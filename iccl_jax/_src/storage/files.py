@@ -170,7 +170,7 @@ def changed_settings(folder: Path, manifest: Mapping[str, Any], wanted: object) 
 def require_same_settings(folder: Path, manifest: Mapping[str, Any], wanted: object) -> None:
     """Refuses to continue the work in `folder` under other settings."""
     if changes := "; ".join(changed_settings(folder, manifest, wanted).values()):
-        raise InputError(f"{folder} was begun with other settings: {changes}. Restore them, or use another --out.")
+        raise InputError(f"{folder} was begun with other settings: {changes}. Restore them, or use another `out`.")
 
 
 @contextlib.contextmanager
@@ -185,11 +185,11 @@ def owned_folder(folder: Path, kind: str) -> Iterator[dict[str, Any] | None]:
             return read_manifest(folder, kind)
         others = sorted(path.name for path in folder.glob("*") if not path.name.startswith("."))
         if others:
-            raise InputError(f"{folder} already holds other files, such as {others[0]}. Use a new or empty --out.")
+            raise InputError(f"{folder} already holds other files, such as {others[0]}. Use a new or empty `out`.")
         return None
 
     if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file. --out must be a folder.")
+        raise InputError(f"{folder} is a file. `out` must be a folder.")
     earlier_manifest()
     lock = filelock.FileLock(folder / _LOCK, blocking=False)
     with writing_to(folder):
@@ -197,7 +197,7 @@ def owned_folder(folder: Path, kind: str) -> Iterator[dict[str, Any] | None]:
         try:
             lock.acquire()
         except filelock.Timeout as error:
-            raise InputError(f"Another process is writing to {folder}. Wait for it, or use another --out.") from error
+            raise InputError(f"Another process is writing to {folder}. Wait for it, or use another `out`.") from error
     try:
         yield earlier_manifest()
     finally:

@@ -14,7 +14,7 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.extras import optional_module
 from iccl_jax._src.base.progress import note
-from iccl_jax._src.learners.trained import GPT2
+from iccl_jax._src.learners.trained import TrainedModel
 from iccl_jax._src.networks.architecture import Architecture, Params
 from iccl_jax._src.networks.network import abstract_params
 
@@ -105,7 +105,7 @@ def pool_remark(name: str, size: int) -> str:
     )
 
 
-def load(folder: Path, weights_file: Path, step: int) -> tuple[GPT2, dict[str, Any]]:
+def load(folder: Path, weights_file: Path, step: int) -> tuple[TrainedModel, dict[str, Any]]:
     """Returns the model, and its training settings under our names."""
     path = folder / CONFIG
     try:
@@ -152,4 +152,4 @@ def load(folder: Path, weights_file: Path, step: int) -> tuple[GPT2, dict[str, A
         settings |= {"pool_size": pool} if family in ("linear", "noisy_linear") else {}
         settings["unknown_pool"] = pool
         note(pool_remark(str(folder), pool))
-    return GPT2(params, shape, min(points, shape.positions)), settings
+    return TrainedModel(params, shape, min(points, shape.positions)), settings

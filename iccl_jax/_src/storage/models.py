@@ -16,13 +16,14 @@ from iccl_jax._src.base.progress import note
 from iccl_jax._src.base.settings import from_json
 from iccl_jax._src.learners.external import ExternalLearner, external_learner
 from iccl_jax._src.learners.interface import Model
-from iccl_jax._src.learners.trained import TrainedModel, trained_model
+from iccl_jax._src.learners.trained import TrainedModel
 from iccl_jax._src.networks import custom
 from iccl_jax._src.networks.architecture import Architecture, NetworkFactory
-from iccl_jax._src.networks.network import BLOCKS, abstract_params
+from iccl_jax._src.networks.network import abstract_params
+from iccl_jax._src.networks.stack import BLOCKS
 from iccl_jax._src.storage import checkpoints, files, garg, user_code
 from iccl_jax._src.tasks.distribution import TaskDistribution
-from iccl_jax._src.tasks.prompts import MAX_POINTS
+from iccl_jax._src.tasks.spec import MAX_POINTS
 
 SHIPPED_PREFIX = "iccl:"
 _SHIPPED = Path(__file__).parents[2] / "models"
@@ -85,7 +86,7 @@ def model_folder(name_or_path: str | os.PathLike) -> Path:
     folder = files.local_path(name)
     if not folder.is_dir():
         raise InputError(
-            f"There is no model folder {name}. Give the --out of `iccl train`, or a name such as iccl:linear."
+            f"There is no model folder {name}. Give a folder that `iccl train` wrote, or a name such as iccl:linear."
         )
     return folder
 
@@ -118,7 +119,7 @@ def require_same_network(folder: Path, manifest: dict[str, Any], shape: Architec
         if not np.allclose(now, then, rtol=0, atol=1e-3 * abs(then).max()):
             raise InputError(
                 f"{folder} was trained with a network that computes something else than this one. Give the network "
-                "as it was then, or train this one in another --out."
+                "as it was then, or train this one in another `out`."
             )
 
 
@@ -134,7 +135,7 @@ def _open_own(
         if network is None:
             raise InputError(
                 f"{folder} was trained with your own network, whose code is not stored. Give it again: "
-                "--network=file.py:name, or load_model(folder, network=YourClass)."
+                "`network=file.py:name`, or load_model(folder, network=YourClass)."
             )
         shape = dataclasses.replace(shape, network=network)
         require_same_network(folder, manifest, shape)
@@ -142,17 +143,17 @@ def _open_own(
     trees, trained_points = checkpoints.load(checkpoints.Checkpoint(folder, step), {"params": abstract_params(shape)})
     # A shipped model that was trained without a margin says up to which length it works.
     trained_points = min(trained_points, manifest.get("works_up_to", trained_points))
-    return trained_model(trees["params"], shape, trained_points), step, settings
+    return TrainedModel(trees["params"], shape, trained_points), step, settings
 
 
 def _open_functions(name: str) -> dict[str, ExternalLearner | TrainedModel]:
     """The file may also hold a list of functions, one for each seed. They are named `file.py:name[0]` and so on."""
-    found = user_code.load(name, "--model")
+    found = user_code.load(name, "model")
     named: dict[str, Any] = {name: found}
     if isinstance(found, list | tuple):
         named = {f"{name}[{n}]": one for n, one in enumerate(found)}
     if not named or not all(map(callable, named.values())):
-        raise InputError(f"--model={name} is no function (xs, ys) -> predictions, and no list of them.")
+        raise InputError(f"`model={name}` is no function (xs, ys) -> predictions, and no list of them.")
     return {
         own: one if isinstance(one, ExternalLearner | TrainedModel) else external_learner(one)
         for own, one in named.items()
@@ -181,7 +182,7 @@ def open_models(
     known = {name: model.dims for name, model, *_ in opened if model.dims is not None}
     source = "was asked for" if dims is not None else f"is that of {next(iter(known), None)}"
     if dims is None and not known:
-        note(f"No model says what d it takes, so d = {_USUAL_DIMS} is assumed. --dims sets another.")
+        note(f"No model says what d it takes, so d = {_USUAL_DIMS} is assumed. `dims` sets another.")
     dims = next(iter(known.values()), _USUAL_DIMS) if dims is None else checks.whole_number("dims", dims)
     for name, own in known.items():
         if own != dims:

@@ -1,4 +1,4 @@
-"""What a flag names as `file.py:name`."""
+"""What a setting names as `file.py:name`."""
 
 import runpy
 import sys
@@ -14,23 +14,23 @@ def names_python_file(text: str) -> bool:
     return text.rpartition(":")[0].endswith(".py")
 
 
-def load(text: str, flag: str) -> object:
+def load(text: str, setting: str) -> object:
     """Runs the file, and returns what it defines under that name."""
     file, _, name = text.rpartition(":")
     path = Path(file).expanduser()
     if not path.is_file():
-        raise InputError(f"There is no file {path}, which {flag}={text} names.")
+        raise InputError(f"There is no file {path}, which `{setting}={text}` names.")
     # As when Python runs a script, its neighbours can be imported. They stay so, for imports made in a later call.
     sys.path.insert(0, str(path.resolve().parent))
     defined = runpy.run_path(str(path), run_name=path.stem)
     if name not in defined:
-        raise InputError(f"{path} defines no {name}, which {flag} names.")
+        raise InputError(f"{path} defines no {name}, which `{setting}` names.")
     return defined[name]
 
 
 def network(given: str | NetworkFactory) -> NetworkFactory:
     """Returns a user's network, which may be given as `file.py:name`."""
-    found = load(given, "--network") if isinstance(given, str) and names_python_file(given) else given
+    found = load(given, "network") if isinstance(given, str) and names_python_file(given) else given
     if not callable(found):
         raise InputError(f"network must be a Flax module's class, or file.py:name of one, but got {given!r}.")
     return found

@@ -3,19 +3,24 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.progress import note
-from iccl_jax._src.learners.interface import Learner, cue_dims_of, dims_of, require_regression
+from iccl_jax._src.learners.interface import Learner, require_regression, spec_of
 from iccl_jax._src.planning.choice import choose_predictor, own_predictor, usual_examples
-from iccl_jax._src.predictors.predictor import Scope
-from iccl_jax._src.sweeps.grid import MAX_TASKS, THEORY, TUNED_AXES, Grid, TaskPoint
+from iccl_jax._src.predictors.predictor import predict, scope_of
+from iccl_jax._src.predictors.tunable import tunable_of, with_values
+from iccl_jax._src.sweeps.grid import MAX_TASKS, OUTER_AXES, THEORY, TUNED_AXES, SweepGrid, TaskPoint
 from iccl_jax._src.sweeps.settings import SweepSettings
 from iccl_jax._src.tasks.orders import parse_orders
+from iccl_jax._src.tasks.prompts import past_queries_of
+from iccl_jax._src.tasks.spec import require_a_cue_each
 from iccl_jax._src.tasks.tasks import Tasks, pretraining_covariance
 
+_OTHER_DIMS = ("degrees", "examples", "order", "position", "learner", "task")
 _MAX_AXIS, _MAX_DIMS = 10_000, 4096
 # Errors are sums of many squared labels, and the store holds them in float32.
 _LEAST_POWER, _MOST_POWER = 1e-24, 1e30
@@ -48,7 +53,7 @@ def _opened_models(settings: SweepSettings, dims: int | None) -> tuple[dict[str,
     return {stored.name: stored.model for stored in opened}, opened[0].dims
 
 
-def _check_values(grid: Grid) -> None:
+def _check_values(grid: SweepGrid) -> None:
     """Tries the ends of every axis concretely, so that a bad value is refused and not stored as NaN."""
     for count in grid.axes["examples"]:
         checks.whole_number("examples", count, 0)
@@ -62,25 +67,38 @@ def _check_values(grid: Grid) -> None:
     first = grid.tasks_at(grid.task_point(min(degrees)))
     noisiest = grid.tasks_at(TaskPoint(max(degrees), max(noise)))
     _check_scale(noisiest)
-    if len(noise) > 1 and grid.predictor.scope.noise_std is None:
-        grid.predictor.predict("generalization", noisiest, max(grid.axes["examples"]))
+    if len(noise) > 1 and scope_of(grid.predictor).noise_std is None:
+        predict(grid.predictor, "generalization", noisiest, max(grid.axes["examples"]))
     for name, learner in grid.learners.items():
         require_regression(name, learner)
-        if (own := grid.past_queries_of(name)) != grid.predictor.past_queries:
-            note(f"Past queries are {own} for {name}, and {grid.predictor.past_queries} for the predictor.")
-        if cue_dims_of(learner) and "cue_overlap" not in grid.axes:
-            note(f"{name} gets a one-hot cue for each task, and the theory none. --cue_overlap=0 gives them to both.")
-        if 0 < cue_dims_of(learner) < grid.num_tasks:
-            raise InputError(
-                f"{name} has {cue_dims_of(learner)} cues, too few for {grid.num_tasks} tasks. Lower --num_tasks."
-            )
-    for rate in {min(rates), max(rates)} if len(rates := grid.axes.get("rate", ())) > 1 else ():
-        grid.predictor.with_values(rate=rate).predict("generalization", first, grid.axes["examples"][0])
-    if grid.predictor.scope.noise_std is not None and len(noise) > 1:
+        if (own := grid.past_queries_for(name)) != past_queries_of(grid.predictor):
+            note(f"Past queries are {own} for {name}, and {past_queries_of(grid.predictor)} for the predictor.")
+        if spec_of(learner).cue_dims and "cue_overlap" not in grid.axes:
+            note(f"{name} gets a one-hot cue for each task, and the theory none. `cue_overlap=0` gives them to both.")
+        require_a_cue_each(name, spec_of(learner), grid.num_tasks)
+    for name in grid.tuned_axes:
+        _check_field(grid, name, first)
+    if scope_of(grid.predictor).noise_std is not None and len(noise) > 1:
         raise InputError("A kernel or a surrogate holds only for its own noise_std.")
     positive = [count for count in grid.axes["examples"] if count] or [0]
     for count in {min(grid.axes["examples"]), min(positive), max(positive)}:
-        grid.predictor.predict("generalization", first, count)
+        predict(grid.predictor, "generalization", first, count)
+
+
+def _check_field(grid: SweepGrid, name: str, tasks: Tasks) -> None:
+    def errors(value: Any) -> jax.Array:
+        varied = with_values(grid.predictor, **{name: value})
+        return predict(varied, "generalization", tasks, grid.axes["examples"][0]).total
+
+    values = grid.axes[name]
+    if len(values) == 1:
+        return
+    errors(min(values))
+    errors(max(values))
+    try:
+        jax.eval_shape(errors, values[0])
+    except jax.errors.JAXTypeError as error:
+        raise InputError(f"A sweep traces {name}, but the predictor needs its value. Use jax.numpy on it.") from error
 
 
 def _check_scale(tasks: Tasks) -> None:
@@ -95,16 +113,16 @@ def _check_scale(tasks: Tasks) -> None:
         )
 
 
-def make_grid(settings: SweepSettings, own_tasks: Tasks | None, learners: Mapping[str, Learner]) -> Grid:
+def make_grid(settings: SweepSettings, own_tasks: Tasks | None, learners: Mapping[str, Learner]) -> SweepGrid:
     """`own_tasks` are those of the user's table, and `learners` are measured beside the models that are named."""
     if own_tasks is not None and settings.degrees is not None:
-        raise InputError("Tasks from a table have their own angles, so they take no --degrees.")
+        raise InputError("Tasks from a table have their own angles, so they take no `degrees`.")
     if settings.data and settings.input_overlap is not None:
-        raise InputError("--data brings its own inputs, so it takes no --input_overlap. See --own_inputs.")
+        raise InputError("`data` brings its own inputs, so it takes no `input_overlap`. See `own_inputs`.")
     own = own_predictor(settings.predictor)
-    scope = own.scope if own else Scope()
+    scope = scope_of(own)
     table_dims, table_tasks = (None, None) if own_tasks is None else (own_tasks.dims, len(own_tasks))
-    sizes = [settings.dims, table_dims, scope.dims, *map(dims_of, learners.values())]
+    sizes = [settings.dims, table_dims, scope.dims, *(spec_of(one).dims for one in learners.values())]
     models, model_dims = _opened_models(settings, next(filter(None, sizes), None))
     learners = {**models, **learners}
     if THEORY in learners:
@@ -112,9 +130,11 @@ def make_grid(settings: SweepSettings, own_tasks: Tasks | None, learners: Mappin
     dims = _agreed("dims", 20, _MAX_DIMS, *sizes, model_dims)
     scope_tasks = len(scope.num_examples) if scope.num_examples else None
     count = _agreed("num_tasks", min(5, scope.most_tasks or 5), MAX_TASKS, settings.num_tasks, table_tasks, scope_tasks)
-    first = {
-        name: None if (axis := getattr(settings, name)) is None else _axis(name, axis, ())[0] for name in TUNED_AXES
-    }
+    own_axes = {name: _axis(name, values, ()) for name, values in (settings.grid or {}).items()}
+    for name in own_axes.keys() & {*OUTER_AXES, *_OTHER_DIMS}:
+        raise InputError(f"{name} is an axis of every sweep, so it cannot stand in `grid`. Give `{name}` itself.")
+    given = {name: values for name in TUNED_AXES if (values := getattr(settings, name)) is not None}
+    first = {name: _axis(name, values, ())[0] for name, values in (given | own_axes).items()}
     # The layer was pretrained on standard inputs, or on all of a table's together.
     pooled = pretraining_covariance(own_tasks) if own_tasks is not None and own_tasks.inputs_differ else None
     predictor = choose_predictor(
@@ -128,17 +148,17 @@ def make_grid(settings: SweepSettings, own_tasks: Tasks | None, learners: Mappin
     has_angle = own_tasks is None and settings.geometry != "independent"
     defaults: dict[str, Any] = {
         "noise_std": scope.noise_std or 0,
-        "train_length": predictor.tunable.get("train_length", 2 * dims),
-        "decay": predictor.tunable.get("decay", 1),
+        "train_length": tunable_of(predictor).get("train_length", 2 * dims),
+        "decay": tunable_of(predictor).get("decay", 1),
         "degrees": np.arange(0, 91, 15) if has_angle else 0,
         "examples": scope.num_examples[0] if scope.num_examples else np.arange(1, usual_examples(predictor, count) + 1),
     }
     defaults |= {name: () for name in ("input_overlap", "cue_overlap") if getattr(settings, name) is not None}
-    if "rate" in predictor.tunable:
-        defaults["rate"] = predictor.tunable["rate"]
+    if "rate" in tunable_of(predictor):
+        defaults["rate"] = tunable_of(predictor)["rate"]
     checks.whole_number("prompts", settings.prompts, 2)
-    axes = {name: _axis(name, getattr(settings, name), default) for name, default in defaults.items()}
+    axes = {name: _axis(name, getattr(settings, name), default) for name, default in defaults.items()} | own_axes
     orders = parse_orders(settings.orders, count, checks.whole_number("seed", settings.seed, 0, checks.MAX_SEED))
-    grid = Grid(settings, count, dims, orders, axes, predictor, own_tasks, learners)
+    grid = SweepGrid(settings, count, dims, orders, axes, predictor, own_tasks, learners)
     _check_values(grid)
     return grid

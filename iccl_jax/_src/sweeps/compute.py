@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from iccl_jax._src.evaluation.evaluate import evaluate
-from iccl_jax._src.evaluation.lengths import ROUND_POINTS
 from iccl_jax._src.learners.cue_adapters import ignoring_cues, tasks_for
-from iccl_jax._src.learners.interface import cue_dims_of, longest_prompt
-from iccl_jax._src.sweeps.grid import Grid, TaskPoint, Unit
+from iccl_jax._src.learners.interface import spec_of
+from iccl_jax._src.measure.evaluate import evaluate
+from iccl_jax._src.measure.lengths import ROUND_POINTS
+from iccl_jax._src.sweeps.grid import SweepGrid, TaskPoint, Unit
 from iccl_jax._src.sweeps.predict import PredictedCells
 from iccl_jax._src.tasks.cues import CuedTasks
 from iccl_jax._src.tasks.prompts import sequence_layout, sequence_points
@@ -20,33 +20,38 @@ from iccl_jax._src.tasks.tasks import Tasks
 _PROBES = 8
 
 
-def fits(grid: Grid, name: str, examples: int) -> bool:
-    return sequence_points(grid.num_tasks, examples, grid.past_queries_of(name)) <= longest_prompt(grid.learners[name])
+def fits(grid: SweepGrid, name: str, examples: int) -> bool:
+    return (
+        sequence_points(grid.num_tasks, examples, grid.past_queries_for(name))
+        <= spec_of(grid.learners[name]).max_points
+    )
 
 
-def _measure(grid: Grid, tasks: Tasks, examples: int) -> dict[str, np.ndarray]:
+def _measure(grid: SweepGrid, tasks: Tasks, examples: int) -> dict[str, np.ndarray]:
     """Returns each error and its standard error as `[learners, T]`, missing where a learner takes no such prompt."""
 
     found = {name: np.full((len(grid.learners), grid.num_tasks), np.nan, np.float32) for name in grid.variables}
     for index, (name, learner) in enumerate(grid.learners.items()):
         if fits(grid, name, examples):
             # Each length costs a compilation, so lengths are rounded up.
-            layout = sequence_layout(grid.num_tasks, examples, past_queries=grid.past_queries_of(name))
-            layout = layout.padded(min(math.ceil(layout.points / ROUND_POINTS) * ROUND_POINTS, longest_prompt(learner)))
+            layout = sequence_layout(grid.num_tasks, examples, past_queries=grid.past_queries_for(name))
+            layout = layout.padded(
+                min(math.ceil(layout.points / ROUND_POINTS) * ROUND_POINTS, spec_of(learner).max_points)
+            )
             options: dict[str, Any] = {
                 "num_prompts": grid.settings.prompts,
                 "num_probes": _PROBES,
                 "seed": grid.settings.seed,
             }
             if isinstance(tasks, CuedTasks):
-                learner = ignoring_cues(learner, tasks.cues.shape[1] - cue_dims_of(learner))
+                learner = ignoring_cues(learner, tasks.cues.shape[1] - spec_of(learner).cue_dims)
             measured = evaluate({name: learner}, tasks_for(learner, tasks), layout, **options, transfer=False).by_task
             for variable, values in found.items():
                 values[index] = measured[variable].values[0]
     return found
 
 
-def chunk_maker(grid: Grid) -> Callable[[Unit, int], dict[str, np.ndarray]]:
+def chunk_maker(grid: SweepGrid) -> Callable[[Unit, int], dict[str, np.ndarray]]:
     """Returns the function from a unit and a first order to arrays `[learners, orders, degrees, M, T]`."""
     predicted = PredictedCells(grid)
 

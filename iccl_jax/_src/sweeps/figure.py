@@ -28,9 +28,9 @@ def _value_label(name: str, value: float) -> str:
 
 def draw(summary: xr.Dataset, axes: np.ndarray) -> None:
     """Draws on `[learners, metrics]` axes. Further axes keep their first value, but M and the angle their last."""
-    along, across, *others = sorted(
-        (name for name in _AXES if name in summary.dims), key=lambda n: summary.sizes[n] == 1
-    )
+    own = [str(name) for name in summary.dims if name not in (*_AXES, "learner", "position")]
+    varied = [*own, *(name for name in _AXES if name in summary.dims)]
+    along, across, *others = sorted(varied, key=lambda name: summary.sizes[name] == 1)
     part = summary.isel({name: -1 if name in ("examples", "degrees") else 0 for name in others}).sortby(along)
     part = part if "learner" in part.dims else part.expand_dims(learner=["theory"])
     curves = np.unique(np.linspace(0, part.sizes[across] - 1, _MAX_CURVES).round().astype(int))

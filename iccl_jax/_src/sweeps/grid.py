@@ -10,13 +10,14 @@ import jax
 import numpy as np
 
 from iccl_jax._src.base.keys import Stream, seeded_key
-from iccl_jax._src.learners.interface import Learner, cue_dims_of, past_queries_of
-from iccl_jax._src.predictors.predictor import Predictor
+from iccl_jax._src.learners.interface import Learner, spec_of
+from iccl_jax._src.predictors.predictor import Predictor, metrics_of, scope_of
 from iccl_jax._src.sweeps.settings import SweepSettings
 from iccl_jax._src.tasks.cues import task_cues, with_cues
 from iccl_jax._src.tasks.geometry import input_subspaces, task_weights
 from iccl_jax._src.tasks.linear import linear_tasks
 from iccl_jax._src.tasks.orders import Orders
+from iccl_jax._src.tasks.prompts import past_queries_of
 from iccl_jax._src.tasks.tasks import Tasks
 
 # A grid has the first three always, and the others where they apply. Stored units are named by these, in this order.
@@ -50,7 +51,7 @@ class Unit(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Grid:
+class SweepGrid:
     """`axes` holds the values of the outer axes, `degrees` and `examples`. `own_tasks` come from a user's table."""
 
     settings: SweepSettings
@@ -64,11 +65,21 @@ class Grid:
 
     @property
     def outer_axes(self) -> list[str]:
-        return [name for name in OUTER_AXES if name in self.axes]
+        return [*(name for name in OUTER_AXES if name in self.axes), *self.own_axes]
+
+    @property
+    def own_axes(self) -> list[str]:
+        """The further fields of the predictor that the user has named."""
+        return sorted(self.settings.grid or ())
+
+    @property
+    def tuned_axes(self) -> list[str]:
+        """The axes that change the predictor, and not the tasks."""
+        return [name for name in (*TUNED_AXES, *self.own_axes) if name in self.axes]
 
     @property
     def metrics(self) -> tuple[str, ...]:
-        return self.predictor.metrics
+        return metrics_of(self.predictor)
 
     @property
     def variables(self) -> list[str]:
@@ -78,11 +89,11 @@ class Grid:
     def cells(self) -> int:
         return self.orders.count * math.prod(map(len, self.axes.values()))
 
-    def past_queries_of(self, name: str) -> str:
+    def past_queries_for(self, name: str) -> str:
         """A learner is measured in the predictor's layout, but is shown the paper's zeros only on request."""
         own = past_queries_of(self.learners[name], self.settings.past_queries)
-        is_papers_layer = self.predictor.past_queries == "zero" and self.predictor.scope.learner is None
-        return own if is_papers_layer or own == "zero" else self.predictor.past_queries
+        is_papers_layer = past_queries_of(self.predictor) == "zero" and scope_of(self.predictor).learner is None
+        return own if is_papers_layer or own == "zero" else past_queries_of(self.predictor)
 
     @property
     def learner_names(self) -> list[str]:
@@ -115,7 +126,7 @@ class Grid:
 
     def tuned_values(self, outer: tuple[int, ...]) -> dict[str, np.float64]:
         """Returns the predictor's fields that the sweep varies, at one point of the outer axes."""
-        varied = [name for name in TUNED_AXES if len(self.axes.get(name, ())) > 1]
+        varied = [name for name in self.tuned_axes if len(self.axes[name]) > 1]
         return {name: np.float64(value) for name, value in self._values_at(outer).items() if name in varied}
 
     def _values_at(self, outer: tuple[int, ...]) -> dict[str, float]:
@@ -124,13 +135,13 @@ class Grid:
     def task_point(self, degrees: float, outer: tuple[int, ...] | None = None) -> TaskPoint:
         """By default at the first value of every outer axis."""
         values = self._values_at(outer or (0,) * len(self.outer_axes))
-        return TaskPoint(degrees, **{name: value for name, value in values.items() if name not in TUNED_AXES})
+        return TaskPoint(degrees, **{name: value for name, value in values.items() if name not in self.tuned_axes})
 
     def tasks_at(self, point: TaskPoint) -> Tasks:
         tasks = self._uncued_tasks(point)
         if point.cue_overlap is None:
             return tasks
-        size = max([self.num_tasks, *map(cue_dims_of, self.learners.values())])
+        size = max([self.num_tasks, *(spec_of(one).cue_dims for one in self.learners.values())])
         return with_cues(tasks, task_cues(self.num_tasks, size=size, overlap=point.cue_overlap))
 
     def _uncued_tasks(self, point: TaskPoint) -> Tasks:

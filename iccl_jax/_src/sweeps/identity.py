@@ -10,13 +10,14 @@ import numpy as np
 from iccl_jax._src.base.progress import note
 from iccl_jax._src.base.pytrees import digest, is_numeric_tree, short_hash
 from iccl_jax._src.learners.interface import fingerprint
-from iccl_jax._src.predictors.predictor import AdaptedPredictor
+from iccl_jax._src.predictors.predictor import Predictor, description_of, predict
 from iccl_jax._src.storage import files
 from iccl_jax._src.storage.run_folder import RunFolder
-from iccl_jax._src.sweeps.grid import MAX_TASKS, Grid
+from iccl_jax._src.sweeps.grid import MAX_TASKS, SweepGrid
 from iccl_jax._src.sweeps.settings import SweepSettings
 from iccl_jax._src.tables.task_tables import TaskSource, for_predictor, read_tasks, readings_with_ids
 from iccl_jax._src.tasks.linear import OwnInputTasks
+from iccl_jax._src.tasks.prompts import past_queries_of
 from iccl_jax._src.tasks.tasks import FittedTasks, LinearTasks, Tasks
 
 _TASKS = "tasks.npz"
@@ -46,18 +47,19 @@ class StoredSweep:
     rate: tuple[float, ...] | None = None
     input_overlap: tuple[float, ...] | None = None
     cue_overlap: tuple[float, ...] | None = None
+    grid: dict[str, tuple[float, ...]] = dataclasses.field(default_factory=dict)
 
 
-def _predictor_fingerprint(grid: Grid) -> str:
+def _predictor_fingerprint(grid: SweepGrid) -> str:
     """A digest of its numbers or, where a user's class keeps them to itself, of its rounded errors on one cell."""
-    if is_numeric_tree(grid.predictor) and not isinstance(grid.predictor, AdaptedPredictor):
+    if is_numeric_tree(grid.predictor) and isinstance(grid.predictor, Predictor):
         return digest(grid.predictor)
     tasks = grid.tasks_at(grid.task_point(grid.axes["degrees"][-1]))
-    errors = [grid.predictor.predict(name, tasks, grid.axes["examples"][-1]).total for name in grid.metrics]
+    errors = [predict(grid.predictor, name, tasks, grid.axes["examples"][-1]).total for name in grid.metrics]
     return short_hash(" ".join(f"{error:.3g}" for error in np.ravel(errors)).encode())
 
 
-def identity(grid: Grid) -> StoredSweep:
+def identity(grid: SweepGrid) -> StoredSweep:
     settings, axes = grid.settings, grid.axes
     return StoredSweep(
         geometry=settings.geometry,
@@ -71,15 +73,16 @@ def identity(grid: Grid) -> StoredSweep:
         num_tasks=grid.num_tasks,
         dims=grid.dims,
         orders=settings.orders if isinstance(settings.orders, str) else np.asarray(settings.orders).tolist(),
-        predictor=f"{grid.predictor.description} {_predictor_fingerprint(grid)}",
-        past_queries=grid.predictor.past_queries,
+        predictor=f"{description_of(grid.predictor)} {_predictor_fingerprint(grid)}",
+        past_queries=past_queries_of(grid.predictor),
         table=None if grid.own_tasks is None else digest(grid.own_tasks),
         model={name: fingerprint(learner, grid.dims) for name, learner in grid.learners.items()},
-        model_past_queries={name: grid.past_queries_of(name) for name in grid.learners},
+        model_past_queries={name: grid.past_queries_for(name) for name in grid.learners},
         prompts=settings.prompts if grid.learners else None,
         rate=axes.get("rate"),
         input_overlap=axes.get("input_overlap"),
         cue_overlap=axes.get("cue_overlap"),
+        grid={name: axes[name] for name in grid.own_axes},
     )
 
 
@@ -105,7 +108,7 @@ def _table_path(settings: SweepSettings) -> Path:
     return Path(settings.weights or settings.data or "").expanduser()
 
 
-def keep_tasks(folder: Path, grid: Grid) -> None:
+def keep_tasks(folder: Path, grid: SweepGrid) -> None:
     """Stores the tasks of a user's table with what they were read from, so that no later reader can change them."""
     if grid.own_tasks is None or (folder / _TASKS).exists():
         return
@@ -137,10 +140,8 @@ def table_tasks(folder: Path, settings: SweepSettings) -> Tasks | None:
     if not (settings.weights or settings.data):
         return None
     noise = None if settings.noise_std is None else 0.0
-    has_begun = (folder / files.MANIFEST).exists()
-    stored = (
-        files.stored_settings(folder, files.read_manifest(folder, "sweep"), StoredSweep).table if has_begun else None
-    )
+    begun_as = RunFolder(folder, "sweep").settings(StoredSweep)
+    stored = begun_as.table if begun_as else None
     if stored and (kept := _kept_tasks(folder, settings)) is not None:
         note(f"Using the {len(kept)} tasks that {folder} read when it began.")
         return kept

@@ -14,7 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from iccl_jax._src.sweeps.grid import Grid
+from iccl_jax._src.predictors.predictor import metrics_of, predict
+from iccl_jax._src.predictors.reordering import ignores_earlier_order, over_orders
+from iccl_jax._src.predictors.tunable import with_values
+from iccl_jax._src.sweeps.grid import SweepGrid
 from iccl_jax._src.tasks.tasks import Tasks
 
 # A block's scratch should stay in a CPU's cache. An accelerator wants far more work at once.
@@ -50,7 +53,7 @@ def _gathered(table: dict[str, Array], numbers: Array, orders: Array) -> dict[st
 class PredictedCells:
     """The errors of one grid's predictor. Its programs are compiled once, and its tables are kept while they fit."""
 
-    def __init__(self, grid: Grid) -> None:
+    def __init__(self, grid: SweepGrid) -> None:
         self._grid, self._examples = grid, np.array(grid.axes["examples"], np.float32)
         self._table_rows = grid.num_tasks * 2 ** (grid.num_tasks - 1)
         self.program = jax.jit(self._blocks, static_argnames="runs")
@@ -64,7 +67,7 @@ class PredictedCells:
         is_small = (
             self._table_rows < self._grid.orders.count and self._table_rows * len(self._examples) <= _TABLE_NUMBERS
         )
-        return is_small and self._grid.predictor.with_values(**self._grid.tuned_values(outer)).ignores_earlier_order
+        return is_small and ignores_earlier_order(with_values(self._grid.predictor, **self._grid.tuned_values(outer)))
 
     def between(self, outer: tuple[int, ...], degrees: float, start: int, stop: int) -> Errors:
         """Returns each error as `[orders, M, T]`, for the orders with these numbers."""
@@ -94,7 +97,7 @@ class PredictedCells:
     def _blocks(
         self, tuned: Mapping[str, Array], tasks: Tasks, blocks: Array, runs: tuple[int, ...]
     ) -> dict[str, Array]:
-        errors = self._grid.predictor.with_values(**tuned).over_orders(tasks, jnp.asarray(self._examples))
+        errors = over_orders(with_values(self._grid.predictor, **tuned), tasks, jnp.asarray(self._examples))
         return jax.lax.map(lambda orders: errors(orders, runs), blocks)
 
     def _computed(
@@ -132,10 +135,10 @@ class PredictedCells:
 
     def _standard_errors(self, tuned: Mapping[str, Array], tasks: Tasks, orders: Array) -> dict[str, Array]:
         """Those of a predictor that was fitted to measurements. A closed form has none."""
-        predictor = self._grid.predictor.with_values(**tuned)
+        predictor = with_values(self._grid.predictor, **tuned)
 
         def cell(order: Array, count: Array) -> dict[str, Array]:
-            found = {name: predictor.predict(name, tasks[order], count) for name in predictor.metrics}
+            found = {name: predict(predictor, name, tasks[order], count) for name in metrics_of(predictor)}
             return {
                 f"{name}_se": jnp.zeros_like(one.total) if one.standard_error is None else one.standard_error
                 for name, one in found.items()

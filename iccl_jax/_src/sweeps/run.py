@@ -1,4 +1,4 @@
-"""`iccl sweep`."""
+"""Running a sweep, or resuming it."""
 
 import collections
 import contextlib
@@ -15,15 +15,16 @@ import xarray as xr
 from iccl_jax._src.base import checks, devices
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.progress import note, progress
-from iccl_jax._src.base.settings import as_json
 from iccl_jax._src.base.signals import Interrupted, deferred_signals
 from iccl_jax._src.learners.interface import Learner
+from iccl_jax._src.predictors.predictor import scope_of
 from iccl_jax._src.report import style
 from iccl_jax._src.report.results import write_netcdf
 from iccl_jax._src.storage import files
+from iccl_jax._src.storage.run_folder import RunFolder
 from iccl_jax._src.sweeps import compute, figure, limits, summary
 from iccl_jax._src.sweeps.build import make_grid
-from iccl_jax._src.sweeps.grid import Grid, Unit
+from iccl_jax._src.sweeps.grid import SweepGrid, Unit
 from iccl_jax._src.sweeps.identity import identity, keep_tasks, table_tasks, with_stored_layout
 from iccl_jax._src.sweeps.settings import SweepSettings
 from iccl_jax._src.sweeps.store import NAME, Store
@@ -33,15 +34,15 @@ _SUMMARY = "summary.nc"
 _SAVES_UNDER_WAY = 6
 
 
-def _require_numbers(grid: Grid, unit: Unit, found: Tally) -> None:
+def _require_numbers(grid: SweepGrid, unit: Unit, found: Tally) -> None:
     """Stops before the predictor's NaN, or an infinity that it has no cause for, is stored as a result."""
     means = found.mean[:, 0, ..., -1]  # [metrics, degrees, M] of the theory
-    is_wrong = np.isnan(means) if grid.predictor.infinity_cause(grid.dims) else ~np.isfinite(means)
+    is_wrong = np.isnan(means) if scope_of(grid.predictor).infinity_cause else ~np.isfinite(means)
     for metric, angle, count in np.argwhere(is_wrong)[:1]:
         raise InputError(
             f"The predictor's {grid.metrics[metric]} is {means[metric, angle, count]} at M = "
             f"{grid.axes['examples'][count]} and {grid.axes['degrees'][unit.degrees[angle]]:g} degrees. It has no "
-            "value there, or the errors overflow float32. Narrow the grid, or rescale the tasks, in a new --out."
+            "value there, or the errors overflow float32. Narrow the grid, or rescale the tasks, in a new `out`."
         )
 
 
@@ -101,7 +102,7 @@ def _publish(folder: Path, dataset: xr.Dataset) -> None:
 
 def _finish(store: Store) -> None:
     dataset = store.summary()
-    cause = store.grid.predictor.infinity_cause(store.grid.dims)
+    cause = scope_of(store.grid.predictor).infinity_cause
     if cause and any(np.isinf(dataset[f"{name}_total_worst"]).any() for name in store.grid.metrics):
         note(f"Some errors are infinite: their query {cause}.")
     _publish(store.folder, dataset)
@@ -120,7 +121,7 @@ def _restore(store: Store) -> None:
         _publish(folder, xr.load_dataset(folder / _SUMMARY) if has_summary else xr.load_dataset(folder / NAME))
 
 
-def _note_missing(grid: Grid) -> None:
+def _note_missing(grid: SweepGrid) -> None:
     for name in grid.learners:
         if dropped := [count for count in grid.axes["examples"] if not compute.fits(grid, name, count)]:
             cells = grid.cells // len(grid.axes["examples"]) * len(dropped)
@@ -151,23 +152,21 @@ def sweep(
     size = checks.whole_number("chunk_size", grid.default_chunk_size if chunk_size is None else chunk_size, most=2**20)
     limits.refuse_if_slow(grid)
     wanted = identity(grid)
+    run_folder = RunFolder(folder, "sweep")
     with contextlib.ExitStack() as stack:
         stack.enter_context(files.writing_to(folder))
         with devices.together(), files.writing_to(folder):
             if devices.is_lead_host():
                 limits.refuse_if_large(grid, folder)
-                if manifest := stack.enter_context(files.owned_folder(folder, "sweep")):
-                    files.require_same_settings(folder, manifest, wanted)
-                else:
-                    files.write_manifest(folder, "sweep", as_json(wanted), chunk_size=size)
+                stack.enter_context(run_folder.claimed(wanted, chunk_size=size))
                 keep_tasks(folder, grid)
-                store = Store(folder, grid, manifest["chunk_size"] if manifest else size)
+                store = Store(folder, grid, run_folder.manifest()["chunk_size"])
                 if store.is_finished:
                     _restore(store)
                 if not store.is_finished:
                     store.create()
                 _note_missing(grid)
-        store = Store(folder, grid, files.read_manifest(folder, "sweep")["chunk_size"])
+        store = Store(folder, grid, run_folder.manifest()["chunk_size"])
         if not store.is_finished:
             _compute(store)
             with devices.together(), files.writing_to(folder):

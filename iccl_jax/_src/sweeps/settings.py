@@ -1,7 +1,7 @@
 """What a sweep covers."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from iccl_jax._src.base.settings import setting
 from iccl_jax._src.planning.choice import NORMALIZED_HELP, PAST_QUERIES_HELP, PREDICTOR_HELP
@@ -25,6 +25,9 @@ class SweepSettings(TaskSource):
     train_length: tuple[float, ...] | None = setting(None, help="one_layer: the grid of N. Default: 2 d.")
     decay: tuple[float, ...] | None = setting(None, help="one_layer and delta_layer: the grid of decays. Default: 1.")
     rate: tuple[float, ...] | None = setting(None, help="delta_layer: the grid of rates. Default: 1.")
+    grid: Mapping[str, Sequence[float]] | None = setting(
+        None, help="The grid of any other numeric field of the predictor, as NAME=A,B. It may be repeated."
+    )
     normalized: bool | None = setting(None, help=NORMALIZED_HELP)
     input_overlap: tuple[float, ...] | None = setting(
         None, help="Gives each task's inputs a subspace of d // T dimensions: the grid of their overlaps, from 0 to 1."
@@ -35,6 +38,6 @@ class SweepSettings(TaskSource):
     past_queries: str | None = setting(None, help=PAST_QUERIES_HELP)
     model: tuple[str, ...] = setting((), help="Also measure these: shipped names, runs' folders, or file.py:function.")
     network: str | None = setting(None, help=NETWORK_HELP)
-    prompts: int = setting(256, help="--model: the prompts for each cell.")
+    prompts: int = setting(256, help="`model`: the prompts for each cell.")
     summary: bool = setting(False, help="Keep only the mean, spread, best and worst over the orders.")
     seed: int = setting(0, help="Seeds the tasks, a sample of orders and the prompts.")

@@ -15,7 +15,7 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.settings import as_json
 from iccl_jax._src.storage import files
 from iccl_jax._src.sweeps import chunks
-from iccl_jax._src.sweeps.grid import Grid, Unit
+from iccl_jax._src.sweeps.grid import SweepGrid, Unit
 from iccl_jax._src.sweeps.identity import identity
 from iccl_jax._src.sweeps.summary import Tally, merged, statistics, tally
 
@@ -26,7 +26,7 @@ _ORDERS_A_CHUNK = 2**16
 @dataclasses.dataclass(frozen=True, eq=False)
 class Store:
     folder: Path
-    grid: Grid
+    grid: SweepGrid
     chunk_size: int
 
     @property

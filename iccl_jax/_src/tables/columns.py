@@ -8,7 +8,7 @@ import numpy as np
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.tables import cells
 from iccl_jax._src.tables.numeric import counts_up
-from iccl_jax._src.tables.reader import Table
+from iccl_jax._src.tables.reader import CellTable
 
 _ID_HEADER = re.compile(
     r"(?i:(.*[\W_])?(id|idx|uid)|id[\W_].*|key|level_\d|__index_level_\d+__|row[ _]?(no|num|number))|.*[a-z]I[dD]"
@@ -44,7 +44,7 @@ def rises_evenly(column: Sequence[str], groups: Groups = ()) -> bool:
     return longest_run(values) >= _MIN_RUN or (all(runs) and max(runs, default=0) >= _MIN_RUN)
 
 
-def is_id(table: Table, index: int, row_names: bool | None, groups: Groups = ()) -> bool | None:
+def is_id(table: CellTable, index: int, row_names: bool | None, groups: Groups = ()) -> bool | None:
     """Whether a column with numbers in it names or counts the rows. None if it may, or may be data."""
     column = table.columns[index]
     if index == 0 and row_names is not None:
@@ -66,7 +66,7 @@ def is_id(table: Table, index: int, row_names: bool | None, groups: Groups = ())
     return None if rises_evenly(column, groups) else False
 
 
-def data_columns(table: Table, candidates: Sequence[int], row_names: bool | None, groups: Groups = ()) -> list[int]:
+def data_columns(table: CellTable, candidates: Sequence[int], row_names: bool | None, groups: Groups = ()) -> list[int]:
     """Returns the candidates that hold data, and refuses one that may be an id."""
     found = []
     for index in candidates:
@@ -77,17 +77,17 @@ def data_columns(table: Table, candidates: Sequence[int], row_names: bool | None
             continue
         verdict = is_id(table, index, row_names, groups)
         if verdict is None:
-            remedy = "Give --row_names=true or --row_names=false. Or give" if index == 0 else "Give"
+            remedy = "Give `row_names=true` or `row_names=false`. Or give" if index == 0 else "Give"
             raise InputError(
                 f"{table.path}: {table.column_name(index)} ({', '.join(table.columns[index][:4]):.60}) may hold ids, "
-                f"or data. {remedy} --ignore_columns={table.key(index)} to leave it out, or list the data in --columns."
+                f"or data. {remedy} `ignore_columns={table.key(index)}` to leave it out, or list the data in `columns`."
             )
         if not verdict:
             found.append(index)
     return found
 
 
-def names_column(table: Table, candidates: Sequence[int], row_names: bool | None) -> int | None:
+def names_column(table: CellTable, candidates: Sequence[int], row_names: bool | None) -> int | None:
     """Returns the candidate that best names the rows: by its header, else by its words, else by its ids."""
     worded = [index for index in candidates if any(map(cells.is_word, table.columns[index]))]
     ids = [index for index in candidates if has_numbers(table.columns[index]) and is_id(table, index, row_names)]
@@ -95,25 +95,27 @@ def names_column(table: Table, candidates: Sequence[int], row_names: bool | None
     return next(iter(titled + worded + ids), None)
 
 
-def _at_most_one(table: Table, found: Sequence[int], flag: str) -> int | None:
+def _at_most_one(table: CellTable, found: Sequence[int], setting: str) -> int | None:
     if len(found) > 1:
         first, second = map(table.column_name, found[:2])
-        raise InputError(f"{table.path} has both {first} and {second}. Give {flag}.")
+        raise InputError(f"{table.path} has both {first} and {second}. Give {setting}.")
     return found[0] if found else None
 
 
-def by_header(table: Table, candidates: Sequence[int], is_usual: Callable[[str], object], flag: str) -> int | None:
-    return _at_most_one(table, [index for index in candidates if is_usual(table.column_name(index))], flag)
+def by_header(
+    table: CellTable, candidates: Sequence[int], is_usual: Callable[[str], object], setting: str
+) -> int | None:
+    return _at_most_one(table, [index for index in candidates if is_usual(table.column_name(index))], setting)
 
 
-def task_column(table: Table, candidates: Sequence[int], row_names: bool | None) -> int:
+def task_column(table: CellTable, candidates: Sequence[int], row_names: bool | None) -> int:
     """Returns the column headed `task`, else that of words which repeat, else the first of numbers that is no index."""
-    if (found := by_header(table, candidates, cells.is_task_header, "--task_column")) is not None:
+    if (found := by_header(table, candidates, cells.is_task_header, "`task_column`")) is not None:
         return found
     numeric = [index for index in candidates if has_numbers(table.columns[index])]
     worded = [index for index in candidates if index not in numeric and any(map(cells.is_word, table.columns[index]))]
     repeating = [index for index in worded if len(set(table.columns[index])) <= len(table.row_numbers) / 2]
-    if (found := _at_most_one(table, repeating, "--task_column")) is not None:
+    if (found := _at_most_one(table, repeating, "`task_column`")) is not None:
         return found
     for index in numeric:
         column = table.columns[index]
@@ -124,10 +126,10 @@ def task_column(table: Table, candidates: Sequence[int], row_names: bool | None)
         if not rises_evenly(column):
             return index
         break
-    raise InputError(f"Cannot tell which column of {table.path} names the tasks. Give --task_column.")
+    raise InputError(f"Cannot tell which column of {table.path} names the tasks. Give `task_column`.")
 
 
-def last_as_target(table: Table, candidates: Sequence[int], features: Sequence[int], groups: Groups) -> int:
+def last_as_target(table: CellTable, candidates: Sequence[int], features: Sequence[int], groups: Groups) -> int:
     """Returns the last column that is no id. Before a column of notes, a target and a feature look alike."""
     for index in reversed(candidates):
         verdict = is_id(table, index, None, groups)
@@ -135,4 +137,4 @@ def last_as_target(table: Table, candidates: Sequence[int], features: Sequence[i
             return index
         if not verdict:
             break
-    raise InputError(f"The last column of {table.path} may not be the target. Give --target_column.")
+    raise InputError(f"The last column of {table.path} may not be the target. Give `target_column`.")

@@ -21,8 +21,8 @@ _SAMPLE = 2**16
 
 
 @dataclasses.dataclass(frozen=True)
-class Grid:
-    """Rows are parsed only when asked for, so that an oversize table is refused early.
+class Sheet:
+    """TaskRows are parsed only when asked for, so that an oversize table is refused early.
 
     `header` is for formats that name their columns. It and `comments`, by row number, fill as the rows are read.
     """
@@ -89,7 +89,7 @@ def _tabs_are_padding(text: str) -> bool:
     return len(set(map(len, rows))) > 1 and len({len(" ".join(row).split()) for row in rows}) == 1
 
 
-def _delimited(path: Path, text: str, layout: TableFormat, contents: Contents) -> Grid:
+def _delimited(path: Path, text: str, layout: TableFormat, contents: Contents) -> Sheet:
     import clevercsv
 
     if hint := re.match("sep=.$", text, re.MULTILINE):  # The line that tells Excel the delimiter.
@@ -113,7 +113,7 @@ def _delimited(path: Path, text: str, layout: TableFormat, contents: Contents) -
     if is_two_ways and not (contents.has_texts or layout.delimiter or layout.decimal):
         raise InputError(
             f"{path} holds rows such as {with_commas[0]!r}: one column with decimal commas, or two of whole numbers? "
-            "Give --decimal=comma or --delimiter=comma."
+            "Give `decimal=comma` or `delimiter=comma`."
         )
     dialect: clevercsv.dialect.SimpleDialect | None
     if contents.has_texts and layout.delimiter in (None, "comma") and _is_one_quoted_column(sample):
@@ -134,7 +134,7 @@ def _delimited(path: Path, text: str, layout: TableFormat, contents: Contents) -
         except clevercsv.Error as error:
             raise InputError(f"Cannot parse {path}: {error}. Look for a quote that is never closed.") from error
 
-    return Grid(rows(), None, dialect.delimiter or "", comments)
+    return Sheet(rows(), None, dialect.delimiter or "", comments)
 
 
 def _lists_of_rows(document: Any, prefix: str = "") -> Iterator[tuple[str, list]]:
@@ -155,7 +155,7 @@ def _records(path: Path, document: dict, chosen: str | None) -> list:
     )
 
 
-def _json(path: Path, text: str, layout: TableFormat, contents: Contents) -> Grid:
+def _json(path: Path, text: str, layout: TableFormat, contents: Contents) -> Sheet:
     remedy = 'Give a list of rows, or one row on each line, as pandas does with orient="records".'
     names: list[str] = []
 
@@ -181,7 +181,7 @@ def _json(path: Path, text: str, layout: TableFormat, contents: Contents) -> Gri
     is_one_line = contents.has_texts and "\n" not in text.strip()
     if not is_one_line and re.match(r"\s*(\{.*\}[ \t]*$|\[.*\]\s*^\[)", text, re.MULTILINE):
         lines = enumerate(io.StringIO(text), 1)
-        return Grid(rows(parsed(line, f"{path}, row {number},") for number, line in lines), names)
+        return Sheet(rows(parsed(line, f"{path}, row {number},") for number, line in lines), names)
     if isinstance(document := parsed(text, str(path)), dict) and contents.has_texts:
         is_by_column = len(document) > 1 and all(isinstance(value, list | dict) for value in document.values())
         if {"columns", "data"} <= document.keys() or (is_by_column and not any(_lists_of_rows(document))):
@@ -190,10 +190,10 @@ def _json(path: Path, text: str, layout: TableFormat, contents: Contents) -> Gri
         document = [document] if is_one_row else _records(path, document, contents.records)
     if not isinstance(document, list):
         raise InputError(f"{path} holds no list of rows. {remedy}")
-    return Grid(rows(document), names)
+    return Sheet(rows(document), names)
 
 
-def _parquet(path: Path, layout: TableFormat, limit: int) -> Grid:
+def _parquet(path: Path, layout: TableFormat, limit: int) -> Sheet:
     import pyarrow.parquet
 
     content = files.read_bytes(path, limit)
@@ -207,12 +207,12 @@ def _parquet(path: Path, layout: TableFormat, limit: int) -> Grid:
     return arrow_grid(table, layout)
 
 
-def arrow_grid(table: Any, layout: TableFormat) -> Grid:
+def arrow_grid(table: Any, layout: TableFormat) -> Sheet:
     batches = ([column.to_pylist() for column in batch.columns] for batch in table.to_batches(256))
-    return Grid((_strings(row, layout) for batch in batches for row in zip(*batch, strict=True)), table.column_names)
+    return Sheet((_strings(row, layout) for batch in batches for row in zip(*batch, strict=True)), table.column_names)
 
 
-def _workbook(path: Path, layout: TableFormat, limit: int) -> Grid:
+def _workbook(path: Path, layout: TableFormat, limit: int) -> Sheet:
     import python_calamine as calamine
 
     content = files.read_bytes(path, limit)
@@ -237,10 +237,10 @@ def _workbook(path: Path, layout: TableFormat, limit: int) -> Grid:
     rows = sheets[0].to_python(skip_empty_area=False) if sheets else []
     # A workbook keeps every number as a float, but shows 3 and not 3.0.
     shown = ([int(cell) if isinstance(cell, float) and cell.is_integer() else cell for cell in row] for row in rows)
-    return Grid(_strings(row, layout) for row in shown)
+    return Sheet(_strings(row, layout) for row in shown)
 
 
-def read_grid(path: Path, layout: TableFormat, contents: Contents) -> Grid:
+def read_grid(path: Path, layout: TableFormat, contents: Contents) -> Sheet:
     """The ending of the file's name tells its format."""
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in (".npy", ".npz", ".xls", ".xlsb", ".ods", ".numbers", ".zip"):
@@ -249,12 +249,12 @@ def read_grid(path: Path, layout: TableFormat, contents: Contents) -> Grid:
         return _parquet(path, layout, contents.max_parquet_bytes)
     if suffix in (".xlsx", ".xlsm"):
         return _workbook(path, layout, contents.max_bytes)
-    option = "`encoding` in the task" if contents.has_texts else "--encoding"
+    option = "`encoding` in the task" if contents.has_texts else "`encoding`"
     text = files.read_text(path, contents.max_bytes, layout.encoding, option)
     if suffix in (".json", ".jsonl", ".ndjson"):
         return _json(path, text, layout, contents)
     if contents.by_line:
         lines = text.split("\n")
         header, lines = (lines[0], ["", *lines[1:]]) if layout.header else ("text", lines)
-        return Grid(([line] for line in lines), [header])
+        return Sheet(([line] for line in lines), [header])
     return _delimited(path, text, layout, contents)

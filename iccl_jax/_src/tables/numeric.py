@@ -12,7 +12,7 @@ import numpy as np
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.tables import cells
 from iccl_jax._src.tables.options import DECIMAL_MARKS, Contents, Row, TableFormat
-from iccl_jax._src.tables.reader import Table, read_table, without_rows
+from iccl_jax._src.tables.reader import CellTable, read_table, without_rows
 
 MAX_BYTES, MAX_DIMS = 32 * 2**20, 4096
 SUMMARY_NAME = re.compile(
@@ -58,7 +58,7 @@ def _is_header(first: Row, below: Sequence[Row]) -> bool | None:
     return None if is_telling and is_in_order and (stands_out or counts_up(numbers)) else False
 
 
-def _ends_in_sums(table: Table) -> bool:
+def _ends_in_sums(table: CellTable) -> bool:
     is_telling = False
     for column in table.columns:
         if not all(map(cells.is_number, column)):
@@ -74,7 +74,7 @@ def _ends_in_sums(table: Table) -> bool:
     return is_telling
 
 
-def _without_totals(table: Table, totals_row: bool | None) -> Table:
+def _without_totals(table: CellTable, totals_row: bool | None) -> CellTable:
     """Returns the table without its last rows of totals or statistics, and refuses where the user has not said."""
 
     def is_named(row: int, pattern: re.Pattern[str]) -> bool:
@@ -90,19 +90,19 @@ def _without_totals(table: Table, totals_row: bool | None) -> Table:
     if totals_row is None and (has_summary or _ends_in_sums(table)):
         raise InputError(
             f"{table.path}, from row {table.row_numbers[stop]}, looks like totals or statistics of the rows above. "
-            "Give --totals_row=true to skip them, or --totals_row=false to read them as data."
+            "Give `totals_row=true` to skip them, or `totals_row=false` to read them as data."
         )
     if not totals_row:
         return table
     if stop == 0:
-        raise InputError(f"{table.path} has only one row, and --totals_row skips it.")
+        raise InputError(f"{table.path} has only one row, and `totals_row` skips it.")
     columns, left_out = [column[:stop] for column in table.columns], {"totals": table.row_numbers[stop:]}
     return dataclasses.replace(
         table, columns=columns, row_numbers=table.row_numbers[:stop], left_out=table.left_out | left_out
     )
 
 
-def _without_units(table: Table) -> Table:
+def _without_units(table: CellTable) -> CellTable:
     """Leaves out a row under the header that has words, such as kg, above columns of numbers, and no number."""
     if table.header is None or len(table.row_numbers) < 2:
         return table
@@ -112,7 +112,7 @@ def _without_units(table: Table) -> Table:
     return without_rows(table, [0], "units") if any(map(cells.is_word, above_numbers)) and not has_number else table
 
 
-def read_numeric_table(path: Path, layout: TableFormat, max_rows: int = MAX_BYTES) -> Table:
+def read_numeric_table(path: Path, layout: TableFormat, max_rows: int = MAX_BYTES) -> CellTable:
     contents = Contents(
         is_value=lambda cell: bool(cell) and not cells.is_word(cell),
         is_header=_is_header,
@@ -127,7 +127,7 @@ def read_numeric_table(path: Path, layout: TableFormat, max_rows: int = MAX_BYTE
         is_row = len(words) == len(table.columns) > 1 and all(map(cells.is_number, values))
         if is_row and layout.comments is None and cells.is_word(table.columns[0][0]) and not name.startswith("# "):
             raise InputError(
-                f"{path}, row {number}, may be a comment or the task {name!r}. Give --comments=true or false."
+                f"{path}, row {number}, may be a comment or the task {name!r}. Give `comments=true` or false."
             )
     # NumPy saves a header as a comment.
     above = table.comments.get(table.row_numbers[0] - 1, "").lstrip("# ")
@@ -137,7 +137,7 @@ def read_numeric_table(path: Path, layout: TableFormat, max_rows: int = MAX_BYTE
     return _without_totals(_without_units(table), layout.totals_row)
 
 
-def _decimal_mark(table: Table, indices: Sequence[int]) -> str:
+def _decimal_mark(table: CellTable, indices: Sequence[int]) -> str:
     """Returns the mark that the columns use, and refuses where it may separate thousands."""
     marks = ".," + cells.GROUPING
     # Points beside semicolons may well separate thousands; elsewhere they are decimal unless another mark appears.
@@ -159,12 +159,12 @@ def _decimal_mark(table: Table, indices: Sequence[int]) -> str:
         return "."
     row = next(table.row_numbers[table.columns[i].index(cell)] for i in indices if cell in table.columns[i])
     raise InputError(
-        f"{table.path}, row {row}: {cell!r} may hold a thousands separator or a decimal mark. Give --decimal=point or "
-        "--decimal=comma; the other mark then separates thousands. If the cell is really two, give --delimiter."
+        f"{table.path}, row {row}: {cell!r} may hold a thousands separator or a decimal mark. Give `decimal=point` or "
+        "`decimal=comma`; the other mark then separates thousands. If the cell is really two, give `delimiter`."
     )
 
 
-def numbers(table: Table, indices: Sequence[int], layout: TableFormat) -> np.ndarray:
+def numbers(table: CellTable, indices: Sequence[int], layout: TableFormat) -> np.ndarray:
     """Returns those columns as `[rows, columns]`, and refuses a cell that is not a finite number."""
     mark = DECIMAL_MARKS[layout.decimal] if layout.decimal else _decimal_mark(table, indices)
     values = np.column_stack([[cells.number(cell, mark) for cell in table.columns[index]] for index in indices])
@@ -174,9 +174,9 @@ def numbers(table: Table, indices: Sequence[int], layout: TableFormat) -> np.nda
     index = indices[position]
     cell, name = table.columns[index][row], f" ({table.header[index]})" if table.header else ""
     found = f"{cell!r:.60} is not a finite number" if cell else "the value is missing"
-    remedy = f"Mend the cell, or give --ignore_columns={table.key(index)}."
+    remedy = f"Mend the cell, or give `ignore_columns={table.key(index)}`."
     if row == 0:
-        remedy += " If that row names the columns, give --header, and start any line above it with #."
+        remedy += " If that row names the columns, give `header`, and start any line above it with #."
     if index == 0 and cell:
-        remedy += " If that column holds names, give --row_names."
+        remedy += " If that column holds names, give `row_names`."
     raise InputError(f"{table.path}, row {table.row_numbers[row]}, column {index + 1}{name}: {found}. {remedy}")

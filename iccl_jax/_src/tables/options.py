@@ -27,7 +27,7 @@ class TableFormat:
     def __post_init__(self) -> None:
         for name, choices in (("delimiter", DELIMITERS), ("decimal", DECIMAL_MARKS)):
             if getattr(self, name) is not None:
-                checks.one_of(f"--{name}", getattr(self, name), choices)
+                checks.one_of(f"`{name}`", getattr(self, name), choices)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

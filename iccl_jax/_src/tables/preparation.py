@@ -6,7 +6,7 @@ import numpy as np
 
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.settings import setting
-from iccl_jax._src.tables.task_tables import DataSource, Rows, with_intercept
+from iccl_jax._src.tables.task_tables import DataSource, TaskRows, with_intercept
 from iccl_jax._src.tasks.rows import data_tasks
 from iccl_jax._src.tasks.streams import projected, standardized
 from iccl_jax._src.tasks.tasks import Tasks
@@ -17,17 +17,17 @@ _FAR = 3.0
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Preparation(DataSource):
     standardize: bool | None = setting(
-        None, help="--data: give each feature mean 0 and variance 1, and the target mean 0 and variance d."
+        None, help="`data`: give each feature mean 0 and variance 1, and the target mean 0 and variance d."
     )
-    project: bool = setting(False, help="--data: take as many principal components as the model has dimensions.")
+    project: bool = setting(False, help="`data`: take as many principal components as the model has dimensions.")
 
     def require_data(self) -> None:
-        for flag in ("standardize", "project", "intercept"):
-            if getattr(self, flag) and self.data is None:
-                raise InputError(f"--{flag} needs --data.")
+        for name in ("standardize", "project", "intercept"):
+            if getattr(self, name) and self.data is None:
+                raise InputError(f"`{name}` needs `data`.")
 
 
-def prepared(rows: Rows, settings: Preparation, dims: int | None, *, for_networks: bool = False) -> Rows:
+def prepared(rows: TaskRows, settings: Preparation, dims: int | None, *, for_networks: bool = False) -> TaskRows:
     """Does what the settings ask for, and centres each task's rows if a target then still has an offset.
 
     Args:
@@ -46,7 +46,7 @@ def prepared(rows: Rows, settings: Preparation, dims: int | None, *, for_network
     return found
 
 
-def _transformed(rows: Rows, settings: Preparation, dims: int | None) -> Rows:
+def _transformed(rows: TaskRows, settings: Preparation, dims: int | None) -> TaskRows:
     """Standardising and projecting use the statistics of all rows together."""
     xs, ys, features, done = list(rows.xs), list(rows.ys), rows.features, []
     if settings.intercept:
@@ -59,14 +59,14 @@ def _transformed(rows: Rows, settings: Preparation, dims: int | None) -> Rows:
         done.append("Each feature is standardised.")
     if settings.project:
         if dims is None:
-            raise InputError("--project needs a --model, whose d it takes.")
+            raise InputError("`project` needs a `model`, whose d it takes.")
         inputs, features = projected(inputs, dims), tuple(f"component {index + 1}" for index in range(dims))
         done.append(f"The features are replaced by their first {dims} principal components, each with variance 1.")
         if lacking := int((~inputs.any(axis=0)).sum()):
             done.append(f"The rows lack {lacking} of those, which are 0.")
     if dims not in (None, inputs.shape[1]):
         raise InputError(
-            f"{settings.data} has {inputs.shape[1]} features, but the model takes d={dims}. Add --project."
+            f"{settings.data} has {inputs.shape[1]} features, but the model takes d={dims}. Add `project`."
         )
     if (settings.standardize or settings.project) and not rows.classes:
         # Centred features with a target that is not would need an intercept, which no learner here fits.
@@ -76,7 +76,7 @@ def _transformed(rows: Rows, settings: Preparation, dims: int | None) -> Rows:
         if unit != 1:
             done.append(f"It is divided by {unit:.4g}: an error of 1 is {unit**2:.4g} in its own units.")
     cuts = np.cumsum([len(own) for own in xs])[:-1]
-    return Rows(
+    return TaskRows(
         np.split(inputs, cuts),
         np.split(labels, cuts),
         rows.names,
@@ -86,14 +86,14 @@ def _transformed(rows: Rows, settings: Preparation, dims: int | None) -> Rows:
     )
 
 
-def without_padding(rows: Rows) -> Rows:
+def without_padding(rows: TaskRows) -> TaskRows:
     """Leaves out the components that `--project` added only to fill a model's d."""
     is_live = np.concatenate(rows.xs).any(axis=0)
     features = tuple(rows.features[index] for index in np.flatnonzero(is_live))
     return dataclasses.replace(rows, xs=[own[:, is_live] for own in rows.xs], features=features)
 
 
-def scale_remarks(rows: Rows) -> list[str]:
+def scale_remarks(rows: TaskRows) -> list[str]:
     """Says where the rows are far from the unit inputs that models, and the baselines for classes, are made for."""
     inputs, labels = np.concatenate(rows.xs), np.concatenate(rows.ys)
     sizes = {"features": np.sqrt(np.mean(inputs**2, axis=0))[inputs.any(axis=0)]}
@@ -107,7 +107,7 @@ def scale_remarks(rows: Rows) -> list[str]:
     ]
 
 
-def row_tasks(rows: Rows, classes: int | None = None) -> Tasks:
+def row_tasks(rows: TaskRows, classes: int | None = None) -> Tasks:
     """`classes` is the number that the models tell apart, which may be more than the rows have."""
     if rows.classes and classes and len(rows.classes) > classes:
         raise InputError(f"The table has {len(rows.classes)} classes, but the model tells only {classes} apart.")

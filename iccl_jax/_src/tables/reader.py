@@ -9,7 +9,7 @@ from pathlib import Path
 
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.tables import cells
-from iccl_jax._src.tables.formats import Grid, read_grid
+from iccl_jax._src.tables.formats import Sheet, read_grid
 from iccl_jax._src.tables.options import Contents, Row, TableFormat
 
 # The most rows or columns that may surround a table. Its shape is judged from this many rows too.
@@ -18,8 +18,8 @@ INCOMPLETE = "with a missing value"
 
 
 @dataclasses.dataclass(frozen=True)
-class Table:
-    """Columns of equal length. Rows are numbered from 1, as in a spreadsheet, and `left_out` has those of the rest."""
+class CellTable:
+    """Columns of equal length. TaskRows are numbered from 1, as in a spreadsheet, and `left_out` has those of the rest."""
 
     path: Path
     header: list[str] | None
@@ -59,7 +59,7 @@ class Table:
         return matches[0]
 
 
-def missing_rows(table: Table, columns: Sequence[int], *, is_missing: Callable[[str], object]) -> set[int]:
+def missing_rows(table: CellTable, columns: Sequence[int], *, is_missing: Callable[[str], object]) -> set[int]:
     """Returns the indices of the rows that lack a value in one of these columns."""
     found = set()
     for index in columns:
@@ -68,7 +68,7 @@ def missing_rows(table: Table, columns: Sequence[int], *, is_missing: Callable[[
     return found
 
 
-def without_rows(table: Table, rows: Collection[int], kind: str) -> Table:
+def without_rows(table: CellTable, rows: Collection[int], kind: str) -> CellTable:
     """Leaves out the rows with these indices, and counts them under `kind`."""
     if not rows:
         return table
@@ -92,7 +92,7 @@ def _unless_blank(cell: str) -> str:
     return "" if cell.isspace() else cell
 
 
-def _filled_rows(path: Path, grid: Grid, contents: Contents) -> tuple[list[int], list[Row]]:
+def _filled_rows(path: Path, grid: Sheet, contents: Contents) -> tuple[list[int], list[Row]]:
     numbers, rows, strip = [], [], _unless_blank if contents.has_texts else str.strip
     for number, row in enumerate(grid.rows, 1):
         if len(row) > contents.max_columns + _SURROUNDINGS:
@@ -151,11 +151,11 @@ def _with_row_names(header: Row, rows: list[Row], contents: Contents) -> Row:
     return ("", *names) if has_row_names and all(_extent(row) == len(names) + 1 for row in rows) else header
 
 
-def read_table(path: Path, layout: TableFormat, contents: Contents) -> Table:
+def read_table(path: Path, layout: TableFormat, contents: Contents) -> CellTable:
     return table_of(path, read_grid(path, layout, contents), layout, contents)
 
 
-def table_of(path: Path, grid: Grid, layout: TableFormat, contents: Contents) -> Table:
+def table_of(path: Path, grid: Sheet, layout: TableFormat, contents: Contents) -> CellTable:
     """`path` only names the rows' origin in messages."""
     numbers, rows = _filled_rows(path, grid, contents)
     header, left_out = tuple(grid.header or ()), {"comment": list(grid.comments)}
@@ -167,7 +167,7 @@ def table_of(path: Path, grid: Grid, layout: TableFormat, contents: Contents) ->
         below = rows[start + 1 : min(stop, start + _SURROUNDINGS)]
         has_header = contents.is_header(rows[start], below) if layout.header is None else layout.header
         if has_header is None:
-            remedy = "Set header = true or false." if contents.has_texts else "Give --header=true or --header=false."
+            remedy = "Set header = true or false." if contents.has_texts else "Give `header=true` or `header=false`."
             raise InputError(f"{path}, row {numbers[start]}, may name the columns, or may be data. {remedy}")
         left_out["title or note"] = numbers[:start] + numbers[stop:]
         if has_header:
@@ -180,11 +180,13 @@ def table_of(path: Path, grid: Grid, layout: TableFormat, contents: Contents) ->
     for number, row in zip(numbers, rows, strict=True):
         if any(row[width:]):
             for_texts = "Put quotes round a text that holds the delimiter, and set quotes = true."
-            for_numbers = "Look for an unquoted decimal comma or thousands separator, or give --delimiter."
+            for_numbers = "Look for an unquoted decimal comma or thousands separator, or give `delimiter`."
             remedy = for_texts if contents.has_texts else for_numbers
             raise InputError(f"{path}, row {number}, has {_extent(row)} cells, but the first row has {width}. {remedy}")
     rows = [row if len(row) >= width else row + ("",) * (width - len(row)) for row in rows]
     columns = [tuple(map(operator.itemgetter(index), rows)) for index in range(width)]
     if numbers[-1] - numbers[0] >= len(numbers):
         left_out["empty"] = sorted(set(range(numbers[0], numbers[-1])) - {*numbers, *grid.comments})
-    return Table(path, list(map(cells.name, header)) or None, columns, numbers, grid.delimiter, grid.comments, left_out)
+    return CellTable(
+        path, list(map(cells.name, header)) or None, columns, numbers, grid.delimiter, grid.comments, left_out
+    )

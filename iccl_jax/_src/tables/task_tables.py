@@ -18,7 +18,7 @@ from iccl_jax._src.predictors.one_layer import OneLayer
 from iccl_jax._src.tables import cells, columns, files
 from iccl_jax._src.tables.numeric import MAX_BYTES, MAX_DIMS, SUMMARY_NAME, numbers, read_numeric_table
 from iccl_jax._src.tables.options import TableFormat
-from iccl_jax._src.tables.reader import INCOMPLETE, Table, missing_rows, without_rows
+from iccl_jax._src.tables.reader import INCOMPLETE, CellTable, missing_rows, without_rows
 from iccl_jax._src.tasks.fit import fit_tasks, has_offset
 from iccl_jax._src.tasks.linear import linear_tasks
 from iccl_jax._src.tasks.tasks import Tasks
@@ -30,15 +30,15 @@ class DataSource(TableFormat):
 
     data: str | None = setting(None, help="A table of examples: a task column, features and a target.")
     task_column: str | int | None = setting(
-        None, help="--data: a name or 0-based number. Default: `task`, or the first."
+        None, help="`data`: a name or 0-based number. Default: `task`, or the first."
     )
-    target_column: str | int | None = setting(None, help="--data: a name or 0-based number. Default: `y`, or the last.")
+    target_column: str | int | None = setting(None, help="`data`: a name or 0-based number. Default: `y`, or the last.")
     columns: tuple[str | int, ...] | None = setting(None, help="The weights or features, by name or 0-based number.")
     ignore_columns: tuple[str | int, ...] | None = setting(
         None, help="Columns to leave out, by name or 0-based number."
     )
     intercept: bool | None = setting(
-        None, help="--data: allow each task an intercept, by centring its rows. Default: where a target has an offset."
+        None, help="`data`: allow each task an intercept, by centring its rows. Default: where a target has an offset."
     )
 
 
@@ -49,7 +49,7 @@ class TaskSource(DataSource):
     weights: str | None = setting(None, help="A table with a row of weights for each task, or a .npy file.")
     own_inputs: bool | None = setting(
         None,
-        help="--data: give each task its own inputs' mean and covariance. Default: true; but for predictors that "
+        help="`data`: give each task its own inputs' mean and covariance. Default: true; but for predictors that "
         "need shared inputs, only where they plainly differ.",
     )
 
@@ -58,7 +58,7 @@ _Source = TypeVar("_Source", bound=TaskSource)
 
 
 @dataclasses.dataclass(frozen=True)
-class Rows:
+class TaskRows:
     """Each task's examples. `summary` says what was read and done to it. `classes` names the labels, if any."""
 
     xs: Sequence[np.ndarray]
@@ -84,38 +84,38 @@ def _check_size(path: Path, num_tasks: int, dims: int, max_tasks: int) -> None:
     if not 0 < dims <= MAX_DIMS:
         raise InputError(
             f"{path} has {dims:,} columns of weights or features, but must have from 1 to {MAX_DIMS:,}, with one "
-            "number in each cell. If its columns were not told apart, give --delimiter."
+            "number in each cell. If its columns were not told apart, give `delimiter`."
         )
 
 
-def _find(table: Table, given: str | int, flag: str) -> int:
+def _find(table: CellTable, given: str | int, flag: str) -> int:
     is_number = isinstance(given, int) or (given.isdecimal() and given not in (table.header or ()))
     return table.find(int(given) if is_number else given, flag)
 
 
-def _filled_columns(table: Table) -> list[int]:
+def _filled_columns(table: CellTable) -> list[int]:
     return [
         index for index, column in enumerate(table.columns) if any(column) or (table.header and table.header[index])
     ]
 
 
-def _choice(table: Table, source: DataSource) -> tuple[list[int], list[int]]:
-    """Returns the columns that are not ignored, and those of them that --columns lists."""
-    ignored = {_find(table, given, "--ignore_columns") for given in source.ignore_columns or ()}
-    listed = dict.fromkeys(_find(table, given, "--columns") for given in source.columns or ())
+def _choice(table: CellTable, source: DataSource) -> tuple[list[int], list[int]]:
+    """Returns the columns that are not ignored, and those of them that `columns` lists."""
+    ignored = {_find(table, given, "`ignore_columns`") for given in source.ignore_columns or ()}
+    listed = dict.fromkeys(_find(table, given, "`columns`") for given in source.columns or ())
     if both := ignored & set(listed):
-        raise InputError(f"{table.column_name(min(both))} is in both --columns and --ignore_columns. Keep it in one.")
+        raise InputError(f"{table.column_name(min(both))} is in both `columns` and `ignore_columns`. Keep it in one.")
     return [index for index in _filled_columns(table) if index not in ignored], list(listed)
 
 
-def _names(table: Table, indices: Sequence[int]) -> str:
+def _names(table: CellTable, indices: Sequence[int]) -> str:
     if not table.header and len(indices) > 3 and list(indices) == list(range(indices[0], indices[-1] + 1)):
         return f"columns {indices[0] + 1} to {indices[-1] + 1}"
     shown = ", ".join(map(table.column_name, indices[:40]))
     return shown + (f" and {len(indices) - 40:,} more" if len(indices) > 40 else "")
 
 
-def _left_out(table: Table, used: Sequence[int | None]) -> str:
+def _left_out(table: CellTable, used: Sequence[int | None]) -> str:
     parts = table.left_out_rows()
     for index in sorted(set(_filled_columns(table)).difference(used)):
         parts.append(table.column_name(index) + ("" if columns.has_numbers(table.columns[index]) else " (no numbers)"))
@@ -124,7 +124,7 @@ def _left_out(table: Table, used: Sequence[int | None]) -> str:
 
 def _read_npy(path: Path, source: TaskSource, max_tasks: int) -> tuple[np.ndarray, list[str], str]:
     if source.columns or source.ignore_columns:
-        raise InputError(f"--columns and --ignore_columns need a table. Save {path} as CSV, or with fewer columns.")
+        raise InputError(f"`columns` and `ignore_columns` need a table. Save {path} as CSV, or with fewer columns.")
     files.require_file(path, MAX_BYTES)
     try:
         array = np.lib.format.open_memmap(path, mode="r")
@@ -149,7 +149,7 @@ def _read_weights(path: Path, source: TaskSource, max_tasks: int) -> tuple[np.nd
     for number, name in zip(table.row_numbers, names, strict=True):
         if source.totals_row is None and SUMMARY_NAME.fullmatch(name):
             raise InputError(
-                f"{path}, row {number}: {name!r} may sum up other rows. Remove it, or give --totals_row=false."
+                f"{path}, row {number}: {name!r} may sum up other rows. Remove it, or give `totals_row=false`."
             )
     details = f": {_names(table, used)}." + ("" if naming is None else f" Names: {table.column_name(naming)}.")
     return numbers(table, used, source), names, details + _left_out(table, [*used, naming])
@@ -161,11 +161,11 @@ def _names_in(column: Sequence[str]) -> list[str]:
     return [names[cell] for cell in column]
 
 
-def _rows_by_task(table: Table, task: int, max_tasks: int) -> dict[str, list[int]]:
+def _rows_by_task(table: CellTable, task: int, max_tasks: int) -> dict[str, list[int]]:
     column = table.columns[task]
     if len(set(column)) > len(column) / 2:
         raise InputError(
-            f"{table.path}: {table.column_name(task)} hardly repeats, so it names no tasks. Give --task_column."
+            f"{table.path}: {table.column_name(task)} hardly repeats, so it names no tasks. Give `task_column`."
         )
     names = _names_in(column)
     _check_size(table.path, len(set(names)), 1, max_tasks)
@@ -183,7 +183,7 @@ def _rows_by_task(table: Table, task: int, max_tasks: int) -> dict[str, list[int
     return groups
 
 
-def _same_tasks(table: Table, task: int, before: dict[str, list[int]]) -> dict[str, list[int]]:
+def _same_tasks(table: CellTable, task: int, before: dict[str, list[int]]) -> dict[str, list[int]]:
     """Groups the rows again, after the incomplete ones were left out."""
     groups: dict[str, list[int]] = {name: [] for name in before}
     for row, name in enumerate(_names_in(table.columns[task])):
@@ -199,7 +199,7 @@ def _is_no_class(cell: str) -> bool:
     return bool(cells.is_missing(cell)) and cell.casefold() != "none"
 
 
-def _classes(table: Table, target: int) -> tuple[np.ndarray, tuple[str, ...]]:
+def _classes(table: CellTable, target: int) -> tuple[np.ndarray, tuple[str, ...]]:
     """Returns each row's class as a number, and the classes' names in rising order."""
     labels = _names_in(table.columns[target])
     is_whole = all(re.fullmatch(r"-?\d+", label) for label in set(labels))
@@ -214,7 +214,7 @@ def _classes(table: Table, target: int) -> tuple[np.ndarray, tuple[str, ...]]:
     return np.array([index[label] for label in labels], float), tuple(names)
 
 
-def read_rows(source: DataSource, *, max_tasks: int, has_classes: bool = False) -> Rows:
+def read_rows(source: DataSource, *, max_tasks: int, has_classes: bool = False) -> TaskRows:
     """Reads `source.data`. With `has_classes` the target holds labels, which may be words."""
     path = Path(source.data or "").expanduser()
     table = read_numeric_table(path, source)
@@ -222,28 +222,28 @@ def read_rows(source: DataSource, *, max_tasks: int, has_classes: bool = False) 
     if len(kept) < 3:
         raise InputError(f"{path} needs a task column, a feature and a target, but has {len(kept)} columns of data.")
     if source.target_column is not None:
-        named_target: int | None = _find(table, source.target_column, "--target_column")
+        named_target: int | None = _find(table, source.target_column, "`target_column`")
     else:
         named_target = None
     if has_classes and named_target is None:
-        by_header = columns.by_header(table, kept, columns.is_class_header, "--target_column")
+        by_header = columns.by_header(table, kept, columns.is_class_header, "`target_column`")
         named_target = kept[-1] if by_header is None else by_header
     if source.task_column is None:
         candidates = [index for index in kept if not (has_classes and index == named_target)]
         task = columns.task_column(table, candidates, source.row_names)
     else:
-        task = _find(table, source.task_column, "--task_column")
+        task = _find(table, source.task_column, "`task_column`")
     table = without_rows(table, missing_rows(table, [task], is_missing=operator.not_), INCOMPLETE)
     groups = _rows_by_task(table, task, max_tasks)
     others = [index for index in kept if index != task]
     if named_target is not None:
         target = named_target
-    elif (found := columns.by_header(table, others, columns.is_target_header, "--target_column")) is not None:
+    elif (found := columns.by_header(table, others, columns.is_target_header, "`target_column`")) is not None:
         target = found
     else:
         target = columns.last_as_target(table, others, listed, groups.values())
     if task == target:
-        raise InputError("--task_column and --target_column name the same column.")
+        raise InputError("`task_column` and `target_column` name the same column.")
     candidates = [index for index in others if index != target]
     features = listed or columns.data_columns(table, candidates, source.row_names, groups.values())
     features = [index for index in features if index not in (task, target)]
@@ -266,10 +266,12 @@ def read_rows(source: DataSource, *, max_tasks: int, has_classes: bool = False) 
     summary += f" The classes are {', '.join(classes):.500}." if classes else ""
     xs, ys = ([values[rows, part] for rows in groups.values()] for part in (np.s_[:-1], -1))
     feature_names = tuple(map(table.column_name, features))
-    return Rows(xs, ys, tuple(groups), feature_names, summary + _left_out(table, [task, target, *features]), classes)
+    return TaskRows(
+        xs, ys, tuple(groups), feature_names, summary + _left_out(table, [task, target, *features]), classes
+    )
 
 
-def with_intercept(rows: Rows, intercept: bool | None) -> tuple[bool, str]:
+def with_intercept(rows: TaskRows, intercept: bool | None) -> tuple[bool, str]:
     """Returns whether to centre each task's rows, and what to say if that was not asked for."""
     if intercept is not None or rows.classes:
         return bool(intercept), ""
@@ -278,7 +280,7 @@ def with_intercept(rows: Rows, intercept: bool | None) -> tuple[bool, str]:
     return (True, remark) if offset else (False, "")
 
 
-def fitted(rows: Rows, source: TaskSource) -> NamedTasks:
+def fitted(rows: TaskRows, source: TaskSource) -> NamedTasks:
     intercept, remark = with_intercept(rows, source.intercept)
     tasks = fit_tasks(
         rows.xs,
@@ -304,15 +306,15 @@ def read_tasks(
 ) -> NamedTasks:
     """Reads `source.weights` or `source.data`. More than `max_tasks` tasks are refused before any is converted."""
     if (source.weights is None) == (source.data is None):
-        raise InputError("Give either --weights or --data.")
+        raise InputError("Give either `weights` or `data`.")
     path = Path(source.weights or source.data or "").expanduser()
     if source.data is not None:
         if noise_std is not None:
-            raise InputError("--data fits each task's noise, so it takes no --noise_std.")
+            raise InputError("`data` fits each task's noise, so it takes no `noise_std`.")
         return fitted(read_rows(source, max_tasks=max_tasks), source)
     for flag in ("intercept", "own_inputs"):
         if getattr(source, flag):
-            raise InputError(f"--{flag} needs --data: --weights are not fitted.")
+            raise InputError(f"`{flag}` needs `data`: `weights` are not fitted.")
     read = _read_npy if path.suffix.lower() == ".npy" else _read_weights
     weights, names, details = read(path, source, max_tasks)
     return NamedTasks(
@@ -322,7 +324,7 @@ def read_tasks(
     )
 
 
-def _possible_columns(table: Table, source: TaskSource) -> Iterator[TaskSource]:
+def _possible_columns(table: CellTable, source: TaskSource) -> Iterator[TaskSource]:
     """Yields `source` with all columns of numbers as data, and with each choice of its possible ids left out."""
     numeric = [index for index, column in enumerate(table.columns) if columns.has_numbers(column)]
     doubtful = [index for index in numeric if columns.is_id(table, index, source.row_names) is not False][:4]

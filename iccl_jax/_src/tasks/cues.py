@@ -15,6 +15,7 @@ from iccl_jax._src.base.linalg import matmul
 from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.tasks.geometry import overlapping_units, task_weights
 from iccl_jax._src.tasks.losses import Loss
+from iccl_jax._src.tasks.spec import Spec
 from iccl_jax._src.tasks.tasks import Tasks, require_tasks
 
 
@@ -30,6 +31,10 @@ class CuedTasks(Tasks):
     @property
     def loss(self) -> Loss:
         return self.plain.loss
+
+    @property
+    def spec(self) -> Spec:
+        return dataclasses.replace(self.plain.spec, cue_dims=self.cues.shape[-1])
 
     @property
     def has_own_probes(self) -> bool:

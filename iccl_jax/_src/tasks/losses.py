@@ -56,6 +56,21 @@ class HuberLoss(Loss):
 
 
 @dataclasses.dataclass(frozen=True)
+class MeanOverCoordinates(Loss):
+    """For labels that are vectors of `length` numbers."""
+
+    of_numbers: Loss
+    length: int
+
+    @property
+    def prediction_shape(self) -> tuple[int, ...]:
+        return (self.length,)
+
+    def __call__(self, predictions: Array, targets: Array) -> Array:
+        return self.of_numbers(predictions, targets).mean(axis=-1)
+
+
+@dataclasses.dataclass(frozen=True)
 class LogisticLoss(Loss):
     """The log-loss, in nats. A prediction has a logit for each class, and a target is a class from 0."""
 

@@ -11,7 +11,7 @@ from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.compiling import light_jit
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import einsum
-from iccl_jax._src.tasks.prompts import MAX_POINTS
+from iccl_jax._src.tasks.spec import MAX_POINTS
 
 
 def checked_mean(mean: Numeric) -> Float[Array, " d"]:

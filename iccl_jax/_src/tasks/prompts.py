@@ -16,13 +16,19 @@ from iccl_jax._src.base.compiling import light_jit
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import matmul
 from iccl_jax._src.base.pytrees import pytree
+from iccl_jax._src.tasks.labels import scored_by
 from iccl_jax._src.tasks.losses import Loss, SquaredLoss
+from iccl_jax._src.tasks.spec import MAX_POINTS, Spec
 from iccl_jax._src.tasks.tasks import Tasks, own_labels, require_tasks
 
 PAST_QUERIES = ("zero", "labelled", "dropped")
 # M examples are M points, and no learner is shown a label that is false.
 USUAL_PAST_QUERIES = "dropped"
-MAX_POINTS = 1_000_000
+
+
+def past_queries_of(subject: object, given: str | None = None) -> str:
+    """Returns what stands where a past query stood, for a learner or a predictor. Only the paper's layer has zeros."""
+    return getattr(subject, "past_queries", USUAL_PAST_QUERIES) if given is None else given
 
 
 class Role(enum.IntEnum):
@@ -195,6 +201,10 @@ class Prompts:
     layout: Layout
     loss: Loss = dataclasses.field(default=SquaredLoss(), metadata={"static": True})
     cue_dims: int = dataclasses.field(default=0, metadata={"static": True})
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(dims=self.xs.shape[-1] - self.cue_dims, cue_dims=self.cue_dims, label=scored_by(self.loss))
 
     @property
     def probe_sets(self) -> Float[Array, "batch sets probes d"]:

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.tasks.families import Family, family_labels
 from iccl_jax._src.tasks.losses import Loss
+from iccl_jax._src.tasks.spec import Spec
 from iccl_jax._src.tasks.tasks import Tasks, own_labels
 
 _CUED_CHANGE_RATES = (0.05, 0.74)
@@ -90,6 +91,10 @@ class RandomSequence(Tasks):
     @property
     def loss(self) -> Loss:
         return self.tasks.loss
+
+    @property
+    def spec(self) -> Spec:
+        return self.tasks.spec
 
     def draw(
         self,

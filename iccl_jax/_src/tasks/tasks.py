@@ -16,7 +16,9 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import cholesky_and_inverse, einsum, matmul
 from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.tasks.families import Family, family_labels
+from iccl_jax._src.tasks.labels import scored_by
 from iccl_jax._src.tasks.losses import Loss, SquaredLoss
+from iccl_jax._src.tasks.spec import Spec
 
 GAUSSIAN_STAND_IN = (
     "These tasks were fitted to data, but their inputs are Gaussian and their labels linear, so the errors are not "
@@ -48,6 +50,10 @@ class Tasks:
     def loss(self) -> Loss:
         """What measurements score a prediction by. Closed forms are for the squared loss."""
         return SquaredLoss()
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(dims=self.dims, label=scored_by(self.loss))
 
     @property
     def has_own_probes(self) -> bool:

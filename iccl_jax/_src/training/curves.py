@@ -7,8 +7,8 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from iccl_jax._src.base.statistics import Moments
+from iccl_jax._src.measure.datasets import ci95
 from iccl_jax._src.report import style
-from iccl_jax._src.report.results import ci95
 from iccl_jax._src.storage import logs
 
 _MAX_BINS = 200

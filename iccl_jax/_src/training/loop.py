@@ -17,7 +17,7 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.extras import optional_module
 from iccl_jax._src.base.progress import note, progress
 from iccl_jax._src.base.signals import Interrupted, deferred_signals
-from iccl_jax._src.learners.trained import TrainedModel, trained_model
+from iccl_jax._src.learners.trained import TrainedModel
 from iccl_jax._src.networks import custom
 from iccl_jax._src.networks.network import abstract_params
 from iccl_jax._src.report.style import save_figure
@@ -59,7 +59,7 @@ def _diverged(folder: Path, step: int) -> InputError:
     kept = f"The checkpoint of step {saved[-1]} is kept" if saved else "No checkpoint had been saved"
     return InputError(
         f"The loss or the weights of {folder} stopped being finite at step {step}. {kept}. "
-        "Check the family's labels, or lower --learning_rate in a new --out."
+        "Check the family's labels, or lower `learning_rate` in a new `out`."
     )
 
 
@@ -110,7 +110,7 @@ def _run_steps(
                     # The logs come first: a checkpoint vouches for them up to its step.
                     monitor.log_losses(rows[index])
                     if evaluate:
-                        model = trained_model(on_host[index].params, run.architecture, run.points)
+                        model = TrainedModel(on_host[index].params, run.architecture, run.points)
                         monitor.log_evaluation(step, model)
             if save or stop:
                 keep = recording.keeps(step)
@@ -155,7 +155,7 @@ def trajectories(
             runs.advance(step, recipe.curriculum.stage(step - 1))
         if step in steps:
             for seed, state in zip(seeds, runs.states(), strict=True):
-                yield seed, step, trained_model(state.params, resolved.architecture, resolved.points)
+                yield seed, step, TrainedModel(state.params, resolved.architecture, resolved.points)
 
 
 def _train(

@@ -10,8 +10,8 @@ from jaxtyping import Array, PRNGKeyArray
 
 from iccl_jax._src.base.keys import Stream, seeded_key
 from iccl_jax._src.base.statistics import Moments
-from iccl_jax._src.evaluation.monte_carlo import monte_carlo
 from iccl_jax._src.learners.trained import TrainedModel
+from iccl_jax._src.measure.monte_carlo import monte_carlo
 from iccl_jax._src.storage import files, logs
 from iccl_jax._src.tasks.tasks import Tasks
 from iccl_jax._src.training.step import sample_batch

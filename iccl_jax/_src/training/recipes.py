@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 from iccl_jax._src.networks.architecture import CUSTOM, Architecture, Params
-from iccl_jax._src.tasks.losses import LOSSES, LogisticLoss
+from iccl_jax._src.tasks.losses import LOSSES
 from iccl_jax._src.training.curriculum import CuedCurriculum, Curriculum, FastCurriculum, GargCurriculum
 from iccl_jax._src.training.initial_weights import Initializer, fast_weight, garg_weight, initial_params
 from iccl_jax._src.training.resolved_run import ResolvedRun
@@ -88,5 +88,5 @@ def make_stepper(run: ResolvedRun, recipe: Recipe) -> Stepper:
         recipe.optimizer,
         run.batch_size,
         recipe.spread_over,
-        LogisticLoss(run.classes) if run.classes else LOSSES[run.loss],
+        run.architecture.label.loss(LOSSES[run.loss]),
     )

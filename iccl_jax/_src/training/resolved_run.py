@@ -34,6 +34,7 @@ class ResolvedRun(TaskDistribution):
     variant: str = "reference"
     tokens: str = "interleaved"
     read_out: str = "label"
+    label_size: int | None = None
     state_size: int | None = None
     positions: int
     layers: int

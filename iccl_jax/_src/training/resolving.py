@@ -9,7 +9,7 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.learners.interface import fingerprint
 from iccl_jax._src.networks.architecture import CUSTOM, READ_OUTS, TOKENS, VARIANTS, NetworkFactory
-from iccl_jax._src.networks.network import BLOCKS
+from iccl_jax._src.networks.stack import BLOCKS
 from iccl_jax._src.storage import user_code
 from iccl_jax._src.storage.models import StoredModel, open_trained
 from iccl_jax._src.tasks.classes import CLASS_FAMILIES

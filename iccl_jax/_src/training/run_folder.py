@@ -46,7 +46,7 @@ def seed_folders(parent: Path, seeds: Iterable[int]) -> dict[int, Path]:
         raise InputError(f"seeds must be 1 to {_MOST_SEEDS} different numbers, such as 0:7.")
     others = sorted(path.name for path in parent.glob("[!.]*") if path not in seed_runs(parent, begun_only=False))
     if others and (not seed_runs(parent) or files.MANIFEST in others):
-        raise InputError(f"{parent} already holds other files, such as {others[0]}. Use a new or empty --out.")
+        raise InputError(f"{parent} already holds other files, such as {others[0]}. Use a new or empty `out`.")
     return {seed: parent / f"seed_{seed}" for seed in numbers}
 
 
@@ -87,10 +87,10 @@ def _require_same_run(folder: Path, manifest: dict[str, Any], wanted: ResolvedRu
     planned = files.stored_settings(folder, manifest, ResolvedRun).steps
     is_longer = files.changed_settings(folder, manifest, wanted).keys() == {"steps"} and wanted.steps > planned
     if is_longer:
-        first = "" if planned in checkpoints.saved_steps(folder) else f" Finish it with --steps={planned} first."
+        first = "" if planned in checkpoints.saved_steps(folder) else f" Finish it with `steps={planned}` first."
         raise InputError(
             f"{folder} was begun with {planned} steps, which fix its learning rate's schedule.{first} To train it "
-            f"further, start a run from its weights: --init_from={folder}, with another --out."
+            f"further, start a run from its weights: `init_from={folder}`, with another `out`."
         )
     files.require_same_settings(folder, manifest, wanted)
 

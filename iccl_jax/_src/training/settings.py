@@ -23,7 +23,7 @@ class TrainSettings:
     points: int | None = setting(
         None,
         help="Points in the longest prompt that the model is to take. Default: 2 dims + 1, or 5 dims + 1 if not "
-        "linear; times --cues.",
+        "linear; times `cues`.",
     )
     noise_std: float | None = setting(None, help="Label noise, for any family. Default: 0; for noisy_linear, 1.")
     covariance: tuple[float, ...] | None = setting(None, help="The inputs' d variances, or all d*d entries by rows.")
@@ -81,15 +81,15 @@ class TrainSettings:
     margin: int | None = setting(
         None,
         help="Further points in each training prompt, because learned positions train badly near its end. Default: "
-        "an eighth of --points for gpt2 and your own network under the recipe fast, and otherwise 0.",
+        "an eighth of `points` for gpt2 and your own network under the recipe fast, and otherwise 0.",
     )
     positions: int | None = setting(
-        None, help="Points that gpt2 has position embeddings for. Default: --points and the margin."
+        None, help="Points that gpt2 has position embeddings for. Default: `points` and the margin."
     )
     size: str | None = setting(None, help="tiny (the default; 3 layers, 2 heads, width 64) or standard (12, 8, 256).")
-    layers: int | None = setting(None, help="Overrides the layers of --size. Your own network gets only the width.")
-    heads: int | None = setting(None, help="Overrides the attention heads of --size.")
-    width: int | None = setting(None, help="Overrides the width of --size.")
+    layers: int | None = setting(None, help="Overrides the layers of `size`. Your own network gets only the width.")
+    heads: int | None = setting(None, help="Overrides the attention heads of `size`.")
+    width: int | None = setting(None, help="Overrides the width of `size`.")
     recipe: str = setting("fast", help="fast, or garg for the procedure of Garg et al. (2022).")
     steps: int | None = setting(None, help="Default: 500,000 for garg; for fast, 1,500 up to 5 dims and 6,400 above.")
     batch_size: int = setting(64, help="Prompts in a step, over all devices.")
@@ -102,6 +102,6 @@ class TrainSettings:
     init_from: str | None = setting(
         None,
         help="Start from this model's weights, without a curriculum, and go on with its tasks unless a flag says "
-        "otherwise. --family begins that family's own settings anew.",
+        "otherwise. `family` begins that family's own settings anew.",
     )
     seed: int = setting(0, help="Seeds the initial weights and the batches.")

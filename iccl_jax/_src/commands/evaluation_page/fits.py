@@ -8,13 +8,14 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.progress import note
 from iccl_jax._src.commands.evaluation_page.testbed import Testbed
 from iccl_jax._src.commands.publishing import Job
-from iccl_jax._src.evaluation.calibration import MAX_TASKS, calibrate
-from iccl_jax._src.evaluation.surrogate_fit import surrogate
+from iccl_jax._src.fitting.calibration import MAX_TASKS, calibrate
+from iccl_jax._src.fitting.surrogate_fit import surrogate
 from iccl_jax._src.predictors.fitted import direction_remark
 from iccl_jax._src.predictors.kernel import Kernel
 from iccl_jax._src.predictors.predictor import HeldOutError
 from iccl_jax._src.predictors.surrogate import Surrogate
-from iccl_jax._src.report.page import Section, Table
+from iccl_jax._src.report.page import Section
+from iccl_jax._src.report.tables import Table
 from iccl_jax._src.storage import kernels, surrogates
 from iccl_jax._src.storage.models import StoredModel
 

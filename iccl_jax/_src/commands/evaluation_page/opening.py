@@ -11,17 +11,18 @@ import numpy as np
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.commands.evaluation_page.settings import STANDARD, EvaluateSettings
 from iccl_jax._src.commands.evaluation_page.testbed import Testbed, label
-from iccl_jax._src.evaluation import continual
-from iccl_jax._src.evaluation.groups import Groups
-from iccl_jax._src.evaluation.lengths import Lengths
-from iccl_jax._src.evaluation.shifts import checked_shifts
-from iccl_jax._src.learners.interface import classes_of, cue_dims_of, fingerprint
+from iccl_jax._src.learners.interface import fingerprint, spec_of
+from iccl_jax._src.measure import continual
+from iccl_jax._src.measure.groups import Groups
+from iccl_jax._src.measure.lengths import Lengths
+from iccl_jax._src.measure.shifts import checked_shifts
 from iccl_jax._src.storage import garg, user_code
 from iccl_jax._src.storage.models import StoredModel, open_models
 from iccl_jax._src.tables.preparation import prepared, row_tasks, scale_remarks
-from iccl_jax._src.tables.task_tables import Rows, read_rows
+from iccl_jax._src.tables.task_tables import TaskRows, read_rows
 from iccl_jax._src.tasks.distribution import TaskDistribution
 from iccl_jax._src.tasks.prompts import USUAL_PAST_QUERIES
+from iccl_jax._src.tasks.spec import require_a_cue_each
 from iccl_jax._src.tasks.tasks import Tasks
 from iccl_jax._src.training.resolved_run import ResolvedRun
 
@@ -56,8 +57,8 @@ def _groups(models: Sequence[StoredModel]) -> Groups:
     }
 
 
-def _opened(settings: EvaluateSettings) -> tuple[list[StoredModel], Rows | None]:
-    def read(has_classes: bool) -> Rows:
+def _opened(settings: EvaluateSettings) -> tuple[list[StoredModel], TaskRows | None]:
+    def read(has_classes: bool) -> TaskRows:
         return read_rows(settings, max_tasks=continual.MAX_TASKS, has_classes=has_classes)
 
     dims, are_functions = settings.dims, all(user_code.names_python_file(os.fspath(name)) for name in settings.model)
@@ -65,14 +66,16 @@ def _opened(settings: EvaluateSettings) -> tuple[list[StoredModel], Rows | None]
         dims = len(read(settings.classify).features)
     options = {"allow_longer": settings.allow_longer, "dims": dims, "network": settings.network}
     models = open_models(settings.model, **options) if settings.model else []  # type: ignore[arg-type]
-    classes = {classes_of(one.model) for one in models} | ({None} if not settings.classify and not models else set())
-    if settings.classify and any(one.is_function and not classes_of(one.model) for one in models):
+    classes = {spec_of(one.model).classes for one in models} | (
+        {None} if not settings.classify and not models else set()
+    )
+    if settings.classify and any(one.is_function and not spec_of(one.model).classes for one in models):
         raise InputError(
-            "A --model=file.py:function is for regression. Give your classifier to iccl.evaluate in Python."
+            "A `model=file.py:function` is for regression. Give your classifier to iccl.evaluate in Python."
         )
     if len(classes) > 1 or (settings.classify and None in classes):
         raise InputError(
-            "The models must all be for regression, or all for the same number of classes, as --classify is."
+            "The models must all be for regression, or all for the same number of classes, as `classify` is."
         )
     if not settings.data:
         return models, None
@@ -96,7 +99,7 @@ def _test_distribution(settings: EvaluateSettings, models: Sequence[StoredModel]
                 f"`test_tasks={min(trained_on.values())}`, or give `test_tasks={STANDARD}`."
             )
         chosen = next(iter(trained_on), standard)
-    if chosen.classes != classes_of(models[0].model):
+    if chosen.classes != spec_of(models[0].model).classes:
         raise InputError(f"`test_tasks` has classes={chosen.classes}, which the models do not fit.")
     return chosen
 
@@ -113,25 +116,22 @@ def _remarks(everyone: Sequence[StoredModel], kept: Sequence[StoredModel], sourc
 
 def _num_tasks(wanted: int, models: Sequence[StoredModel]) -> int:
     """Models with equally few cues get as many tasks. Beside others, that would move the others' numbers."""
-    cues = {cue_dims_of(one.model) for one in models}
+    cues = {spec_of(one.model).cue_dims for one in models}
     fewest = min(filter(None, cues), default=wanted)
     if fewest < wanted and len(cues) > 1:
         raise InputError(f"A model has only {fewest} cues, too few for {wanted} tasks. Give `num_tasks={fewest}`.")
     return min(wanted, fewest)
 
 
-def _row_tasks(rows: Rows, models: Sequence[StoredModel]) -> Tasks:
+def _row_tasks(rows: TaskRows, models: Sequence[StoredModel]) -> Tasks:
     for one in models:
-        if 0 < cue_dims_of(one.model) < len(rows.names):
-            raise InputError(
-                f"The table has {len(rows.names)} tasks, but {one.name} has only {cue_dims_of(one.model)} cues."
-            )
+        require_a_cue_each(one.name, spec_of(one.model), len(rows.names))
     if not rows.classes:
         return row_tasks(rows)
-    return row_tasks(rows, classes_of(models[0].model) if models else len(rows.classes))
+    return row_tasks(rows, spec_of(models[0].model).classes if models else len(rows.classes))
 
 
-def _within_rows(rows: Rows, tasks: Tasks, examples: list[int], num_probes: int) -> tuple[list[int], list[str]]:
+def _within_rows(rows: TaskRows, tasks: Tasks, examples: list[int], num_probes: int) -> tuple[list[int], list[str]]:
     """Returns the values of M that the tasks have enough rows for, and remarks on them."""
     # A task also gives its probes, and the last one the final query.
     needs = num_probes + (np.arange(len(tasks)) == len(tasks) - 1)
@@ -154,7 +154,7 @@ def open_testbed(settings: EvaluateSettings) -> Testbed:
     kept = [one for one in everyone if any(label(one.name) in members for members in groups.values())]
     source = rows or _test_distribution(settings, everyone)
     remarks = list(_remarks(everyone, kept, source))
-    if isinstance(source, Rows):
+    if isinstance(source, TaskRows):
         tasks, shifts = _row_tasks(source, kept), []
         remarks += [source.summary, *(scale_remarks(source) if kept or source.classes else ())]
     else:

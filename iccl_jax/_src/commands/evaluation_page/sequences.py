@@ -5,17 +5,21 @@ import dataclasses
 import numpy as np
 import xarray as xr
 
-from iccl_jax._src.base.metrics import ACCURACIES, OBJECTIVES, RISKS, in_words
+from iccl_jax._src.base.metrics import ACCURACIES, LABEL_ERRORS, OBJECTIVES, in_words
 from iccl_jax._src.commands.evaluation_page.testbed import Testbed
-from iccl_jax._src.evaluation import heavy_tails
-from iccl_jax._src.evaluation.beside_theory import replicates, theory_like
-from iccl_jax._src.evaluation.groups import grouped
 from iccl_jax._src.learners.baselines import predict_zero
 from iccl_jax._src.learners.interface import Learner
+from iccl_jax._src.measure import heavy_tails
+from iccl_jax._src.measure.beside_theory import replicates, theory_like
+from iccl_jax._src.measure.datasets import along, noted
+from iccl_jax._src.measure.groups import grouped
 from iccl_jax._src.report import plots, style
-from iccl_jax._src.report.exhibit import Exhibit, noted
-from iccl_jax._src.report.page import Table, variable_with_error
-from iccl_jax._src.report.results import along
+from iccl_jax._src.report.exhibit import Exhibit
+from iccl_jax._src.report.tables import (
+    Table,
+    mean_cell,
+    table_of,
+)
 
 
 def sequence_errors(testbed: Testbed, baselines: dict[str, Learner], past_queries: str) -> xr.Dataset:
@@ -45,7 +49,7 @@ def _task_name(dataset: xr.Dataset) -> str:
 
 
 def _metrics(dataset: xr.Dataset) -> tuple[str, ...]:
-    return (*ACCURACIES, *RISKS) if "accuracy" in dataset else ("generalization", "final_error", "forgetting")
+    return (*ACCURACIES, *LABEL_ERRORS) if "accuracy" in dataset else ("generalization", "final_error", "forgetting")
 
 
 def _shown_positions(dataset: xr.Dataset) -> list[int]:
@@ -69,15 +73,11 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
-    largest, looks = dataset.isel(examples=-1), style.looks(dataset.learner.values)
+    largest = dataset.isel(examples=-1)
     metrics = _metrics(dataset) if "accuracy" in dataset else (*OBJECTIVES, "error_increase")
-    cells = (largest.sel(learner=name, position=position) for name in looks for position in largest.position.values)
-    rows = [
-        [looks[cell.learner.item()].label, _task_name(cell), *(variable_with_error(cell, one) for one in metrics)]
-        for cell in cells
-    ]
-    header = ["Learner", "Task", *(in_words(metric).capitalize() for metric in metrics)]
-    return [Table(f"At M = {largest.examples.item()}, with 95% intervals", header, rows)]
+    columns = {in_words(metric).capitalize(): mean_cell(metric) for metric in metrics}
+    caption = f"At M = {largest.examples.item()}, with 95% intervals"
+    return [table_of(caption, largest, {"Learner": "learner", "Task": "position"}, columns)]
 
 
 def sequence_exhibit(name: str, title: str, caption: str = "") -> Exhibit:

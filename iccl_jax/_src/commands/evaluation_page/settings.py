@@ -4,7 +4,7 @@ import dataclasses
 
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.settings import setting
-from iccl_jax._src.evaluation.sampling import Sampling
+from iccl_jax._src.measure.sampling import Sampling
 from iccl_jax._src.storage.user_code import NETWORK_HELP
 from iccl_jax._src.tables.preparation import Preparation
 from iccl_jax._src.tasks.shifts import TITLES
@@ -17,7 +17,7 @@ CHOICE_OF_PARTS = ("only", "shifts", "calibrate", "surrogate")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EvaluateSettings(Preparation, Sampling):
     model: tuple[str, ...] = setting(
-        (), help="Shipped names, runs' folders, folders of --seeds, or file.py:function. With --data, none is needed."
+        (), help="Shipped names, runs' folders, folders of seeds, or file.py:function. With `data`, none is needed."
     )
     test_tasks: str | None = setting(
         None,
@@ -30,10 +30,10 @@ class EvaluateSettings(Preparation, Sampling):
     )
     calibrate: bool = setting(False, help="Also save the model's kernel, at the largest M.")
     surrogate: bool = setting(
-        False, help="Also save the model's surrogate, for up to --num_tasks tasks of any lengths."
+        False, help="Also save the model's surrogate, for up to `num_tasks` tasks of any lengths."
     )
     network: str | None = setting(None, help=NETWORK_HELP)
-    classify: bool = setting(False, help="--data: the target holds classes. A classifier among the models implies it.")
+    classify: bool = setting(False, help="`data`: the target holds classes. A classifier among the models implies it.")
 
     def __post_init__(self) -> None:
         Preparation.__post_init__(self)

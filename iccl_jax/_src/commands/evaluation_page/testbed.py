@@ -4,20 +4,20 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from iccl_jax._src.base.devices import float64_on_host
-from iccl_jax._src.evaluation.beside_theory import solvable_like
-from iccl_jax._src.evaluation.groups import Groups
-from iccl_jax._src.evaluation.lengths import Lengths
-from iccl_jax._src.evaluation.sampling import PromptCounts
-from iccl_jax._src.evaluation.single_task import class_baselines
 from iccl_jax._src.learners import baselines
 from iccl_jax._src.learners.cue_adapters import tasks_for
-from iccl_jax._src.learners.interface import Learner, Model, cue_dims_of
+from iccl_jax._src.learners.interface import Learner, Model, spec_of
 from iccl_jax._src.learners.layers import optimal_weights
 from iccl_jax._src.learners.linear_attention import linear_attention
+from iccl_jax._src.measure.beside_theory import solvable_like
+from iccl_jax._src.measure.groups import Groups
+from iccl_jax._src.measure.lengths import Lengths
+from iccl_jax._src.measure.sampling import PromptCounts
+from iccl_jax._src.measure.single_task import class_baselines
 from iccl_jax._src.predictors.one_layer import OneLayer, one_layer
 from iccl_jax._src.report import style
 from iccl_jax._src.storage.models import StoredModel
-from iccl_jax._src.tables.task_tables import Rows
+from iccl_jax._src.tables.task_tables import TaskRows
 from iccl_jax._src.tasks.distribution import TaskDistribution
 from iccl_jax._src.tasks.prompts import USUAL_PAST_QUERIES
 from iccl_jax._src.tasks.rows import row_moments
@@ -46,7 +46,7 @@ class Testbed:
 
     models: Sequence[StoredModel]
     groups: Groups
-    source: TaskDistribution | Rows
+    source: TaskDistribution | TaskRows
     tasks: Tasks
     examples: Sequence[int]
     counts: PromptCounts
@@ -65,7 +65,7 @@ class Testbed:
 
     @property
     def task_names(self) -> tuple[str, ...] | None:
-        return self.source.names if isinstance(self.source, Rows) else None
+        return self.source.names if isinstance(self.source, TaskRows) else None
 
     @property
     def named_models(self) -> dict[str, Model]:
@@ -73,7 +73,7 @@ class Testbed:
 
     @property
     def cue_dims(self) -> int:
-        return max((cue_dims_of(one.model) for one in self.models), default=0)
+        return max((spec_of(one.model).cue_dims for one in self.models), default=0)
 
     @property
     def classes(self) -> int | None:
@@ -94,8 +94,8 @@ class Testbed:
 
     def by_cues(self, learners: dict[str, Learner]) -> Iterator[tuple[dict[str, Learner], Tasks]]:
         """Yields the learners that take each size of cue, with their tasks. All get the same examples."""
-        for size in dict.fromkeys(map(cue_dims_of, learners.values())):
-            own = {name: one for name, one in learners.items() if cue_dims_of(one) == size}
+        for size in dict.fromkeys(spec_of(one).cue_dims for one in learners.values()):
+            own = {name: one for name, one in learners.items() if spec_of(one).cue_dims == size}
             yield own, tasks_for(next(iter(own.values())), self.tasks)
 
     def baselines(self) -> dict[str, Learner]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.tables import cells
-from iccl_jax._src.tables.reader import Table
+from iccl_jax._src.tables.reader import CellTable
 
 # How chat fine-tuning files name their list of turns, a turn's speaker and its words, and the two speakers.
 _TURNS, _SPEAKER, _WORDS = ("messages", "conversations", "conversation"), ("role", "from"), ("content", "value")
@@ -14,11 +14,11 @@ _ROLES = {"user": "user", "human": "user", "assistant": "assistant", "gpt": "ass
 _CHAT_COLUMNS = {"text": "user", "label": "assistant"} | {role: role for role in _ROLES.values()}
 
 
-def _has(table: Table, name: str) -> bool:
+def _has(table: CellTable, name: str) -> bool:
     return cells.name(name).casefold() in map(str.casefold, table.header or ())
 
 
-def _values(table: Table, column: str | int, option: str) -> list[Any]:
+def _values(table: CellTable, column: str | int, option: str) -> list[Any]:
     found = table.columns[table.find(column, option)]
     return [cell.value if isinstance(cell, cells.Nested) else cell for cell in found]
 
@@ -43,11 +43,11 @@ def _turn(turns: Any, role: str) -> Any:
     return (answered or said).get(role)
 
 
-def exists(table: Table, column: str) -> bool:
+def exists(table: CellTable, column: str) -> bool:
     return _has(table, column) or _has(table, column.partition(".")[0])
 
 
-def column_values(table: Table, column: str | int, option: str) -> list[Any]:
+def column_values(table: CellTable, column: str | int, option: str) -> list[Any]:
     """Returns strings, or for nested data whatever it holds. `option` is the key that named the column."""
     if isinstance(column, int) or _has(table, column):
         return _values(table, column, option)
@@ -64,7 +64,7 @@ def column_values(table: Table, column: str | int, option: str) -> list[Any]:
     return values
 
 
-def unused_turns(table: Table, used: Collection[str | int]) -> int:
+def unused_turns(table: CellTable, used: Collection[str | int]) -> int:
     """Counts a chat file's rows that hold more turns than the columns `used` take from them."""
     turns = next((name for name in _TURNS if _has(table, name)), None)
     roles = {_CHAT_COLUMNS[str(name)] for name in used if name in _CHAT_COLUMNS and not _has(table, str(name))}

@@ -12,7 +12,7 @@ from iccl_jax._src.base.progress import note
 from iccl_jax._src.llm.data import columns
 from iccl_jax._src.llm.data.sources import Source, label_key, labels_beside, read_source
 from iccl_jax._src.tables.cells import Nested
-from iccl_jax._src.tables.reader import Table
+from iccl_jax._src.tables.reader import CellTable
 
 # What published test splits hold in place of the labels that they keep secret.
 _WITHHELD = "-1"
@@ -74,7 +74,7 @@ def _columns_of(field: str, source: Source) -> Sequence[str | int]:
     return source.text if field == "text" else [field]
 
 
-def _inputs(table: Table, source: Source, fields: Sequence[str]) -> dict[str, list[list[Any]]]:
+def _inputs(table: CellTable, source: Source, fields: Sequence[str]) -> dict[str, list[list[Any]]]:
     """Returns each field's columns. A field with spaces or signs that names no column is only text in braces."""
     inputs = {}
     for name in fields:
@@ -85,7 +85,7 @@ def _inputs(table: Table, source: Source, fields: Sequence[str]) -> dict[str, li
     return inputs
 
 
-def _answers(table: Table, source: Source, inputs: Mapping[str, list[list[Any]]]) -> list[list[str]]:
+def _answers(table: CellTable, source: Source, inputs: Mapping[str, list[list[Any]]]) -> list[list[str]]:
     if source.labels_file:
         return list(map(columns.answers_in, labels_beside(source, source.labels_file, table)))
     if len(table.columns) == 1 and not isinstance(table.columns[0][0], Nested):
@@ -99,7 +99,7 @@ def _answers(table: Table, source: Source, inputs: Mapping[str, list[list[Any]]]
     return list(map(columns.answers_in, values))
 
 
-def _unknown_label(table: Table, number: int, label: str, known: Mapping[str, str]) -> InputError:
+def _unknown_label(table: CellTable, number: int, label: str, known: Mapping[str, str]) -> InputError:
     row = "".join(column[table.row_numbers.index(number)] for column in table.columns)
     return InputError(
         f"{table.path}, row {number}: the label {label!r:.60} is not among {', '.join(known):.200}. To leave such "

@@ -14,7 +14,7 @@ from iccl_jax._src.base.progress import note
 from iccl_jax._src.tables import cells, files
 from iccl_jax._src.tables.formats import arrow_grid
 from iccl_jax._src.tables.options import Contents, Row, TableFormat
-from iccl_jax._src.tables.reader import Table, read_table, table_of
+from iccl_jax._src.tables.reader import CellTable, read_table, table_of
 
 MAX_BYTES, _MAX_ARROW_BYTES = 64 * 2**20, 2**30
 # The `delimiter` of a file in which each line is one text.
@@ -86,7 +86,7 @@ def _is_plain_text(path: Path) -> bool:
     return Path(path.name.lower().removesuffix(".gz")).suffix in (".txt", ".lst", ".text", ".labels", "")
 
 
-def _file_table(path: Path, source: Source, columns: Sequence[str | int]) -> Table:
+def _file_table(path: Path, source: Source, columns: Sequence[str | int]) -> CellTable:
     is_beside_labels = source.labels_file is not None and source.delimiter is None and _is_plain_text(path)
     by_line = source.delimiter == NO_DELIMITER or is_beside_labels
     layout = TableFormat(
@@ -106,7 +106,7 @@ def _file_table(path: Path, source: Source, columns: Sequence[str | int]) -> Tab
     return table
 
 
-def _hub_table(source: Source) -> tuple[Table, Mapping[str, str]]:
+def _hub_table(source: Source) -> tuple[CellTable, Mapping[str, str]]:
     datasets, name = optional_module("datasets", "llm"), Path(str(source.dataset))
     try:
         rows = datasets.load_dataset(source.dataset, source.subset, split=source.split)
@@ -123,12 +123,12 @@ def _hub_table(source: Source) -> tuple[Table, Mapping[str, str]]:
     return table, {str(number): word for number, word in enumerate(classes)}
 
 
-def read_source(source: Source, columns: Sequence[str | int]) -> tuple[Table, Mapping[str, str]]:
+def read_source(source: Source, columns: Sequence[str | int]) -> tuple[CellTable, Mapping[str, str]]:
     """Returns the table in which `columns` will be looked for, and the words for its labels if it brings them."""
     return (_file_table(source.path, source, columns), {}) if source.path else _hub_table(source)
 
 
-def labels_beside(source: Source, path: Path, texts: Table) -> list[str]:
+def labels_beside(source: Source, path: Path, texts: CellTable) -> list[str]:
     """Returns each row's label from a second file.
 
     Rows pair up by a column that both files have, such as an id. Without one they do so by their places.

@@ -11,7 +11,8 @@ import xarray as xr
 from iccl_jax._src.llm.page import data_section
 from iccl_jax._src.report import style
 from iccl_jax._src.report.exhibit import Exhibit
-from iccl_jax._src.report.page import Section, Table, write_page
+from iccl_jax._src.report.page import Section, write_page
+from iccl_jax._src.report.tables import Table
 
 _LOOKS = {"plain": style.Look("Plain prompt", style.GREY, "o"), "chosen": style.Look("Chosen prompt", style.RED, "D")}
 

@@ -8,16 +8,16 @@ import xarray as xr
 
 from iccl_jax._src.base.extras import optional_module
 from iccl_jax._src.base.pytrees import digest
-from iccl_jax._src.evaluation import continual_exhibit
-from iccl_jax._src.evaluation.continual import continual_table
-from iccl_jax._src.evaluation.single_task import class_baselines
-from iccl_jax._src.harness.study import Context, Study, made_with
-from iccl_jax._src.harness.trained import fingerprints, trained
 from iccl_jax._src.learners.interface import Learner
+from iccl_jax._src.measure.datasets import along
+from iccl_jax._src.measure.single_task import class_baselines
+from iccl_jax._src.report import continual_table as matrices
 from iccl_jax._src.report import style
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
-from iccl_jax._src.report.page import Table
-from iccl_jax._src.report.results import along
+from iccl_jax._src.report.continual_table import continual_table
+from iccl_jax._src.report.tables import Table
+from iccl_jax._src.studies.study import Context, Study, made_with
+from iccl_jax._src.studies.trained import fingerprints, trained
 from iccl_jax._src.tasks.streams import permuted_features, projected, split_classes
 from iccl_jax._src.training.settings import TrainSettings
 
@@ -71,7 +71,7 @@ def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
 
 def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     for row, stream in zip(axes, dataset.stream.values, strict=True):
-        continual_exhibit.draw(dataset.sel(stream=stream), row[None])
+        matrices.draw(dataset.sel(stream=stream), row[None])
         row[0].set(ylabel=f"{stream}:\nlatest task in the prompt")
 
 
@@ -91,7 +91,7 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
-    tables = {name: continual_exhibit.summary_table(dataset.sel(stream=name)) for name in dataset.stream.values}
+    tables = {name: matrices.summary_table(dataset.sel(stream=name)) for name in dataset.stream.values}
     return [dataclasses.replace(table, caption=f"{name}. {table.caption}") for name, table in tables.items()]
 
 

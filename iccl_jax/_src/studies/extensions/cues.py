@@ -6,23 +6,29 @@ import functools
 import numpy as np
 import xarray as xr
 
-from iccl_jax._src.base.metrics import RISKS
+from iccl_jax._src.base.metrics import LABEL_ERRORS, in_words
 from iccl_jax._src.base.pytrees import digest
-from iccl_jax._src.evaluation import continual_exhibit, ranking
-from iccl_jax._src.evaluation.continual import continual_table
-from iccl_jax._src.evaluation.cue_controls import control_replicates
-from iccl_jax._src.evaluation.ranking import DIMS, EXAMPLES, NOISE, TASKS, TRAIN_LENGTH
-from iccl_jax._src.harness.study import Context, Study, made_with
 from iccl_jax._src.learners.baselines import cued_ridge, predict_zero
 from iccl_jax._src.learners.cue_adapters import ignoring_cues
-from iccl_jax._src.learners.interface import Learner, cue_dims_of
+from iccl_jax._src.learners.interface import Learner, spec_of
 from iccl_jax._src.learners.layers import optimal_weights
 from iccl_jax._src.learners.linear_attention import linear_attention
-from iccl_jax._src.report import style
+from iccl_jax._src.measure import ranking
+from iccl_jax._src.measure.cue_controls import control_replicates
+from iccl_jax._src.measure.datasets import summarized
+from iccl_jax._src.measure.ranking import DIMS, EXAMPLES, NOISE, TASKS, TRAIN_LENGTH
+from iccl_jax._src.report import continual_table as matrices
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
-from iccl_jax._src.report.page import Table, variable_with_error
-from iccl_jax._src.report.results import summarized
+from iccl_jax._src.report.continual_table import continual_table
+from iccl_jax._src.report.tables import (
+    Cell,
+    Table,
+    columns_along,
+    mean_cell,
+    table_of,
+)
 from iccl_jax._src.storage.models import load_model
+from iccl_jax._src.studies.study import Context, Study, made_with
 from iccl_jax._src.tasks.cues import task_cues, with_cues
 from iccl_jax._src.theory.limits import final_error_floor
 
@@ -54,7 +60,7 @@ def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
     limit: dict[str, Learner] = {"cued_ridge": cued_ridge(NOISE**2, cue_dims=_CUES)}
     learners = {name: ignoring_cues(model, _CUES - model.cue_dims) for name, model in models.items()} | limit
     table = continual_table(learners, tasks, EXAMPLES + 1, **counts).dataset.drop_dims("run").assign_attrs(names="ours")  # type: ignore[arg-type]
-    controlled = {name: one for name, one in learners.items() if cue_dims_of(one)} | {
+    controlled = {name: one for name, one in learners.items() if spec_of(one).cue_dims} | {
         "cued_attention": linear_attention(*optimal_weights(np.eye(DIMS), train_length=TRAIN_LENGTH), cue_dims=_CUES),
         "predict_zero": predict_zero(),
     }
@@ -85,30 +91,17 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
-    names = {name: style.look(name).label for name in dataset.controlled.values}
+    rows = {"Learner": "controlled"}
+    by_task: dict[str, Cell] = {}
+    for name in LABEL_ERRORS:
+        title = f"{in_words(name).capitalize()}, task {{}}"
+        by_task |= columns_along(dataset, "position", mean_cell(name, 4, cue="right"), title)
     means = summarized(dataset.final_error_replicates.mean("position").to_dataset(name="error"))
-    by_cue = [
-        [label, *(variable_with_error(means, "error", controlled=name, cue=cue) for cue in dataset.cue.values)]
-        for name, label in names.items()
-    ]
-    by_task = [
-        [
-            label,
-            *(
-                variable_with_error(dataset, risk, 4, controlled=name, cue="right", position=t)
-                for risk in RISKS
-                for t in range(TASKS)
-            ),
-        ]
-        for name, label in names.items()
-    ]
-    header = [f"{title}, task {t + 1}" for title in ("Generalization", "Final error") for t in range(TASKS)]
+    by_cue = columns_along(means, "cue", mean_cell("error"))
     return [
-        continual_exhibit.summary_table(dataset),
-        Table(
-            f"Under the right cue, with {EXAMPLES} examples before a task's own query", ["Learner", *header], by_task
-        ),
-        Table("Mean final error by the query's cue, on the same prompts", ["Learner", *dataset.cue.values], by_cue),
+        matrices.summary_table(dataset),
+        table_of(f"Under the right cue, with {EXAMPLES} examples before a task's own query", dataset, rows, by_task),
+        table_of("Mean final error by the query's cue, on the same prompts", means, rows, by_cue),
     ]
 
 
@@ -128,8 +121,8 @@ STUDY = Study(
     "task's points to the prompt, and each column asks about one task; light is good, and predicting 0 costs 5. The "
     "two GPT-2s see no cue. The Llama is iccl:cued-d5, which gets a one-hot cue with every input.",
     run=_run,
-    draw=continual_exhibit.draw,
-    panels=continual_exhibit.panels,
+    draw=matrices.draw,
+    panels=matrices.panels,
     claims=_claims,
     tables=_tables,
     finding=_finding,

@@ -9,29 +9,30 @@ import numpy as np
 import xarray as xr
 
 from iccl_jax._src.base.keys import Stream, seeded_key
-from iccl_jax._src.base.metrics import RISKS, in_words
+from iccl_jax._src.base.metrics import LABEL_ERRORS, in_words
 from iccl_jax._src.base.pytrees import digest
 from iccl_jax._src.base.statistics import REPLICATES
-from iccl_jax._src.evaluation import ranking
-from iccl_jax._src.evaluation.calibration import errors_on, predicted_errors
-from iccl_jax._src.evaluation.closest_theory import DELTA_GRID, closest
-from iccl_jax._src.evaluation.evaluate import evaluate
-from iccl_jax._src.evaluation.geometries import held_out_geometries, rotated
-from iccl_jax._src.evaluation.ranking import DIMS, EXAMPLES, NOISE, TASKS
-from iccl_jax._src.harness.study import Context, Study, made_with
-from iccl_jax._src.harness.trained import fingerprints, trained
+from iccl_jax._src.fitting.calibration import errors_on, predicted_errors
+from iccl_jax._src.fitting.closest_theory import DELTA_GRID, closest
+from iccl_jax._src.fitting.geometries import held_out_geometries, rotated
 from iccl_jax._src.learners.cue_adapters import tasks_for
 from iccl_jax._src.learners.trained import TrainedModel
+from iccl_jax._src.measure import ranking
+from iccl_jax._src.measure.datasets import along, ci95, summarized
+from iccl_jax._src.measure.evaluate import evaluate
+from iccl_jax._src.measure.ranking import DIMS, EXAMPLES, NOISE, TASKS
 from iccl_jax._src.predictors.delta_layer import delta_layer
 from iccl_jax._src.predictors.least_squares import pooled_least_squares
 from iccl_jax._src.predictors.one_layer import one_layer
-from iccl_jax._src.predictors.predictor import Predictor
+from iccl_jax._src.predictors.predictor import Predictor, predict
+from iccl_jax._src.predictors.tunable import tunable_of, with_values
 from iccl_jax._src.report import claims, plots, style
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
-from iccl_jax._src.report.page import Table, variable_with_error
-from iccl_jax._src.report.results import along, ci95, summarized
+from iccl_jax._src.report.tables import Table, columns_along, mean_cell, number_cell, table_of
 from iccl_jax._src.storage.models import load_model
 from iccl_jax._src.studies.extensions import networks
+from iccl_jax._src.studies.study import Context, Study, made_with
+from iccl_jax._src.studies.trained import fingerprints, trained
 from iccl_jax._src.tasks.prompts import sequence_layout
 from iccl_jax._src.theory.limits import final_error_floor
 from iccl_jax._src.training.settings import TrainSettings
@@ -79,8 +80,8 @@ def _frontier(predictor: Predictor, grid: dict[str, np.ndarray]) -> np.ndarray:
     """Returns the mean generalization and final error at those values that no others beat in both, padded with NaN."""
 
     def errors(values: jax.Array) -> list[jax.Array]:
-        varied = predictor.with_values(**dict(zip(grid, values, strict=True)))
-        return [varied.predict(name, ranking.independent_tasks(), EXAMPLES).total.mean() for name in RISKS]
+        varied = with_values(predictor, **dict(zip(grid, values, strict=True)))
+        return [predict(varied, name, ranking.independent_tasks(), EXAMPLES).total.mean() for name in LABEL_ERRORS]
 
     points = np.array(list(itertools.product(*grid.values())))
     found = np.transpose(jax.jit(lambda points: jax.lax.map(errors, points))(points))
@@ -93,7 +94,7 @@ def _frontier(predictor: Predictor, grid: dict[str, np.ndarray]) -> np.ndarray:
 def _placed(model: TrainedModel, context: Context) -> xr.Dataset:
     tasks, counts = tasks_for(model, ranking.independent_tasks()), ranking.more_prompts(context.settings)
     found = evaluate({"": model}, tasks, EXAMPLES, past_queries="labelled", transfer=False, **counts).replicates
-    return found[list(RISKS)].mean(["learner", "position"])
+    return found[list(LABEL_ERRORS)].mean(["learner", "position"])
 
 
 def _against_theory(model: TrainedModel, context: Context) -> xr.Dataset:
@@ -113,7 +114,7 @@ def _against_theory(model: TrainedModel, context: Context) -> xr.Dataset:
     )
     predicted = np.asarray(predicted_errors(theory, weights[1::2], NOISE, EXAMPLES))
     variables = {"measured_replicates": (("replicate", *axes), replicates), "predicted": (axes, predicted)}
-    return xr.Dataset({**variables, **theory.tunable}, {"metric": list(RISKS)})
+    return xr.Dataset({**variables, **tunable_of(theory)}, {"metric": list(LABEL_ERRORS)})
 
 
 def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
@@ -186,33 +187,29 @@ def _misses(dataset: xr.Dataset, metric: str) -> list[tuple[claims.Contrasts, di
 
 def _claims(dataset: xr.Dataset) -> list[Claim]:
     contrasts = {}
-    for metric in RISKS:
+    for metric in LABEL_ERRORS:
         by_seed = [found for found, _ in _misses(dataset, metric)]
         for name in by_seed[0]:
             contrasts[f"{name}, {in_words(metric)}"] = xr.concat([xr.DataArray(one[name]) for one in by_seed], "seed")
     return [_FOLLOWS.judge("one_layer_deltanet", contrasts)]
 
 
+def _relative_error(row: xr.Dataset) -> str:
+    return f"{claims.within(row.predicted, row.measured_replicates, _TOLERANCE)[1]['miss']:.1%}"
+
+
 def _tables(dataset: xr.Dataset) -> list[Table]:
-    placed = [
-        [look.label, *(variable_with_error(dataset, risk, learner=name) for risk in RISKS)]
-        for name, look in style.looks(dataset.learner.values).items()
-    ]
-    misses = [[f"{miss['miss']:.1%}" for _, miss in _misses(dataset, metric)] for metric in RISKS]
-    fitted = ([f"{value:.3g}" for value in dataset[name].values] for name in ("rate", "decay"))
-    header = ["Seed", "Fitted rate", "Fitted decay", "Miss of generalization", "Miss of the final error"]
+    placed = {in_words(name).capitalize(): mean_cell(name) for name in LABEL_ERRORS}
+    fitted = {"Fitted rate": number_cell("rate", ".3g"), "Fitted decay": number_cell("decay", ".3g")}
+    fitted |= columns_along(dataset, "metric", _relative_error, "Miss of {}")
     return [
-        Table("MSE, with its 95% interval", ["Model", "Generalization", "Final error"], placed),
-        Table(
-            "One layer of gated DeltaNet against its theory",
-            header,
-            list(zip(map(str, dataset.seed.values), *fitted, *misses, strict=True)),
-        ),
+        table_of("MSE, with its 95% interval", dataset, {"Model": "learner"}, placed),
+        table_of("One layer of gated DeltaNet against its theory", dataset, {"Seed": "seed"}, fitted),
     ]
 
 
 def _finding(dataset: xr.Dataset) -> str:
-    misses = [miss["miss"] for metric in RISKS for _, miss in _misses(dataset, metric)]
+    misses = [miss["miss"] for metric in LABEL_ERRORS for _, miss in _misses(dataset, metric)]
     adapting, its_final = dataset.frontier.sel(theory="delta_rule").values[0]
     return (
         f"Without a cue, adapting costs remembering: the delta rule's best generalization, {adapting:.2f}, comes with "

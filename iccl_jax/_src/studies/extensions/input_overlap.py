@@ -8,15 +8,15 @@ import numpy as np
 import xarray as xr
 
 from iccl_jax._src.base.pytrees import digest
-from iccl_jax._src.evaluation.beside_theory import theory_like
-from iccl_jax._src.evaluation.evaluate import evaluate
-from iccl_jax._src.evaluation.ranking import DIMS, EXAMPLES, MODELS, NOISE, TRAIN_LENGTH, more_prompts
-from iccl_jax._src.harness.study import Context, Study, made_with
+from iccl_jax._src.measure.beside_theory import theory_like
+from iccl_jax._src.measure.datasets import along, summarized
+from iccl_jax._src.measure.evaluate import evaluate
+from iccl_jax._src.measure.ranking import DIMS, EXAMPLES, MODELS, NOISE, TRAIN_LENGTH, more_prompts
 from iccl_jax._src.predictors.one_layer import one_layer
 from iccl_jax._src.report import claims, plots, style
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
-from iccl_jax._src.report.results import along, summarized
 from iccl_jax._src.storage.models import load_model
+from iccl_jax._src.studies.study import Context, Study, made_with
 from iccl_jax._src.tasks.geometry import input_subspaces, overlapping_units
 from iccl_jax._src.tasks.linear import linear_tasks
 from iccl_jax._src.tasks.tasks import Tasks

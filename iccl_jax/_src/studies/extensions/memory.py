@@ -7,15 +7,19 @@ import numpy as np
 import xarray as xr
 
 from iccl_jax._src.base.keys import Stream, derived_seed
-from iccl_jax._src.evaluation.schedules import Queries, errors_along
-from iccl_jax._src.harness.study import Context, Study, made_with
-from iccl_jax._src.harness.trained import fingerprints, late_improvement, trained
 from iccl_jax._src.learners.baselines import cued_ridge
 from iccl_jax._src.learners.interface import Learner
+from iccl_jax._src.measure.datasets import along, summarized
+from iccl_jax._src.measure.schedules import Queries, errors_along
 from iccl_jax._src.report import plots, style
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
-from iccl_jax._src.report.page import Table, with_error
-from iccl_jax._src.report.results import along, ci95, summarized
+from iccl_jax._src.report.tables import (
+    Table,
+    mean_cell,
+    table_of,
+)
+from iccl_jax._src.studies.study import Context, Study, made_with
+from iccl_jax._src.studies.trained import fingerprints, late_improvement, trained
 from iccl_jax._src.tasks.cues import with_cues
 from iccl_jax._src.tasks.prior import prior_tasks
 from iccl_jax._src.tasks.prompts import sequence_layout
@@ -33,7 +37,6 @@ _NETWORKS: dict[str, dict] = {
 }
 # Forgetting by age means that the oldest task ends worse than the newest by this share of what guessing costs.
 _MARGIN = 0.05
-_STILL_IMPROVING = 0.02
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,28 +155,20 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
     ]
 
 
+def _late_fall(row: xr.Dataset) -> str:
+    fall = float(row.late_improvement.mean())
+    return "n/a" if np.isnan(fall) else f"{fall:.1%}"
+
+
 def _tables(dataset: xr.Dataset) -> list[Table]:
-    most, rows = dataset.isel(tasks=-1), []
-    for name in dataset.learner.values:
-        own = most.sel(learner=name)
-        errors = [with_error(own.final_error[age], ci95(own, "final_error")[age]) for age in (0, -1)]
-        fall = float(own.late_improvement.mean())
-        training = ["n/a"] * 2 if np.isnan(fall) else [f"{fall:.1%}", "yes" if fall > _STILL_IMPROVING else "no"]
-        rows.append([style.look(name).label, *errors, *training])
-    header = [
-        "Learner",
-        "Newest task",
-        "Oldest task",
-        "Fall of the loss in the last tenth of training",
-        "Still improving",
-    ]
-    return [
-        Table(
-            f"Final error among {most.tasks.item()} tasks: means with 95% intervals over seeds and prompts",
-            header,
-            rows,
-        )
-    ]
+    most = dataset.isel(tasks=-1)
+    columns = {
+        "Newest task": mean_cell("final_error", age=0),
+        "Oldest task": mean_cell("final_error", age=most.age[-1]),
+        "Fall of the loss in the last tenth of training": _late_fall,
+    }
+    caption = f"Final error among {most.tasks.item()} tasks: means with 95% intervals over seeds and prompts"
+    return [table_of(caption, most, {"Learner": "learner"}, columns)]
 
 
 def _finding(dataset: xr.Dataset) -> str:
@@ -196,7 +191,7 @@ STUDY = Study(
     "equally often. Every network has three "
     f"layers, and the same {_TRAINING.steps:,} steps of training in each of five seeds. A recurrent head has 32 key "
     f"coordinates, or {_SMALL_STATE} in the small state. To forget by age means that among eight tasks the oldest ends "
-    f"over {_MARGIN * _DIMS:.2f} worse than the newest. The table says which networks were still improving, though a "
+    f"over {_MARGIN * _DIMS:.2f} worse than the newest. The table says how fast the loss still fell, though a "
     "falling learning rate can hide that. Longer runs may change the verdicts.",
     run=_run,
     draw=_draw,

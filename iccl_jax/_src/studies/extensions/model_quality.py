@@ -3,12 +3,12 @@
 import numpy as np
 import xarray as xr
 
-from iccl_jax._src.evaluation import single_task
-from iccl_jax._src.harness.study import Context, Study
+from iccl_jax._src.measure import single_task
+from iccl_jax._src.measure.datasets import along, summarized
 from iccl_jax._src.report import plots
-from iccl_jax._src.report.page import Table
-from iccl_jax._src.report.results import along, summarized
+from iccl_jax._src.report.tables import Table
 from iccl_jax._src.storage.models import open_model
+from iccl_jax._src.studies.study import Context, Study
 
 _FAMILIES = ("linear", "sparse", "relu")
 

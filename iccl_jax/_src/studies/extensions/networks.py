@@ -9,18 +9,23 @@ import numpy as np
 import xarray as xr
 
 from iccl_jax._src.base.metrics import IN_SEQUENCE
-from iccl_jax._src.evaluation.evaluate import evaluate
-from iccl_jax._src.evaluation.influence import influence
-from iccl_jax._src.evaluation.lengths import Lengths
-from iccl_jax._src.evaluation.ranking import more_prompts
-from iccl_jax._src.harness.study import Context, Study, made_with
-from iccl_jax._src.harness.trained import Seeds, fingerprints, trained
 from iccl_jax._src.learners.trained import TrainedModel
+from iccl_jax._src.measure.datasets import along, summarized
+from iccl_jax._src.measure.evaluate import evaluate
+from iccl_jax._src.measure.influence import influence
+from iccl_jax._src.measure.lengths import Lengths
+from iccl_jax._src.measure.ranking import more_prompts
 from iccl_jax._src.report import claims, plots, style
 from iccl_jax._src.report.claims import Claim
-from iccl_jax._src.report.page import Table, with_error
-from iccl_jax._src.report.results import along, ci95, summarized
+from iccl_jax._src.report.tables import (
+    Table,
+    mean_cell,
+    number_cell,
+    table_of,
+)
 from iccl_jax._src.studies.li2026 import context_length, order, similarity
+from iccl_jax._src.studies.study import Context, Study, made_with
+from iccl_jax._src.studies.trained import fingerprints, trained
 from iccl_jax._src.tasks.prior import prior_tasks
 from iccl_jax._src.training.settings import TrainSettings
 
@@ -51,7 +56,7 @@ TINY = Design(
 )
 
 
-def trained_networks(context: Context, design: Design) -> dict[str, Seeds]:
+def trained_networks(context: Context, design: Design) -> dict[str, list[TrainedModel]]:
     return {
         name: trained(context, name, dataclasses.replace(design.training, **_NETWORKS[name]), design.seeds)
         for name in design.networks
@@ -130,19 +135,14 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
 def _tables(dataset: xr.Dataset) -> list[Table]:
     largest = dataset.sel(tasks="unrelated").isel(examples=-1)
     columns = {
-        "First task's generalization": ("generalization", 0),
-        "Last task's generalization": ("generalization", -1),
-        "First task's forgetting": ("forgetting", 0),
-        "First task's final error": ("final_error", 0),
+        "Weights": number_cell("weights", ","),
+        "First task's generalization": mean_cell("generalization", position=0),
+        "Last task's generalization": mean_cell("generalization", position=_TASKS - 1),
+        "First task's forgetting": mean_cell("forgetting", position=0),
+        "First task's final error": mean_cell("final_error", position=0),
     }
-    rows = [
-        [style.look(name).label, f"{own.weights.item():,}"]
-        + [with_error(own[metric][place], ci95(own, metric)[place]) for metric, place in columns.values()]
-        for name in dataset.learner.values
-        for own in [largest.sel(learner=name)]
-    ]
     caption = f"Unrelated tasks at M = {largest.examples.item()}: means with 95% intervals over seeds and prompts"
-    return [Table(caption, ["Network", "Weights", *columns], rows)]
+    return [table_of(caption, largest, {"Network": "learner"}, columns)]
 
 
 def _finding(dataset: xr.Dataset) -> str:

@@ -11,18 +11,22 @@ from scipy import stats
 
 from iccl_jax._src.base.pytrees import digest
 from iccl_jax._src.base.statistics import half_width, standard_error
-from iccl_jax._src.evaluation.calibration import calibrate
-from iccl_jax._src.evaluation.evaluate import evaluate
-from iccl_jax._src.evaluation.geometries import rotated
-from iccl_jax._src.evaluation.ranking import DIMS, MODELS, NOISE
-from iccl_jax._src.harness.study import Context, Study, made_with
+from iccl_jax._src.fitting.calibration import calibrate
+from iccl_jax._src.fitting.geometries import rotated
+from iccl_jax._src.measure.datasets import along, summarized
+from iccl_jax._src.measure.evaluate import evaluate
+from iccl_jax._src.measure.ranking import DIMS, MODELS, NOISE
 from iccl_jax._src.predictors.kernel import Kernel
 from iccl_jax._src.predictors.least_squares import pooled_least_squares
 from iccl_jax._src.predictors.one_layer import one_layer
 from iccl_jax._src.report import claims, style
-from iccl_jax._src.report.page import Table, with_error
-from iccl_jax._src.report.results import along, summarized
+from iccl_jax._src.report.tables import (
+    Table,
+    table_of,
+    with_error,
+)
 from iccl_jax._src.storage.models import load_model, open_model
+from iccl_jax._src.studies.study import Context, Study, made_with
 from iccl_jax._src.tasks.linear import linear_tasks
 
 
@@ -113,34 +117,36 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
         panel.set(xlabel="order, by its measured rank", ylabel="cost above the mean order's (%)", title=str(case))
 
 
-def _rows(part: xr.Dataset) -> list[list[str]]:
-    replicates = part.measured_replicates
-    first, second = claims.halves(replicates)
+def _measured_costs(row: xr.Dataset) -> str:
+    return f"{float(row.measured.min()):.2f} to {float(row.measured.max()):.2f}"
+
+
+def _correlation(row: xr.Dataset) -> str:
+    return f"{stats.spearmanr(row.predicted, row.measured).statistic:.2f}"
+
+
+def _ceiling(row: xr.Dataset) -> str:
+    first, second = claims.halves(row.measured_replicates)
     agreement = max(0.0, stats.spearmanr(first, second.mean("replicate")).statistic)
+    return f"{np.sqrt(2 * agreement / (1 + agreement)):.2f}"
+
+
+def _regret(row: xr.Dataset) -> str:
+    replicates = row.measured_replicates
     # The best order is chosen without the replicate that it is scored on, or noise alone would give a regret.
     best = replicates.isel(order=claims.chosen_by_others(-replicates, "order"))
-    rows = []
-    for name in _PREDICTORS:
-        predicted = part.predicted.sel(predictor=name)
-        regret = 100 * (replicates.isel(order=int(predicted.argmin("order"))) - best) / best.mean()
-        rows.append(
-            [
-                part.case.item(),
-                f"{float(part.measured.min()):.2f} to {float(part.measured.max()):.2f}",
-                style.look(name).label,
-                f"{stats.spearmanr(predicted, part.measured).statistic:.2f}",
-                f"{np.sqrt(2 * agreement / (1 + agreement)):.2f}",
-                with_error(regret.mean(), half_width(standard_error(regret), regret.size), 1),
-            ]
-        )
-    return rows
+    regret = 100 * (replicates.isel(order=int(row.predicted.argmin("order"))) - best) / best.mean()
+    return with_error(regret.mean(), half_width(standard_error(regret), regret.size), 1)
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
-    header = ["Case", "Measured costs", "Predictor", "Rank correlation", "Ceiling from noise", "Regret of its pick (%)"]
-    return [
-        Table("All 24 orders", header, [row for case in dataset.case.values for row in _rows(dataset.sel(case=case))])
-    ]
+    columns = {
+        "Measured costs": _measured_costs,
+        "Rank correlation": _correlation,
+        "Ceiling from noise": _ceiling,
+        "Regret of its pick (%)": _regret,
+    }
+    return [table_of("All 24 orders", dataset, {"Case": "case", "Predictor": "predictor"}, columns)]
 
 
 STUDY = Study(

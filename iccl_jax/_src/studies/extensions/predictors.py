@@ -8,22 +8,23 @@ import numpy as np
 import xarray as xr
 
 from iccl_jax._src.base.keys import Stream, seeded_key
-from iccl_jax._src.base.metrics import RISKS, in_words
+from iccl_jax._src.base.metrics import LABEL_ERRORS, in_words
 from iccl_jax._src.base.pytrees import digest
 from iccl_jax._src.base.statistics import REPLICATES
-from iccl_jax._src.evaluation.calibration import calibrate, errors_on, predicted_errors
-from iccl_jax._src.evaluation.closest_theory import DELTA_GRID, closest
-from iccl_jax._src.evaluation.geometries import held_out_geometries, rotated
-from iccl_jax._src.harness.study import Context, Study, made_with
-from iccl_jax._src.harness.surrogates import FITS, TINY_FIT, Fit, fitted_surrogate
+from iccl_jax._src.fitting.calibration import calibrate, errors_on, predicted_errors
+from iccl_jax._src.fitting.closest_theory import DELTA_GRID, closest
+from iccl_jax._src.fitting.geometries import held_out_geometries, rotated
+from iccl_jax._src.measure.datasets import along, ci95, summarized
 from iccl_jax._src.predictors.delta_layer import delta_layer
 from iccl_jax._src.predictors.least_squares import pooled_least_squares
 from iccl_jax._src.predictors.one_layer import one_layer
+from iccl_jax._src.predictors.tunable import tunable_of
 from iccl_jax._src.report import claims, style
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
-from iccl_jax._src.report.page import Table
-from iccl_jax._src.report.results import along, ci95, summarized
+from iccl_jax._src.report.tables import Table, columns_along, number_cell, table_of
 from iccl_jax._src.storage.models import load_model, open_model
+from iccl_jax._src.studies.fitted import FITS, TINY_FIT, Fit, fitted_surrogate
+from iccl_jax._src.studies.study import Context, Study, made_with
 from iccl_jax._src.tasks.prompts import sequence_layout
 
 
@@ -84,7 +85,7 @@ def _compare(case: _Case, context: Context) -> xr.Dataset:
     predictors = [*closed_forms, kernel, fitted_surrogate(context, case.fit)]
     axes = ("geometry", "metric", "position")
     coords = {
-        "metric": list(RISKS),
+        "metric": list(LABEL_ERRORS),
         "position": np.arange(count),
         "predictor": list(_NAMES),
         "case": [miss.geometries for miss in kernel.misses],
@@ -101,7 +102,7 @@ def _compare(case: _Case, context: Context) -> xr.Dataset:
                 np.stack([predicted_errors(one, weights, noise, examples) for one in predictors]),
             ),
             train_length=stored.train_length,
-            fitted_length=best_layer.tunable["train_length"],
+            fitted_length=tunable_of(best_layer)["train_length"],
             kernel_miss=("case", [miss.value for miss in kernel.misses]),
             kernel_noise=("case", [miss.noise for miss in kernel.misses]),
         )
@@ -115,7 +116,7 @@ def _run(context: Context, design: Sequence[_Case] = _FULL) -> xr.Dataset:
 
 
 def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
-    for row, metric in zip(axes, RISKS, strict=True):
+    for row, metric in zip(axes, LABEL_ERRORS, strict=True):
         for panel, name in zip(row, dataset.learner.values, strict=True):
             part = dataset.sel(learner=name, metric=metric)
             diagonal = np.linspace(float(part.measured.min()), float(part.measured.max()))
@@ -159,34 +160,27 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
     ]
 
 
+def _relative_error(row: xr.Dataset) -> str:
+    return f"{claims.within(row.predicted, row.measured_replicates, 0.1)[1]['miss']:.1%}"
+
+
 def _tables(dataset: xr.Dataset) -> list[Table]:
-    names = list(dataset.learner.values)
-    tables = [
-        Table(
+    by_model = columns_along(dataset, "learner", _relative_error)
+    errors = [
+        table_of(
             f"The miss of {in_words(metric)}: sum |predicted - measured| / sum measured",
-            ["Predictor", *names],
-            [
-                [style.look(one).label, *(f"{_within(dataset, name, one, metric)[1]['miss']:.1%}" for name in names)]
-                for one in _NAMES
-            ],
+            dataset.sel(metric=metric),
+            {"Predictor": "predictor"},
+            by_model,
         )
-        for metric in RISKS
+        for metric in LABEL_ERRORS
     ]
-    lengths = [
-        [name, f"{own.train_length.item():g}", f"{own.fitted_length.item():.3g}"]
-        for name in names
-        for own in [dataset.sel(learner=name)]
-    ]
-    checks = [
-        [name, str(case), f"{own.kernel_miss.item():.1%}", f"{own.kernel_noise.item():.1%}"]
-        for name in names
-        for case in dataset.case.values
-        for own in [dataset.sel(learner=name, case=case)]
-    ]
+    lengths = {"In training": number_cell("train_length", "g"), "Best-fitting": number_cell("fitted_length", ".3g")}
+    checks = {"Miss": number_cell("kernel_miss", ".1%"), "Sampling noise": number_cell("kernel_noise", ".1%")}
     return [
-        *tables,
-        Table("The one-layer theory's N", ["Model", "In training", "Best-fitting"], lengths),
-        Table("Each kernel's own check", ["Model", "Case", "Miss", "Sampling noise"], checks),
+        *errors,
+        table_of("The one-layer theory's N", dataset, {"Model": "learner"}, lengths),
+        table_of("Each kernel's own check", dataset, {"Model": "learner", "Case": "case"}, checks),
     ]
 
 
@@ -212,7 +206,7 @@ STUDY = Study(
     "for one layout.",
     run=_run,
     draw=_draw,
-    panels=lambda dataset: (len(RISKS), dataset.sizes["learner"]),
+    panels=lambda dataset: (len(LABEL_ERRORS), dataset.sizes["learner"]),
     claims=_claims,
     tables=_tables,
     finding=_finding,

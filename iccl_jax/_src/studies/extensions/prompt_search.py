@@ -13,7 +13,6 @@ from scipy.stats import spearmanr
 
 from iccl_jax._src.base.keys import Stream, derived_seed
 from iccl_jax._src.base.statistics import SHOWN_LEVEL, Interval
-from iccl_jax._src.harness.study import Context, Study, made_with
 from iccl_jax._src.llm.data.task_file import read_task_file
 from iccl_jax._src.llm.prompting.objective import bounded_interval, means
 from iccl_jax._src.llm.prompting.problem import KIND, Problem, problem, scoring_in
@@ -22,11 +21,12 @@ from iccl_jax._src.llm.prompting.scoring import Scorer
 from iccl_jax._src.llm.prompting.search import Search, first
 from iccl_jax._src.llm.prompting.settings import PromptSettings
 from iccl_jax._src.llm.settings import LLMRuntime
+from iccl_jax._src.measure.datasets import along
 from iccl_jax._src.report import style
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
-from iccl_jax._src.report.page import Table
-from iccl_jax._src.report.results import along
+from iccl_jax._src.report.tables import Table
 from iccl_jax._src.storage import files
+from iccl_jax._src.studies.study import Context, Study, made_with
 
 _PROMPTS = {"plain": "Plain prompt", "random": "Random search", "planned": "iccl prompt"}
 _TARGET, _CLEAR_CEILING = 0.8, 0.9
@@ -265,7 +265,7 @@ STUDY = Study(
     "model of the probability of the right answer is fitted to 20 of the 120 orders, with four examples a task. It is "
     "tested on 60 others (24 below), with other queries. The ceiling is the correlation that the noise of those "
     "ten queries a task allows. Intervals count each text once, and hold for these three seeds' prompts. "
-    "With --haystack_tasks, a second row has SmolLM2-360M-Instruct on five tasks of Task Haystack (Xu, Ye and Ren "
+    "With `haystack_tasks`, a second row has SmolLM2-360M-Instruct on five tasks of Task Haystack (Xu, Ye and Ren "
     "2024), in 800 tokens, with two examples a task on the left. Both models compute in bfloat16.",
     run=_run,
     draw=_draw,

@@ -5,14 +5,19 @@ import json
 import numpy as np
 import xarray as xr
 
-from iccl_jax._src.base.metrics import RISKS
-from iccl_jax._src.evaluation import ranking
-from iccl_jax._src.evaluation.ranking import DIMS, NOISE
-from iccl_jax._src.harness.study import Context, Study
+from iccl_jax._src.base.metrics import LABEL_ERRORS
+from iccl_jax._src.measure import ranking
+from iccl_jax._src.measure.datasets import ci95, summarized
+from iccl_jax._src.measure.ranking import DIMS, NOISE
 from iccl_jax._src.report import plots, style
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
-from iccl_jax._src.report.page import Table, variable_with_error
-from iccl_jax._src.report.results import ci95, summarized
+from iccl_jax._src.report.tables import (
+    Cell,
+    Table,
+    mean_cell,
+    table_of,
+)
+from iccl_jax._src.studies.study import Context, Study
 
 _PRETRAINING = Statement(
     "sequence_pretraining_helps",
@@ -34,7 +39,7 @@ _TRADE = Statement(
 
 def _run(context: Context) -> xr.Dataset:
     counts = ranking.more_prompts(context.settings)
-    curves = summarized(ranking.over_grids(counts).rename({name: f"curve_{name}" for name in RISKS}))
+    curves = summarized(ranking.over_grids(counts).rename({name: f"curve_{name}" for name in LABEL_ERRORS}))
     return ranking.ranked({}, counts).merge(curves, combine_attrs="override")
 
 
@@ -78,7 +83,7 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
     single, sequences, bayes = (
         dataset.last_task_replicates.sel(learner=name) for name in (*ranking.MODELS, "unhedged")
     )
-    gaps = dataset[[f"{name}_replicates" for name in RISKS]].to_dataarray("metric")
+    gaps = dataset[[f"{name}_replicates" for name in LABEL_ERRORS]].to_dataarray("metric")
     gaps = gaps.sel(learner=[*ranking.GRIDS, "change_point", "task_sequences"]) - gaps.sel(
         learner="attention", drop=True
     )
@@ -98,17 +103,16 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
-    tuned = json.loads(dataset.attrs["tuned"])
-    rows = [
-        [
-            style.look(str(name)).label,
-            f"{tuned[name]:g}" if name in tuned else "",
-            *(variable_with_error(dataset, column, learner=name) for column in (*RISKS, "first_task", "last_task")),
-        ]
-        for name in dataset.learner.values
-    ]
-    header = ["Learner", "Tuned to", "Generalization", "Final error", "First task's own query", "Last task's own query"]
-    return [Table(f"MSE, with its 95% interval; predicting 0 costs {DIMS}", header, rows)]
+    tuned = {name: f"{value:g}" for name, value in json.loads(dataset.attrs["tuned"]).items()}
+    columns: dict[str, Cell] = {
+        "Tuned to": lambda row: tuned.get(row.learner.item(), ""),
+        "Generalization": mean_cell("generalization"),
+        "Final error": mean_cell("final_error"),
+        "First task's own query": mean_cell("first_task"),
+        "Last task's own query": mean_cell("last_task"),
+    }
+    caption = f"MSE, with its 95% interval; predicting 0 costs {DIMS}"
+    return [table_of(caption, dataset, {"Learner": "learner"}, columns)]
 
 
 def _finding(dataset: xr.Dataset) -> str:

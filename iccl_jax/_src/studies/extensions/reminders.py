@@ -6,14 +6,18 @@ import xarray as xr
 from jaxtyping import Array
 
 from iccl_jax._src.base.compiling import formula_jit
-from iccl_jax._src.evaluation import ranking
-from iccl_jax._src.evaluation.schedules import forgetting_curve
-from iccl_jax._src.harness.study import Context, Study
+from iccl_jax._src.measure import ranking
+from iccl_jax._src.measure.datasets import ci95, summarized
+from iccl_jax._src.measure.schedules import forgetting_curve
 from iccl_jax._src.predictors.one_layer import one_layer
 from iccl_jax._src.report import plots, style
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
-from iccl_jax._src.report.page import Table, variable_with_error
-from iccl_jax._src.report.results import ci95, summarized
+from iccl_jax._src.report.tables import (
+    Table,
+    mean_cell,
+    table_of,
+)
+from iccl_jax._src.studies.study import Context, Study
 
 _MOST, _TESTED, _TASKS = 9, 3, 4
 # Every schedule has the same number of blocks and of points, so all share one compilation.
@@ -124,29 +128,19 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
-    def table(caption: str, columns: dict[str, tuple[str, dict]]) -> Table:
-        rows = [
-            [
-                style.look(str(name)).label,
-                *(variable_with_error(dataset, v, 2, learner=name, **at) for v, at in columns.values()),
-            ]
-            for name in dataset.learner.values
-        ]
-        return Table(caption, ["Learner", *columns], rows)
-
-    reminders = {f"{count} reminders": ("reminded", {"reminders": count}) for count in (0, _TESTED, 6, _MOST)}
+    reminders = {f"{n} reminders": mean_cell("reminded", 2, reminders=n) for n in (0, _TESTED, 6, _MOST)}
+    reminders[f"Memory at {_TESTED}"] = mean_cell("memory", 2, reminders=_TESTED)
     spacing = {
-        "In one block": "massed",
-        "Spaced": "spaced",
-        "Gain": "spacing_gain",
-        "Gain over all tasks": "mean_spacing_gain",
+        "In one block": mean_cell("massed", 2),
+        "Spaced": mean_cell("spaced", 2),
+        "Gain": mean_cell("spacing_gain", 2),
+        "Gain over all tasks": mean_cell("mean_spacing_gain", 2),
     }
+    caption = "The first task's final error"
+    rows = {"Learner": "learner"}
     return [
-        table("The first task's final error", reminders | {f"Memory at {_TESTED}": ("memory", {"reminders": _TESTED})}),
-        table(
-            "The first task's final error, with 12 examples of each task: AAABBBCCC or ABCABCABC",
-            {k: (v, {}) for k, v in spacing.items()},
-        ),
+        table_of(caption, dataset, rows, reminders),
+        table_of(f"{caption}, with 12 examples of each task: AAABBBCCC or ABCABCABC", dataset, rows, spacing),
     ]
 
 

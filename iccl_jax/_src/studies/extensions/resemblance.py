@@ -8,12 +8,16 @@ import xarray as xr
 
 from iccl_jax._src.base.keys import Stream, derived_seed
 from iccl_jax._src.base.pytrees import digest
-from iccl_jax._src.evaluation.resemblance import FIT_THRESHOLD, NONE_FITS, distances, nearest
-from iccl_jax._src.harness.study import Context, Study, made_with
+from iccl_jax._src.measure.datasets import along, ci95
+from iccl_jax._src.measure.resemblance import FIT_THRESHOLD, NONE_FITS, distances, nearest
 from iccl_jax._src.report import claims, style
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
-from iccl_jax._src.report.page import Table
-from iccl_jax._src.report.results import along, ci95
+from iccl_jax._src.report.tables import (
+    Table,
+    columns_along,
+    table_of,
+)
+from iccl_jax._src.studies.study import Context, Study, made_with
 from iccl_jax._src.tasks.prior import prior_tasks
 from iccl_jax._src.tasks.prompts import sequence_layout
 from iccl_jax._src.training.loop import trajectories
@@ -86,22 +90,14 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
     return [_PASSES.judge("single_task", passes), _ENDS.judge("single_task", {"lead": (layer - fitted).isel(step=-1)})]
 
 
-def _tables(dataset: xr.Dataset) -> list[Table]:
-    def cell(part: xr.Dataset) -> str:
-        name = nearest(part)
-        return f"{'None fits' if name == NONE_FITS else style.look(name).label} ({float(part.share.min()):.3f})"
+def _nearest_learner(part: xr.Dataset) -> str:
+    name = nearest(part)
+    return f"{'None fits' if name == NONE_FITS else style.look(name).label} ({float(part.share.min()):.3f})"
 
-    rows = [
-        [str(step), *(cell(dataset.sel(step=step, run=run)) for run in dataset.run.values)]
-        for step in dataset.step.values
-    ]
-    return [
-        Table(
-            "The nearest of nine tuned learners (and its share)",
-            ["Step", *(f"Seed {run + 1}" for run in dataset.run.values)],
-            rows,
-        )
-    ]
+
+def _tables(dataset: xr.Dataset) -> list[Table]:
+    columns = columns_along(dataset.assign_coords(run=dataset.run + 1), "run", _nearest_learner, "Seed {}")
+    return [table_of("The nearest of nine tuned learners (and its share)", dataset, {"Step": "step"}, columns)]
 
 
 STUDY = Study(

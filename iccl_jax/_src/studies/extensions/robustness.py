@@ -5,12 +5,13 @@ import functools
 
 import xarray as xr
 
-from iccl_jax._src.evaluation.ranking import more_prompts
-from iccl_jax._src.evaluation.shifts import SHIFTS, shift_errors
-from iccl_jax._src.harness.study import Context, Study, made_with
-from iccl_jax._src.harness.trained import fingerprints, trained
+from iccl_jax._src.measure.datasets import along, summarized
+from iccl_jax._src.measure.ranking import more_prompts
+from iccl_jax._src.measure.shifts import shift_errors
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
-from iccl_jax._src.report.results import along, summarized
+from iccl_jax._src.report.shifts import SHIFTS
+from iccl_jax._src.studies.study import Context, Study, made_with
+from iccl_jax._src.studies.trained import fingerprints, trained
 from iccl_jax._src.tasks.distribution import TaskDistribution
 from iccl_jax._src.tasks.shifts import TITLES
 from iccl_jax._src.training.settings import TrainSettings

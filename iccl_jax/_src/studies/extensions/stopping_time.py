@@ -8,12 +8,16 @@ import xarray as xr
 from jaxtyping import Array
 
 from iccl_jax._src.base.compiling import formula_jit
-from iccl_jax._src.base.metrics import OBJECTIVES, RISKS, in_words
-from iccl_jax._src.harness.study import Context, Study
+from iccl_jax._src.base.metrics import LABEL_ERRORS, OBJECTIVES, in_words
 from iccl_jax._src.report import plots, style
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
-from iccl_jax._src.report.page import Table
+from iccl_jax._src.report.tables import (
+    Table,
+    number_cell,
+    table_of,
+)
 from iccl_jax._src.studies.lee2025.setup import EXAMPLES, PRIOR, SETTING
+from iccl_jax._src.studies.study import Context, Study
 from iccl_jax._src.theory.two_parameter import flow, peak_time
 from iccl_jax._src.theory.two_parameter_sequences import sequence_errors
 
@@ -84,25 +88,24 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
-    parts = {str(count): dataset.sel(examples=count) for count in dataset.examples.values}
+    def table(caption: str, columns: dict[str, xr.DataArray]) -> Table:
+        values = xr.Dataset({title: column.reset_coords(drop=True) for title, column in columns.items()})
+        return table_of(caption, values, {"M": "examples"}, {title: number_cell(title, ".3f") for title in columns})
 
     def best_time(metric: str) -> Table:
-        rows = [
-            [count, *(f"{float(value):.3f}" for value in (errors.idxmin("time"), errors.min(), errors[-1]))]
-            for count, errors in ((count, part[metric]) for count, part in parts.items())
-        ]
-        header = ["M", "Best time", "Error then", "Error fully trained"]
-        return Table(f"When to stop, for the least {in_words(metric)}", header, rows)
+        errors = dataset[metric]
+        columns = {
+            "Best time": errors.idxmin("time"),
+            "Error then": errors.min("time"),
+            "Error fully trained": errors.isel(time=-1),
+        }
+        return table(f"When to stop, for the least {in_words(metric)}", columns)
 
-    forgetting = [
-        [
-            count,
-            f"{float(part.forgetting.interp(time=dataset.attrs['peak_time'])):.3f}",
-            f"{float(part.forgetting[-1]):.3f}",
-        ]
-        for count, part in parts.items()
-    ]
-    return [*map(best_time, RISKS), Table("Forgetting", ["M", "At the prior's peak", "Fully trained"], forgetting)]
+    forgetting = {
+        "At the prior's peak": dataset.forgetting.interp(time=dataset.attrs["peak_time"]),
+        "Fully trained": dataset.forgetting.isel(time=-1),
+    }
+    return [*map(best_time, LABEL_ERRORS), table("Forgetting", forgetting)]
 
 
 STUDY = Study(

@@ -8,21 +8,26 @@ import numpy as np
 import xarray as xr
 
 from iccl_jax._src.base.keys import Stream, derived_seed, seeded_key
-from iccl_jax._src.base.metrics import RISKS, in_words
+from iccl_jax._src.base.metrics import LABEL_ERRORS, in_words
 from iccl_jax._src.base.statistics import REPLICATES
-from iccl_jax._src.evaluation.calibration import held_out_error
-from iccl_jax._src.evaluation.surrogate_fit import measured_case, unseen_cases
-from iccl_jax._src.harness.study import Context, Study, made_with
-from iccl_jax._src.harness.surrogates import FITS, TINY_FIT, Fit, fitted_surrogate
+from iccl_jax._src.fitting.calibration import held_out_error
+from iccl_jax._src.fitting.surrogate_fit import measured_case, unseen_cases
 from iccl_jax._src.learners.interface import Learner
+from iccl_jax._src.measure.datasets import along, summarized
 from iccl_jax._src.planning.budget import best_split, equal_shares
 from iccl_jax._src.planning.order import best_order
 from iccl_jax._src.predictors.surrogate import Surrogate
 from iccl_jax._src.report import style
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
-from iccl_jax._src.report.page import Table, variable_with_error
-from iccl_jax._src.report.results import along, summarized
+from iccl_jax._src.report.tables import (
+    Table,
+    mean_cell,
+    number_cell,
+    table_of,
+)
 from iccl_jax._src.storage.models import load_model
+from iccl_jax._src.studies.fitted import FITS, TINY_FIT, Fit, fitted_surrogate
+from iccl_jax._src.studies.study import Context, Study, made_with
 from iccl_jax._src.tasks.linear import linear_tasks
 
 _TARGET, _PLANNED_TASKS = 0.08, 4
@@ -56,7 +61,7 @@ def _accuracy(model: Learner, fitted: Surrogate, repeats: int, count: int, seed:
     cases = unseen_cases(model, fitted, repeats=repeats, seed=derived_seed(seed, Stream.EVALUATION), count=count)
     predicted = np.concatenate([case.predicted_by(fitted, fitted.noise_std) for case in cases], axis=-1)
     samples = np.concatenate([case.samples for case in cases], axis=-1)
-    misses = [held_out_error("", predicted[index], samples[:, index]) for index in range(len(RISKS))]
+    misses = [held_out_error("", predicted[index], samples[:, index]) for index in range(len(LABEL_ERRORS))]
     axes, means = ("metric", "query"), samples.reshape(REPLICATES, -1, *predicted.shape).mean(axis=1)
     measured = xr.DataArray(means, dims=("replicate", *axes))
     gaps = (measured - xr.DataArray(predicted, dims=axes)) * xr.DataArray(
@@ -65,7 +70,7 @@ def _accuracy(model: Learner, fitted: Surrogate, repeats: int, count: int, seed:
     variables = {name: ("metric", [getattr(miss, name) for miss in misses]) for name in ("noise", "median")}
     dataset = xr.Dataset({"predicted": (axes, predicted), "measured": measured.mean("replicate"), **variables})
     miss = summarized((gaps.sum("query") / dataset.measured.sum("query")).to_dataset(name="miss"))
-    return dataset.merge(miss).assign_coords(metric=list(RISKS), query=np.arange(predicted.shape[1]))
+    return dataset.merge(miss).assign_coords(metric=list(LABEL_ERRORS), query=np.arange(predicted.shape[1]))
 
 
 def _gains(model: Learner, fitted: Surrogate, design: _Design, seed: int) -> xr.Dataset:
@@ -107,7 +112,7 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
         own = dataset.sel(learner=name)
         ends = [float(own.measured.min()), float(own.measured.max())]
         panel.plot(ends, ends, color=style.GREY, linewidth=0.8)
-        for metric, color, marker in zip(RISKS, (style.RED, style.INDIGO), "^o", strict=True):
+        for metric, color, marker in zip(LABEL_ERRORS, (style.RED, style.INDIGO), "^o", strict=True):
             cells = own.sel(metric=metric)
             panel.plot(
                 cells.measured,
@@ -127,7 +132,8 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
         *_PREDICTS.judge_each(
             dataset.miss_replicates,
             lambda miss: {
-                f"{_TARGET:g} minus the miss of {in_words(name)}": _TARGET - miss.sel(metric=name) for name in RISKS
+                f"{_TARGET:g} minus the miss of {in_words(name)}": _TARGET - miss.sel(metric=name)
+                for name in LABEL_ERRORS
             },
         ),
         *_PLANS.judge_each(dataset.gain_replicates, lambda gain: {"equal shares minus the plan": gain}),
@@ -135,30 +141,17 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
-    misses = [
-        [
-            name,
-            in_words(metric),
-            *(f"{float(dataset[part].sel(learner=name, metric=metric)):.1%}" for part in ("miss", "noise", "median")),
-        ]
-        for name in dataset.learner.values
-        for metric in RISKS
-    ]
-    gains = [
-        [name, *(variable_with_error(dataset, part, learner=name) for part in ("equal_shares", "planned", "gain"))]
-        for name in dataset.learner.values
-    ]
+    errors = {
+        "Miss": number_cell("miss", ".1%"),
+        "Sampling noise": number_cell("noise", ".1%"),
+        "Median relative miss": number_cell("median", ".1%"),
+    }
+    gains = {"Equal shares": mean_cell("equal_shares"), "Planned": mean_cell("planned"), "Gain": mean_cell("gain")}
+    of_errors = "The miss: sum |predicted - measured| / sum measured"
+    of_gains = "Mean generalization of four tasks that fill the prompt, measured on the model"
     return [
-        Table(
-            "The miss: sum |predicted - measured| / sum measured",
-            ["Model", "Error", "Miss", "Sampling noise", "Median relative miss"],
-            misses,
-        ),
-        Table(
-            "Mean generalization of four tasks that fill the prompt, measured on the model",
-            ["Model", "Equal shares", "Planned", "Gain"],
-            gains,
-        ),
+        table_of(of_errors, dataset, {"Model": "learner", "Error": "metric"}, errors),
+        table_of(of_gains, dataset, {"Model": "learner"}, gains),
     ]
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import xarray as xr
 
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.harness.language_models import run_language_model
-from iccl_jax._src.harness.study import Context, Study
 from iccl_jax._src.llm import haystack
 from iccl_jax._src.llm.settings import LLMSettings
+from iccl_jax._src.studies.language_models import run_language_model
+from iccl_jax._src.studies.study import Context, Study
 
 _FULL = LLMSettings(examples=(2,), queries=24)
 _TINY = LLMSettings(examples=(1,), queries=2, draws=2)
@@ -20,7 +20,7 @@ def _run(context: Context, design: LLMSettings = _FULL) -> xr.Dataset:
     chosen = context.settings
     folder = str(chosen.haystack_tasks)
     if not Path(folder).expanduser().is_dir():
-        raise InputError(f"--haystack_tasks must be a folder of Task Haystack's tasks, but is {folder}.")
+        raise InputError(f"`haystack_tasks` must be a folder of Task Haystack's tasks, but is {folder}.")
     return run_language_model(
         context, "task_haystack", dataclasses.replace(design, model=chosen.haystack_model, tasks=folder)
     )

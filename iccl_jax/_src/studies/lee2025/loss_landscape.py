@@ -8,9 +8,9 @@ import xarray as xr
 from jaxtyping import Array
 
 from iccl_jax._src.base.compiling import formula_jit
-from iccl_jax._src.harness.study import Context, Study
 from iccl_jax._src.report import style
 from iccl_jax._src.studies.lee2025.setup import DIMS, EXAMPLES, MEAN, MEAN_NORM, PRIOR, SETTING, TASK_STD
+from iccl_jax._src.studies.study import Context, Study
 from iccl_jax._src.theory.two_parameter import best_test_time, flow, losses
 
 

@@ -16,16 +16,15 @@ from jaxtyping import Array, PRNGKeyArray
 from iccl_jax._src.base.compiling import formula_jit, light_jit
 from iccl_jax._src.base.keys import Stream, derived_seed, seeded_key
 from iccl_jax._src.base.pytrees import digest
-from iccl_jax._src.evaluation.strengths import strengths
-from iccl_jax._src.harness.study import Context, Study, made_with, recorded
 from iccl_jax._src.learners import two_parameter
 from iccl_jax._src.learners.interface import Learner, predict_probes
 from iccl_jax._src.learners.trained import TrainedModel
+from iccl_jax._src.measure.datasets import along, ci95, noted, summarized
+from iccl_jax._src.measure.strengths import strengths
 from iccl_jax._src.report import claims, style
 from iccl_jax._src.report.claims import Claim, Statement
-from iccl_jax._src.report.exhibit import noted
-from iccl_jax._src.report.results import along, ci95, summarized
 from iccl_jax._src.studies.lee2025.setup import DIMS, EXAMPLES, MEAN, PRIOR, SETTING, TASK_STD
+from iccl_jax._src.studies.study import Context, Study, made_with, recorded
 from iccl_jax._src.tasks.noncentral import sample_prompts
 from iccl_jax._src.theory.two_parameter import flow, losses
 from iccl_jax._src.training.layer import descend

@@ -5,11 +5,15 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from iccl_jax._src.harness.study import MEASURING_FLAGS, Context, Study
+from iccl_jax._src.measure.datasets import along, summarized
 from iccl_jax._src.report import claims, plots, style
 from iccl_jax._src.report.claims import Claim, Statement
-from iccl_jax._src.report.page import Table
-from iccl_jax._src.report.results import along, summarized
+from iccl_jax._src.report.tables import (
+    Table,
+    number_cell,
+    table_of,
+)
+from iccl_jax._src.studies.study import MEASURING_FLAGS, Context, Study
 
 _GEOMETRIES = ("independent", "clusters")
 FIRST_TASK = Statement("first_task_improves", "More examples lower the first task's error.", "Table 1; section 5.1")
@@ -79,9 +83,10 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
-    rows = [(style.look(name).label, f"{miss['miss']:.1%}") for name, (_, miss) in _misses(dataset).items() if miss]
+    errors = {name: found["miss"] for name, (_, found) in _misses(dataset).items() if found}
+    values = xr.Dataset({"error": ("learner", list(errors.values()))}, {"learner": list(errors)})
     caption = "The theory's miss: sum |theory - measured| / sum measured, sampling noise included"
-    return [Table(caption, ("Learner", "Miss"), rows)]
+    return [table_of(caption, values, {"Learner": "learner"}, {"Miss": number_cell("error", ".1%")})]
 
 
 STUDY = Study(

@@ -10,10 +10,10 @@ from matplotlib.colors import SymLogNorm
 
 from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.statistics import is_clearly_positive
-from iccl_jax._src.harness.study import MEASURING_FLAGS, Context, Study
+from iccl_jax._src.measure.datasets import along, summarized
 from iccl_jax._src.report import claims, plots, style
 from iccl_jax._src.report.claims import Claim, Statement
-from iccl_jax._src.report.results import along, summarized
+from iccl_jax._src.studies.study import MEASURING_FLAGS, Context, Study
 
 _PARTS = {"irreducible": style.GREY, "variance": style.SKY, "bias": style.PINK}
 _MAPS = ("theory", "gpt2", "gpt2_labelled")

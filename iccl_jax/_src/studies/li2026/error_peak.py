@@ -8,15 +8,20 @@ import numpy as np
 import xarray as xr
 
 from iccl_jax._src.base.pytrees import digest
-from iccl_jax._src.evaluation.beside_theory import replicates
-from iccl_jax._src.evaluation.lengths import Lengths
-from iccl_jax._src.harness.study import Context, Study, made_with
 from iccl_jax._src.learners.trained import TrainedModel
+from iccl_jax._src.measure.beside_theory import replicates
+from iccl_jax._src.measure.datasets import along, summarized
+from iccl_jax._src.measure.lengths import Lengths
 from iccl_jax._src.report import claims, plots, style
 from iccl_jax._src.report.claims import Claim, Statement
-from iccl_jax._src.report.page import Table
-from iccl_jax._src.report.results import along, summarized
+from iccl_jax._src.report.tables import (
+    Table,
+    columns_along,
+    number_cell,
+    table_of,
+)
 from iccl_jax._src.storage.models import load_model
+from iccl_jax._src.studies.study import Context, Study, made_with
 from iccl_jax._src.tasks.prior import prior_tasks
 from iccl_jax._src.training.loop import train
 from iccl_jax._src.training.settings import TrainSettings
@@ -93,15 +98,11 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
-    top, positions = dataset.generalization.idxmax("examples"), range(1, _TASKS)
-    rows = [
-        [str(dims), style.look(name).label]
-        + [f"{(t + 1) * (top.sel(dims=dims, learner=name, position=t).item() + 1) - 1:g}" for t in positions]
-        for dims in _DIMS
-        for name in _LAYOUTS
-    ]
-    header = ["d", "Learner", *(f"Task {position + 1}" for position in positions)]
-    return [Table("Points before the query at the M of the highest error", header, rows)]
+    highest = dataset.generalization.idxmax("examples").isel(position=slice(1, None))
+    points = ((highest.position + 1) * (highest + 1) - 1).to_dataset(name="points")
+    columns = columns_along(points, "position", number_cell("points", "g"), "Task {}")
+    caption = "Points before the query at the M of the highest error"
+    return [table_of(caption, points, {"d": "dims", "Learner": "learner"}, columns)]
 
 
 STUDY = Study(

@@ -8,13 +8,13 @@ import numpy as np
 import xarray as xr
 
 from iccl_jax._src.base.statistics import grouped_interval
-from iccl_jax._src.harness.language_models import run_language_model
-from iccl_jax._src.harness.study import Context, Study
 from iccl_jax._src.llm import accuracy, figure, outcomes, page, tables
 from iccl_jax._src.llm.settings import LLMSettings
+from iccl_jax._src.measure.datasets import noted
 from iccl_jax._src.report.claims import Claim, Statement
-from iccl_jax._src.report.exhibit import noted
-from iccl_jax._src.report.page import Table
+from iccl_jax._src.report.tables import Table
+from iccl_jax._src.studies.language_models import run_language_model
+from iccl_jax._src.studies.study import Context, Study
 
 _CONTROLLED = 5
 # Table 2 of Li, Ding and Hu (2026): SST-2 alone and final, AG News alone and in sequence.

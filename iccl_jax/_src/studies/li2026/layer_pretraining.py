@@ -10,14 +10,14 @@ import xarray as xr
 from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.devices import float64_on_host
 from iccl_jax._src.base.keys import Stream, seeded_key
-from iccl_jax._src.evaluation.beside_theory import replicates, theory_like
-from iccl_jax._src.harness.study import Context, Study
 from iccl_jax._src.learners.layers import optimal_weights
 from iccl_jax._src.learners.linear_attention import linear_attention
+from iccl_jax._src.measure.beside_theory import replicates, theory_like
+from iccl_jax._src.measure.datasets import summarized
 from iccl_jax._src.predictors.one_layer import one_layer
 from iccl_jax._src.report import claims, plots, style
 from iccl_jax._src.report.claims import Claim, Statement
-from iccl_jax._src.report.results import summarized
+from iccl_jax._src.studies.study import Context, Study
 from iccl_jax._src.tasks.linear import linear_tasks
 from iccl_jax._src.tasks.prompts import sequence_layout
 from iccl_jax._src.training.layer import gradient_flow, initial_weights, train_layer

@@ -6,13 +6,12 @@ import numpy as np
 import xarray as xr
 
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.evaluation.beside_theory import replicates
-from iccl_jax._src.harness.study import MEASURING_FLAGS, Context, Study
+from iccl_jax._src.measure.beside_theory import replicates
+from iccl_jax._src.measure.datasets import along, noted, summarized
 from iccl_jax._src.report import claims, plots
 from iccl_jax._src.report.claims import Claim, Statement
-from iccl_jax._src.report.exhibit import noted
-from iccl_jax._src.report.results import along, summarized
 from iccl_jax._src.storage.models import load_model
+from iccl_jax._src.studies.study import MEASURING_FLAGS, Context, Study
 
 _AGREE = Statement(
     "model_sizes_agree", "The tiny and the standard GPT-2 agree; here, to within 10% in all.", "Section 5"
@@ -34,7 +33,7 @@ def _run(context: Context) -> xr.Dataset:
         return noted(setup.described(summarized(measured)), command)
     standard = load_model(settings.standard_model, allow_longer=settings.allow_longer)
     if standard.dims != setup.dims:
-        raise InputError(f"--standard_model has d={standard.dims}, but --model has d={setup.dims}. They must agree.")
+        raise InputError(f"`standard_model` has d={standard.dims}, but `model` has d={setup.dims}. They must agree.")
     lengths = dataclasses.replace(setup.lengths, models=[setup.stored.model, standard])
     counts = lengths.fitting(setup.examples)
     layouts = (lengths.layout(count, largest=counts[-1]) for count in counts)
@@ -52,7 +51,7 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
 
 def _claims(dataset: xr.Dataset) -> list[Claim]:
     if dataset.sizes["learner"] == 1:
-        return [_AGREE.undecided("gpt2", "No --standard_model was given.")]
+        return [_AGREE.undecided("gpt2", "No standard model was given.")]
     errors = dataset.generalization_replicates
     contrasts, miss = claims.within(errors.sel(learner="gpt2"), errors.sel(learner="gpt2_standard"), 0.1)
     return [_AGREE.judge("gpt2", contrasts, **miss)]

@@ -13,18 +13,23 @@ from jaxtyping import Array, PRNGKeyArray
 from iccl_jax._src.base.compiling import formula_jit, light_jit
 from iccl_jax._src.base.keys import Stream, seeded_key
 from iccl_jax._src.base.statistics import REPLICATES
-from iccl_jax._src.evaluation.beside_theory import replicates
-from iccl_jax._src.evaluation.lengths import Lengths
-from iccl_jax._src.harness.study import RECORDED, Context, Study
 from iccl_jax._src.learners.layers import optimal_weights
 from iccl_jax._src.learners.linear_attention import linear_attention
 from iccl_jax._src.learners.trained import TrainedModel
+from iccl_jax._src.measure.beside_theory import replicates
+from iccl_jax._src.measure.datasets import along, summarized
+from iccl_jax._src.measure.lengths import Lengths
 from iccl_jax._src.predictors.one_layer import generalization
 from iccl_jax._src.report import claims, plots, style
 from iccl_jax._src.report.claims import Claim, Statement
-from iccl_jax._src.report.page import Table, with_error
-from iccl_jax._src.report.results import along, ci95, summarized
+from iccl_jax._src.report.tables import (
+    Table,
+    columns_along,
+    mean_cell,
+    table_of,
+)
 from iccl_jax._src.storage.models import load_model, open_model
+from iccl_jax._src.studies.study import RECORDED, Context, Study
 from iccl_jax._src.tasks.distribution import TaskDistribution
 from iccl_jax._src.tasks.families import ReluFamily
 from iccl_jax._src.tasks.prior import prior_tasks
@@ -175,23 +180,20 @@ def _finding(dataset: xr.Dataset) -> str:
     )
 
 
-def _tables(dataset: xr.Dataset) -> list[Table]:
-    def row(cell: xr.Dataset, learners: list[str]) -> list[str]:
-        own = [cell.sel(learner=learner) for learner in learners]
-        pairs = (f"{float(c.scaled):.2f} ({with_error(c.generalization, ci95(c, 'generalization'), 1)})" for c in own)
-        return [f"{float(cell.printed):.2f}", *pairs]
+def _scaled_and_raw(cell: xr.Dataset) -> str:
+    if cell.learner == "printed":
+        return f"{float(cell.printed):.2f}"
+    return f"{float(cell.scaled):.2f} ({mean_cell('generalization', 1)(cell)})"
 
+
+def _tables(dataset: xr.Dataset) -> list[Table]:
     tables = []
     for family, name in _NAMES.items():
-        part = dataset.sel(family=family)
-        learners = ["gpt2", "theory", "gpt2_short"] if family == "sparse" else ["gpt2", "theory"]
-        sources = ["printed", "GPT-2", "theory", "GPT-2, 41 points"]
-        rows = []
-        for count in part.examples.values:
-            columns = [row(part.sel(examples=count, position=position), learners) for position in range(_TASKS)]
-            rows += [[str(count), source, *cells] for source, *cells in zip(sources, *columns, strict=False)]
-        header = ["M", "Source", *(f"Task {position + 1}" for position in range(_TASKS))]
-        tables.append(Table(f"Table 3, {name} tasks in the paper's layout: min-max scaled (raw MSE)", header, rows))
+        sources = ["printed", "gpt2", "theory", *(["gpt2_short"] if family == "sparse" else [])]
+        part = dataset.sel(family=family).reindex(learner=sources)
+        columns = columns_along(part, "position", _scaled_and_raw, "Task {}")
+        caption = f"Table 3, {name} tasks in the paper's layout: min-max scaled (raw MSE)"
+        tables.append(table_of(caption, part, {"M": "examples", "Source": "learner"}, columns))
     return tables
 
 

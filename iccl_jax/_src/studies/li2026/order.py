@@ -3,10 +3,10 @@
 import numpy as np
 import xarray as xr
 
-from iccl_jax._src.harness.study import MEASURING_FLAGS, Context, Study
+from iccl_jax._src.measure.datasets import along, summarized
 from iccl_jax._src.report import claims, plots
 from iccl_jax._src.report.claims import Claim, Statement
-from iccl_jax._src.report.results import along, summarized
+from iccl_jax._src.studies.study import MEASURING_FLAGS, Context, Study
 from iccl_jax._src.theory.lemmas import unmasked_error
 
 _ROWS = ("forgetting", "error_increase", "final_error")

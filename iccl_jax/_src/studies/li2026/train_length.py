@@ -3,12 +3,12 @@
 import numpy as np
 import xarray as xr
 
-from iccl_jax._src.evaluation.beside_theory import replicates, theory_like
-from iccl_jax._src.harness.study import MEASURING_FLAGS, Context, Study
+from iccl_jax._src.measure.beside_theory import replicates, theory_like
+from iccl_jax._src.measure.datasets import along, summarized
 from iccl_jax._src.predictors.one_layer import one_layer
 from iccl_jax._src.report import claims, plots, style
 from iccl_jax._src.report.claims import Claim, Statement
-from iccl_jax._src.report.results import along, summarized
+from iccl_jax._src.studies.study import MEASURING_FLAGS, Context, Study
 
 _MULTIPLES_OF_DIMS = tuple(2.0**power for power in range(-3, 8))
 _PANELS = {

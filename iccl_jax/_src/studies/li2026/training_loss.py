@@ -4,12 +4,12 @@ import numpy as np
 import xarray as xr
 
 from iccl_jax._src.base.statistics import REPLICATES
-from iccl_jax._src.harness.study import Context, Study
+from iccl_jax._src.measure.datasets import along, summarized
 from iccl_jax._src.report import claims, style
 from iccl_jax._src.report.claims import Claim, Statement
-from iccl_jax._src.report.results import along, summarized
 from iccl_jax._src.storage import logs
 from iccl_jax._src.storage.models import model_folder
+from iccl_jax._src.studies.study import Context, Study
 from iccl_jax._src.training.curves import binned_loss
 
 _MODELS = ("iccl:linear", "iccl:sparse", "iccl:sparse-41", "iccl:relu")

@@ -5,11 +5,11 @@ import xarray as xr
 
 from iccl_jax._src.commands.evaluation_page.part import Part
 from iccl_jax._src.commands.evaluation_page.testbed import Testbed
-from iccl_jax._src.evaluation import continual
-from iccl_jax._src.evaluation.continual_exhibit import CONTINUAL
-from iccl_jax._src.evaluation.layouts import with_layouts
 from iccl_jax._src.learners.interface import Learner
-from iccl_jax._src.report.exhibit import noted
+from iccl_jax._src.measure import continual
+from iccl_jax._src.measure.datasets import noted
+from iccl_jax._src.measure.layouts import with_layouts
+from iccl_jax._src.report.continual_table import CONTINUAL
 
 
 def _measure(testbed: Testbed) -> xr.Dataset:

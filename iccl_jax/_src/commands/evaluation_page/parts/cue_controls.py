@@ -5,26 +5,31 @@ import xarray as xr
 
 from iccl_jax._src.commands.evaluation_page.part import Part
 from iccl_jax._src.commands.evaluation_page.testbed import Testbed
-from iccl_jax._src.evaluation.cue_controls import control_replicates
-from iccl_jax._src.evaluation.groups import grouped
 from iccl_jax._src.learners.baselines import predict_zero
 from iccl_jax._src.learners.cue_adapters import ignoring_cues
-from iccl_jax._src.learners.interface import Learner, cue_dims_of
+from iccl_jax._src.learners.interface import Learner, spec_of
+from iccl_jax._src.measure.cue_controls import control_replicates
+from iccl_jax._src.measure.datasets import ci95, noted
+from iccl_jax._src.measure.groups import grouped
 from iccl_jax._src.report import plots, style
-from iccl_jax._src.report.exhibit import Exhibit, noted
-from iccl_jax._src.report.page import Table, variable_with_error
-from iccl_jax._src.report.results import ci95
+from iccl_jax._src.report.exhibit import Exhibit
+from iccl_jax._src.report.tables import (
+    Table,
+    columns_along,
+    mean_cell,
+    table_of,
+)
 
 
 def _measure(testbed: Testbed) -> xr.Dataset:
     everyone: dict[str, Learner] = {**testbed.named_models, **testbed.baselines()}
-    cued = {name: one for name, one in everyone.items() if cue_dims_of(one)}
+    cued = {name: one for name, one in everyone.items() if spec_of(one).cue_dims}
     if not testbed.classes:
         cued["predict_zero"] = ignoring_cues(predict_zero(), testbed.cue_dims)
     found, examples = [], testbed.examples[-1]
     for learners, tasks in testbed.by_cues(cued):
         # One task fewer leaves a cue unused, so that there is an unseen one to ask under.
-        count = max(1, min(len(tasks), max(map(cue_dims_of, learners.values())) - 1))
+        count = max(1, min(len(tasks), tasks.spec.cue_dims - 1))
         found.append(control_replicates(learners, tasks[:count], examples, None, testbed.counts).mean("position"))
     groups = {name: members for name, members in testbed.groups.items() if members[0] in cued}
     dataset = grouped(xr.concat(found, "learner", join="outer"), groups).assign_attrs(loss=testbed.loss_name)
@@ -43,14 +48,9 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
-    rows = [
-        [
-            look.label,
-            *(variable_with_error(dataset, "final_error", learner=name, cue=cue) for cue in dataset.cue.values),
-        ]
-        for name, look in style.looks(dataset.learner.values).items()
-    ]
-    return [Table("Final error by the query's cue, with its 95% interval", ["Learner", *dataset.cue.values], rows)]
+    caption = "Final error by the query's cue, with its 95% interval"
+    columns = columns_along(dataset, "cue", mean_cell("final_error"))
+    return [table_of(caption, dataset, {"Learner": "learner"}, columns)]
 
 
 _EXHIBIT = Exhibit(

@@ -10,10 +10,10 @@ from iccl_jax._src.base.progress import note
 from iccl_jax._src.base.statistics import is_clearly_positive
 from iccl_jax._src.commands.evaluation_page.part import Part
 from iccl_jax._src.commands.evaluation_page.testbed import Testbed, label
-from iccl_jax._src.evaluation.influence import influence_on
+from iccl_jax._src.measure.datasets import along, ci95, noted
+from iccl_jax._src.measure.influence import influence_on
 from iccl_jax._src.report import style
-from iccl_jax._src.report.exhibit import Exhibit, noted
-from iccl_jax._src.report.results import along, ci95
+from iccl_jax._src.report.exhibit import Exhibit
 from iccl_jax._src.storage.models import StoredModel
 
 _STRETCHES, _IGNORED_SHARE = 5, 0.2

@@ -7,23 +7,31 @@ import xarray as xr
 
 from iccl_jax._src.commands.evaluation_page.part import Part
 from iccl_jax._src.commands.evaluation_page.testbed import Testbed, label
-from iccl_jax._src.evaluation import resemblance
-from iccl_jax._src.learners.interface import cue_dims_of
+from iccl_jax._src.learners.interface import spec_of
+from iccl_jax._src.measure import resemblance
+from iccl_jax._src.measure.datasets import ci95
 from iccl_jax._src.report import style
 from iccl_jax._src.report.exhibit import Exhibit
-from iccl_jax._src.report.page import Table, with_error
-from iccl_jax._src.report.results import ci95
+from iccl_jax._src.report.tables import (
+    Table,
+    mean_cell,
+    table_of,
+)
 
 
 def _measure(testbed: Testbed) -> xr.Dataset:
     layout = testbed.lengths.standard_layout(testbed.examples[-1], largest=testbed.examples[-1])
-    models = {one.name: one.model for one in testbed.models if not cue_dims_of(one.model)}
+    models = {one.name: one.model for one in testbed.models if not spec_of(one.model).cue_dims}
     counts = testbed.counts
     return resemblance.distances(models, testbed.tasks, layout, num_prompts=counts["num_prompts"], seed=counts["seed"])
 
 
 def _applies(testbed: Testbed) -> bool:
-    return testbed.has_family and not testbed.classes and not all(map(cue_dims_of, testbed.named_models.values()))
+    return (
+        testbed.has_family
+        and not testbed.classes
+        and not all(spec_of(one).cue_dims for one in testbed.named_models.values())
+    )
 
 
 def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
@@ -38,24 +46,18 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     axes[0, 0].set(ylabel="squared difference / squared prediction", ylim=(0, None))
 
 
+def _tuned_to(row: xr.Dataset) -> str:
+    return "" if row.parameter == "none" else f"{row.parameter.item()} {float(row.tuned_value):.3g}"
+
+
 def _tables(dataset: xr.Dataset) -> Iterator[Table]:
+    columns = {"Tuned to": _tuned_to, "Mean squared difference": mean_cell("difference"), "Share": mean_cell("share")}
     for name in dataset.model.values:
-        found = dataset.sel(model=name)
-        cells = (found.sel(learner=learner) for learner in found.sortby("share").learner.values)
-        rows = [
-            [
-                style.look(c.learner.item()).label,
-                "" if c.parameter == "none" else f"{c.parameter.item()} {float(c.tuned_value):.3g}",
-                with_error(c.difference, ci95(c, "difference")),
-                with_error(c.share, ci95(c, "share")),
-            ]
-            for c in cells
-        ]
+        found = dataset.sel(model=name).sortby("share")
         nearest = resemblance.nearest(found)
-        verdict = (
-            "no learner fits" if nearest == resemblance.NONE_FITS else f"the nearest is {style.look(nearest).label}"
-        )
-        yield Table(f"{name}: {verdict}", ["Learner", "Tuned to", "Mean squared difference", "Share"], rows)
+        is_fit = nearest != resemblance.NONE_FITS
+        verdict = f"the nearest is {style.look(nearest).label}" if is_fit else "no learner fits"
+        yield table_of(f"{name}: {verdict}", found, {"Learner": "learner"}, columns)
 
 
 _EXHIBIT = Exhibit(

@@ -4,9 +4,10 @@ import xarray as xr
 
 from iccl_jax._src.commands.evaluation_page.part import Part
 from iccl_jax._src.commands.evaluation_page.testbed import Testbed
-from iccl_jax._src.evaluation.groups import grouped
-from iccl_jax._src.evaluation.shifts import SHIFTS, shift_errors
 from iccl_jax._src.learners.cue_adapters import under_one_cue
+from iccl_jax._src.measure.groups import grouped
+from iccl_jax._src.measure.shifts import shift_errors
+from iccl_jax._src.report.shifts import SHIFTS
 
 
 def _measure(testbed: Testbed) -> xr.Dataset:

@@ -4,11 +4,11 @@ import xarray as xr
 
 from iccl_jax._src.commands.evaluation_page.part import Part
 from iccl_jax._src.commands.evaluation_page.testbed import Testbed
-from iccl_jax._src.evaluation.groups import grouped
-from iccl_jax._src.evaluation.single_task import single_task_errors
+from iccl_jax._src.measure.groups import grouped
+from iccl_jax._src.measure.single_task import single_task_errors
 from iccl_jax._src.report import plots
 from iccl_jax._src.report.exhibit import Exhibit
-from iccl_jax._src.report.page import Table
+from iccl_jax._src.report.tables import Table
 
 
 def _measure(testbed: Testbed) -> xr.Dataset:

@@ -1,0 +1,88 @@
+"""How much any learner relies on its prior, and how much on its context (Lee 2025)."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xarray as xr
+from jaxtyping import Array, PRNGKeyArray
+
+from iccl_jax._src.base import checks
+from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.keys import Stream, seeded_key
+from iccl_jax._src.base.linalg import einsum, matmul
+from iccl_jax._src.base.statistics import Moments
+from iccl_jax._src.learners.interface import Learner, as_pytree, learner_jit, predict_probes
+from iccl_jax._src.measure.monte_carlo import Chunk, monte_carlo
+from iccl_jax._src.tasks.noncentral import checked_spreads, draw_two_tasks
+from iccl_jax._src.tasks.spec import MAX_POINTS
+
+_CHUNK, _PROBES = 64, 8
+_LOSSES = ("train_loss", "test_loss", "no_demonstrations_loss")
+
+
+@functools.partial(learner_jit, static_argnames=("count",))
+def _measure(learner: Learner, key: PRNGKeyArray, first: int, prior: tuple[Array, Array, Array], count: int) -> Array:
+    """Returns nine numbers a prompt: its three losses, and the 2 by 2 matrix and the vector of the regression."""
+    xs, clean, ys = draw_two_tasks(jax.random.fold_in(key, first), *prior, _CHUNK, count + _PROBES)
+    probes, (good, bad) = xs[:, count:], ys[:, :, count:]
+    asked = predict_probes(learner, xs[:, : count + 1], ys[0, :, : count + 1], jnp.array([count, 0]), probes[:, None])
+    errors = jnp.stack([asked[:, 0] - good, asked[:, 0] - bad, asked[:, 1] - good], axis=1)
+    features = jnp.stack([matmul(probes, prior[0]), clean[0, :, count:]], axis=-1)
+    gram, moment = einsum("bki,bkj->bij", features, features), einsum("bki,bk->bi", features, asked[:, 0])
+    return jnp.concatenate([jnp.mean(errors**2, axis=-1), gram.reshape(-1, 4), moment], axis=1)
+
+
+def strengths(
+    learner: Learner,
+    mean: Numeric,
+    task_std: Numeric,
+    *,
+    num_examples: int,
+    noise_std: Numeric = 0.0,
+    num_prompts: int = 4096,
+    seed: int = 0,
+) -> xr.Dataset:
+    """Measures how much a learner relies on the tasks' shared mean, and how much on its context.
+
+    prediction = prior (mean . x) + context (w . x) + a residual
+
+    For the two-parameter transformer they are -alpha and -kappa. Standard errors count prompts as the independent unit.
+
+    Args:
+        learner: Any causal `(xs, ys) -> predictions`.
+        mean: mu, `[d]`, not 0.
+        task_std: sigma, above 0: otherwise the two cannot be told apart.
+        num_examples: The demonstrations before the query.
+        noise_std: The label noise.
+        num_prompts: Rounded up to a multiple of 64.
+        seed: Fixes the prompts.
+
+    Returns:
+        The scalars `prior` and `context`; the errors with good, bad and no demonstrations, `train_loss`, `test_loss`
+        and `no_demonstrations_loss`; and each one's standard error, as `prior_se` and so on.
+    """
+    prior = checked_spreads(mean, task_std, noise_std)
+    if not (np.any(np.asarray(prior[0])) and float(prior[1]) > 0):
+        raise InputError("mean must not be 0 and task_std must be above 0, or prior and context cannot be told apart.")
+    count, key = checks.whole_number("num_examples", num_examples, 0, MAX_POINTS), seeded_key(seed, Stream.EVALUATION)
+    whole_chunks = math.ceil(checks.whole_number("num_prompts", num_prompts, most=10**7) / _CHUNK) * _CHUNK
+    pytree = as_pytree(learner)
+
+    def measure(first: int) -> Chunk:
+        return {"": _measure(pytree, key, first, prior, count)}
+
+    samples = np.concatenate(list(monte_carlo(measure, num_prompts=whole_chunks, size=_CHUNK)))[:, 0]
+    errors, grams, moments = samples[:, :3], samples[:, 3:7].reshape(-1, 2, 2), samples[:, 7:]
+    inverse = np.linalg.inv(grams.mean(axis=0))
+    fit = inverse @ moments.mean(axis=0)
+    # Each prompt's first-order effect on the fit; their spread is the sandwich estimate of its error.
+    found = Moments().add(np.concatenate([fit + (moments - grams @ fit) @ inverse, errors], axis=1))
+    names = ("prior", "context", *_LOSSES)
+    return xr.Dataset(
+        dict(zip(names, found.mean, strict=True))
+        | {f"{n}_se": e for n, e in zip(names, found.standard_error, strict=True)}
+    )

@@ -5,10 +5,12 @@ from ._src.base.errors import DataWarning as DataWarning
 from ._src.base.errors import InputError as InputError
 from ._src.base.pytrees import pytree as pytree
 from ._src.commands.draw import draw as draw
+from ._src.commands.evaluation_page.command import evaluate_grid as evaluate_grid
 from ._src.fitting.calibration import calibrate as calibrate
 from ._src.fitting.surrogate_fit import surrogate as surrogate
 from ._src.learners.baselines import averaging as averaging
 from ._src.learners.baselines import cued_ridge as cued_ridge
+from ._src.learners.baselines import discrete_bayes as discrete_bayes
 from ._src.learners.baselines import gradient_descent as gradient_descent
 from ._src.learners.baselines import lasso as lasso
 from ._src.learners.baselines import least_squares as least_squares
@@ -43,6 +45,7 @@ from ._src.measure.evaluate import Evaluation as Evaluation
 from ._src.measure.evaluate import evaluate as evaluate
 from ._src.measure.influence import influence as influence
 from ._src.measure.monte_carlo import NonFiniteWarning as NonFiniteWarning
+from ._src.measure.positions import errors_by_position as errors_by_position
 from ._src.measure.ranking import rank_learners as rank_learners
 from ._src.measure.resemblance import resemblance as resemblance
 from ._src.measure.schedules import forgetting_curve as forgetting_curve
@@ -74,6 +77,7 @@ from ._src.report.continual_table import continual_table as continual_table
 from ._src.storage.kernels import load_kernel as load_kernel
 from ._src.storage.kernels import save_kernel as save_kernel
 from ._src.storage.models import load_model as load_model
+from ._src.storage.models import task_pool as task_pool
 from ._src.storage.surrogates import load_surrogate as load_surrogate
 from ._src.storage.surrogates import save_surrogate as save_surrogate
 from ._src.sweeps.run import sweep as sweep
@@ -116,7 +120,8 @@ from ._src.theory.results import RiskDifference as RiskDifference
 from ._src.theory.risk import regularized_covariance as regularized_covariance
 from ._src.theory.risk import risk as risk
 from ._src.theory.sampler import sample_errors as sample_errors
-from ._src.training.loop import train as train
-from ._src.training.loop import train_seeds as train_seeds
-from ._src.training.run_folder import Recording as Recording
+from ._src.training.folders import Recording as Recording
+from ._src.training.grid import train_grid as train_grid
 from ._src.training.settings import TrainSettings as TrainSettings
+from ._src.training.train import train as train
+from ._src.training.train import train_seeds as train_seeds

@@ -10,12 +10,12 @@ from cattrs.preconf.json import make_converter
 Settings = TypeVar("Settings")
 
 
-def setting(default: Any = dataclasses.MISSING, *, help: str) -> Any:
-    """Declares a dataclass field that is also a command-line flag.
+def setting(default: Any = dataclasses.MISSING, *, help: str, is_flag: bool = True) -> Any:
+    """Declares a dataclass field that is also a command-line flag, unless only Python can give its value.
 
     A stored run that lacks a setting is read with its default, unless `storage/migrations.py` gives another value.
     """
-    return dataclasses.field(default=default, metadata={"help": help})
+    return dataclasses.field(default=default, metadata={"help": help, "is_flag": is_flag})
 
 
 def as_json(settings: Any) -> Any:

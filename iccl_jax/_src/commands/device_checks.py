@@ -17,6 +17,7 @@ import numpy as np
 import optax
 
 from iccl_jax._src.base.devices import float64_on_host
+from iccl_jax._src.base.keys import Stream, seeded_key
 from iccl_jax._src.base.metrics import OBJECTIVES
 from iccl_jax._src.learners.baselines import least_squares
 from iccl_jax._src.networks import network
@@ -31,10 +32,14 @@ from iccl_jax._src.sweeps.predict import PredictedCells
 from iccl_jax._src.sweeps.run import sweep
 from iccl_jax._src.sweeps.settings import SweepSettings
 from iccl_jax._src.tasks.linear import linear_tasks
+from iccl_jax._src.tasks.samplers import sample_batch
+from iccl_jax._src.training.cohort import make_stepper, run_numbers
+from iccl_jax._src.training.curriculum import Stage
+from iccl_jax._src.training.optimizers import Rates
 from iccl_jax._src.training.recipes import make_recipe
 from iccl_jax._src.training.resolving import resolve
 from iccl_jax._src.training.settings import TrainSettings
-from iccl_jax._src.training.step import State, Stepper, choose_precision, sample_batch
+from iccl_jax._src.training.step import State, Stretch, choose_precision
 
 # Float32 rounds to 6e-8, TF32 to 5e-4 and bfloat16 to 4e-3. Each tolerance lies well between a format and the next.
 _FLOAT32, _BFLOAT16 = 2e-5, 5e-2
@@ -120,16 +125,23 @@ def _least_squares() -> _Trial:
     return _Trial(np.asarray(work())[:, points], np.array(expected), work, ys.size)
 
 
+def _plain_descent(_: Rates) -> optax.GradientTransformation:
+    return optax.sgd(1.0)
+
+
 def _training_step(precision: Precision, network_name: str, tokens: str, points: int) -> _Trial:
     """Under plain descent at the rate 1, a step takes exactly the gradient off the weights."""
     settings = resolve(TrainSettings(dims=5, points=points, margin=0, layers=1, network=network_name, tokens=tokens))
-    shape, tasks, key = settings.architecture, settings.tasks(), jax.random.key(0)
-    params, optimizer = make_recipe(settings).initial_params(0, shape), optax.sgd(1.0)
-    stepper = Stepper(shape, precision, optimizer, settings.batch_size)
+    shape = settings.architecture
+    params = make_recipe(settings).initial_params(0, shape)
+    stepper = dataclasses.replace(
+        make_stepper(settings, splits_batch=True), precision=precision, optimizer=_plain_descent
+    )
+    stretch = Stretch.of(1, [Stage(settings.dims, points, points)])
+    run = State(params, optax.sgd(1.0).init(params)), run_numbers(settings)
 
     def work() -> tuple[State, jax.Array]:
-        state = State(params, optimizer.init(params))
-        return stepper.step(state, key, tasks, 1, settings.dims, settings.points, settings.points)
+        return stepper.advance(*jax.tree.map(lambda leaf: np.asarray(leaf)[None], run), None, stretch)
 
     def loss(params: Params, xs: jax.Array, ys: jax.Array) -> jax.Array:
         return ((network.predict(params, xs, ys, shape, Precision("float64")) - ys) ** 2).mean()
@@ -137,10 +149,10 @@ def _training_step(precision: Precision, network_name: str, tokens: str, points:
     def joined(tree: Params) -> np.ndarray:
         return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)], dtype=float)
 
-    batch = sample_batch(key, tasks, 1, settings.batch_size, settings.points, settings.dims)
+    batch = sample_batch(seeded_key(0, Stream.TRAINING), settings.training_sampler(), 1, settings.batch_size, points)
     exact_loss, gradient = _on_host(jax.value_and_grad(loss), params, *batch)
     state, found_loss = work()
-    return _Trial((found_loss, joined(params) - joined(state.params)), (exact_loss, joined(gradient)), work, 1)
+    return _Trial((found_loss[0, 0], joined(params) - joined(state.params)), (exact_loss, joined(gradient)), work, 1)
 
 
 def _checkpoint() -> _Trial:

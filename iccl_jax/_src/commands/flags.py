@@ -70,7 +70,13 @@ def _range(kind: type, text: str) -> list[Any]:
 
 def parse_list(kind: type, text: str) -> tuple[Any, ...]:
     """Reads `1,3,5`, `1:20` (both ends included), `0:90:15`, or a mixture of them."""
-    parts = [part.strip() for part in text.split(",")]
+    parts: list[str] = []
+    for part in map(str.strip, text.split(",")):
+        # The name of a grid's cell holds commas, as in runs/layers=2,width=64.
+        if parts and re.search(r"(^|[/\\,])[a-z_]+=[^/\\]+$", parts[-1]) and re.match(r"[a-z_]+=", part):
+            parts[-1] += f",{part}"
+        else:
+            parts.append(part)
     return tuple(
         v for part in parts for v in (_range(kind, part) if ":" in part and kind is not str else [_scalar(kind, part)])
     )
@@ -130,7 +136,7 @@ def _options(annotation: Any) -> dict[str, Any]:
 def add_flags(parser: argparse._ActionsContainer, settings_class: type, only: Collection[str] | None = None) -> None:
     """Adds a flag for each field. A flag that is not given keeps the dataclass's default."""
     for field in dataclasses.fields(settings_class):
-        if only is not None and field.name not in only:
+        if not field.metadata["is_flag"] or (only is not None and field.name not in only):
             continue
         required = field.default is dataclasses.MISSING
         text = field.metadata["help"].replace("%", "%%")

@@ -14,6 +14,9 @@ from iccl_jax._src.base.compiling import light_jit
 from iccl_jax._src.base.linalg import map_factorising, matmul, ridge_solution, shortest_solution
 from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.learners.interface import Learner, ProbingLearner, checked_prompts, uncued_dims
+from iccl_jax._src.tasks.labels import Vector
+from iccl_jax._src.tasks.spec import Spec
+from iccl_jax._src.tasks.tasks import task_matrix
 
 _MAX_STEPS = 200_000
 
@@ -25,7 +28,13 @@ class Estimator(ProbingLearner):
     _factorises: ClassVar[bool] = False
 
     def __call__(self, xs: Numeric, ys: Numeric) -> Float[Array, "batch points *classes"]:
-        return _predict_each_point(self, *checked_prompts(xs, ys))
+        labels = checks.real_array("ys", ys)
+        if labels.ndim != 3:
+            return _predict_each_point(self, *checked_prompts(xs, labels))
+        # Each coordinate of a vector is fitted apart.
+        inputs, labels = checked_prompts(xs, labels, Spec(label=Vector(labels.shape[-1])))
+        by_coordinate = jax.lax.map(lambda own: _predict_each_point(self, inputs, own), jnp.moveaxis(labels, -1, 0))
+        return jnp.moveaxis(by_coordinate, 0, -1)
 
     def predict_probes(self, xs: Array, ys: Array, positions: Array, probes: Array) -> Array:
         by_position = (positions, probes.swapaxes(0, 1))
@@ -246,3 +255,38 @@ def lasso(penalty: Numeric) -> Learner:
 def relu_kernel_regression(noise_std: float) -> Learner:
     """Returns the best learner that is linear in the labels for `ReluFamily`, whose covariance is this kernel."""
     return _ReluKernel(jnp.asarray(noise_std**2))
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class _DiscreteBayes(Estimator):
+    pool: Float[Array, "tasks d"]
+    noise_std: Array
+
+    @property
+    def dims(self) -> int:
+        return self.pool.shape[-1]
+
+    def __call__(self, xs: Numeric, ys: Numeric) -> Float[Array, "batch points"]:
+        return super().__call__(*checked_prompts(xs, ys, Spec(dims=self.dims)))
+
+    def _fit(self, xs: Array, ys: Array, count: Array) -> Array:
+        pool = self.pool.astype(xs.dtype)
+        squares = jnp.sum((matmul(pool, xs.T) - ys[None]) ** 2, axis=1)
+        return matmul(jax.nn.softmax(-squares / (2 * self.noise_std.astype(xs.dtype) ** 2)), pool)
+
+
+def discrete_bayes(pool: Numeric, *, noise_std: Numeric) -> Learner:
+    """Returns the posterior mean for linear tasks from a finite pool: the dMMSE learner of Raventós et al. (2023).
+
+    prediction = sum_p a_p (w_p . x),   a = softmax over p of -sum_i (y_i - w_p . x_i)^2 / (2 noise_std^2)
+
+    Args:
+        pool: `[tasks, d]`, such as `task_pool` gives.
+        noise_std: The label noise that it assumes, above 0.
+
+    Examples:
+        >>> discrete_bayes([[1.0], [3.0]], noise_std=0.1)([[[1.0], [1.0]]], [[3.0, 3.0]]).tolist()
+        [[2.0, 3.0]]
+    """
+    return _DiscreteBayes(task_matrix("pool", pool), checks.positive("noise_std", noise_std))

@@ -15,7 +15,7 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.pytrees import pytree
-from iccl_jax._src.learners.interface import Model, checked_prompts
+from iccl_jax._src.learners.interface import Learner, Model, checked_prompts, probes_by_passes
 from iccl_jax._src.tasks.spec import MAX_POINTS, Spec
 
 _TOLERANCE, _CHECKED_POINTS = 1e-3, 8
@@ -38,15 +38,17 @@ class _CheckedFunction:
     """Learns on first use how the function is called, and checks it at every new shape."""
 
     def __init__(self, function: Callable, takes_tensors: bool | None) -> None:
-        self._function, self._takes_tensors, self._only_last = function, takes_tensors, False
+        self.plain = function
+        self._takes_tensors = takes_tensors
+        self._only_last = False
         self.check = functools.cache(self._check)
 
     def _call(self, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
-        return _run(self._function, bool(self._takes_tensors), xs, ys)
+        return _run(self.plain, bool(self._takes_tensors), xs, ys)
 
     def _first_call(self, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
         is_open = self._takes_tensors is None and "torch" in sys.modules
-        if is_open and isinstance(self._function, sys.modules["torch"].nn.Module):
+        if is_open and isinstance(self.plain, sys.modules["torch"].nn.Module):
             self._takes_tensors = True
         elif is_open:
             try:
@@ -158,6 +160,29 @@ class ExternalLearner(Model):
         with jax.ensure_compile_time_eval():
             self.function.check(*inputs.shape[1:], inputs.dtype)
         return inputs, labels
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class TracedFunction(Model):
+    """A user's JAX function as a command's model. It is called as it is, so it may take any kind of label."""
+
+    function: Learner = dataclasses.field(metadata={"static": True})
+    spec: Spec = dataclasses.field(metadata={"static": True})
+    trained_points = MAX_POINTS
+
+    @property
+    def description(self) -> str:
+        return "a user's function"
+
+    def __call__(self, xs: Numeric, ys: Numeric) -> Array:
+        try:
+            return self.function(*checked_prompts(xs, ys, self.spec))
+        except jax.errors.JAXTypeError as error:
+            raise InputError("For classes and vectors, a function must be written with jax.numpy.") from error
+
+    def predict_probes(self, xs: Array, ys: Array, positions: Array, probes: Array) -> Array:
+        return probes_by_passes(self, xs, ys, positions, probes)
 
 
 def external_learner(

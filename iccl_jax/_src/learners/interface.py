@@ -14,7 +14,7 @@ from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.compiling import LIGHT, Options, jit_choosing
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.pytrees import digest, short_hash
-from iccl_jax._src.tasks.labels import Class, Number
+from iccl_jax._src.tasks.labels import Class, Number, Vector
 from iccl_jax._src.tasks.spec import MAX_POINTS, Spec, require_fit
 
 # (xs [batch, points, d], ys [batch, points]) -> predictions [batch, points].
@@ -191,5 +191,10 @@ def fingerprint(learner: Learner, dims: int) -> str:
     spec = spec_of(learner)
     points = min(8, spec.max_points)
     values = np.sin(np.arange(points * (dims + spec.cue_dims + 1)) ** 2).reshape(1, points, -1).astype(np.float32)
-    predictions = call(learner, jnp.asarray(values[..., 1:]), jnp.asarray(values[..., 0]))
+    labels = values[..., 0]
+    if spec.classes:
+        labels = (labels > 0).astype(np.float32)
+    elif isinstance(spec.label, Vector):
+        labels = np.repeat(labels[..., None], spec.label.length, axis=-1)
+    predictions = call(learner, jnp.asarray(values[..., 1:]), jnp.asarray(labels))
     return short_hash(" ".join(f"{y:.3g}" for y in np.ravel(predictions)).encode())

@@ -118,4 +118,4 @@ def continual_errors(
     layouts = layouts_for(runs, count, num_examples, past_queries)
     found = matrix_replicates(runs, tasks, layouts, num_examples, counts)
     dataset = matrices_dataset(found, groups, task_names, tasks.loss).assign_attrs(names="as given")
-    return with_layouts(dataset, {name: layouts[members[0]] for name, members in groups.items()})
+    return with_layouts(dataset, layouts, groups)

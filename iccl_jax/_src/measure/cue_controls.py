@@ -10,8 +10,9 @@ from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.metrics import LABEL_ERRORS
 from iccl_jax._src.learners.interface import Learner
-from iccl_jax._src.measure.datasets import along, summarized
+from iccl_jax._src.measure.datasets import along
 from iccl_jax._src.measure.evaluate import evaluate
+from iccl_jax._src.measure.groups import Seeds, runs_of, summarized_by_group
 from iccl_jax._src.measure.layouts import layouts_for, with_layouts
 from iccl_jax._src.measure.sampling import PromptCounts
 from iccl_jax._src.tasks.cues import CuedTasks, with_cues
@@ -48,7 +49,7 @@ def control_replicates(
 
 
 def cue_controls(
-    learners: Mapping[str, Learner],
+    learners: Mapping[str, Learner | Seeds],
     tasks: Tasks,
     num_examples: Numeric | Layout,
     *,
@@ -68,5 +69,6 @@ def cue_controls(
         `generalization` and `final_error` over (`cue`, `learner`, `position`), each with `_se` and `_replicates`.
     """
     counts = PromptCounts(num_prompts=num_prompts, num_probes=num_probes, seed=seed)
-    dataset = summarized(control_replicates(learners, tasks, num_examples, past_queries, counts))
-    return with_layouts(dataset, layouts_for(learners, len(tasks), num_examples, past_queries))
+    runs, groups = runs_of(learners)
+    dataset = summarized_by_group(control_replicates(runs, tasks, num_examples, past_queries, counts), groups)
+    return with_layouts(dataset, layouts_for(runs, len(tasks), num_examples, past_queries), groups)

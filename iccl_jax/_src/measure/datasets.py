@@ -14,6 +14,7 @@ import numpy as np
 import xarray as xr
 
 from iccl_jax._src.base.statistics import REPLICATES, SeedErrors, half_width, standard_error
+from iccl_jax._src.storage.files import FORMAT_VERSION
 
 
 def _over_seeds(name: str, values: xr.DataArray) -> dict[str, xr.DataArray]:
@@ -77,3 +78,8 @@ def notes_of(dataset: xr.Dataset) -> list[str]:
 def noted(dataset: xr.Dataset, *notes: str) -> xr.Dataset:
     """Adds remarks that the page shows above the figure."""
     return dataset.assign_attrs(notes=json.dumps([*notes_of(dataset), *notes]))
+
+
+def as_exhibit(dataset: xr.Dataset, name: str) -> xr.Dataset:
+    """Marks a public call's result as the exhibit that `draw` is to make of it, with the user's own names."""
+    return dataset.assign_attrs(study=name, format_version=FORMAT_VERSION, names="as given")

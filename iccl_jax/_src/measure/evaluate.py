@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,11 +13,12 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.metrics import ACCURACIES, IN_SEQUENCE, METRICS
-from iccl_jax._src.base.statistics import REPLICATES, Moments, Replicates
+from iccl_jax._src.base.statistics import REPLICATES, Moments, Replicates, half_width, standard_error
 from iccl_jax._src.learners.interface import Learner, as_pytrees, learner_jit
 from iccl_jax._src.measure import heavy_tails
 from iccl_jax._src.measure.datasets import noted
 from iccl_jax._src.measure.errors import errors_alone, prompt_errors
+from iccl_jax._src.measure.groups import Seeds, runs_of
 from iccl_jax._src.measure.layouts import layouts_for, with_layouts
 from iccl_jax._src.measure.monte_carlo import over_learners
 from iccl_jax._src.tasks.losses import LogisticLoss, Misclassification
@@ -29,7 +31,8 @@ class Evaluation:
     """Measured errors, not divided by d.
 
     Each Dataset has the variables `generalization`, `final_error`, `forgetting`, `error_increase`, `error_alone` and
-    `transfer`. In the first three each has its standard error beside it, as `generalization_se` and so on. For
+    `transfer`. In the first three each has its standard error beside it, as `generalization_se`, and half the width
+    of its 95% interval, as `generalization_ci95`. Both cover the prompts, and the seeds of a group. For
     classes the errors are log-losses, and `accuracy` and `final_accuracy` come with them. The coordinate
     `past_queries` gives each learner's layout.
 
@@ -40,7 +43,8 @@ class Evaluation:
         averaged: Over `learner`: the mean over the tasks.
         differences: Over (`learner`, `baseline`, `position`): learner minus baseline, paired by prompt.
         replicates: Over (`replicate`, `learner`, `position`): the means of 32 disjoint groups of prompts. The spread
-            of any contrast over them gives its paired standard error, between evaluations of one seed too.
+            of any contrast over them gives its paired standard error, between evaluations of one seed too. They
+            hold a group's mean, and so not the spread of its seeds.
     """
 
     by_task: xr.Dataset
@@ -90,16 +94,42 @@ def _tails(learner: Learner, tasks: Tasks, layout: Layout, metrics: Sequence[str
     return np.stack([np.broadcast_to(by_metric.get(name, 0), own.shape) for name in metrics])
 
 
-def _dataset(metrics: Sequence[str], dims: Sequence[str], coords: dict, moments: Moments) -> xr.Dataset:
-    parts = {"": moments.mean, "_se": moments.standard_error}
-    variables = {
-        name + end: (dims, values[index]) for index, name in enumerate(metrics) for end, values in parts.items()
+class _SeedError(NamedTuple):
+    """The part of an error that is due to the seeds, over (metric, learner, ...). It is 0 for a lone learner."""
+
+    standard_error: np.ndarray
+    half_width: np.ndarray
+
+    @classmethod
+    def of(cls, means_by_run: np.ndarray, members: Sequence[Sequence[int]]) -> Self:
+        errors = [np.nan_to_num(standard_error(means_by_run[:, own], axis=1)) for own in members]
+        widths = [half_width(error, len(own)) for error, own in zip(errors, members, strict=True)]
+        return cls(np.stack(errors, axis=1), np.stack(widths, axis=1))
+
+    def of_differences(self) -> Self:
+        """Two learners' seeds count as independent."""
+        are_two = ~np.eye(self.half_width.shape[1], dtype=bool)[None, :, :, None]
+        return type(self)(*(np.hypot(part[:, :, None], part[:, None]) * are_two for part in self))
+
+
+def _dataset(metrics: Sequence[str], coords: dict, moments: Moments, of_seeds: _SeedError) -> xr.Dataset:
+    """`moments` are over the prompts, of each learner's mean over its seeds."""
+    of_prompts = moments.standard_error
+    parts = {
+        "": moments.mean,
+        "_se": np.hypot(of_prompts, of_seeds.standard_error),
+        "_ci95": np.hypot(half_width(of_prompts, moments.count), of_seeds.half_width),
     }
-    return xr.Dataset(variables, {dim: coords[dim] for dim in dims}, {"num_prompts": moments.count})
+    variables = {
+        name + end: (tuple(coords), values[index])
+        for index, name in enumerate(metrics)
+        for end, values in parts.items()
+    }
+    return xr.Dataset(variables, coords, {"num_prompts": moments.count})
 
 
 def evaluate(
-    learners: Mapping[str, Learner],
+    learners: Mapping[str, Learner | Seeds],
     tasks: Tasks,
     num_examples: Numeric | Layout,
     *,
@@ -112,7 +142,8 @@ def evaluate(
     """Measures every learner on the same prompts. Memory does not grow with their number.
 
     Args:
-        learners: Names to causal functions `(xs, ys) -> predictions` that JAX can trace.
+        learners: Names to causal functions `(xs, ys) -> predictions` that JAX can trace. A name may have a group of
+            seeds: a list, or the result of `train_seeds`.
         tasks: Fixed tasks, or random ones that each prompt draws anew.
         num_examples: M, a whole number or one for each task; or a whole `Layout`, which settles `past_queries` too.
         past_queries: `dropped`, `labelled` or `zero`, as in `sequence_layout`. By default they are dropped, but
@@ -128,8 +159,10 @@ def evaluate(
         >>> bool(result.by_task.final_error.max() < 1e-10)
         True
     """
-    pytrees, count = as_pytrees(learners), len(require_tasks(tasks))
-    layouts = layouts_for(learners, count, num_examples, past_queries)
+    runs, groups = runs_of(learners)
+    pytrees = as_pytrees(runs)
+    count = len(require_tasks(tasks))
+    layouts = layouts_for(runs, count, num_examples, past_queries)
     num_prompts = checks.whole_number("num_prompts", num_prompts, least=2)
     num_probes = checks.whole_number("num_probes", num_probes, most=1024)
     accuracies = ACCURACIES if isinstance(tasks.loss, LogisticLoss) else ()
@@ -139,26 +172,34 @@ def evaluate(
         return _measure(pytrees[name], prompts, transfer)
 
     chunks = over_learners(measure, tasks, layouts, num_prompts=num_prompts, num_probes=num_probes, seed=seed)
-    tails = np.stack([_tails(learners[name], tasks, layout, metrics) for name, layout in layouts.items()])
-    by_task = averaged = differences = Moments()
-    groups = Replicates(min(REPLICATES, num_prompts))
+    tails = np.stack([_tails(runs[name], tasks, layout, metrics) for name, layout in layouts.items()])
+    members = [[list(runs).index(name) for name in own] for own in groups.values()]
+    by_run = by_task = averaged = differences = Moments()
+    replicates = Replicates(min(REPLICATES, num_prompts))
     for chunk in chunks:
         with np.errstate(invalid="ignore"):
-            errors = (chunk + tails).swapaxes(1, 2)  # [prompts, metrics, learners, T]
-            by_task, averaged, groups = by_task.add(errors), averaged.add(errors.mean(axis=-1)), groups.add(errors)
+            of_runs = (chunk + tails).swapaxes(1, 2)  # [prompts, metrics, runs, T]
+            errors = np.stack([of_runs[:, :, own].mean(axis=2) for own in members], axis=2)
+            by_run = by_run.add(of_runs)
+            by_task = by_task.add(errors)
+            averaged = averaged.add(errors.mean(axis=-1))
             differences = differences.add(errors[:, :, :, None] - errors[:, :, None])
+            replicates = replicates.add(errors)
     coords = {"learner": list(learners), "baseline": list(learners), "position": np.arange(count)}
 
-    def dataset(moments: Moments, *dims: str) -> xr.Dataset:
-        found = with_layouts(_dataset(metrics, dims, coords, moments), layouts)
+    def dataset(moments: Moments, of_seeds: _SeedError, *dims: str) -> xr.Dataset:
+        found = _dataset(metrics, {dim: coords[dim] for dim in dims}, moments, of_seeds)
+        found = with_layouts(found, layouts, groups)
         return noted(found, heavy_tails.EXPLANATION) if tails.any() else found
 
-    replicates = {
-        name: (("replicate", "learner", "position"), groups.means[:, index]) for index, name in enumerate(metrics)
-    }
+    of_seeds = _SeedError.of(by_run.mean, members)
+    with np.errstate(invalid="ignore"):
+        of_mean_seeds = _SeedError.of(by_run.mean.mean(axis=-1), members)
+    dims = ("replicate", "learner", "position")
+    variables = {name: (dims, replicates.means[:, index]) for index, name in enumerate(metrics)}
     return Evaluation(
-        by_task=dataset(by_task, "learner", "position"),
-        averaged=dataset(averaged, "learner"),
-        differences=dataset(differences, "learner", "baseline", "position"),
-        replicates=xr.Dataset(replicates, {dim: coords[dim] for dim in ("learner", "position")}),
+        by_task=dataset(by_task, of_seeds, "learner", "position"),
+        averaged=dataset(averaged, of_mean_seeds, "learner"),
+        differences=dataset(differences, of_seeds.of_differences(), "learner", "baseline", "position"),
+        replicates=xr.Dataset(variables, {dim: coords[dim] for dim in dims[1:]}),
     )

@@ -31,6 +31,15 @@ def runs_of(learners: Mapping[str, Any]) -> tuple[dict[str, Any], Groups]:
     return runs, groups
 
 
+def has_seeds(groups: Groups) -> bool:
+    return any(members != [name] for name, members in groups.items())
+
+
+def summarized_by_group(measured: xr.Dataset, groups: Groups) -> xr.Dataset:
+    """`grouped`, but without the variables that concern seeds where no learner has any."""
+    return grouped(measured, groups) if has_seeds(groups) else summarized(measured)
+
+
 def grouped(measured: xr.Dataset, groups: Groups) -> xr.Dataset:
     """Summarises each group's runs as its seeds. Adds `_by_run`, each run's own mean."""
     runs = [name for members in groups.values() for name in members]
@@ -41,9 +50,21 @@ def grouped(measured: xr.Dataset, groups: Groups) -> xr.Dataset:
         # Groups differ in size, so only the mean of their replicates fits one array.
         return summarized(seeds).mean("seed", skipna=False)
 
-    dataset = along("learner", list(everyone), map(summary, everyone.values()))
+    dataset = along("learner", list(everyone), map(summary, everyone.values())).assign_attrs(measured.attrs)
     # A netCDF file cannot hold an empty dimension.
     if not runs:
         return dataset
     by_run = measured.sel(learner=runs).mean("replicate", skipna=False).rename(learner="run")
     return dataset.assign({f"{name}_by_run": by_run[name] for name in measured.data_vars})
+
+
+def members_of(learner: Learner | Seeds) -> list[Learner]:
+    """For a measurement of one learner, which may be a group of seeds."""
+    return list(runs_of({"learner": learner})[0].values())
+
+
+def over_seeds(replicates: Sequence[xr.Dataset]) -> xr.Dataset:
+    """Summarises the replicates of one learner's seeds, all measured on the same prompts."""
+    if len(replicates) == 1:
+        return summarized(replicates[0])
+    return summarized(along("seed", range(len(replicates)), replicates))

@@ -100,12 +100,35 @@ class Tails:
         turns = np.resize(np.array(seen, np.int32), layout.points)
         layout = Layout(jax.device_put(turns), layout.role, layout.query_position, layout.final_position, 1)
         prompts = prompts_from_keys(jax.random.split(jax.random.key(0), _PROMPTS), self._tasks, layout, 1)
-        rank, is_exact = 0, not np.asarray(self._tasks.noise_std)[list(seen)].any()
-        for xs, ys in zip(np.asarray(prompts.xs, float)[:, :-1], np.asarray(prompts.ys, float)[:, :-1], strict=True):
-            is_drawn = np.isfinite(ys)  # Real rows may run out.
-            xs, ys = xs[is_drawn, : self._tasks.dims], ys[is_drawn]
-            sizes = np.linalg.norm(xs, axis=0)
-            scaled = xs / np.where(sizes > 0, sizes, 1)
-            weights, _, rank, _ = np.linalg.lstsq(scaled, ys, rcond=_ROUNDING / 10)
-            is_exact &= len(ys) > rank and np.linalg.norm(scaled @ weights - ys) <= _ROUNDING * np.linalg.norm(ys)
-        return Points(int(rank), bool(is_exact))
+        xs, ys = np.asarray(prompts.xs)[:, :-1, : self._tasks.dims], np.asarray(prompts.ys)[:, :-1]
+        found = _points_like(xs, ys)
+        is_noisy = np.asarray(self._tasks.noise_std)[list(seen)].any()
+        return Points(found.rank, found.is_exact and not is_noisy)
+
+
+def _points_like(all_xs: np.ndarray, all_ys: np.ndarray) -> Points:
+    """From a few prompts."""
+    rank = 0
+    is_exact = True
+    for xs, ys in zip(all_xs.astype(float), all_ys.astype(float), strict=True):
+        is_drawn = np.isfinite(xs).all(axis=1)  # Real rows may run out.
+        xs, ys = xs[is_drawn], ys[is_drawn]
+        sizes = np.linalg.norm(xs, axis=0)
+        scaled = xs / np.where(sizes > 0, sizes, 1)
+        weights, _, rank, _ = np.linalg.lstsq(scaled, ys, rcond=_ROUNDING / 10)
+        is_exact &= len(ys) > rank and np.linalg.norm(scaled @ weights - ys) <= _ROUNDING * np.linalg.norm(ys)
+    return Points(int(rank), bool(is_exact))
+
+
+def along_prompts(learner: Learner, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
+    """Returns what to add to a learner's error at each point of prompts like these: 0 or NaN."""
+    counts = np.arange(xs.shape[1])
+    # Inputs that take few values, as one-hot ones do, have no nearly singular sets, and so no heavy tails.
+    if not has_heavy_tails(learner) or 2 * len(np.unique(xs)) < xs.shape[0] * xs.shape[1]:
+        return np.zeros(len(counts))
+    first = 2 * xs.shape[-1] + 4
+    points = _points_like(xs[:_PROMPTS, :first], ys[:_PROMPTS, :first])
+    if isinstance(without_adapters(learner), DeltaRule):
+        return np.where((counts > 0) & (points.rank < 3) & (not points.is_exact), np.nan, 0)
+    rank = points.rank if points.rank < xs.shape[1] else xs.shape[-1]
+    return np.array([least_squares_tail(int(n), points._replace(rank=rank), is_gaussian=False) for n in counts])

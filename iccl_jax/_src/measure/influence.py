@@ -14,8 +14,8 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.keys import Stream, seeded_key
 from iccl_jax._src.learners.cue_adapters import under_one_cue
 from iccl_jax._src.learners.interface import Learner, as_pytree
-from iccl_jax._src.measure.datasets import summarized
 from iccl_jax._src.measure.errors import answers
+from iccl_jax._src.measure.groups import Seeds, members_of, over_seeds
 from iccl_jax._src.measure.monte_carlo import Chunk, monte_carlo, replicate_means
 from iccl_jax._src.tasks.families import Family, LinearFamily
 from iccl_jax._src.tasks.losses import SquaredLoss
@@ -56,7 +56,7 @@ def _has_gradient(learner: Learner, key: PRNGKeyArray, tasks: Tasks, num_example
 
 
 def influence(
-    learner: Learner,
+    learner: Learner | Seeds,
     *,
     dims: int,
     num_examples: int,
@@ -72,7 +72,8 @@ def influence(
     cannot differentiate the learner, central differences stand in, at two passes a point.
 
     Args:
-        learner: Asked about one query after `num_examples` examples of one task, with standard normal inputs.
+        learner: Asked about one query after `num_examples` examples of one task, with standard normal inputs. It
+            may be a group of seeds.
         dims: d.
         num_examples: n.
         family: Where the tasks come from; `LinearFamily()` by default.
@@ -83,10 +84,11 @@ def influence(
         `influence` and its standard error `influence_se` over `point`, and `influence_replicates`.
     """
     tasks = family_tasks(family or LinearFamily(), num_tasks=1, dims=dims)
-    return influence_on(learner, tasks, num_examples, num_prompts, seed)
+    return over_seeds([influence_on(one, tasks, num_examples, num_prompts, seed) for one in members_of(learner)])
 
 
 def influence_on(learner: Learner, tasks: Tasks, num_examples: int, num_prompts: int, seed: int) -> xr.Dataset:
+    """Returns replicates."""
     key = seeded_key(seed, Stream.EVALUATION)
     num_examples = checks.whole_number("num_examples", num_examples)
     pytree = as_pytree(under_one_cue(learner))
@@ -97,4 +99,4 @@ def influence_on(learner: Learner, tasks: Tasks, num_examples: int, num_prompts:
 
     whole_chunks = math.ceil(checks.whole_number("num_prompts", num_prompts) / _CHUNK) * _CHUNK
     means = replicate_means(monte_carlo(measure, num_prompts=whole_chunks, size=_CHUNK), whole_chunks)[:, 0]
-    return summarized(xr.Dataset({"influence": (("replicate", "point"), means)}, {"point": np.arange(num_examples)}))
+    return xr.Dataset({"influence": (("replicate", "point"), means)}, {"point": np.arange(num_examples)})

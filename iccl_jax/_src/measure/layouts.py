@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import xarray as xr
 
 from iccl_jax._src.base.checks import Numeric
+from iccl_jax._src.measure.groups import Groups
 from iccl_jax._src.tasks.prompts import Layout, past_queries_of, sequence_layout
 
 
@@ -19,8 +20,7 @@ def layouts_for(
     return {name: layout_with(past_queries=past_queries_of(one, past_queries)) for name, one in learners.items()}
 
 
-def with_layouts(dataset: xr.Dataset, layouts: Mapping[str, Layout]) -> xr.Dataset:
-    """Adds the coordinate `past_queries` to the dimension `learner`."""
-    return dataset.assign_coords(
-        past_queries=("learner", [layouts[name].past_queries for name in dataset.learner.values])
-    )
+def with_layouts(dataset: xr.Dataset, layouts: Mapping[str, Layout], groups: Groups | None = None) -> xr.Dataset:
+    """Adds the coordinate `past_queries` to the dimension `learner`. A group has the layout of its runs."""
+    runs = [(groups or {}).get(name, [name])[0] for name in dataset.learner.values]
+    return dataset.assign_coords(past_queries=("learner", [layouts[run].past_queries for run in runs]))

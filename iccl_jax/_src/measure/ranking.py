@@ -19,8 +19,8 @@ from iccl_jax._src.learners.interface import Learner
 from iccl_jax._src.learners.layers import optimal_weights
 from iccl_jax._src.learners.linear_attention import linear_attention
 from iccl_jax._src.learners.recurrent import unhedged
-from iccl_jax._src.measure.datasets import summarized
 from iccl_jax._src.measure.evaluate import evaluate
+from iccl_jax._src.measure.groups import Seeds, runs_of, summarized_by_group
 from iccl_jax._src.measure.monte_carlo import replicated_means
 from iccl_jax._src.measure.sampling import PromptCounts, Sampling
 from iccl_jax._src.measure.schedules import oracle_errors
@@ -108,11 +108,12 @@ def _exact_limits() -> dict[str, Any]:
     return {"best_weights": [own, final], "floor": [[np.nan] * TASKS, [final_error_floor(tasks)] * TASKS]}
 
 
-def ranked(own: Mapping[str, Learner], counts: PromptCounts) -> xr.Dataset:
+def ranked(own: Mapping[str, Learner | Seeds], counts: PromptCounts) -> xr.Dataset:
     remedies, layout = tuned_remedies(counts), sequence_layout(TASKS, EXAMPLES, past_queries="labelled")
     if taken := set(own) & {*remedies.learners, "unhedged", *LIMITS}:
         raise InputError(f"learners uses the name {taken.pop()!r}, which the table has already. Choose another.")
-    measured = measure({**remedies.learners, "unhedged": unhedged(remedies.learners["change_point"]), **own}, counts)
+    runs, groups = runs_of(own) if own else ({}, {})
+    measured = measure({**remedies.learners, "unhedged": unhedged(remedies.learners["change_point"]), **runs}, counts)
     oracle = replicated_means(
         lambda prompts: {"oracle": np.stack(oracle_errors(prompts, penalty=NOISE**2), axis=1)},
         independent_tasks(),
@@ -131,11 +132,11 @@ def ranked(own: Mapping[str, Learner], counts: PromptCounts) -> xr.Dataset:
         last_task=both.generalization.isel(position=-1, drop=True),
         first_task=both.generalization.isel(position=0, drop=True),
     )
-    return summarized(means).sortby("generalization").assign_attrs(tuned=json.dumps(remedies.tuned))
+    return summarized_by_group(means, groups).sortby("generalization").assign_attrs(tuned=json.dumps(remedies.tuned))
 
 
 def rank_learners(
-    learners: Mapping[str, Learner] | None = None, *, num_prompts: int = 1024, seed: int = 0
+    learners: Mapping[str, Learner | Seeds] | None = None, *, num_prompts: int = 1024, seed: int = 0
 ) -> pd.DataFrame:
     """Returns the report's ranking with your own learners in it, best generalization first.
 
@@ -144,4 +145,4 @@ def rank_learners(
     standard errors. The rows `oracle`, `best_weights` and `floor` are limits.
     """
     dataset = ranked(learners or {}, {"num_prompts": num_prompts, "num_probes": 8, "seed": seed})
-    return dataset.drop_dims("replicate").to_dataframe()
+    return dataset.drop_dims(["replicate", "run"], errors="ignore").to_dataframe()

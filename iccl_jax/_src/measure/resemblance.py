@@ -17,6 +17,7 @@ from iccl_jax._src.learners.interface import Learner, as_pytrees, learner_jit, p
 from iccl_jax._src.learners.layers import optimal_weights
 from iccl_jax._src.learners.linear_attention import linear_attention
 from iccl_jax._src.measure.datasets import summarized
+from iccl_jax._src.measure.groups import Seeds, members_of
 from iccl_jax._src.measure.monte_carlo import Chunk, replicated_means
 from iccl_jax._src.tasks.cues import CuedTasks
 from iccl_jax._src.tasks.losses import SquaredLoss
@@ -126,7 +127,7 @@ def nearest(dataset: xr.Dataset) -> str:
 
 
 def resemblance(
-    learner: Learner,
+    learner: Learner | Seeds,
     tasks: Tasks,
     num_examples: Numeric,
     *,
@@ -143,10 +144,15 @@ def resemblance(
         Over `learner`: `difference`, the mean squared difference; `share`, that over the mean squared prediction; their
         standard errors; and `tuned_value`. `.attrs["verdict"]` names the nearest, or is `none` past a share of 0.1.
     """
-    layout = sequence_layout(
-        len(require_tasks(tasks)), num_examples, past_queries=past_queries_of(learner, past_queries)
-    )
-    found = distances({"": learner}, tasks, layout, num_prompts=num_prompts, seed=seed)
-    return found.isel(model=0, drop=True).assign_attrs(
-        verdict=nearest(found.isel(model=0)), past_queries=layout.past_queries
-    )
+    seeds = members_of(learner)
+    past_queries = past_queries_of(seeds[0], past_queries)
+    layout = sequence_layout(len(require_tasks(tasks)), num_examples, past_queries=past_queries)
+    names = [""] if len(seeds) == 1 else [f"seed {number}" for number in range(len(seeds))]
+    found = distances(dict(zip(names, seeds, strict=True)), tasks, layout, num_prompts=num_prompts, seed=seed)
+    if len(seeds) == 1:
+        found = found.isel(model=0, drop=True)
+    else:
+        by_seed = found.drop_vars("model").rename(model="seed")
+        replicates = xr.Dataset({name: by_seed[f"{name}_replicates"] for name in ("difference", "share")})
+        found = summarized(replicates).assign(tuned_value=by_seed.tuned_value)
+    return found.assign_attrs(verdict=nearest(found), past_queries=past_queries)

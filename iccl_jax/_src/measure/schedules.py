@@ -17,8 +17,8 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.learners.baselines import ridge
 from iccl_jax._src.learners.cue_adapters import ignoring_cues
 from iccl_jax._src.learners.interface import Learner, as_pytrees, learner_jit, spec_of
-from iccl_jax._src.measure.datasets import summarized
 from iccl_jax._src.measure.errors import answers
+from iccl_jax._src.measure.groups import Seeds, runs_of, summarized_by_group
 from iccl_jax._src.measure.heavy_tails import Tails
 from iccl_jax._src.measure.layouts import with_layouts
 from iccl_jax._src.measure.monte_carlo import over_learners, replicate_means
@@ -47,7 +47,7 @@ def errors_at(learner: Learner, prompts: Prompts, positions: Array) -> Float[Arr
 
 
 def forgetting_curve(
-    learners: Mapping[str, Learner],
+    learners: Mapping[str, Learner | Seeds],
     tasks: Tasks,
     schedule: Numeric,
     num_examples: Numeric,
@@ -76,9 +76,11 @@ def forgetting_curve(
         blocks = sequence_layout(len(np.asarray(schedule)), num_examples, past_queries=past_queries)
         return Queries(layout.with_tasks(count), blocks.query_position)
 
-    queries = {name: after_each_block(past_queries_of(one, past_queries)) for name, one in as_pytrees(learners).items()}
-    errors = errors_along(learners, tasks, queries, loss, num_prompts=num_prompts, num_probes=num_probes, seed=seed)
-    return with_layouts(summarized(errors.to_dataset()), {name: own.layout for name, own in queries.items()})
+    runs, groups = runs_of(learners)
+    queries = {name: after_each_block(past_queries_of(one, past_queries)) for name, one in runs.items()}
+    errors = errors_along(runs, tasks, queries, loss, num_prompts=num_prompts, num_probes=num_probes, seed=seed)
+    dataset = summarized_by_group(errors.to_dataset(), groups)
+    return with_layouts(dataset, {name: own.layout for name, own in queries.items()}, groups)
 
 
 def errors_along(

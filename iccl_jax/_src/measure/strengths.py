@@ -14,8 +14,9 @@ from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.keys import Stream, seeded_key
 from iccl_jax._src.base.linalg import einsum, matmul
-from iccl_jax._src.base.statistics import Moments
+from iccl_jax._src.base.statistics import SeedErrors
 from iccl_jax._src.learners.interface import Learner, as_pytree, learner_jit, predict_probes
+from iccl_jax._src.measure.groups import Seeds, members_of
 from iccl_jax._src.measure.monte_carlo import Chunk, monte_carlo
 from iccl_jax._src.tasks.noncentral import checked_spreads, draw_two_tasks
 from iccl_jax._src.tasks.spec import MAX_POINTS
@@ -37,7 +38,7 @@ def _measure(learner: Learner, key: PRNGKeyArray, first: int, prior: tuple[Array
 
 
 def strengths(
-    learner: Learner,
+    learner: Learner | Seeds,
     mean: Numeric,
     task_std: Numeric,
     *,
@@ -53,7 +54,7 @@ def strengths(
     For the two-parameter transformer they are -alpha and -kappa. Standard errors count prompts as the independent unit.
 
     Args:
-        learner: Any causal `(xs, ys) -> predictions`.
+        learner: Any causal `(xs, ys) -> predictions`, or a group of seeds.
         mean: mu, `[d]`, not 0.
         task_std: sigma, above 0: otherwise the two cannot be told apart.
         num_examples: The demonstrations before the query.
@@ -63,26 +64,32 @@ def strengths(
 
     Returns:
         The scalars `prior` and `context`; the errors with good, bad and no demonstrations, `train_loss`, `test_loss`
-        and `no_demonstrations_loss`; and each one's standard error, as `prior_se` and so on.
+        and `no_demonstrations_loss`; and each one's standard error, as `prior_se` and so on, with half the width of
+        its 95% interval, as `prior_ci95`.
     """
     prior = checked_spreads(mean, task_std, noise_std)
     if not (np.any(np.asarray(prior[0])) and float(prior[1]) > 0):
         raise InputError("mean must not be 0 and task_std must be above 0, or prior and context cannot be told apart.")
     count, key = checks.whole_number("num_examples", num_examples, 0, MAX_POINTS), seeded_key(seed, Stream.EVALUATION)
     whole_chunks = math.ceil(checks.whole_number("num_prompts", num_prompts, most=10**7) / _CHUNK) * _CHUNK
-    pytree = as_pytree(learner)
+    seeds = {f"seed {number}": as_pytree(one) for number, one in enumerate(members_of(learner))}
 
     def measure(first: int) -> Chunk:
-        return {"": _measure(pytree, key, first, prior, count)}
+        return {name if len(seeds) > 1 else "": _measure(one, key, first, prior, count) for name, one in seeds.items()}
 
-    samples = np.concatenate(list(monte_carlo(measure, num_prompts=whole_chunks, size=_CHUNK)))[:, 0]
-    errors, grams, moments = samples[:, :3], samples[:, 3:7].reshape(-1, 2, 2), samples[:, 7:]
+    samples = np.concatenate(list(monte_carlo(measure, num_prompts=whole_chunks, size=_CHUNK)))
+    effects = np.stack([_effects(own) for own in samples.swapaxes(0, 1)])
+    errors = SeedErrors.of(effects)
+    parts = {"": effects.mean(axis=(0, 1)), "_se": errors.standard_error, "_ci95": errors.half_width()}
+    names = ("prior", "context", *_LOSSES)
+    return xr.Dataset({name + end: found[index] for end, found in parts.items() for index, name in enumerate(names)})
+
+
+def _effects(samples: np.ndarray) -> np.ndarray:
+    """Returns each prompt's first-order effect on the fit, whose spread is the sandwich estimate, and its losses."""
+    losses = samples[:, :3]
+    grams = samples[:, 3:7].reshape(-1, 2, 2)
+    moments = samples[:, 7:]
     inverse = np.linalg.inv(grams.mean(axis=0))
     fit = inverse @ moments.mean(axis=0)
-    # Each prompt's first-order effect on the fit; their spread is the sandwich estimate of its error.
-    found = Moments().add(np.concatenate([fit + (moments - grams @ fit) @ inverse, errors], axis=1))
-    names = ("prior", "context", *_LOSSES)
-    return xr.Dataset(
-        dict(zip(names, found.mean, strict=True))
-        | {f"{n}_se": e for n, e in zip(names, found.standard_error, strict=True)}
-    )
+    return np.concatenate([fit + (moments - grams @ fit) @ inverse, losses], axis=1)

@@ -109,7 +109,12 @@ _RC: Any = {
 
 def look(learner: str, index: int = 0) -> Look:
     """Returns a known learner's look, or else the `index`-th spare one."""
-    return LEARNERS.get(learner) or Look(learner, PALETTE[index % len(PALETTE)], MARKERS[index % len(MARKERS)])
+    return LEARNERS.get(learner) or spare_look(learner, index)
+
+
+def spare_look(label: str, index: int) -> Look:
+    """No two of the first 49 have both colour and marker in common."""
+    return Look(label, PALETTE[index % len(PALETTE)], MARKERS[(index + index // len(PALETTE)) % len(MARKERS)])
 
 
 def _without_folders(name: str) -> str:
@@ -164,6 +169,13 @@ def draw(axes: Axes, x: Any, values: Any, half_widths: Any, style: Look, *, join
     axes.errorbar(x, values, half_widths, fmt=style.marker + line, color=style.color, label=style.label, linewidth=0.9)
 
 
+def draw_band(axes: Axes, x: Any, values: Any, half_widths: Any, style: Look) -> None:
+    """Draws a measurement of many points as a line, with a band of its 95% interval."""
+    every = max(1, len(x) // 12)
+    axes.plot(x, values, color=style.color, marker=style.marker, markevery=every, label=style.label, linewidth=1.1)
+    axes.fill_between(x, values - half_widths, values + half_widths, color=style.color, alpha=0.18, linewidth=0)
+
+
 def mark_clipped(axes: Axes) -> None:
     """Puts an arrow at the top of the panel for each measurement above it."""
     top = axes.get_ylim()[1]
@@ -180,6 +192,20 @@ def mark_infinite(axes: Axes, x: Any, values: Any) -> None:
     """Marks the places where a value is infinite, which a line would skip as it does a missing one."""
     for place in np.asarray(x)[np.isinf(values)]:
         axes.axvline(place, color=GREY, linestyle="-.", linewidth=1, label="Infinite error")
+
+
+def without_legend(axes: Axes) -> None:
+    """Keeps a panel's lines out of the shared legend."""
+    for handle in axes.get_legend_handles_labels()[0]:
+        handle.set_label("_")
+
+
+def own_legend(axes: Axes) -> None:
+    """Gives a panel a legend of its own, in place of its part in the shared one."""
+    entries = {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True) if label.strip()}
+    if entries:
+        axes.legend(entries.values(), entries.keys(), fontsize=8)
+    without_legend(axes)
 
 
 def shared_legend(figure: Figure) -> None:

@@ -52,6 +52,8 @@ def labels_along(dataset: xr.Dataset, dim: str) -> list[str]:
         return [look.label for look in style.looks(values).values()]
     if dim == "position":
         values = dataset.task_name.values if "task_name" in dataset.coords else values + 1
+    if values.dtype.kind == "f":
+        return [f"{value:.12g}" for value in values]
     return [in_words(value) if dim == "metric" else str(value) for value in values]
 
 

@@ -5,10 +5,11 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
+from jaxtyping import Array, Float
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
@@ -21,8 +22,10 @@ from iccl_jax._src.networks import custom
 from iccl_jax._src.networks.architecture import Architecture, NetworkFactory
 from iccl_jax._src.networks.network import abstract_params
 from iccl_jax._src.networks.stack import BLOCKS
-from iccl_jax._src.storage import checkpoints, files, garg, user_code
+from iccl_jax._src.storage import checkpoints, files, garg, grids, user_code
+from iccl_jax._src.storage.run_folder import RunFolder
 from iccl_jax._src.tasks.distribution import TaskDistribution
+from iccl_jax._src.tasks.families import LinearFamily
 from iccl_jax._src.tasks.spec import MAX_POINTS
 
 SHIPPED_PREFIX = "iccl:"
@@ -106,6 +109,12 @@ def seed_runs(parent: Path, *, begun_only: bool = True) -> list[Path]:
     return sorted(runs, key=lambda path: int(path.name.removeprefix("seed_")))
 
 
+def diverged_at(folder: Path) -> int | None:
+    """Returns the step at which a run stopped being finite, if it did."""
+    run_folder = RunFolder(folder, "train")
+    return run_folder.manifest().get("diverged_at") if run_folder.has_begun else None
+
+
 def network_record(shape: Architecture) -> dict[str, list[float]]:
     """Returns what a manifest holds of a user's network: no code, but outputs by which to know it again."""
     if not callable(shape.network):
@@ -160,15 +169,37 @@ def _open_functions(name: str) -> dict[str, ExternalLearner | TrainedModel]:
     }
 
 
+def is_complete(run: Path) -> bool:
+    """Whether a run has taken all its steps."""
+    return RunFolder(run, "train").manifest()["settings"]["steps"] in checkpoints.saved_steps(run)
+
+
+def grid_runs(name: str) -> list[Path]:
+    """Returns every run that has begun, if `name` is a grid's folder."""
+    if name.startswith(SHIPPED_PREFIX) or user_code.names_python_file(name):
+        return []
+    return [run for cell in grids.cell_folders(files.local_path(name)) for run in seed_runs(cell)]
+
+
 def _each_seed(name: str) -> list[str]:
-    is_parent = not name.startswith(SHIPPED_PREFIX) and not user_code.names_python_file(name)
-    return [str(run) for run in (seed_runs(files.local_path(name)) if is_parent else [])] or [name]
+    if name.startswith(SHIPPED_PREFIX) or user_code.names_python_file(name):
+        return [name]
+    if runs := grid_runs(name):
+        # An unfinished run beside finished ones would pass for a worse setting.
+        if not (complete := [str(run) for run in runs if is_complete(run)]):
+            raise InputError(f"No run of the grid {name} is finished. Run its `iccl train` command again.")
+        return complete
+    return [str(run) for run in seed_runs(files.local_path(name))] or [name]
 
 
 def open_models(
-    names: Iterable[str], *, allow_longer: bool = False, dims: int | None = None, network: str | None = None
+    names: Iterable[str],
+    *,
+    allow_longer: bool = False,
+    dims: int | None = None,
+    network: str | NetworkFactory | None = None,
 ) -> list[StoredModel]:
-    """Opens what a command's `--model` names, each of which may also be `file.py:function` or a folder of seeds.
+    """Opens what a command's `--model` names, each of which may also be `file.py:function`, seeds or a grid.
 
     All must have the d that is wanted, `dims`. A function that does not say takes that, or else the other models' d.
     """
@@ -213,7 +244,7 @@ def _open_folder(
         available = garg.weight_files(folder)
         step = choose_step(folder, step, sorted(available))
         model, settings = garg.load(folder, available[step], step)
-    elif runs := seed_runs(folder):
+    elif runs := seed_runs(folder) or grid_runs(str(folder)):
         raise _one_of_seeds(folder, runs[0])
     else:
         raise InputError(f"{folder} is not a model: it has neither {files.MANIFEST} nor Garg et al.'s {garg.CONFIG}.")
@@ -250,3 +281,19 @@ def load_model(
     """
     model, *_ = _open_folder(name_or_path, allow_longer, step, None if network is None else user_code.network(network))
     return model
+
+
+def task_pool(name_or_path: str | os.PathLike) -> Float[Array, "tasks d"]:
+    """Returns the weights of the tasks that a model with a `pool_size` was trained on.
+
+    Args:
+        name_or_path: One run's folder, or a folder of seeds, which share their pool.
+    """
+    folder = model_folder(name_or_path)
+    run = RunFolder(next(iter(seed_runs(folder)), folder), "train")
+    distribution = run.settings(TaskDistribution)
+    if distribution is None or distribution.pool_size is None:
+        raise InputError(f"{name_or_path} is no run of `iccl train` with a `pool_size`, so it has no pool to read.")
+    family = cast(LinearFamily, distribution.function_family())
+    checks.whole_number("The numbers in the pool", distribution.pool_size * distribution.dims, most=2**28)
+    return jax.vmap(lambda index: family.member(index, distribution.dims))(np.arange(distribution.pool_size))

@@ -29,6 +29,10 @@ class RunFolder:
         """Returns the settings that it was begun with, if it was."""
         return files.stored_settings(self.path, self.manifest(), settings_class) if self.has_begun else None
 
+    def changes(self, settings: object) -> dict[str, str]:
+        """Returns each setting in which the run that it has begun differs, with that difference in words."""
+        return files.changed_settings(self.path, self.manifest(), settings)
+
     @contextlib.contextmanager
     def claimed(
         self,
@@ -51,22 +55,20 @@ class RunFolder:
                 facts |= {"inputs": inputs} if inputs else {}
                 files.write_manifest(self.path, self.kind, as_json(settings), **facts)
             else:
-                self._require_same(earlier, settings, may_change, inputs or {})
+                if inputs and "inputs" not in earlier:
+                    raise InputError(f"{self.path} holds the results of an earlier version. Use another `out`.")
+                self.require_same(settings, may_change)
+                for name, fingerprint in (inputs or {}).items():
+                    if earlier["inputs"].get(name) != fingerprint:
+                        remedy = "Restore it, or use another `out`."
+                        raise InputError(f"{name} has changed since {self.path} was begun. {remedy}")
             yield
 
-    def _require_same(
-        self, earlier: Mapping[str, Any], settings: object, may_change: Collection[str], inputs: Mapping[str, str]
-    ) -> None:
-        if inputs and "inputs" not in earlier:
-            raise InputError(f"{self.path} holds the results of an earlier version. Use another `out`.")
-        changes = files.changed_settings(self.path, earlier, settings)
-        if fixed := [change for name, change in changes.items() if name not in may_change]:
+    def require_same(self, settings: object, may_change: Collection[str] = ()) -> None:
+        if fixed := [change for name, change in self.changes(settings).items() if name not in may_change]:
             raise InputError(
                 f"{self.path} was begun with other settings: {'; '.join(fixed)}. Restore them, or use another `out`."
             )
-        for name, fingerprint in inputs.items():
-            if earlier["inputs"].get(name) != fingerprint:
-                raise InputError(f"{name} has changed since {self.path} was begun. Restore it, or use another `out`.")
 
     def record(self, **facts: Any) -> None:
         """Adds to the manifest of a folder that is claimed."""

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.networks.architecture import NetworkFactory
+from iccl_jax._src.tasks.samplers import SamplerFunction
 
 NETWORK_HELP = "For a model that was trained with your own network: file.py:name, as it was then."
 
@@ -26,6 +27,14 @@ def load(text: str, setting: str) -> object:
     if name not in defined:
         raise InputError(f"{path} defines no {name}, which `{setting}` names.")
     return defined[name]
+
+
+def sampler(given: str | SamplerFunction) -> SamplerFunction:
+    """Returns a user's sampler, which may be given as `file.py:name`."""
+    found = load(given, "sampler") if isinstance(given, str) and names_python_file(given) else given
+    if not callable(found):
+        raise InputError(f"`sampler` must be a function (key, points), or file.py:name of one, but got {given!r}.")
+    return found
 
 
 def network(given: str | NetworkFactory) -> NetworkFactory:

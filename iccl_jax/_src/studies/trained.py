@@ -9,9 +9,9 @@ from iccl_jax._src.base.pytrees import digest
 from iccl_jax._src.learners.trained import TrainedModel
 from iccl_jax._src.storage import logs
 from iccl_jax._src.studies.study import Context
-from iccl_jax._src.training.loop import train_seeds
-from iccl_jax._src.training.run_folder import Recording
+from iccl_jax._src.training.folders import Recording
 from iccl_jax._src.training.settings import TrainSettings
+from iccl_jax._src.training.train import train_seeds
 
 
 def _seeds(context: Context, count: int) -> list[int]:

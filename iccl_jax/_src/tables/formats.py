@@ -22,7 +22,7 @@ _SAMPLE = 2**16
 
 @dataclasses.dataclass(frozen=True)
 class Sheet:
-    """TaskRows are parsed only when asked for, so that an oversize table is refused early.
+    """Rows are parsed only when asked for, so that an oversize table is refused early.
 
     `header` is for formats that name their columns. It and `comments`, by row number, fill as the rows are read.
     """

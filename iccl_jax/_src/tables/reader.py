@@ -19,7 +19,7 @@ INCOMPLETE = "with a missing value"
 
 @dataclasses.dataclass(frozen=True)
 class CellTable:
-    """Columns of equal length. TaskRows are numbered from 1, as in a spreadsheet, and `left_out` has those of the rest."""
+    """Columns of equal length. Rows are numbered from 1, as in a spreadsheet, and `left_out` has those of the rest."""
 
     path: Path
     header: list[str] | None

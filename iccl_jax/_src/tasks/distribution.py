@@ -108,7 +108,8 @@ class TaskDistribution:
             return TreeFamily(self.tree_depth)
         if self.family == "custom":
             raise InputError(
-                "This model was trained on a user's own family. Measure it from Python, with iccl.evaluate."
+                "This model was trained on your own sampler, tasks or family, which its folder does not hold. Give "
+                "`sampler`, `data` or `test_tasks`, or measure it from Python."
             )
         return LinearFamily(self.task_mean, self.task_std, self.pool_size, self.pool_seed)
 

@@ -50,9 +50,14 @@ class LinearFamily:
         if len(self.mean) not in (1, dims):
             raise InputError(f"mean must have 1 or {dims} values, but has {len(self.mean)}.")
         if self.pool_size is not None:
-            # A member is made anew from its index, so a pool of any size takes no memory.
-            member = jax.random.randint(key, (), 0, self.pool_size, jnp.int32)
-            key = jax.random.fold_in(seeded_key(self.pool_seed, Stream.TASKS), member)
+            return self.member(jax.random.randint(key, (), 0, self.pool_size, jnp.int32), dims, dtype)
+        return self._drawn(key, dims, dtype)
+
+    def member(self, index: Array, dims: int, dtype: Any = jnp.float32) -> Float[Array, " d"]:
+        # It is made anew from its index, so a pool of any size takes no memory.
+        return self._drawn(jax.random.fold_in(seeded_key(self.pool_seed, Stream.TASKS), index), dims, dtype)
+
+    def _drawn(self, key: PRNGKeyArray, dims: int, dtype: Any) -> Float[Array, " d"]:
         return jnp.asarray(self.mean, dtype) + self.task_std * jax.random.normal(key, (dims,), dtype)
 
     def __call__(self, key: PRNGKeyArray, xs: Float[Array, "points d"]) -> Float[Array, " points"]:

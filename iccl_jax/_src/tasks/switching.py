@@ -2,17 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.tasks.families import Family, family_labels
-from iccl_jax._src.tasks.losses import Loss
-from iccl_jax._src.tasks.spec import Spec
-from iccl_jax._src.tasks.tasks import Tasks, own_labels
 
 _CUED_CHANGE_RATES = (0.05, 0.74)
 
@@ -38,6 +33,19 @@ class Switching:
             return (following, jnp.maximum(count, following + 1)), current
 
         return jax.lax.scan(advance, (jnp.int32(0), jnp.int32(1)), jax.random.uniform(key, (points, 3), jnp.float32))[1]
+
+
+@dataclasses.dataclass(frozen=True)
+class SwitchingAmong:
+    """Draws each point's task among a fixed number, which each prompt takes in an order of its own."""
+
+    num_tasks: int
+    switching: Switching
+
+    def __call__(self, key: PRNGKeyArray, points: int) -> Int[Array, " points"]:
+        order_key, change_key = jax.random.split(key)
+        order = jax.random.permutation(order_key, self.num_tasks)
+        return order[self.switching(change_key, points) % self.num_tasks]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,36 +86,3 @@ class SwitchingFamily:
             return family_labels(self.family, jax.random.fold_in(task_key, task), x[None])[0]
 
         return jax.vmap(label)(self.task_numbers(schedule_key, len(xs)), xs)
-
-
-@pytree
-@dataclasses.dataclass(frozen=True, eq=False)
-class RandomSequence(Tasks):
-    """One task for training, whose points in truth follow a random `schedule` over `tasks`."""
-
-    tasks: Tasks
-    schedule: Switching | Revisiting = dataclasses.field(metadata={"static": True})
-
-    @property
-    def loss(self) -> Loss:
-        return self.tasks.loss
-
-    @property
-    def spec(self) -> Spec:
-        return self.tasks.spec
-
-    def draw(
-        self,
-        input_keys: Sequence[PRNGKeyArray],
-        task_key: PRNGKeyArray,
-        groups: Sequence[Array],
-        live_dims: Array | int | None = None,
-    ) -> tuple[Array, Array]:
-        schedule_key, task_key = jax.random.split(task_key)
-        task = self.schedule(schedule_key, sum(map(len, groups)))
-        xs, labels = self.tasks.draw(input_keys[:1], task_key, [task], live_dims)
-        return xs, own_labels(labels, task)[None]
-
-
-def random_sequence(tasks: Tasks, schedule: Switching | Revisiting) -> Tasks:
-    return RandomSequence(tasks.covariance, tasks.noise_std[:1], tasks, schedule)

@@ -28,6 +28,10 @@ class Curriculum:
         """Returns the stage of the step that follows `step` finished ones."""
         return Stage(self.dims, self.points, self.points)
 
+    def padded_lengths(self, steps: int) -> tuple[int, ...]:
+        """Returns every length at which a run of so many steps draws prompts."""
+        return tuple(sorted({self.stage(step).padded_points for step in range(steps)}))
+
 
 @dataclasses.dataclass(frozen=True)
 class GargCurriculum(Curriculum):

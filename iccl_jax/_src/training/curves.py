@@ -35,7 +35,7 @@ def training_curves(run: Path) -> xr.Dataset:
     return binned_loss(run).merge(evaluations.set_index(["evaluated_step", "examples"]).to_xarray())
 
 
-def training_figure(curves: xr.Dataset, error_name: str = "mean squared error") -> Figure:
+def training_figure(curves: xr.Dataset, error_name: str) -> Figure:
     with style.panels(1, 2, height=3.2) as (figure, ((loss_axes, error_axes),)):
         loss_axes.plot(curves.step, curves.loss, marker="." if curves.sizes["step"] < 20 else "")
         loss_axes.set(xlabel="step", ylabel="loss", title="Training loss, over all points of a prompt")
@@ -43,7 +43,7 @@ def training_figure(curves: xr.Dataset, error_name: str = "mean squared error") 
             curve = curves.sel(examples=count)
             look = style.look(f"after {count} examples", index)
             style.draw(error_axes, curve.evaluated_step, curve.error, ci95(curve, "error"), look, joined=True)
-        error_axes.set(xlabel="step", ylabel=error_name, title="Held-out prompts of one task, all dimensions live")
+        error_axes.set(xlabel="step", ylabel=error_name, title="Held-out prompts, at full size")
         style.log_scale(error_axes)
         style.shared_legend(figure)
     return figure

@@ -12,7 +12,6 @@ from iccl_jax._src.networks.architecture import CUSTOM, Architecture, Params
 from iccl_jax._src.networks.convolution import TAPS
 from iccl_jax._src.networks.network import abstract_params
 from iccl_jax._src.networks.tokens import token_size
-from iccl_jax._src.training.curriculum import FIRST_DIMS
 
 # (generator, architecture, the layer's name, the weight's name, its shape) -> its values.
 Initializer: TypeAlias = Callable[[np.random.Generator, Architecture, str, str, tuple[int, ...]], np.ndarray]
@@ -83,7 +82,13 @@ def garg_weight(rng: np.random.Generator, shape: Architecture, layer: str, weigh
 
 
 def fast_weight(
-    query_key_gain: float, rng: np.random.Generator, shape: Architecture, layer: str, weight: str, size: tuple
+    query_key_gain: float,
+    first_dims: int,
+    rng: np.random.Generator,
+    shape: Architecture,
+    layer: str,
+    weight: str,
+    size: tuple,
 ) -> np.ndarray:
     if weight == "bias":
         return np.zeros(size)
@@ -98,7 +103,7 @@ def fast_weight(
         gains = np.ones(size[0])
         own = np.repeat([1, _CUE_GAIN], [shape.dims, shape.cues])
         gains[: inputs_a_token * len(own)] = np.tile(own, inputs_a_token)
-        return rng.normal(0, (inputs_a_token * min(shape.dims, FIRST_DIMS)) ** -0.5, size) * gains[:, None]
+        return rng.normal(0, (inputs_a_token * first_dims) ** -0.5, size) * gains[:, None]
     if layer == "attention_in":
         # Attention starts nearly uniform. From sharp random patterns, some seeds settle at twice the error.
         return rng.normal(0, size[0] ** -0.5, size) * np.repeat([query_key_gain, query_key_gain, 1], shape.width)

@@ -9,7 +9,9 @@ import numpy as np
 from iccl_jax._src.networks.architecture import CUSTOM, Architecture, NetworkFactory
 from iccl_jax._src.tasks.cues import with_cues
 from iccl_jax._src.tasks.distribution import TaskDistribution
-from iccl_jax._src.tasks.switching import Revisiting, Switching, SwitchingFamily, random_sequence
+from iccl_jax._src.tasks.losses import LOSSES, Loss
+from iccl_jax._src.tasks.samplers import OneTask, Sampler, TaskStream
+from iccl_jax._src.tasks.switching import Revisiting, Switching, SwitchingFamily
 from iccl_jax._src.tasks.tasks import Tasks, sample_examples
 from iccl_jax._src.tasks.varied_inputs import VariedInputTasks
 
@@ -19,6 +21,9 @@ class ResolvedRun(TaskDistribution):
     """What `resolve` makes of `TrainSettings`, which describes the fields. A manifest stores it.
 
     Attributes:
+        source: Where its prompts come from: a `family`, or a user's `sampler` or `tasks`.
+        own_sampler: What draws them for the last two. No manifest holds it.
+        checksums: By these a resumed run knows that sampler again.
         family_labels: A few labels of a user's family, by which a resumed run knows it again.
         init_from_weights: The fingerprint of the model that it starts from.
     """
@@ -49,6 +54,9 @@ class ResolvedRun(TaskDistribution):
     precision: str = "auto"
     init_from: str | None = None
     seed: int = 0
+    source: str = "family"
+    own_sampler: object = None
+    checksums: tuple[float, ...] | None = None
     family_labels: tuple[str, ...] | None = None
     init_from_weights: str | None = None
 
@@ -70,22 +78,32 @@ class ResolvedRun(TaskDistribution):
         """The points that a cued prompt has for each task, at the least: 2 d + 1, if all its cues can then be used."""
         return max(1, min(2 * self.dims + 1, self.points // max(self.cues, 1)))
 
-    def training_tasks(self) -> Tasks:
-        """Returns what a training prompt is drawn from: one task, or a random sequence of them."""
+    def training_sampler(self) -> Sampler:
+        if isinstance(self.own_sampler, Sampler):
+            return self.own_sampler
         if self.cues:
             schedule = Revisiting(self.cues, self.points_per_cued_task)
-            return random_sequence(with_cues(self._varied_tasks(self.cues)), schedule)
+            return TaskStream(with_cues(self._varied_tasks(self.cues)), schedule)
         if self.change_rate and self.family == "mixture":
             # Its inputs change with its labels, which a family of functions cannot express.
-            return random_sequence(self.tasks(self.training_points), Switching(self.change_rate, self.return_rate))
+            return TaskStream(self.tasks(self.training_points), Switching(self.change_rate, self.return_rate))
         tasks: Any = self._varied_tasks(1)
         if self.change_rate:
-            return dataclasses.replace(tasks, family=SwitchingFamily(tasks.family, self.change_rate, self.return_rate))
-        return tasks
+            tasks = dataclasses.replace(tasks, family=SwitchingFamily(tasks.family, self.change_rate, self.return_rate))
+        return OneTask(tasks)
 
-    def held_out_tasks(self) -> Tasks:
-        """Returns the single task on which the run reports its error."""
-        return with_cues(self.tasks(), np.eye(1, self.cues)) if self.cues else self.tasks()
+    def held_out_sampler(self) -> Sampler:
+        """Returns the prompts on which the run reports its error. For a family they hold a single task."""
+        if isinstance(self.own_sampler, Sampler):
+            return self.own_sampler
+        return OneTask(with_cues(self.tasks(), np.eye(1, self.cues)) if self.cues else self.tasks())
+
+    @property
+    def loss_function(self) -> Loss:
+        """Tasks with a loss of their own are trained on it, unless the settings name another."""
+        if isinstance(self.own_sampler, TaskStream) and self.loss == "squared":
+            return self.own_sampler.tasks.loss
+        return self.architecture.label.loss(LOSSES[self.loss])
 
     def _varied_tasks(self, num_tasks: int) -> Tasks:
         tasks = self.tasks(num_tasks)
@@ -95,7 +113,7 @@ class ResolvedRun(TaskDistribution):
 
     def without_code(self) -> Self:
         """Returns the run as a manifest stores it, which never names code to run."""
-        stored = dataclasses.replace(self, network=CUSTOM) if self.own_network else self
+        stored = dataclasses.replace(self, network=CUSTOM if self.own_network else self.network, own_sampler=None)
         if isinstance(self.family, str):
             return stored
         _, labels = sample_examples(jax.random.key(0), self.tasks(), 8)

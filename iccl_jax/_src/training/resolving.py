@@ -15,6 +15,7 @@ from iccl_jax._src.storage.models import StoredModel, open_trained
 from iccl_jax._src.tasks.classes import CLASS_FAMILIES
 from iccl_jax._src.tasks.distribution import FAMILY_SETTINGS, TaskDistribution
 from iccl_jax._src.tasks.losses import LOSSES
+from iccl_jax._src.training.own_prompts import USUAL_SAMPLER_POINTS, OwnPrompts, source_of
 from iccl_jax._src.training.resolved_run import ResolvedRun
 from iccl_jax._src.training.settings import TrainSettings
 
@@ -92,11 +93,16 @@ def _given(settings: TrainSettings) -> dict[str, Any]:
 
 
 def _inherited_tasks(parent: StoredModel, given: Mapping[str, Any]) -> dict[str, Any]:
+    if "source" in given:
+        return {}
     stored = {**(parent.settings or {}), **vars(parent.measured_on)}
     inherited = {name: stored[name] for name in _TASK_SETTINGS if name in stored}
     if "family" not in given:
         if inherited["family"] == CUSTOM:
-            raise InputError(f"{parent.name} was trained on a family that its folder does not hold. Give `family`.")
+            raise InputError(
+                f"{parent.name} was trained on prompts that its folder does not hold. "
+                "Give `family`, `sampler` or `tasks`."
+            )
         return inherited
     # Classes belong to the architecture as well.
     afresh = FAMILY_SETTINGS - ({"classes"} if given["family"] in CLASS_FAMILIES else set())
@@ -119,8 +125,10 @@ def _inherited(parent: StoredModel, given: Mapping[str, Any]) -> dict[str, Any]:
     inherited = architecture | _inherited_tasks(parent, given)
     if given.get("change_rate") == 0:
         inherited.pop("return_rate", None)
-    if (given.get("family", inherited["family"]) in CLASS_FAMILIES) != bool(model.classes):
-        raise InputError(f"`init_from` has classes={model.classes}, which this `family` does not fit.")
+    has_classes = given.get("family", inherited.get("family")) in CLASS_FAMILIES
+    if "source" not in given and (has_classes != bool(model.classes) or model.architecture.label_size):
+        label = model.architecture.label.description
+        raise InputError(f"`init_from` predicts {label}, which this `family` does not fit.")
     return inherited | {"points": model.trained_points, "init_from_weights": fingerprint(model, model.dims)}
 
 
@@ -131,7 +139,9 @@ def _lengths(values: Mapping[str, Any]) -> dict[str, int]:
     points = values.get("points", min(usual_points, values.get("positions", _LIMITS["points"])))
     network = values.get("network", "gpt2")
     may_learn_positions = callable(network) or "gpt2" in network
-    usual_margin = math.ceil(points * _MARGIN_SHARE) if may_learn_positions and values["recipe"] == "fast" else 0
+    # A sampler may lay out its prompt by the length, so it is asked for no other than the user named.
+    has_margin = may_learn_positions and values["recipe"] == "fast" and values.get("source") != "sampler"
+    usual_margin = math.ceil(points * _MARGIN_SHARE) if has_margin else 0
     room = values.get("positions", math.inf) - points
     margin = values.get("margin", max(0, min(usual_margin, room)))
     if room < margin:
@@ -146,9 +156,9 @@ def _require_consistent(run: ResolvedRun) -> None:
     checks.non_negative("vary_skew", run.vary_skew)
     if run.return_rate and not run.change_rate:
         raise InputError("`return_rate` needs a `change_rate` above 0: no task can return where none changes.")
-    if run.cues and run.change_rate:
+    if run.cues and run.change_rate and run.source == "family":
         raise InputError("With cues each prompt draws its own chance of a change. Leave `change_rate` unset.")
-    if run.family in CLASS_FAMILIES:
+    if run.classes:
         for name in ("loss", "vary_scale", "vary_skew"):
             if getattr(run, name) != getattr(ResolvedRun, name):
                 raise InputError(f"`{name}` does not apply to classes. Leave it unset.")
@@ -165,20 +175,29 @@ def _require_effect(settings: TrainSettings, run: ResolvedRun) -> None:
         raise InputError("`variant` applies only to mamba2 and gated_deltanet. Leave it unset.")
 
 
-def resolve(settings: TrainSettings, begun_as: ResolvedRun | None = None) -> ResolvedRun:
+def resolve(
+    settings: TrainSettings, begun_as: ResolvedRun | None = None, own_prompts: OwnPrompts | None = None
+) -> ResolvedRun:
     """Checks the settings, and fills in every default.
 
     Args:
         settings: What the user gave.
         begun_as: The stored run that is to be resumed. Where a default has changed since it began,
             it keeps its own value.
+        own_prompts: Lets several runs share a user's sampler.
     """
+    own_prompts = own_prompts or OwnPrompts()
     given = _given(settings)
-    values: dict[str, Any] = {"family": "linear", "dims": 20, **SIZES["tiny"]}
+    parent = None
     if settings.init_from is not None:
         own_network = given["network"] if callable(given.get("network")) else None
         parent = open_trained(given["init_from"], network=own_network)
-        if begun_as is not None:
+    has_family = source_of(settings) == "family"
+    if not has_family:
+        given = _with_own_prompts(settings, given, parent, own_prompts)
+    values: dict[str, Any] = {"family": "linear", "dims": 20, **SIZES["tiny"]}
+    if parent is not None:
+        if begun_as is not None and has_family:
             given = {name: getattr(begun_as, name) for name in (*_TASK_SETTINGS, "points")} | given
         values |= _inherited(parent, given)
     if begun_as is not None:
@@ -188,8 +207,22 @@ def resolve(settings: TrainSettings, begun_as: ResolvedRun | None = None) -> Res
     values.setdefault("noise_std", float(values["family"] == "noisy_linear"))
     values.setdefault("learning_rate", _LEARNING_RATES[settings.recipe])
     values.setdefault("steps", 500_000 if settings.recipe == "garg" else 1500 if values["dims"] <= 5 else 6400)
-    run = ResolvedRun(**values).normalized()
+    run = ResolvedRun(**values)
+    run = run.normalized() if has_family else own_prompts.attached(run, settings, begun_as)
     _require_consistent(run)
     if begun_as is None:
         _require_effect(settings, run)
     return run
+
+
+def _with_own_prompts(
+    settings: TrainSettings, given: Mapping[str, Any], parent: StoredModel | None, own_prompts: OwnPrompts
+) -> dict[str, Any]:
+    """Replaces `sampler` or `tasks` by the settings that follow from it."""
+    usual: dict[str, Any] = {}
+    if settings.sampler is not None:
+        usual["points"] = parent.model.trained_points if parent else USUAL_SAMPLER_POINTS
+        usual["classes"] = parent.trained.classes if parent else None
+    completed = usual | dict(given)
+    completed |= own_prompts.implied_settings(settings, completed, completed.get("points", 0))
+    return {name: value for name, value in completed.items() if name not in ("sampler", "tasks")}

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from iccl_jax._src.base.settings import setting
 from iccl_jax._src.networks.architecture import NetworkFactory
 from iccl_jax._src.tasks.families import Family
+from iccl_jax._src.tasks.samplers import SamplerFunction
+from iccl_jax._src.tasks.tasks import Tasks
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -15,6 +17,16 @@ class TrainSettings:
     A setting that is None takes its default or, with `init_from`, that model's value.
     """
 
+    sampler: str | SamplerFunction | None = setting(
+        None,
+        help="Your own prompts, in place of a `family`: file.py:name of a function (key, points) -> (xs, ys). Its "
+        "labels are numbers, vectors, or `classes`.",
+    )
+    tasks: Tasks | None = setting(
+        None,
+        help="Any tasks, in place of a `family`. A prompt holds one of them; with cues or a `change_rate`, several.",
+        is_flag=False,
+    )
     family: str | Family | None = setting(
         None,
         help="linear (the default), noisy_linear, sparse, relu or tree; for classes, linear_classes or mixture.",
@@ -23,7 +35,7 @@ class TrainSettings:
     points: int | None = setting(
         None,
         help="Points in the longest prompt that the model is to take. Default: 2 dims + 1, or 5 dims + 1 if not "
-        "linear; times `cues`.",
+        "linear; times `cues`. For a `sampler`, 64.",
     )
     noise_std: float | None = setting(None, help="Label noise, for any family. Default: 0; for noisy_linear, 1.")
     covariance: tuple[float, ...] | None = setting(None, help="The inputs' d variances, or all d*d entries by rows.")
@@ -36,7 +48,7 @@ class TrainSettings:
     sparsity: int | None = setting(None, help="sparse: the number of non-zero weights. Default: 3.")
     hidden_units: int | None = setting(None, help="relu: the width of the hidden layer. Default: 100.")
     tree_depth: int | None = setting(None, help="tree: the depth. Default: 4.")
-    classes: int | None = setting(None, help="linear_classes and mixture: the number of classes. Default: 2.")
+    classes: int | None = setting(None, help="The number of classes. Default: 2 for linear_classes and mixture.")
     separation: float | None = setting(
         None, help="mixture: the spread of the classes' means over that within a class. Default: 1."
     )
@@ -81,7 +93,8 @@ class TrainSettings:
     margin: int | None = setting(
         None,
         help="Further points in each training prompt, because learned positions train badly near its end. Default: "
-        "an eighth of `points` for gpt2 and your own network under the recipe fast, and otherwise 0.",
+        "an eighth of `points` for gpt2 and your own network under the recipe fast, "
+        "and otherwise, or with a `sampler`, 0.",
     )
     positions: int | None = setting(
         None, help="Points that gpt2 has position embeddings for. Default: `points` and the margin."

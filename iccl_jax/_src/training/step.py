@@ -1,13 +1,15 @@
-"""One training step: draw a batch on the devices, and take a gradient step on it."""
+"""Training steps on the devices: draw a batch, and take a gradient step on it, many times in one program."""
 
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, PRNGKeyArray
@@ -15,15 +17,41 @@ from jaxtyping import Array, PRNGKeyArray
 from iccl_jax._src.base import devices
 from iccl_jax._src.networks import network
 from iccl_jax._src.networks.architecture import Architecture, Params, Precision
-from iccl_jax._src.tasks.losses import Loss, SquaredLoss
-from iccl_jax._src.tasks.tasks import Tasks, sample_examples
+from iccl_jax._src.tasks.losses import Loss
+from iccl_jax._src.tasks.samplers import Sampler, sample_batch
+from iccl_jax._src.training.curriculum import Stage
+from iccl_jax._src.training.optimizers import Rates
 
+MOST_STEPS_AT_ONCE = 100
 _CPU_MICROBATCH_POINTS = 400
 
 
 class State(NamedTuple):
     params: Params
     optimizer: optax.OptState
+
+
+class RunNumbers(NamedTuple):
+    """All in which the runs of one program may differ, beside their states. `key` is a key's data."""
+
+    key: Array
+    rates: Rates
+    sampler: Sampler | None
+
+
+class Stretch(NamedTuple):
+    """Consecutive steps. The arrays are padded to `MOST_STEPS_AT_ONCE`, so one program takes any number."""
+
+    first: Any
+    size: Any
+    live_dims: Any
+    points: Any
+    padded_points: Any
+
+    @classmethod
+    def of(cls, first: int, stages: Sequence[Stage]) -> Self:
+        padded = np.pad(np.array(stages, np.int32), ((0, MOST_STEPS_AT_ONCE - len(stages)), (0, 0)))
+        return cls(np.int32(first), np.int32(len(stages)), *padded.T)
 
 
 def choose_precision(precision: str, recipe: str, shape: Architecture, device: Any) -> Precision:
@@ -37,33 +65,32 @@ def choose_precision(precision: str, recipe: str, shape: Architecture, device: A
     return Precision(precision, precision == "bfloat16" and is_ampere_or_later)
 
 
-def sample_batch(
-    key: PRNGKeyArray, tasks: Tasks, step: Array | int, batch_size: int, points: int, live_dims: Array | int
-) -> tuple[Array, Array]:
-    """Returns a step's prompts. They depend on the key and the step alone, never on the devices."""
-    keys = jax.random.split(jax.random.fold_in(key, step), batch_size)
-    return jax.vmap(lambda key: sample_examples(key, tasks, points, live_dims))(keys)
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Stepper:
-    """What stays fixed over a run's steps."""
+    """What the program is compiled for.
+
+    Attributes:
+        lengths: The rising lengths at which prompts are drawn.
+        spread_over: Shorter prompts are moved to random positions within so many points.
+        splits_batch: Whether the devices share one run's batch. Otherwise each has runs of its own.
+    """
 
     shape: Architecture
     precision: Precision
-    optimizer: optax.GradientTransformation
+    optimizer: Callable[[Rates], optax.GradientTransformation]
+    loss: Loss
     batch_size: int
+    lengths: tuple[int, ...]
     spread_over: int = 0
-    loss: Loss = dataclasses.field(default_factory=SquaredLoss)
-    # Whether the devices share each batch. Otherwise each has runs of its own.
-    splits_batch: bool = True
+    splits_batch: bool = False
 
-    def _starts(self, key: PRNGKeyArray, step: int, points: int) -> Array | None:
+    def _starts(self, key: PRNGKeyArray, step: Array, points: int) -> Array | None:
         """Moves half of the prompts to random positions within `spread_over` points, where they are shorter."""
         if points >= self.spread_over:
             return None
         # Steps count from 1, so no batch uses the branch 0 of the key.
-        key, room = jax.random.fold_in(jax.random.fold_in(key, 0), step), self.spread_over - points
+        key = jax.random.fold_in(jax.random.fold_in(key, 0), step)
+        room = self.spread_over - points
         return jnp.maximum(jax.random.randint(key, (self.batch_size,), -room, room + 1, jnp.int32), 0)
 
     def _microbatches(self, points: int) -> int:
@@ -81,7 +108,7 @@ class Stepper:
         def share_of_loss(params: Params, xs: Array, ys: Array, starts: Array | None) -> Array:
             predictions = network.predict(params, xs, ys, self.shape, self.precision, starts)
             losses = self.loss(predictions, ys)
-            chex.assert_equal_shape([losses, ys])
+            chex.assert_shape(losses, ys.shape[:2])
             return jnp.sum(jnp.where(counted[None], losses, 0)) / points / self.batch_size
 
         def accumulate(total: Any, microbatch: tuple[Array, ...]) -> tuple[Any, None]:
@@ -93,41 +120,52 @@ class Stepper:
             parts = jax.lax.with_sharding_constraint(parts, devices.sharding(False, True))
         return jax.lax.scan(accumulate, (jnp.zeros((), ys.dtype), optax.tree.zeros_like(params)), parts)[0]
 
-    def _advanced(
-        self, state: State, key: PRNGKeyArray, tasks: Tasks, step: int, live_dims: int, points: int, padded_points: int
-    ) -> tuple[State, Array]:
-        xs, ys = sample_batch(key, tasks, step, self.batch_size, padded_points, live_dims)
-        starts = self._starts(key, step, padded_points)
+    def _advance_one(self, state: State, own: RunNumbers, shared: Any, stretch: Stretch) -> tuple[State, Array]:
+        key = jax.random.wrap_key_data(own.key)
+        sampler = shared if own.sampler is None else own.sampler
+        optimizer = self.optimizer(own.rates)
         # Left at the default, a GPU would multiply float32 as TF32, and a TPU as bfloat16.
-        with jax.default_matmul_precision("highest" if self.precision.dtype == "float32" else None):
-            loss, gradient = self.loss_and_gradient(state.params, xs, ys, points, starts)
-            updates, optimizer = self.optimizer.update(gradient, state.optimizer, state.params)
-        return State(optax.apply_updates(state.params, updates), optimizer), loss
+        products = "highest" if self.precision.dtype == "float32" else None
 
-    @functools.partial(jax.jit, static_argnames=("self", "padded_points"), donate_argnames="state")
-    def step(
-        self, state: State, key: PRNGKeyArray, tasks: Tasks, step: int, live_dims: int, points: int, padded_points: int
-    ) -> tuple[State, Array]:
-        """Returns the next state, and the loss of the one given."""
-        result = self._advanced(state, key, tasks, step, live_dims, points, padded_points)
-        return jax.lax.with_sharding_constraint(result, devices.sharding())
+        def at_length(length: int, params: Params, index: Array) -> tuple[Array, Params]:
+            step = stretch.first + index
+            xs, ys = sample_batch(key, sampler, step, self.batch_size, length, stretch.live_dims[index])
+            with jax.default_matmul_precision(products):
+                return self.loss_and_gradient(params, xs, ys, stretch.points[index], self._starts(key, step, length))
 
-    @functools.partial(jax.jit, static_argnames=("self", "padded_points"), donate_argnames="states")
-    def step_each(
-        self, states: State, keys: Array, tasks: Tasks, step: int, live_dims: int, points: int, padded_points: int
-    ) -> tuple[State, Array]:
-        """`step` for runs along a first axis, which the devices divide. `keys` holds their keys' data."""
-        alone = dataclasses.replace(self, splits_batch=False)
+        def take_step(index: Array, carried: tuple[State, Array]) -> tuple[State, Array]:
+            state, losses = carried
+            branch = jnp.sum(jnp.array(self.lengths, jnp.int32) < stretch.padded_points[index])
+            branches = [functools.partial(at_length, length) for length in self.lengths]
+            loss, gradient = jax.lax.switch(branch, branches, state.params, index)
+            with jax.default_matmul_precision(products):
+                updates, moments = optimizer.update(gradient, state.optimizer, state.params)
+            return State(optax.apply_updates(state.params, updates), moments), losses.at[index].set(loss)
 
-        def on_device(runs: tuple[State, Array], *shared: Any) -> tuple[State, Array]:
-            def advance(run: tuple[State, Array]) -> tuple[State, Array]:
-                return alone._advanced(run[0], jax.random.wrap_key_data(run[1]), *shared, padded_points)  # type: ignore[call-arg, arg-type]
+        losses = jnp.zeros(MOST_STEPS_AT_ONCE, jnp.float32)
+        return jax.lax.fori_loop(jnp.int32(0), stretch.size, take_step, (state, losses))
 
-            return jax.lax.map(advance, runs) if jax.default_backend() == "cpu" else jax.vmap(advance)(runs)
+    def _advance_each(self, states: State, own: RunNumbers, shared: Any, stretch: Stretch) -> tuple[State, Array]:
+        if len(own.key) > 1:
+            return jax.vmap(self._advance_one, (0, 0, None, None))(states, own, shared, stretch)
+        # Mapping a single run would only turn its products into slower, batched ones.
+        state, numbers = jax.tree.map(lambda leaf: leaf[0], (states, own))
+        result = self._advance_one(state, numbers, shared, stretch)
+        return jax.tree.map(lambda leaf: leaf[None], result)
 
-        split, whole = devices.sharding(True), PartitionSpec()
-        mapped = jax.shard_map(
-            on_device, mesh=split.mesh, in_specs=(split.spec, *[whole] * 4), out_specs=split.spec, check_vma=False
+    @functools.partial(jax.jit, static_argnames="self", donate_argnames="states")
+    def advance(self, states: State, own: RunNumbers, shared: Sampler | None, stretch: Stretch) -> tuple[State, Array]:
+        """Returns the states after some steps, and the loss before each step.
+
+        `states` and `own` have an axis of runs first. A run without a sampler of its own has the `shared` one.
+        """
+        if self.splits_batch:
+            result = self._advance_each(states, own, shared, stretch)
+            return jax.lax.with_sharding_constraint(result, devices.sharding())
+        split = devices.sharding(True)
+        specs = (split.spec, split.spec, PartitionSpec(), PartitionSpec())
+        on_devices = jax.shard_map(
+            self._advance_each, mesh=split.mesh, in_specs=specs, out_specs=split.spec, check_vma=False
         )
-        states, losses = mapped((states, keys), tasks, step, live_dims, points)
+        states, losses = on_devices(states, own, shared, stretch)
         return states, jax.lax.with_sharding_constraint(losses, devices.sharding())

@@ -96,5 +96,5 @@ def fitting_jobs(testbed: Testbed, folder: Path) -> list[Job]:
 
 
 def require_fittable(testbed: Testbed, setting: str) -> None:
-    if len(testbed.models) != 1 or len(testbed.tasks) > MAX_TASKS or testbed.classes or not testbed.has_family:
+    if len(testbed.models) != 1 or not testbed.has_family or testbed.classes or len(testbed.tasks) > MAX_TASKS:
         raise InputError(f"`{setting}` takes one `model` for regression, with at most {MAX_TASKS} tasks and no `data`.")

@@ -1,6 +1,8 @@
 """From the settings to a testbed. Every mistake in the models and the table shows here, before any work."""
 
+import dataclasses
 import json
+import math
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -8,22 +10,30 @@ from typing import Any
 
 import numpy as np
 
+from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.commands.evaluation_page.settings import STANDARD, EvaluateSettings
 from iccl_jax._src.commands.evaluation_page.testbed import Testbed, label
-from iccl_jax._src.learners.interface import fingerprint, spec_of
+from iccl_jax._src.learners.external import ExternalLearner, TracedFunction
+from iccl_jax._src.learners.interface import Learner, fingerprint, spec_of
 from iccl_jax._src.measure import continual
+from iccl_jax._src.measure.grids import GridRuns
 from iccl_jax._src.measure.groups import Groups
 from iccl_jax._src.measure.lengths import Lengths
+from iccl_jax._src.measure.positions import require_takes_prompts, sampler_for
 from iccl_jax._src.measure.shifts import checked_shifts
-from iccl_jax._src.storage import garg, user_code
-from iccl_jax._src.storage.models import StoredModel, open_models
+from iccl_jax._src.storage import garg, grids, user_code
+from iccl_jax._src.storage.models import StoredModel, diverged_at, grid_runs, is_complete, open_models
 from iccl_jax._src.tables.preparation import prepared, row_tasks, scale_remarks
 from iccl_jax._src.tables.task_tables import TaskRows, read_rows
 from iccl_jax._src.tasks.distribution import TaskDistribution
+from iccl_jax._src.tasks.labels import Number
+from iccl_jax._src.tasks.own_sampler import prompt_shapes
 from iccl_jax._src.tasks.prompts import USUAL_PAST_QUERIES
-from iccl_jax._src.tasks.spec import require_a_cue_each
+from iccl_jax._src.tasks.samplers import SamplerFunction
+from iccl_jax._src.tasks.spec import MAX_POINTS, Spec, require_a_cue_each, require_fit
 from iccl_jax._src.tasks.tasks import Tasks
+from iccl_jax._src.training.own_prompts import USUAL_SAMPLER_POINTS
 from iccl_jax._src.training.resolved_run import ResolvedRun
 
 _SMALL_SHARE = 0.1
@@ -47,6 +57,7 @@ def _groups(models: Sequence[StoredModel]) -> Groups:
         recipe = json.dumps(
             [stored.step, {name: one for name, one in settings.items() if name != "seed"}], sort_keys=True
         )
+        # Two cells of a grid may end with the same weights, but their recipes keep them apart.
         by_recipe.setdefault(recipe, {}).setdefault(fingerprint(stored.model, stored.dims), label(stored.name))
     groups = [list(members.values()) for members in by_recipe.values()]
     titles = list(map(_group_name, groups))
@@ -99,8 +110,8 @@ def _test_distribution(settings: EvaluateSettings, models: Sequence[StoredModel]
                 f"`test_tasks={min(trained_on.values())}`, or give `test_tasks={STANDARD}`."
             )
         chosen = next(iter(trained_on), standard)
-    if chosen.classes != spec_of(models[0].model).classes:
-        raise InputError(f"`test_tasks` has classes={chosen.classes}, which the models do not fit.")
+    for one in models:
+        require_fit(one.name, Spec(label=spec_of(one.model).label or Number()), Spec(label=chosen.tasks().spec.label))
     return chosen
 
 
@@ -148,12 +159,65 @@ def _within_rows(rows: TaskRows, tasks: Tasks, examples: list[int], num_probes: 
     return examples, remarks
 
 
+def _grid_of(settings: EvaluateSettings) -> tuple[GridRuns | None, list[str]]:
+    """Returns the grid among the models, and remarks on those of its runs that are left out."""
+    found = [runs for name in settings.model if (runs := grid_runs(os.fspath(name)))]
+    if not found:
+        return None, []
+    if len(found) > 1:
+        raise InputError("`model` names several grids. Evaluate one at a time.")
+    values = {run: grids.cell_values(run.parent.name) for run in found[0]}
+    if len({tuple(own) for own in values.values()}) > 1:
+        raise InputError(f"The cells of {found[0][0].parents[1]} vary different settings, so they form no grid.")
+    places = {label(str(run)): (*own.values(), int(run.name.removeprefix("seed_"))) for run, own in values.items()}
+    remarks = [
+        f"{run} diverged at step {step}." if (step := diverged_at(run)) else f"{run} is unfinished, and is left out."
+        for run in values
+        if not is_complete(run)
+    ]
+    grid = GridRuns(list(values[found[0][0]]), places)
+    if len(places) < math.prod(len(grid.axis(index)) for index in range(len(grid.settings) + 1)):
+        remarks.append("Some cells lack a seed that others have, and so have no mean. Train them with all the seeds.")
+    return grid, remarks
+
+
+def _sampler_testbed(settings: EvaluateSettings, function: SamplerFunction) -> Testbed:
+    dims = settings.dims
+    if dims is None and all(user_code.names_python_file(os.fspath(name)) for name in settings.model):
+        dims = prompt_shapes(function, settings.points or USUAL_SAMPLER_POINTS)[0].shape[1]
+    models = open_models(settings.model, allow_longer=settings.allow_longer, dims=dims, network=settings.network)
+    longest = min(one.model.trained_points for one in models)
+    points = settings.points or (longest if longest < MAX_POINTS else USUAL_SAMPLER_POINTS)
+    checks.whole_number("points", points, most=MAX_POINTS - 1)
+    plain: dict[str, Learner] = {
+        one.name: one.model.function.plain if isinstance(one.model, ExternalLearner) else one.model for one in models
+    }
+    sampler = sampler_for(plain, function, points, None)
+
+    def for_its_labels(one: StoredModel) -> StoredModel:
+        if sampler.spec.label == Number() or not isinstance(one.model, ExternalLearner):
+            return one
+        return dataclasses.replace(one, model=TracedFunction(plain[one.name], sampler.spec))
+
+    models = list(map(for_its_labels, models))
+    for one in models:
+        require_takes_prompts(one.name, one.model, sampler, points)
+    groups = _groups(models)
+    kept = [one for one in models if any(label(one.name) in members for members in groups.values())]
+    grid, remarks = _grid_of(settings)
+    remarks += _remarks(models, kept, sampler)
+    return Testbed(kept, groups, sampler, None, [points - 1], settings.counts, [], remarks, grid)
+
+
 def open_testbed(settings: EvaluateSettings) -> Testbed:
+    if settings.sampler is not None:
+        return _sampler_testbed(settings, user_code.sampler(settings.sampler))
     everyone, rows = _opened(settings)
     groups = _groups(everyone)
     kept = [one for one in everyone if any(label(one.name) in members for members in groups.values())]
     source = rows or _test_distribution(settings, everyone)
-    remarks = list(_remarks(everyone, kept, source))
+    grid, remarks = _grid_of(settings)
+    remarks += _remarks(everyone, kept, source)
     if isinstance(source, TaskRows):
         tasks, shifts = _row_tasks(source, kept), []
         remarks += [source.summary, *(scale_remarks(source) if kept or source.classes else ())]
@@ -168,4 +232,4 @@ def open_testbed(settings: EvaluateSettings) -> Testbed:
     if rows:
         examples, on_rows = _within_rows(rows, tasks, examples, settings.num_probes)
         remarks += on_rows
-    return Testbed(kept, groups, source, tasks, examples, settings.counts, shifts, remarks)
+    return Testbed(kept, groups, source, tasks, examples, settings.counts, shifts, remarks, grid)

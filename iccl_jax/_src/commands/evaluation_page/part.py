@@ -25,7 +25,7 @@ class Part:
     place: int
     exhibit: Exhibit
     measure: Callable[[Testbed], xr.Dataset]
-    applies: Callable[[Testbed], bool] = lambda _: True
+    applies: Callable[[Testbed], bool] = lambda testbed: testbed.has_tasks
     is_usual: bool = True
 
 

@@ -10,6 +10,7 @@ from iccl_jax._src.learners.interface import Learner, Model, spec_of
 from iccl_jax._src.learners.layers import optimal_weights
 from iccl_jax._src.learners.linear_attention import linear_attention
 from iccl_jax._src.measure.beside_theory import solvable_like
+from iccl_jax._src.measure.grids import GridRuns
 from iccl_jax._src.measure.groups import Groups
 from iccl_jax._src.measure.lengths import Lengths
 from iccl_jax._src.measure.sampling import PromptCounts
@@ -21,6 +22,8 @@ from iccl_jax._src.tables.task_tables import TaskRows
 from iccl_jax._src.tasks.distribution import TaskDistribution
 from iccl_jax._src.tasks.prompts import USUAL_PAST_QUERIES
 from iccl_jax._src.tasks.rows import row_moments
+from iccl_jax._src.tasks.samplers import Sampler
+from iccl_jax._src.tasks.spec import Spec
 from iccl_jax._src.tasks.tasks import Tasks, pretraining_covariance
 
 _LEAST_PENALTY = 1e-3
@@ -37,21 +40,46 @@ class Testbed:
 
     Attributes:
         groups: The models that differ only in their seed.
-        source: Where the test tasks come from: a family, or a user's rows.
-        tasks: The test tasks, without cues.
-        examples: The grid of M.
+        source: Where the test tasks come from: a family, a user's rows, or a user's sampler.
+        test_tasks: The test tasks, without cues. A sampler has none.
+        examples: The grid of M. For a sampler, the examples before its last point.
         shifts: The names of the shifts that were asked for.
         remarks: Where this departs from what was asked for.
+        grid: The runs of a grid, if one is among the models.
     """
 
     models: Sequence[StoredModel]
     groups: Groups
-    source: TaskDistribution | TaskRows
-    tasks: Tasks
+    source: TaskDistribution | TaskRows | Sampler
+    test_tasks: Tasks | None
     examples: Sequence[int]
     counts: PromptCounts
     shifts: Sequence[str]
     remarks: Sequence[str]
+    grid: GridRuns | None = None
+
+    @property
+    def has_tasks(self) -> bool:
+        return self.test_tasks is not None
+
+    @property
+    def tasks(self) -> Tasks:
+        assert self.test_tasks is not None
+        return self.test_tasks
+
+    @property
+    def sampler(self) -> Sampler:
+        assert isinstance(self.source, Sampler)
+        return self.source
+
+    @property
+    def points(self) -> int:
+        """The length of a sampler's prompts."""
+        return self.examples[-1] + 1
+
+    @property
+    def spec(self) -> Spec:
+        return self.tasks.spec if self.has_tasks else self.sampler.spec
 
     @property
     def has_family(self) -> bool:
@@ -77,7 +105,7 @@ class Testbed:
 
     @property
     def classes(self) -> int | None:
-        return getattr(self.tasks.loss, "classes", None)
+        return self.spec.classes
 
     @property
     def loss_name(self) -> str:
@@ -127,6 +155,9 @@ class Testbed:
 
     @property
     def introduction(self) -> str:
+        intervals = "Every bar and ± is a 95% interval, over the prompts and over a group's seeds."
+        if not self.has_tasks:
+            return f"All learners get the same prompts of {self.points} points from your sampler. {intervals}"
         if self.has_family:
             sentences = [f"All learners get the same prompts. The test tasks are {self.distribution.description}."]
         else:
@@ -141,5 +172,5 @@ class Testbed:
             sentences.append(
                 "It was pretrained on your features' second moment, and is exact for rows drawn with replacement."
             )
-        sentences.append("Every bar and ± is a 95% interval, over the prompts and over a group's seeds.")
+        sentences.append(intervals)
         return " ".join(sentences)

@@ -23,8 +23,8 @@ from iccl_jax._src.report.tables import (
 from iccl_jax._src.storage.models import load_model
 from iccl_jax._src.studies.study import Context, Study, made_with
 from iccl_jax._src.tasks.prior import prior_tasks
-from iccl_jax._src.training.loop import train
 from iccl_jax._src.training.settings import TrainSettings
+from iccl_jax._src.training.train import train
 
 
 @dataclasses.dataclass(frozen=True)

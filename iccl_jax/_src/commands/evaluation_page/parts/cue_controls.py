@@ -62,4 +62,4 @@ _EXHIBIT = Exhibit(
     panels=lambda _: (1, 1),
     tables=_tables,
 )
-PART = Part(20, _EXHIBIT, _measure, applies=lambda testbed: testbed.cue_dims > 0)
+PART = Part(20, _EXHIBIT, _measure, applies=lambda testbed: testbed.has_tasks and testbed.cue_dims > 0)

@@ -10,7 +10,7 @@ from iccl_jax._src.base.progress import note
 from iccl_jax._src.base.statistics import is_clearly_positive
 from iccl_jax._src.commands.evaluation_page.part import Part
 from iccl_jax._src.commands.evaluation_page.testbed import Testbed, label
-from iccl_jax._src.measure.datasets import along, ci95, noted
+from iccl_jax._src.measure.datasets import along, ci95, noted, summarized
 from iccl_jax._src.measure.influence import influence_on
 from iccl_jax._src.report import style
 from iccl_jax._src.report.exhibit import Exhibit
@@ -51,7 +51,8 @@ def _measure(testbed: Testbed) -> xr.Dataset:
     is_live = np.diag(testbed.tasks.covariance) > 0
     tasks = dataclasses.replace(testbed.distribution, covariance=tuple(is_live.astype(float)), noise_std=0.0).tasks()
     for one in testbed.models:
-        found = influence_on(one.model, tasks, one.train_length, testbed.counts["num_prompts"], testbed.counts["seed"])
+        counts = testbed.counts
+        found = summarized(influence_on(one.model, tasks, one.train_length, counts["num_prompts"], counts["seed"]))
         parts.append(found)
         if stretches := list(ignored_stretches(found, found.sizes["replicate"])):
             warnings.append(_warning(one, stretches))

@@ -5,16 +5,18 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from iccl_jax._src.base import checks, devices
 from iccl_jax._src.base.errors import InputError
+from iccl_jax._src.base.extras import optional_module
 from iccl_jax._src.base.progress import note
-from iccl_jax._src.base.settings import as_json, setting
+from iccl_jax._src.base.settings import setting
 from iccl_jax._src.storage import checkpoints, files, logs
 from iccl_jax._src.storage.checkpoints import Checkpoint
-from iccl_jax._src.storage.models import network_record, require_same_network, seed_runs
+from iccl_jax._src.storage.models import diverged_at, network_record, require_same_network, seed_runs
+from iccl_jax._src.storage.run_folder import RunFolder
 from iccl_jax._src.training.resolved_run import ResolvedRun
+from iccl_jax._src.training.step import State
 
 _MOST_SEEDS = 256
 
@@ -32,6 +34,8 @@ class Recording:
         checks.whole_number("checkpoint_every", self.checkpoint_every)
         checks.whole_number("evaluate_every", self.evaluate_every)
         checks.whole_number("keep_every", 1 if self.keep_every is None else self.keep_every)
+        if self.tensorboard:
+            optional_module("tensorboardX", "tensorboard")
 
     def keeps(self, step: int) -> bool:
         return self.keep_every is not None and step % (self.keep_every * self.checkpoint_every) == 0
@@ -52,10 +56,8 @@ def seed_folders(parent: Path, seeds: Iterable[int]) -> dict[int, Path]:
 
 def begun_as(folders: Iterable[Path]) -> ResolvedRun | None:
     """Returns the first run that these folders hold, if any has begun."""
-    for folder in folders:
-        if (folder / files.MANIFEST).exists():
-            return files.stored_settings(folder, files.read_manifest(folder, "train"), ResolvedRun)
-    return None
+    stored = (RunFolder(folder, "train").settings(ResolvedRun) for folder in folders)
+    return next(filter(None, stored), None)
 
 
 @contextlib.contextmanager
@@ -64,35 +66,57 @@ def claimed_run(folder: Path, run: ResolvedRun, precision: str) -> Iterator[str]
 
     Yields the precision that the run began with. For a new run that is `precision`, to which `auto` was resolved.
     """
-    stored, shape = run.without_code(), run.architecture
+    run_folder = RunFolder(folder, "train")
+    stored = run.without_code()
     with contextlib.ExitStack() as stack:
         with devices.together():
             if devices.is_lead_host():
-                manifest = stack.enter_context(files.owned_folder(folder, "train"))
-                if manifest is None:
-                    files.write_manifest(
-                        folder, "train", as_json(stored), computed_in=precision, **network_record(shape)
-                    )
-                else:
-                    _require_same_run(folder, manifest, stored)
-                    require_same_network(folder, manifest, shape)
+                explain_changes(folder, stored)
+                facts = network_record(run.architecture)
+                stack.enter_context(run_folder.claimed(stored, computed_in=precision, **facts))  # type: ignore[arg-type]
+                require_same_network(folder, run_folder.manifest(), run.architecture)
+                if diverged_at(folder) is not None:
+                    run_folder.record(diverged_at=None)
                 step = _last_good_step(folder)
                 if step < run.steps:
                     logs.LOSS.rewind(folder, step)
                     logs.EVALUATION.rewind(folder, step)
-        yield files.read_manifest(folder, "train").get("computed_in", precision)
+        yield run_folder.manifest().get("computed_in", precision)
 
 
-def _require_same_run(folder: Path, manifest: dict[str, Any], wanted: ResolvedRun) -> None:
-    planned = files.stored_settings(folder, manifest, ResolvedRun).steps
-    is_longer = files.changed_settings(folder, manifest, wanted).keys() == {"steps"} and wanted.steps > planned
-    if is_longer:
-        first = "" if planned in checkpoints.saved_steps(folder) else f" Finish it with `steps={planned}` first."
+def explain_changes(folder: Path, wanted: ResolvedRun) -> None:
+    """Refuses the changes of which more can be said than that a setting differs."""
+    run_folder = RunFolder(folder, "train")
+    if (earlier := run_folder.settings(ResolvedRun)) is None:
+        return
+    changed = run_folder.changes(wanted).keys()
+    if changed == {"steps"} and wanted.steps > earlier.steps:
+        is_finished = earlier.steps in checkpoints.saved_steps(folder)
+        first = "" if is_finished else f" Finish it with `steps={earlier.steps}` first."
         raise InputError(
-            f"{folder} was begun with {planned} steps, which fix its learning rate's schedule.{first} To train it "
-            f"further, start a run from its weights: `init_from={folder}`, with another `out`."
+            f"{folder} was begun with {earlier.steps} steps, which fix its learning rate's schedule.{first} To train "
+            f"it further, start a run from its weights: `init_from={folder}`, with another `out`."
         )
-    files.require_same_settings(folder, manifest, wanted)
+    if "checksums" in changed and changed <= {"checksums", "dims", "label_size"}:
+        raise InputError(
+            f"The {wanted.source} has changed since {folder} was begun: it draws other prompts from the same keys. "
+            "Restore it, or use another `out`."
+        )
+
+
+def mark_diverged(folder: Path, step: int) -> None:
+    with devices.together():
+        if devices.is_lead_host():
+            RunFolder(folder, "train").record(diverged_at=step)
+
+
+def save(folder: Path, state: State, step: int, steps: int, trained_points: int, recording: Recording) -> None:
+    # Nothing resumes from the last step, so it needs no optimiser state.
+    trees = {"params": state.params} if step == steps else state._asdict()
+    checkpoints.save(Checkpoint(folder, step), trees, trained_points=trained_points, keep=recording.keeps(step))
+    with devices.together():
+        if devices.is_lead_host():
+            _prune(folder)
 
 
 def _last_good_step(folder: Path) -> int:
@@ -109,7 +133,7 @@ def _last_good_step(folder: Path) -> int:
     return 0
 
 
-def prune(folder: Path) -> None:
+def _prune(folder: Path) -> None:
     """Removes passing checkpoints. One spare always stays, in case the latest gets damaged."""
     for step in checkpoints.saved_steps(folder)[:-2]:
         checkpoint = Checkpoint(folder, step)

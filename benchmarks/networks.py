@@ -43,7 +43,7 @@ def lengths() -> None:
 
 def time_to_quality() -> None:
     """The older recipe is not run to its end: each of its lengths is timed, and counted as often as it occurs."""
-    older = resolve(iccl.TrainSettings(dims=20, points=128, steps=6400, query_key_gain=1))
+    older = resolve(iccl.TrainSettings(dims=20, points=128, margin=0, steps=6400, query_key_gain=1))
     curriculum = make_recipe(older).curriculum
     counts = collections.Counter(curriculum.stage(step).points for step in range(6400))
     theirs = np.dot(list(counts.values()), [step_seconds(older, points, in_a_row=2) for points in counts])

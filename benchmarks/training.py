@@ -20,7 +20,7 @@ STEPS_TIMED = 10
 
 def both_steps(recipe: str, dims: int, points: int) -> tuple[float, float]:
     """Returns our time for a step and PyTorch's, sampling and the optimiser included."""
-    settings = resolve(iccl.TrainSettings(dims=dims, points=points, recipe=recipe, precision="float32"))
+    settings = resolve(iccl.TrainSettings(dims=dims, points=points, margin=0, recipe=recipe, precision="float32"))
     ours = step_seconds(settings, points, in_a_row=STEPS_TIMED)
     torch_step = torch_gpt2.make_step(torch_gpt2.Regressor(dims, points), recipe, dims, points, 1500)
     return ours, median_seconds(lambda: [torch_step() for _ in range(STEPS_TIMED)]) / STEPS_TIMED

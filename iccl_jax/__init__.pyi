@@ -24,6 +24,8 @@ from ._src.learners.external import external_learner as external_learner
 from ._src.learners.interface import Learner as Learner
 from ._src.learners.interface import ProbingLearner as ProbingLearner
 from ._src.learners.linear_attention import linear_attention as linear_attention
+from ._src.learners.recall import RecallFilter as RecallFilter
+from ._src.learners.recall import recall_filter as recall_filter
 from ._src.learners.recurrent import change_point as change_point
 from ._src.learners.recurrent import delta_rule as delta_rule
 from ._src.learners.recurrent import recursive_least_squares as recursive_least_squares
@@ -39,15 +41,18 @@ from ._src.llm.settings import LLMRuntime as LLMRuntime
 from ._src.llm.settings import LLMSettings as LLMSettings
 from ._src.llm.verdicts import TaskVerdict as TaskVerdict
 from ._src.measure.cue_controls import cue_controls as cue_controls
+from ._src.measure.decodability import decodability as decodability
 from ._src.measure.errors import PromptErrors as PromptErrors
 from ._src.measure.errors import prompt_errors as prompt_errors
 from ._src.measure.evaluate import Evaluation as Evaluation
 from ._src.measure.evaluate import evaluate as evaluate
 from ._src.measure.influence import influence as influence
+from ._src.measure.inside import look_inside as look_inside
 from ._src.measure.monte_carlo import NonFiniteWarning as NonFiniteWarning
 from ._src.measure.positions import errors_by_position as errors_by_position
 from ._src.measure.ranking import rank_learners as rank_learners
 from ._src.measure.resemblance import resemblance as resemblance
+from ._src.measure.savings import savings as savings
 from ._src.measure.schedules import forgetting_curve as forgetting_curve
 from ._src.measure.schedules import oracle_errors as oracle_errors
 from ._src.measure.strengths import strengths as strengths

@@ -8,16 +8,17 @@ import pytest
 
 import iccl_jax as iccl
 from iccl_jax._src.learners.cue_adapters import under_one_cue
-from iccl_jax._src.networks.architecture import Precision
 from iccl_jax._src.networks.network import abstract_params
 from iccl_jax._src.planning.order import _last_place_costs
 from iccl_jax._src.predictors.predictor import metrics_of, predict
 from iccl_jax._src.predictors.reordering import in_any_order, placement_cost
 from iccl_jax._src.sweeps.build import make_grid
 from iccl_jax._src.sweeps.predict import PredictedCells, _gathered, _placements
-from iccl_jax._src.training.recipes import make_recipe
+from iccl_jax._src.training import optimizers
+from iccl_jax._src.training.cohort import fresh_state, make_stepper, run_numbers
+from iccl_jax._src.training.curriculum import Stage
 from iccl_jax._src.training.resolving import resolve
-from iccl_jax._src.training.step import State, Stepper
+from iccl_jax._src.training.step import Stretch
 
 WEIGHTS, COVARIANCE = np.arange(10, dtype=np.float32).reshape(2, 5), np.eye(5, dtype=np.float32) + 0.1
 LAYER = iccl.one_layer(train_length=8)
@@ -86,15 +87,14 @@ def evaluation(make_learner):
     return errors, (jax.random.key(0), make_learner())
 
 
-def training(recipe_name, dtype="float32"):
-    settings = resolve(iccl.TrainSettings(dims=3, layers=1, recipe=recipe_name, change_rate=0.1))
-    recipe, params = make_recipe(settings), abstract_params(settings.architecture)
-    stepper = Stepper(settings.architecture, Precision(dtype), recipe.optimizer, 8, recipe.spread_over)
-    state = State(params, jax.eval_shape(recipe.optimizer.init, params))
-    return lambda state, key: stepper.step(state, key, settings.training_tasks(), 1, 3, 5, 5), (
-        state,
-        jax.random.key(0),
-    )
+def training(recipe_name, dtype="float32", runs=1, **more):
+    settings = {"dims": 3, "layers": 1, "batch_size": 8, "change_rate": 0.1, "steps": 10} | more
+    run = resolve(iccl.TrainSettings(recipe=recipe_name, precision=dtype, **settings))
+    state = jax.eval_shape(lambda params: fresh_state(run, params), abstract_params(run.architecture))
+    states = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((runs, *leaf.shape), leaf.dtype), state)
+    numbers = jax.tree.map(lambda leaf: np.stack([leaf] * runs), run_numbers(run))
+    stretch = Stretch.of(1, [Stage(3, run.points, run.points)])
+    return lambda *arguments: make_stepper(run).advance(*arguments), (states, numbers, None, stretch)
 
 
 def sampler():
@@ -114,6 +114,7 @@ PATHS = {
     **{f"planning, {name}": functools.partial(planning, PREDICTORS[name]) for name in ("layer", "pooled")},
     **{f"evaluation, {name}": functools.partial(evaluation, make) for name, make in LEARNERS.items()},
     **{f"training, {name}": functools.partial(training, name) for name in ("fast", "garg")},
+    "training, three runs at once": functools.partial(training, "fast", runs=3),
     "sampler": sampler,
     "pretraining": pretraining,
 }
@@ -141,3 +142,13 @@ def test_a_main_path(lowered, name):
 
 def test_bfloat16_training(lowered):
     assert any("dot_general" in line and "bf16" in line for line in lowered(*training("fast", "bfloat16")))
+
+
+def test_muon_has_as_many_products_for_any_number_of_layers():
+    def products(layers):
+        params = abstract_params(resolve(iccl.TrainSettings(layers=layers)).architecture)
+        optimizer = optimizers.muon(optimizers.Rates(np.float32(0.01), np.int32(10)))
+        traced = jax.jit(optimizer.update).trace(params, jax.eval_shape(optimizer.init, params), params)
+        return traced.lower(lowering_platforms=("cuda",)).as_text().count("dot_general")
+
+    assert 0 < products(1) == products(12) <= 4 * 3

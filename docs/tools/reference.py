@@ -26,11 +26,12 @@ JOBS = {
     "Choose a learner": """
         load_model TrainedModel external_learner linear_attention least_squares ridge cued_ridge lasso averaging
         gradient_descent nearest_neighbors delta_rule recursive_least_squares change_point logistic_regression
-        discrete_bayes nearest_mean neighbor_votes ignoring_cues""",
+        recall_filter RecallFilter discrete_bayes nearest_mean neighbor_votes ignoring_cues""",
     "Measure learners": """
         continual_table ContinualTable evaluate Evaluation errors_by_position evaluate_grid
         cue_controls forgetting_curve oracle_errors rank_learners
-        influence resemblance strengths prompt_errors PromptErrors draw""",
+        savings influence resemblance strengths prompt_errors PromptErrors draw""",
+    "Look inside a model": "look_inside decodability",
     "Train": "train train_seeds train_grid task_pool TrainSettings Recording",
     "Plan and sweep": "best_order Plan best_split best_values leave_one_out sweep SweepSettings",
     "Test a language model's prompt": """

@@ -6,7 +6,6 @@ import shutil
 
 import jax
 import numpy as np
-import optax
 import pytest
 from flax import nnx
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
@@ -21,9 +20,9 @@ from iccl_jax._src.networks import custom
 from iccl_jax._src.networks.architecture import Precision
 from iccl_jax._src.networks.network import abstract_params
 from iccl_jax._src.storage import logs
+from iccl_jax._src.training.cohort import make_stepper
 from iccl_jax._src.training.recipes import make_recipe
 from iccl_jax._src.training.resolving import resolve
-from iccl_jax._src.training.step import Stepper
 
 GRU_FILE = """
 from flax import nnx
@@ -97,8 +96,11 @@ def test_its_bfloat16_gradient_lowers_for_accelerators_and_passes_cudnns_checks(
         return plain(query, key, value, is_causal=is_causal)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", checked_as_on_a_gpu)
-    shape = resolve(settings_of(name, tokens=tokens, points=points, width=16)).architecture
-    stepper = Stepper(shape, Precision("bfloat16", fused_attention=True), optax.sgd(1.0), 4)
+    run = resolve(settings_of(name, tokens=tokens, points=points, width=16))
+    shape = run.architecture
+    stepper = dataclasses.replace(
+        make_stepper(run), precision=Precision("bfloat16", fused_attention=True), batch_size=4
+    )
     prompts = np.ones((4, points, 2), np.float32), np.ones((4, points), np.float32)
     traced = jax.jit(stepper.loss_and_gradient).trace(abstract_params(shape), *prompts, points)
     for platform in ("cuda", "tpu"):

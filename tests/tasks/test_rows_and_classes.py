@@ -17,7 +17,6 @@ from iccl_jax._src.tables.task_tables import Rows, TaskSource, fitted
 from iccl_jax._src.tasks.distribution import TaskDistribution
 from iccl_jax._src.tasks.rows import row_moments
 from iccl_jax._src.tasks.shifts import shifted_prompt, shifts
-from iccl_jax._src.tasks.tasks import sample_examples
 from iccl_jax._src.training.resolving import resolve
 
 
@@ -152,8 +151,8 @@ def test_the_theory_under_shifts_is_the_simulated_layers():
 
 
 def test_training_varies_the_inputs_and_deals_out_the_cues():
-    tasks = resolve(iccl.TrainSettings(dims=2, cues=3, points=15, vary_scale=3.0, vary_skew=2.0)).training_tasks()
-    xs, ys = jax.jit(jax.vmap(lambda key: sample_examples(key, tasks, 15)))(jax.random.split(jax.random.key(0), 2048))
+    sampler = resolve(iccl.TrainSettings(dims=2, cues=3, points=15, vary_scale=3.0, vary_skew=2.0)).training_sampler()
+    xs, ys = jax.jit(jax.vmap(lambda key: sampler.draw(key, 15)))(jax.random.split(jax.random.key(0), 2048))
     xs, ys = np.asarray(xs, float), np.asarray(ys)
     assert_mean(xs[:, 0, 2:], 1 / 3)
     # E s^2 for s log-uniform on [1/3, 3].

@@ -1,17 +1,19 @@
 import dataclasses
+import functools
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import iccl_jax as iccl
 from iccl_jax._src.base.keys import Stream, seeded_key
-from iccl_jax._src.networks.architecture import Precision
 from iccl_jax._src.networks.network import abstract_params
 from iccl_jax._src.storage import logs
+from iccl_jax._src.training.cohort import Cohort, fresh_state
+from iccl_jax._src.training.optimizers import Rates, muon
 from iccl_jax._src.training.recipes import make_recipe
 from iccl_jax._src.training.resolving import resolve
-from iccl_jax._src.training.step import State, Stepper
 
 
 @pytest.mark.parametrize(
@@ -30,7 +32,8 @@ def test_the_garg_recipe_has_the_papers_numbers(family, first, growth, last):
 def test_the_garg_recipe_is_plain_adam_from_the_first_position():
     recipe = make_recipe(resolve(iccl.TrainSettings(recipe="garg")))
     gradient = np.array([1e3, -1e-2], np.float32)
-    updates, _ = recipe.optimizer.update(gradient, recipe.optimizer.init(gradient))
+    optimizer = recipe.optimizer(Rates(np.float32(1e-4), np.int32(10)))
+    updates, _ = optimizer.update(gradient, optimizer.init(gradient))
     np.testing.assert_allclose(updates, [-1e-4, 1e-4], rtol=1e-4)
     assert recipe.spread_over == 0
 
@@ -49,13 +52,9 @@ def test_no_two_streams_share_a_key():
 @pytest.mark.long
 def test_the_fast_recipe_leaves_the_first_plateau_at_20_dimensions():
     settings = resolve(iccl.TrainSettings(points=128, seed=3))
-    recipe, tasks = make_recipe(settings), settings.tasks()
-    stepper = Stepper(settings.architecture, Precision(), recipe.optimizer, 64, recipe.spread_over)
-    params = recipe.initial_params(settings.seed, settings.architecture)
-    state, losses = State(params, recipe.optimizer.init(params)), []
-    for step in range(1, 351):
-        state, loss = stepper.step(state, jax.random.key(0), tasks, step, *recipe.curriculum.stage(step - 1))
-        losses.append(loss)
+    state = fresh_state(settings, make_recipe(settings).initial_params(settings.seed, settings.architecture))
+    cohort = Cohort([settings], [state], is_dealt_out=True)
+    losses = [cohort.advance(done, 50)[0] for done in range(0, 350, 50)][-1]
     assert np.mean(losses[-50:]) < 0.8 * 5
 
 
@@ -82,3 +81,23 @@ def test_an_own_family_in_bfloat16_then_further_from_that_model(tmp_path):
 
     iccl.train(tmp_path / "second", dataclasses.replace(settings, init_from=tmp_path / "first", steps=1))
     assert logs.LOSS.read(tmp_path / "second").loss[0] < 0.1
+
+
+def test_muon_on_stacks_is_optaxs_on_each_matrix(rng):
+    shapes = abstract_params(resolve(iccl.TrainSettings(network="llama,mamba2,llama", width=8)).architecture)
+    params, gradient = (jax.tree.map(lambda leaf: rng.normal(size=leaf.shape).astype("f"), shapes) for _ in range(2))
+
+    def is_matrix(path, leaf):
+        return path[0].key == "blocks" and path[-1].key == "kernel" and path[-2].key != "step_size"
+
+    plain = optax.contrib.muon(
+        lambda _: 1 / 50,
+        adam_learning_rate=lambda _: 0.3 / 50,
+        muon_weight_dimension_numbers=lambda tree: jax.tree.map_with_path(
+            lambda *leaf: optax.contrib.MuonDimensionNumbers() if is_matrix(*leaf) else None, tree
+        ),
+    )
+    both = optax.chain(optax.clip_by_global_norm(1.0), plain), muon(Rates(np.float32(1), np.int32(100)))
+    expected, found = (jax.jit(lambda one=one: one.update(gradient, one.init(params), params))() for one in both)
+    assert jax.tree.structure(found) == jax.tree.structure(expected)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-3, atol=1e-6), found, expected)

@@ -16,6 +16,7 @@ from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.learners.interface import Learner, Model, checked_prompts, probes_by_passes
+from iccl_jax._src.tasks.labels import Number
 from iccl_jax._src.tasks.spec import MAX_POINTS, Spec
 
 _TOLERANCE, _CHECKED_POINTS = 1e-3, 8
@@ -176,8 +177,9 @@ class TracedFunction(Model):
         return "a user's function"
 
     def __call__(self, xs: Numeric, ys: Numeric) -> Array:
+        inputs, labels = checked_prompts(xs, ys, self.spec)
         try:
-            return self.function(*checked_prompts(xs, ys, self.spec))
+            return self.function(inputs, (self.spec.label or Number()).as_sampled(labels))
         except jax.errors.JAXTypeError as error:
             raise InputError("For classes and vectors, a function must be written with jax.numpy.") from error
 

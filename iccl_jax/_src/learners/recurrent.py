@@ -15,6 +15,7 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import einsum, matmul, ridge_solution
 from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.learners.interface import Learner, ProbingLearner, checked_prompts
+from iccl_jax._src.learners.kalman import Posterior, log_likelihood, updated
 from iccl_jax._src.predictors.delta_layer import checked_rate
 from iccl_jax._src.theory.token_weights import checked_decay
 
@@ -22,12 +23,18 @@ from iccl_jax._src.theory.token_weights import checked_decay
 _MAX_FILTER_ENTRIES = 2**26
 
 
-class _Recurrent(ProbingLearner):
+class LinearRecurrence(ProbingLearner):
+    """A learner whose state gives linear weights."""
+
     is_light = True
 
     def __call__(self, xs: Numeric, ys: Numeric) -> Float[Array, "batch points"]:
         inputs, labels = checked_prompts(xs, ys)
         return jnp.sum(_weights_before(self, inputs, labels, None) * inputs, axis=-1)
+
+    def weights_before(self, xs: Array, ys: Array) -> Float[Array, "batch points d"]:
+        """Returns the weights with which it predicts each point."""
+        return _weights_before(self, xs, ys, None)
 
     def predict_probes(self, xs: Array, ys: Array, positions: Array, probes: Array) -> Array:
         return einsum("bqd,bqkd->bqk", _weights_before(self, xs, ys, positions), probes)
@@ -46,7 +53,7 @@ class _Recurrent(ProbingLearner):
 
 @light_jit
 def _weights_before(
-    learner: _Recurrent, xs: Array, ys: Array, positions: Array | None
+    learner: LinearRecurrence, xs: Array, ys: Array, positions: Array | None
 ) -> Float[Array, "batch positions d"]:
     """Returns the weights at some positions, or at all. Making them can cost far more than a step does."""
     learner = jax.tree.map(lambda leaf: leaf.astype(xs.dtype), learner)
@@ -62,7 +69,7 @@ def _weights_before(
 
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
-class DeltaRule(_Recurrent):
+class DeltaRule(LinearRecurrence):
     rate: Array
     decay: Array
     normalized: bool = dataclasses.field(metadata={"static": True})
@@ -80,7 +87,7 @@ class DeltaRule(_Recurrent):
 
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
-class _RecursiveLeastSquares(_Recurrent):
+class _RecursiveLeastSquares(LinearRecurrence):
     """The state is the triangle of a QR factorisation of `[X, y]`. Summing x x' would square the condition number."""
 
     factor: Array
@@ -107,7 +114,7 @@ class _RecursiveLeastSquares(_Recurrent):
 
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
-class _ChangePoint(_Recurrent):
+class _ChangePoint(LinearRecurrence):
     """The state has a row for each age that the current task may have, youngest first."""
 
     change_rate: Array
@@ -126,18 +133,11 @@ class _ChangePoint(_Recurrent):
 
     def _step(self, state: tuple[Array, Array, Array], x: Array, y: Array) -> tuple[Array, ...]:
         beliefs, means, roots = state
-        # Potter's square-root form of the Kalman update, which stays positive in float32 at small noise.
-        projected = einsum("rij,i->rj", roots, x)
-        variances, residuals = jnp.sum(projected**2, axis=1) + self.noise_std**2, y - matmul(means, x)
-        gains = einsum("rij,rj->ri", roots, projected) / variances[:, None]
-        damping = 1 / (1 + self.noise_std / jnp.sqrt(variances))
+        log_likelihoods = jax.vmap(log_likelihood, (0, None, None, None))(Posterior(means, roots), x, y, self.noise_std)
+        learned = jax.vmap(updated, (0, None, None, None))(Posterior(means, roots), x, y, self.noise_std)
         is_possible = beliefs > jnp.finfo(x.dtype).tiny ** 0.5
-        log_odds = jnp.log(jnp.where(is_possible, beliefs, 1)) - (jnp.log(variances) + residuals**2 / variances) / 2
-        aged = (
-            (1 - self.change_rate) * jax.nn.softmax(log_odds, where=is_possible),
-            means + gains * residuals[:, None],
-            roots - damping[:, None, None] * gains[:, :, None] * projected[:, None, :],
-        )
+        log_odds = jnp.log(jnp.where(is_possible, beliefs, 1)) + log_likelihoods
+        aged = ((1 - self.change_rate) * jax.nn.softmax(log_odds, where=is_possible), *learned)
         fresh = (self.change_rate, means[0], roots[0])
         return tuple(jnp.concatenate([new[None], old[:-1]]) for new, old in zip(fresh, aged, strict=True))
 

@@ -43,6 +43,13 @@ def summarized(replicates: xr.Dataset) -> xr.Dataset:
     return xr.Dataset(variables)
 
 
+def ratio(numerator: xr.DataArray, denominator: xr.DataArray) -> xr.DataArray:
+    """Returns the ratio of two means as replicates, linearised so that their spread is its standard error."""
+    mean = denominator.mean("replicate", skipna=False)
+    value = numerator.mean("replicate", skipna=False) / mean
+    return value + (numerator - value * denominator) / mean
+
+
 def ci95(dataset: xr.Dataset, name: str) -> xr.DataArray:
     """Returns half the width of a quantity's 95% interval, which every bar and every ± shows."""
     if f"{name}_ci95" in dataset:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import xarray as xr
 
 from iccl_jax._src.base.errors import InputError
@@ -40,8 +41,8 @@ def summarized_by_group(measured: xr.Dataset, groups: Groups) -> xr.Dataset:
     return grouped(measured, groups) if has_seeds(groups) else summarized(measured)
 
 
-def grouped(measured: xr.Dataset, groups: Groups) -> xr.Dataset:
-    """Summarises each group's runs as its seeds. Adds `_by_run`, each run's own mean."""
+def grouped(measured: xr.Dataset, groups: Groups, *, keeps_runs: bool = False) -> xr.Dataset:
+    """Summarises each group's runs as its seeds. Adds `_by_run`, each run's own mean, and perhaps its replicates."""
     runs = [name for members in groups.values() for name in members]
     everyone = groups | {name: [name] for name in measured.learner.values if name not in runs}
 
@@ -54,8 +55,18 @@ def grouped(measured: xr.Dataset, groups: Groups) -> xr.Dataset:
     # A netCDF file cannot hold an empty dimension.
     if not runs:
         return dataset
-    by_run = measured.sel(learner=runs).mean("replicate", skipna=False).rename(learner="run")
-    return dataset.assign({f"{name}_by_run": by_run[name] for name in measured.data_vars})
+    by_run = measured.sel(learner=runs).rename(learner="run")
+    for name, values in by_run.items():
+        dataset[f"{name}_by_run"] = values.mean("replicate", skipna=False)
+        if keeps_runs:
+            dataset[f"{name}_by_run_replicates"] = values.astype(np.float32)
+    return dataset
+
+
+def seeds_of(dataset: xr.Dataset, name: str, learner: str) -> xr.DataArray:
+    """Returns a group's replicates with a dimension `seed`, from a Dataset that kept its runs."""
+    runs = [run for run in dataset.run.values if run.startswith(f"{learner}, seed ")]
+    return dataset[f"{name}_by_run_replicates"].sel(run=runs).drop_vars("run").rename(run="seed")
 
 
 def members_of(learner: Learner | Seeds) -> list[Learner]:

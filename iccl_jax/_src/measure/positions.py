@@ -39,7 +39,7 @@ def _prompts(key: PRNGKeyArray, sampler: Sampler, number: int, points: int) -> t
 @functools.partial(learner_jit, static_argnames=("label",))
 def _errors(learner: Learner, xs: Array, ys: Array, label: LabelKind) -> Float[Array, "batch quantities points"]:
     """Returns the loss and, for classes, whether the answer is right."""
-    predictions = call(learner, xs, ys)
+    predictions = call(learner, xs, label.as_sampled(ys))
     loss = label.loss()
     if predictions.shape[2:] != loss.prediction_shape:
         wanted = ", ".join(["batch", "points", *map(str, loss.prediction_shape)])
@@ -97,7 +97,7 @@ def position_replicates(
     for name, learner in pytrees.items():
         require_takes_prompts(name, learners[name], sampler, points)
         if not isinstance(learner, TrainedModel | Estimator):
-            _require_causal(name, learner, xs, ys)
+            _require_causal(name, learner, xs, (sampler.spec.label or Number()).as_sampled(ys))
     chunks = errors_of_prompts(pytrees, sampler, points, num_prompts=num_prompts, seed=seed)
     means = replicate_means(chunks, num_prompts)
     tails = np.array([heavy_tails.along_prompts(learner, xs, ys) for learner in learners.values()])
@@ -119,7 +119,7 @@ def sampler_for(
     xs, ys = prompt_shapes(function, points)
     if classes is None and ys.ndim == 1 and has_whole_labels(function, points):
         for learner in [one for one in learners.values() if not isinstance(one, ProbingLearner)][:1]:
-            batch = (jax.ShapeDtypeStruct((1, *part.shape), jnp.float32) for part in (xs, ys))
+            batch = (jax.ShapeDtypeStruct((1, *part.shape), part.dtype) for part in (xs, ys))
             logits = jax.eval_shape(learner, *batch)
             classes = logits.shape[2] if logits.ndim == 3 else None
     return checked_sampler(function, points, classes)
@@ -150,7 +150,7 @@ def errors_by_position(
     Returns:
         `error` over (`learner`, `position`), where the position is the number of examples before a point; for classes
         also `accuracy`. Each has `_se`, `_ci95`, which is half the width of its 95% interval over prompts and seeds,
-        and `_replicates`, for paired contrasts. `draw` draws it.
+        and `_replicates` and `_by_run_replicates`, for paired contrasts. `draw` draws it.
 
     Examples:
         >>> from iccl_jax import averaging
@@ -164,4 +164,4 @@ def errors_by_position(
     num_prompts = checks.whole_number("num_prompts", num_prompts, 2)
     checked = sampler_for(as_pytrees(runs), user_code.sampler(sampler), points, classes)
     replicates = position_replicates(runs, checked, points, num_prompts=num_prompts, seed=seed)
-    return as_exhibit(grouped(replicates, groups), "errors_by_position")
+    return as_exhibit(grouped(replicates, groups, keeps_runs=True), "errors_by_position")

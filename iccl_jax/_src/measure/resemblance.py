@@ -16,7 +16,7 @@ from iccl_jax._src.learners import baselines, recurrent
 from iccl_jax._src.learners.interface import Learner, as_pytrees, learner_jit, predict_probes
 from iccl_jax._src.learners.layers import optimal_weights
 from iccl_jax._src.learners.linear_attention import linear_attention
-from iccl_jax._src.measure.datasets import summarized
+from iccl_jax._src.measure.datasets import ratio, summarized
 from iccl_jax._src.measure.groups import Seeds, members_of
 from iccl_jax._src.measure.monte_carlo import Chunk, replicated_means
 from iccl_jax._src.tasks.cues import CuedTasks
@@ -109,14 +109,10 @@ def distances(
     needed = np.unique(chosen)
     measured, dims = measured_on(needed, seed), ("replicate", "model", "learner")
     difference = np.take_along_axis(measured, np.searchsorted(needed, chosen)[None], axis=2)
-    # The ratio of two means, linearised so that its replicates' spread is its standard error.
-    power = measured[..., -1:] + np.finfo(np.float32).tiny
-    share = difference.mean(axis=0) / power.mean(axis=0)
-    variables = {
-        "difference": (dims, difference),
-        "share": (dims, share + (difference - share * power) / power.mean(axis=0)),
-    }
-    dataset = summarized(xr.Dataset(variables, {"model": list(models), "learner": list(families)}))
+    coords = {"model": list(models), "learner": list(families)}
+    replicates = xr.Dataset({"difference": (dims, difference)}, coords)
+    power = xr.DataArray(measured[..., -1] + np.finfo(np.float32).tiny, dims=dims[:2])
+    dataset = summarized(replicates.assign(share=ratio(replicates.difference, power).transpose(*dims)))
     dataset["tuned_value"] = dims[1:], np.array(values)[chosen]
     return dataset.assign_coords(parameter=("learner", [family.parameter for family in families.values()]))
 

@@ -16,6 +16,7 @@ TOKENS = ("interleaved", "paired")
 READ_OUTS = ("label", "weights")
 # Mamba-2 and gated DeltaNet as their authors define them, or ours, whose states decay slowly.
 VARIANTS = ("reference", "long_memory")
+ATTENTION_KINDS = ("gpt2", "llama")
 RECURRENT_KINDS = ("mamba2", "gated_deltanet")
 # What a manifest stores in place of a user's network, so that no stored file names code to run.
 CUSTOM = "custom"
@@ -73,6 +74,10 @@ class Architecture:
         return any(kind in RECURRENT_KINDS for kind in self.kinds)
 
     @property
+    def has_attention(self) -> bool:
+        return any(kind in ATTENTION_KINDS for kind in self.kinds)
+
+    @property
     def is_reference(self) -> bool:
         return self.variant == "reference"
 
@@ -91,7 +96,7 @@ class Architecture:
     @property
     def attention_size(self) -> int:
         """The size of Llama's heads. Beside recurrent layers, `state_size` is theirs alone."""
-        return self.key_size if set(self.kinds) <= {"llama", "gpt2"} else self.head_size
+        return self.key_size if set(self.kinds) <= set(ATTENTION_KINDS) else self.head_size
 
     @property
     def tokens_per_point(self) -> int:

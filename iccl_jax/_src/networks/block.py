@@ -6,7 +6,7 @@ from flax import nnx
 from jaxtyping import Array
 
 from iccl_jax._src.networks.architecture import Architecture, Precision
-from iccl_jax._src.networks.tokens import Probes
+from iccl_jax._src.networks.tokens import UNTAPPED, Probes, Tap
 
 
 class Projection(nnx.Linear):
@@ -27,8 +27,8 @@ class MixerBlock(nnx.Module):
         self.mixer_norm = nnx.RMSNorm(shape.width, rngs=rngs)
         self.mixer = mixer(shape, precision, rngs)
 
-    def __call__(self, stream: Array, probes: Probes | None, read: slice) -> Array:
-        return stream[:, read] + self.mixer(self.mixer_norm(stream), probes, read).astype(stream.dtype)
+    def __call__(self, stream: Array, probes: Probes | None, read: slice, tap: Tap = UNTAPPED) -> Array:
+        return stream[:, read] + self.mixer(self.mixer_norm(stream), probes, read, tap).astype(stream.dtype)
 
 
 class GatedBlock(MixerBlock):
@@ -41,7 +41,7 @@ class GatedBlock(MixerBlock):
         self.mlp_in = Projection(shape.width, 2 * shape.width, precision, rngs)
         self.mlp_out = Projection(2 * shape.width, shape.width, precision, rngs)
 
-    def __call__(self, stream: Array, probes: Probes | None, read: slice) -> Array:
-        stream = super().__call__(stream, probes, read)
+    def __call__(self, stream: Array, probes: Probes | None, read: slice, tap: Tap = UNTAPPED) -> Array:
+        stream = super().__call__(stream, probes, read, tap)
         normed = self.mlp_norm(stream)
         return stream + self.mlp_out(jnp.multiply(jax.nn.silu(self.mlp_gate(normed)), self.mlp_in(normed)))

@@ -55,14 +55,20 @@ def initial_params(network: NetworkFactory, width: int, seed: Any) -> Params:
     return params
 
 
+def with_weights(network: NetworkFactory, params: Params, width: int, dtype: Any) -> nnx.Module:
+    # Built anew under the caller's trace, which drops the unused initial weights and keeps all else that it holds.
+    module = _built(network, width)
+    for name, variable in _variables(module).items():
+        variable.set_value(params[name].astype(dtype))
+    return module
+
+
 def apply(
     network: NetworkFactory, params: Params, stream: Float[Array, "batch tokens width"], dtype: Any
 ) -> Float[Array, "batch tokens width"]:
-    # Built anew under the caller's trace, which drops the unused initial weights and keeps all else that it holds.
-    module = _built(network, stream.shape[-1])
-    for name, variable in _variables(module).items():
-        variable.set_value(params[name].astype(dtype))
-    result = module(stream.astype(dtype))
+    # Nothing is captured, so whatever the network sows is dropped.
+    run: Any = nnx.capture(with_weights(network, params, stream.shape[-1], dtype))  # type: ignore[arg-type]
+    result = run(stream.astype(dtype))
     if getattr(result, "shape", None) != stream.shape:
         found = getattr(result, "shape", type(result).__name__)
         raise InputError(f"The network must keep the shape [batch, tokens, width], {stream.shape}, but gave {found}.")

@@ -9,7 +9,7 @@ from iccl_jax._src.networks import recurrence
 from iccl_jax._src.networks.architecture import Architecture, Precision
 from iccl_jax._src.networks.block import Projection
 from iccl_jax._src.networks.convolution import ShortConvolution
-from iccl_jax._src.networks.tokens import Probes
+from iccl_jax._src.networks.tokens import UNTAPPED, Probes, Tap
 
 
 def _unit(vectors: Array) -> Array:
@@ -30,7 +30,7 @@ class GatedDeltaNet(nnx.Module):
         self.output_norm = nnx.RMSNorm(shape.head_size, rngs=rngs)
         self.mixer_out = Projection(width, width, precision, rngs)
 
-    def __call__(self, stream: Array, probes: Probes | None, read: slice) -> Array:
+    def __call__(self, stream: Array, probes: Probes | None, read: slice, tap: Tap = UNTAPPED) -> Array:
         parts = jnp.split(self.convolution(self.mixer_in(stream), probes), self.cuts, axis=-1)
         query, key, value = (part.reshape(*stream.shape[:2], self.heads, -1) for part in parts)
         log_decay = -jax.nn.softplus(self.step_size(stream)) * jnp.exp(self.log_decay_rate[...])[None, None]
@@ -38,5 +38,8 @@ class GatedDeltaNet(nnx.Module):
         steps = recurrence.Steps(
             _unit(query) * key.shape[-1] ** -0.5, _unit(key), value, log_decay[..., None], rate[..., None]
         )
+        if tap.records:
+            self.sow(nnx.Intermediate, "attention", recurrence.mixing_matrix(steps))
+            self.sow(nnx.Intermediate, "state", recurrence.states(steps))
         gate = jax.nn.silu(self.gate(stream[:, read]))
         return self.mixer_out(self.output_norm(recurrence.outputs(steps, probes)[:, read]).reshape(gate.shape) * gate)

@@ -7,7 +7,7 @@ from jaxtyping import Array
 
 from iccl_jax._src.networks.architecture import Architecture, Precision
 from iccl_jax._src.networks.attention import attend
-from iccl_jax._src.networks.tokens import Probes
+from iccl_jax._src.networks.tokens import UNTAPPED, Probes, Tap
 
 
 class GPT2Block(nnx.Module):
@@ -21,12 +21,12 @@ class GPT2Block(nnx.Module):
         self.mlp_in = nnx.Linear(width, 4 * width, dtype=dtype, rngs=rngs)
         self.mlp_out = nnx.Linear(4 * width, width, dtype=dtype, rngs=rngs)
 
-    def __call__(self, stream: Array, probes: Probes | None, read: slice) -> Array:
+    def __call__(self, stream: Array, probes: Probes | None, read: slice, tap: Tap = UNTAPPED) -> Array:
         batch, tokens, width = stream.shape
         # One long matrix of tokens multiplies faster than a batch of short ones.
         projected = self.attention_in(self.attention_norm(stream.reshape(-1, width)))
         query, key, value = jnp.split(projected.reshape(batch, tokens, 3 * self.heads, -1), 3, axis=2)
-        mixed = attend(query, key, value, probes, read, fused=self.fused)
+        mixed = attend(self, query, key, value, probes, read, tap, fused=self.fused)
         stream = stream[:, read].reshape(-1, width) + self.attention_out(mixed.reshape(-1, width))
         stream = stream + self.mlp_out(jax.nn.gelu(self.mlp_in(self.mlp_norm(stream)), approximate=True))
         return stream.reshape(batch, -1, width)

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 from iccl_jax._src.networks.architecture import Architecture, Precision
 from iccl_jax._src.networks.attention import attend
 from iccl_jax._src.networks.block import Projection
-from iccl_jax._src.networks.tokens import Probes
+from iccl_jax._src.networks.tokens import UNTAPPED, Probes, Tap
 
 _ROTARY_BASE = 10_000.0
 
@@ -34,11 +34,11 @@ class RotaryAttention(nnx.Module):
         self.value = Projection(shape.width, inner, precision, rngs)
         self.mixer_out = Projection(inner, shape.width, precision, rngs)
 
-    def __call__(self, stream: Array, probes: Probes | None, read: slice) -> Array:
+    def __call__(self, stream: Array, probes: Probes | None, read: slice, tap: Tap = UNTAPPED) -> Array:
         batch, tokens, _ = stream.shape
         query, key, value = (
             project(stream).reshape(batch, tokens, self.heads, -1) for project in (self.query, self.key, self.value)
         )
         slots = jnp.arange(tokens) if probes is None else probes.all_slots()
-        mixed = attend(_rotated(query, slots), _rotated(key, slots), value, probes, read, fused=self.fused)
+        mixed = attend(self, _rotated(query, slots), _rotated(key, slots), value, probes, read, tap, fused=self.fused)
         return self.mixer_out(mixed.reshape(batch, mixed.shape[1], -1))

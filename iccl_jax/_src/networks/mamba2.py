@@ -9,7 +9,7 @@ from iccl_jax._src.networks import recurrence
 from iccl_jax._src.networks.architecture import Architecture, Precision
 from iccl_jax._src.networks.block import GatedBlock, MixerBlock, Projection
 from iccl_jax._src.networks.convolution import ShortConvolution
-from iccl_jax._src.networks.tokens import Probes
+from iccl_jax._src.networks.tokens import UNTAPPED, Probes, Tap
 
 
 class Mamba2(nnx.Module):
@@ -39,13 +39,19 @@ class Mamba2(nnx.Module):
         by_group = grouped.reshape(*grouped.shape[:2], self.groups, -1)
         return jnp.repeat(by_group, self.heads // self.groups, axis=2)
 
-    def __call__(self, stream: Array, probes: Probes | None, read: slice) -> Array:
+    def __call__(self, stream: Array, probes: Probes | None, read: slice, tap: Tap = UNTAPPED) -> Array:
         convolved = self.convolution(self.mixer_in(stream), probes)
         value, key, query = jnp.split(convolved, self.cuts, axis=-1)
         value = value.reshape(*stream.shape[:2], self.heads, -1)
         step = jax.nn.softplus(self.step_size(stream))[..., None]
         log_decay = -step * jnp.exp(self.log_decay_rate[...])[None, None, :, None]
         steps = recurrence.Steps(self._by_head(query), self._by_head(key), step * value, log_decay)
+        if tap.records:
+            skips = self.skip[...][None, :, None, None] * jnp.eye(stream.shape[1], dtype=stream.dtype)[None, None]
+            self.sow(
+                nnx.Intermediate, "attention", recurrence.mixing_matrix(steps) * step.transpose(0, 2, 3, 1) + skips
+            )
+            self.sow(nnx.Intermediate, "state", recurrence.states(steps))
         mixed = recurrence.outputs(steps, probes)
         mixed = (mixed + self.skip[...][None, None, :, None] * value)[:, read]
         gate = jax.nn.silu(self.gate(stream[:, read]))

@@ -111,3 +111,21 @@ def outputs(steps: Steps, probes: Probes | None = None) -> Float[Array, "batch t
     surviving = is_seen * jnp.exp(jax.lax.cumsum(log_decays, axis=2, reverse=True) - log_decays)
     states = jnp.einsum("bqth,bthk,bthv->bqhkv", surviving, prompt.key, write)
     return probes.join(output, advance(states[:, :, None], asked)[1])
+
+
+def states(steps: Steps) -> Float[Array, "batch tokens heads keys values"]:
+    """Returns the state after each token."""
+
+    def step(state: Array, token: Steps) -> tuple[Array, Array]:
+        following, _ = advance(state, token)
+        return following, following
+
+    empty = jnp.zeros((*steps.key[:, 0].shape, steps.value.shape[-1]), steps.value.dtype)
+    return jax.lax.scan(step, empty, jax.tree.map(lambda part: part.swapaxes(0, 1), steps))[1].swapaxes(0, 1)
+
+
+def mixing_matrix(steps: Steps) -> Float[Array, "batch heads query_tokens key_tokens"]:
+    """Returns how much of each token's value reaches each output. Outputs are linear in the values."""
+    batch, tokens, heads, _ = steps.key.shape
+    one_hot = jnp.broadcast_to(jnp.eye(tokens, dtype=steps.value.dtype)[None, :, None], (batch, tokens, heads, tokens))
+    return outputs(steps._replace(value=one_hot)).swapaxes(1, 2)

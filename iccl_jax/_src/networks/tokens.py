@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from iccl_jax._src.networks.architecture import Architecture
@@ -34,6 +35,31 @@ class Probes:
 
     def join(self, prompt: Array, asked: Array) -> Array:
         return jnp.concatenate([prompt, asked.reshape(len(prompt), -1, *prompt.shape[2:])], axis=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tap:
+    """What a pass does besides computing. Training and measuring do neither.
+
+    Attributes:
+        records: Whether mixers sow their attention and their state, for `nnx.capture`.
+        key_bias: Added to the attention score of each token, as the key of any other.
+    """
+
+    records: bool = False
+    key_bias: Float[Array, " tokens"] | None = None
+
+
+UNTAPPED = Tap()
+
+
+def token_points(points: int, shape: Architecture) -> tuple[np.ndarray, np.ndarray]:
+    """Returns for each token the point whose input it has or follows, and the example that it is a part of.
+
+    A paired token has one point's input, and the whole of the example before it. The first has no example: -1.
+    """
+    point = np.repeat(np.arange(points), shape.tokens_per_point)
+    return point, point - (shape.tokens == "paired")
 
 
 def token_size(shape: Architecture) -> int:

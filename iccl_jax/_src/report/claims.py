@@ -8,7 +8,7 @@ value has none.
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import xarray as xr
@@ -118,9 +118,9 @@ def chosen_by_others(values: xr.DataArray, dim: str) -> xr.DataArray:
     return (values.sum("replicate") - values).fillna(-np.inf).argmax(dim)  # type: ignore[return-value]
 
 
-def magnitude(difference: xr.DataArray) -> xr.DataArray:
+def magnitude(difference: xr.DataArray, dims: Sequence[str] = ("replicate",)) -> xr.DataArray:
     """Returns replicates of the absolute value of the mean."""
-    return difference * np.sign(difference.mean("replicate"))
+    return difference * np.sign(difference.mean(dims))
 
 
 def within(predicted: xr.DataArray, measured: xr.DataArray, tolerance: float) -> tuple[Contrasts, dict[str, float]]:

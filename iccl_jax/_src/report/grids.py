@@ -33,7 +33,7 @@ def _quantities(dataset: xr.Dataset) -> list[str]:
     return json.loads(dataset.attrs["quantities"])
 
 
-def _by_setting(dataset: xr.Dataset, name: str, setting: str) -> xr.Dataset:
+def by_setting(dataset: xr.Dataset, name: str, setting: str) -> xr.Dataset:
     """Returns the mean over the other settings, and its change from the setting's first value.
 
     Only those combinations of the others count that have all their runs at every value that has any.
@@ -53,7 +53,7 @@ def _lines(dataset: xr.Dataset, name: str, setting: str) -> dict[str, tuple[xr.D
     others = [one for one in _settings(dataset) if one != setting]
     sizes = [dataset.sizes[one] for one in others]
     if np.prod(sizes) > _MOST_LINES:
-        means = _by_setting(dataset, name, setting)
+        means = by_setting(dataset, name, setting)
         return {"mean over the other settings": (means.value, ci95(means, "value"))}
     lines = {}
     for places in np.ndindex(*sizes):
@@ -110,7 +110,7 @@ def _setting_table(dataset: xr.Dataset, name: str) -> Table:
         "Change from the first value": mean_cell("change"),
         "Verdict": _direction,
     }
-    parts = [table_of("", _by_setting(dataset, name, one), {"Value": one}, columns) for one in _settings(dataset)]
+    parts = [table_of("", by_setting(dataset, name, one), {"Value": one}, columns) for one in _settings(dataset)]
     rows = [[setting, *row] for setting, part in zip(_settings(dataset), parts, strict=True) for row in part.rows]
     caption = f"The {_TITLES[name]} by setting, averaged over the others. Changes are paired by seed and by prompt"
     return Table(caption, ["Setting", *parts[0].header], rows)

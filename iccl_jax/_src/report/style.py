@@ -84,6 +84,14 @@ LEARNERS = {
     "hybrid": Look("Gated DeltaNet, small state, one attention layer", PINK, "P"),
     "standard_inputs": Look("Llama trained on standard inputs", WINE, "o"),
     "varied_inputs": Look("Llama trained on varied inputs", BLUE, "s"),
+    "one_chain": Look("Llama trained on one chain", ORANGE, "^"),
+    "changing_chains": Look("Llama trained on changing chains", RED, "*"),
+    "chain_bayes": Look("Bayes learner for one chain", BLACK, "X"),
+    "nearest_neighbor": Look("Nearest neighbour, rescaled", GREY, "P"),
+    "near_bayes": Look("Near-Bayes learner", BLACK, "X"),
+    "discrete_bayes": Look("Bayes learner for the pool", BLACK, "X"),
+    "recall_filter": Look("Bayes, tasks that return", GREEN, "*"),
+    "recall": Look("iccl:recall", WINE, "D"),
     "relu_kernel": Look("Arc-cosine kernel regression", BLACK, "*"),
 }
 

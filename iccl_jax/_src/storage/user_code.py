@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from iccl_jax._src.base.errors import InputError
@@ -29,12 +30,16 @@ def load(text: str, setting: str) -> object:
     return defined[name]
 
 
-def sampler(given: str | SamplerFunction) -> SamplerFunction:
-    """Returns a user's sampler, which may be given as `file.py:name`."""
-    found = load(given, "sampler") if isinstance(given, str) and names_python_file(given) else given
+def function(given: object, setting: str, arguments: str) -> Callable:
+    """Returns a user's function, which may be given as `file.py:name`."""
+    found = load(given, setting) if isinstance(given, str) and names_python_file(given) else given
     if not callable(found):
-        raise InputError(f"`sampler` must be a function (key, points), or file.py:name of one, but got {given!r}.")
+        raise InputError(f"`{setting}` must be a function of {arguments}, or file.py:name of one, but got {given!r}.")
     return found
+
+
+def sampler(given: object) -> SamplerFunction:
+    return function(given, "sampler", "(key, points)")
 
 
 def network(given: str | NetworkFactory) -> NetworkFactory:

@@ -47,6 +47,10 @@ class LabelKind(abc.ABC):
     def checked(self, ys: Any) -> Any:
         return ys
 
+    def as_sampled(self, ys: Any) -> Any:
+        """We hold all labels as floats. A user's function gets them as the user's sampler gave them."""
+        return ys
+
 
 @dataclasses.dataclass(frozen=True)
 class Number(LabelKind):
@@ -114,6 +118,9 @@ class Class(LabelKind):
     def checked(self, ys: Any) -> Any:
         requirement = f"classes from 0 to {self.count - 1}, or -1 for no label"
         return checks.checked("ys", ys, requirement, lambda y: (y >= -1) & (y < self.count) & (y % 1 == 0))
+
+    def as_sampled(self, ys: Any) -> Any:
+        return ys.astype("int32")
 
 
 def label_kind(*, classes: int | None = None, label_size: int | None = None) -> LabelKind:

@@ -146,6 +146,11 @@ def most_examples(num_tasks: int, points: int, past_queries: str) -> int:
     return (points - sequence_points(num_tasks, 0, past_queries)) // num_tasks
 
 
+def reordered(layout: Layout, schedule: np.ndarray) -> Layout:
+    """Gives each block of a `sequence_layout` to the task that `schedule` names. Own queries stay where they were."""
+    return dataclasses.replace(layout, task=jax.device_put(schedule[np.asarray(layout.task)].astype(np.int32)))
+
+
 def schedule_layout(schedule: Numeric, num_examples: Numeric, *, past_queries: str = "dropped") -> Layout:
     """Returns a layout whose blocks may repeat and interleave tasks. A task's own query follows its last block.
 

@@ -32,6 +32,8 @@ def make_stepper(run: ResolvedRun, *, splits_batch: bool = False) -> Stepper:
         loss=run.loss_function,
         batch_size=run.batch_size,
         lengths=_padded_lengths(recipe.curriculum, run.steps),
+        teacher=run.teacher if callable(run.teacher) else None,
+        first_scored=run.first_scored,
         spread_over=recipe.spread_over,
         splits_batch=splits_batch,
     )

@@ -129,9 +129,11 @@ def train_grid(
     numbers = list(seed_folders(parent / "cell", [settings.seed] if seeds is None else seeds))
     if (size := math.prod(map(len, axes.values())) * len(numbers)) > _MOST_RUNS:
         raise InputError(f"The grid has {size:,} runs, but the limit is {_MOST_RUNS:,}.")
-    if isinstance(settings.network, str) and user_code.names_python_file(settings.network):
-        # Loaded once, so that cells share their program.
-        settings = dataclasses.replace(settings, network=user_code.network(settings.network))
+    for name in ("network", "teacher"):
+        if isinstance(given := getattr(settings, name), str) and user_code.names_python_file(given):
+            # Loaded once, so that cells share their program.
+            loaded: dict[str, Any] = {name: user_code.load(given, name)}
+            settings = dataclasses.replace(settings, **loaded)
     own_prompts = OwnPrompts()
     _require_same_grid(parent, list(axes), settings, own_prompts)
     runs: dict[Path, ResolvedRun] = {}

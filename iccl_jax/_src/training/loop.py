@@ -129,7 +129,7 @@ def _train_together(runs: Mapping[Path, ResolvedRun], recording: Recording, *, i
 
 def train_runs(runs: Mapping[Path, ResolvedRun], recording: Recording) -> None:
     """Trains or resumes each run in its folder. Those that can share a program are trained together."""
-    if any(run.own_network or callable(run.family) for run in runs.values()):
+    if any(run.own_network or run.teacher or callable(run.family) for run in runs.values()):
         # What a user's code reads may have changed since it was last compiled.
         Stepper.advance.clear_cache()  # type: ignore[attr-defined]
     by_program: dict[Hashable, list[Path]] = {}

@@ -6,6 +6,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from iccl_jax._src.learners.interface import fingerprint
 from iccl_jax._src.networks.architecture import CUSTOM, Architecture, NetworkFactory
 from iccl_jax._src.tasks.cues import with_cues
 from iccl_jax._src.tasks.distribution import TaskDistribution
@@ -23,6 +24,7 @@ class ResolvedRun(TaskDistribution):
     Attributes:
         source: Where its prompts come from: a `family`, or a user's `sampler` or `tasks`.
         own_sampler: What draws them for the last two. No manifest holds it.
+        teacher: The learner whose predictions are the targets. A manifest holds its fingerprint.
         checksums: By these a resumed run knows that sampler again.
         family_labels: A few labels of a user's family, by which a resumed run knows it again.
         init_from_weights: The fingerprint of the model that it starts from.
@@ -51,6 +53,8 @@ class ResolvedRun(TaskDistribution):
     learning_rate: float
     query_key_gain: float = 0.3
     loss: str = "squared"
+    teacher: object = None
+    first_scored: int = 0
     precision: str = "auto"
     init_from: str | None = None
     seed: int = 0
@@ -114,6 +118,8 @@ class ResolvedRun(TaskDistribution):
     def without_code(self) -> Self:
         """Returns the run as a manifest stores it, which never names code to run."""
         stored = dataclasses.replace(self, network=CUSTOM if self.own_network else self.network, own_sampler=None)
+        if callable(self.teacher):
+            stored = dataclasses.replace(stored, teacher=fingerprint(self.teacher, self.dims))
         if isinstance(self.family, str):
             return stored
         _, labels = sample_examples(jax.random.key(0), self.tasks(), 8)

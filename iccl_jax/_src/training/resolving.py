@@ -7,14 +7,16 @@ from typing import Any
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.learners.interface import fingerprint
+from iccl_jax._src.learners.interface import fingerprint, spec_of
 from iccl_jax._src.networks.architecture import CUSTOM, READ_OUTS, TOKENS, VARIANTS, NetworkFactory
 from iccl_jax._src.networks.stack import BLOCKS
 from iccl_jax._src.storage import user_code
 from iccl_jax._src.storage.models import StoredModel, open_trained
 from iccl_jax._src.tasks.classes import CLASS_FAMILIES
 from iccl_jax._src.tasks.distribution import FAMILY_SETTINGS, TaskDistribution
+from iccl_jax._src.tasks.labels import Number
 from iccl_jax._src.tasks.losses import LOSSES
+from iccl_jax._src.tasks.spec import require_fit
 from iccl_jax._src.training.own_prompts import USUAL_SAMPLER_POINTS, OwnPrompts, source_of
 from iccl_jax._src.training.resolved_run import ResolvedRun
 from iccl_jax._src.training.settings import TrainSettings
@@ -83,6 +85,8 @@ def _given(settings: TrainSettings) -> dict[str, Any]:
         given["margin"] = checks.whole_number("margin", given["margin"], 0, _LIMITS["points"])
     if "steps" in given:
         given["steps"] = checks.whole_number("steps", given["steps"])
+    if "teacher" in given:
+        given["teacher"] = user_code.function(given["teacher"], "teacher", "(xs, ys)")
     if "init_from" in given:
         given["init_from"] = str(given["init_from"])
     if "network" in given:
@@ -162,6 +166,16 @@ def _require_consistent(run: ResolvedRun) -> None:
         for name in ("loss", "vary_scale", "vary_skew"):
             if getattr(run, name) != getattr(ResolvedRun, name):
                 raise InputError(f"`{name}` does not apply to classes. Leave it unset.")
+    if checks.whole_number("`first_scored`", run.first_scored, 0, run.points - 1) and run.source != "sampler":
+        raise InputError("`first_scored` needs a `sampler`, as a curriculum has shorter prompts too.")
+    if run.teacher is not None:
+        if run.architecture.label != Number():
+            raise InputError("A `teacher` is for labels that are numbers.")
+        require_fit(
+            "The `teacher`",
+            spec_of(run.teacher),
+            dataclasses.replace(run.architecture.spec, max_points=run.training_points),
+        )
     run.architecture.require_consistent()
     if run.positions != run.training_points and not run.architecture.has_position_table:
         raise InputError("`positions` applies only to gpt2. Other networks run on under `allow_longer` without it.")

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from iccl_jax._src.base.settings import setting
+from iccl_jax._src.learners.interface import Learner
 from iccl_jax._src.networks.architecture import NetworkFactory
 from iccl_jax._src.tasks.families import Family
 from iccl_jax._src.tasks.samplers import SamplerFunction
@@ -110,6 +111,14 @@ class TrainSettings:
     query_key_gain: float = setting(0.3, help="Under fast, scales the initial query and key weights.")
     loss: str = setting(
         "squared", help="squared, or huber, which large errors sway less. Classes always have the logistic loss."
+    )
+    teacher: str | Learner | None = setting(
+        None,
+        help="Train on this learner's predictions, in place of the labels: file.py:name of a JAX function (xs, ys). "
+        "Under `read_out=weights`, a filter's whole weights are the target.",
+    )
+    first_scored: int = setting(
+        0, help="`sampler`: the first point, from 0, that counts in the loss. Those before it are only examples."
     )
     precision: str = setting("auto", help="float32, bfloat16, or auto: bfloat16 under fast where the device has it.")
     init_from: str | None = setting(

@@ -15,6 +15,8 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, PRNGKeyArray
 
 from iccl_jax._src.base import devices
+from iccl_jax._src.learners.interface import Learner, call
+from iccl_jax._src.learners.recurrent import LinearRecurrence
 from iccl_jax._src.networks import network
 from iccl_jax._src.networks.architecture import Architecture, Params, Precision
 from iccl_jax._src.tasks.losses import Loss
@@ -81,6 +83,8 @@ class Stepper:
     loss: Loss
     batch_size: int
     lengths: tuple[int, ...]
+    teacher: Learner | None = None
+    first_scored: int = 0
     spread_over: int = 0
     splits_batch: bool = False
 
@@ -99,23 +103,39 @@ class Stepper:
         common = math.gcd(rows, self.batch_size)
         return devices.microbatches(common, rows // common * points, _CPU_MICROBATCH_POINTS)
 
+    @property
+    def _learns_weights(self) -> bool:
+        """A teacher's weights say d times as much as its prediction."""
+        return self.shape.read_out == "weights" and isinstance(self.teacher, LinearRecurrence)
+
+    def _targets(self, xs: Array, ys: Array) -> Array:
+        if self._learns_weights and isinstance(self.teacher, LinearRecurrence):
+            return self.teacher.weights_before(xs, ys)[..., : self.shape.dims]
+        return ys if self.teacher is None else call(self.teacher, xs, ys)
+
     def loss_and_gradient(
         self, params: Params, xs: Array, ys: Array, points: Array | int, starts: Array | None = None
     ) -> tuple[Array, Params]:
-        """The mean loss over the first `points` of each prompt; the rest are padding."""
-        counted = jnp.arange(ys.shape[1]) < points
+        """The mean loss over the scored ones of each prompt's first `points`; the rest are padding."""
+        index = jnp.arange(ys.shape[1])
+        counted = (self.first_scored <= index) & (index < points)
 
-        def share_of_loss(params: Params, xs: Array, ys: Array, starts: Array | None) -> Array:
-            predictions = network.predict(params, xs, ys, self.shape, self.precision, starts)
-            losses = self.loss(predictions, ys)
+        targets = self._targets(xs, ys)
+
+        def share_of_loss(params: Params, xs: Array, ys: Array, targets: Array, starts: Array | None) -> Array:
+            if self._learns_weights:
+                weights = network.read_out(params, xs, ys, self.shape, self.precision, starts)
+                losses = self.loss(weights, targets).sum(axis=-1)
+            else:
+                losses = self.loss(network.predict(params, xs, ys, self.shape, self.precision, starts), targets)
             chex.assert_shape(losses, ys.shape[:2])
-            return jnp.sum(jnp.where(counted[None], losses, 0)) / points / self.batch_size
+            return jnp.sum(jnp.where(counted[None], losses, 0)) / (points - self.first_scored) / self.batch_size
 
         def accumulate(total: Any, microbatch: tuple[Array, ...]) -> tuple[Any, None]:
             return optax.tree.add(total, jax.value_and_grad(share_of_loss)(params, *microbatch)), None
 
         count = self._microbatches(ys.shape[1])
-        parts = jax.tree.map(lambda array: array.reshape(count, -1, *array.shape[1:]), (xs, ys, starts))
+        parts = jax.tree.map(lambda array: array.reshape(count, -1, *array.shape[1:]), (xs, ys, targets, starts))
         if self.splits_batch:
             parts = jax.lax.with_sharding_constraint(parts, devices.sharding(False, True))
         return jax.lax.scan(accumulate, (jnp.zeros((), ys.dtype), optax.tree.zeros_like(params)), parts)[0]

@@ -37,7 +37,7 @@ def _chosen_parts(testbed: Testbed, settings: EvaluateSettings) -> set[str]:
     possible = [name for name, part in PARTS.items() if part.applies(testbed)]
     for name in set(settings.only or ()) - set(possible):
         raise InputError(f"`only={name}` does not apply to these models and settings. They have {', '.join(possible)}.")
-    usual = [name for name in possible if PARTS[name].is_usual]
+    usual = [name for name in possible if PARTS[name].is_usual(testbed)]
     # On task sequences the other parts take long for a whole grid, and draw it as a tangle.
     chosen = set(settings.only or (["grid"] if testbed.grid and testbed.has_tasks else usual))
     for name in ("calibrate", "surrogate"):

@@ -232,4 +232,4 @@ def open_testbed(settings: EvaluateSettings) -> Testbed:
     if rows:
         examples, on_rows = _within_rows(rows, tasks, examples, settings.num_probes)
         remarks += on_rows
-    return Testbed(kept, groups, source, tasks, examples, settings.counts, shifts, remarks, grid)
+    return Testbed(kept, groups, source, tasks, examples, settings.counts, shifts, remarks, grid, settings.examples)

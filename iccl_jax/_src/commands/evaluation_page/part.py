@@ -26,7 +26,7 @@ class Part:
     exhibit: Exhibit
     measure: Callable[[Testbed], xr.Dataset]
     applies: Callable[[Testbed], bool] = lambda testbed: testbed.has_tasks
-    is_usual: bool = True
+    is_usual: Callable[[Testbed], bool] = lambda _: True
 
 
 def all_parts() -> dict[str, Part]:

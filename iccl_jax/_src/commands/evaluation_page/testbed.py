@@ -1,7 +1,7 @@
 """What `iccl evaluate` measures on: the models, their tasks, the baselines that suit those, and the theory."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from iccl_jax._src.base.devices import float64_on_host
 from iccl_jax._src.learners import baselines
@@ -9,6 +9,7 @@ from iccl_jax._src.learners.cue_adapters import tasks_for
 from iccl_jax._src.learners.interface import Learner, Model, spec_of
 from iccl_jax._src.learners.layers import optimal_weights
 from iccl_jax._src.learners.linear_attention import linear_attention
+from iccl_jax._src.learners.trained import TrainedModel
 from iccl_jax._src.measure.beside_theory import solvable_like
 from iccl_jax._src.measure.grids import GridRuns
 from iccl_jax._src.measure.groups import Groups
@@ -46,6 +47,7 @@ class Testbed:
         shifts: The names of the shifts that were asked for.
         remarks: Where this departs from what was asked for.
         grid: The runs of a grid, if one is among the models.
+        asked_examples: The grid of M before it was cut to the models' lengths.
     """
 
     models: Sequence[StoredModel]
@@ -57,6 +59,7 @@ class Testbed:
     shifts: Sequence[str]
     remarks: Sequence[str]
     grid: GridRuns | None = None
+    asked_examples: Sequence[int] = ()
 
     @property
     def has_tasks(self) -> bool:
@@ -98,6 +101,14 @@ class Testbed:
     @property
     def named_models(self) -> dict[str, Model]:
         return {label(one.name): one.model for one in self.models}
+
+    @property
+    def networks(self) -> dict[str, TrainedModel]:
+        """The models that have insides."""
+        return {name: model for name, model in self.named_models.items() if isinstance(model, TrainedModel)}
+
+    def groups_among(self, runs: Collection[str]) -> Groups:
+        return {name: members for name, members in self.groups.items() if members[0] in runs}
 
     @property
     def cue_dims(self) -> int:

@@ -31,7 +31,7 @@ def _measure(testbed: Testbed) -> xr.Dataset:
         # One task fewer leaves a cue unused, so that there is an unseen one to ask under.
         count = max(1, min(len(tasks), tasks.spec.cue_dims - 1))
         found.append(control_replicates(learners, tasks[:count], examples, None, testbed.counts).mean("position"))
-    groups = {name: members for name, members in testbed.groups.items() if members[0] in cued}
+    groups = testbed.groups_among(cued)
     dataset = grouped(xr.concat(found, "learner", join="outer"), groups).assign_attrs(loss=testbed.loss_name)
     return noted(dataset, f"The mean over tasks of {examples} examples, with one cue left unused.")
 

@@ -14,5 +14,5 @@ PART = Part(
     _EXHIBIT,
     lambda testbed: sequence_errors(testbed, {}, "zero"),
     applies=lambda testbed: testbed.has_family and not testbed.classes,
-    is_usual=False,
+    is_usual=lambda _: False,
 )

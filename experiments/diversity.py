@@ -1,0 +1,8 @@
+"""The threshold of task diversity of Raventós et al. (2023)."""
+
+import sys
+
+from iccl_jax._src.commands.main import study_main
+
+if __name__ == "__main__":
+    sys.exit(study_main("diversity"))

@@ -89,8 +89,8 @@ def _same_prompt(source_xs: Array, source_ys: Array, xs: Array, ys: Array) -> tu
 
 
 def _fixed_source(model: _Network, prompt: tuple[Numeric, Numeric], last_point: int) -> Callable:
-    xs, ys = map(np.asarray, prompt)
-    xs, ys = model.checked(xs[None], ys[None]) if xs.ndim == 2 else model.checked(xs, ys)
+    inputs, labels = map(np.asarray, prompt)
+    xs, ys = model.checked(inputs[None], labels[None]) if inputs.ndim == 2 else model.checked(inputs, labels)
     if last_point >= xs.shape[1]:
         raise InputError(f"source has {xs.shape[1]} points, so it has no activations for the point {last_point}.")
     return jax.tree_util.Partial(_same_prompt, xs, ys)

@@ -16,9 +16,10 @@ FACTORS = (1.0, 3.0, 10.0, 30.0, 100.0, 1000.0, 1e6)
 
 
 def _first_task_read(model: TrainedModel, tasks: Tasks, examples: int, num_prompts: int, seed: int) -> xr.Dataset:
-    layout = sequence_layout(len(tasks), examples)
     sources = [source for source in SOURCES if readable_layers(model, source)]
-    found = (decodability_replicates(model, tasks, layout, one, num_prompts=num_prompts, seed=seed) for one in sources)
+    found = (
+        decodability_replicates(model, tasks, examples, one, num_prompts=num_prompts, seed=seed) for one in sources
+    )
     r2 = along("source", sources, found).r2.sel(task=0, drop=True).reindex(source=list(SOURCES))
     return xr.Dataset({"r2_at_once": r2.isel(block=0, drop=True), "r2_at_the_end": r2.isel(block=-1, drop=True)})
 

@@ -35,7 +35,8 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
             style.draw(answers, own.factor, own.reweighted, ci95(own, "reweighted"), look)
             answers.axhline(float(own.own_error), color=look.color, linestyle=":", linewidth=1)
     answers.set(title="Answered, after reweighting", xlabel="factor on its examples", ylabel="the first task's MSE")
-    answers.set(xscale="log", xlim=(0.5, 2 * float(dataset.factor.max())), ylim=(0, None))
+    answers.set(xlim=(0.5, 2 * float(dataset.factor.max())), ylim=(0, None))
+    style.log_scale(answers, "x")
 
 
 def _best_layer(name: str, source: str) -> Cell:
@@ -68,8 +69,8 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
 LOST_OR_UNUSED = Exhibit(
     name="lost_or_unused",
     title="Is a forgotten task lost, or only unused?",
-    caption="Linear probes read the first task's weights on held-out prompts. The context is the tokens at the blocks' "
-    "ends, in the layers that attention looks up. On the right, attention to the later tasks' examples is divided by a "
+    caption="Linear probes read the first task's weights on held-out prompts. The context is all examples' "
+    "activations, in the layers that attention looks up. On the right, attention to the later tasks' examples is divided by a "
     "factor in every layer, with no training. A task that no linear probe reads may still be there in another form.",
     draw=_draw,
     panels=lambda _: (1, 4),

@@ -11,7 +11,7 @@ from iccl_jax._src.measure.lost_or_unused import lost_or_unused
 from iccl_jax._src.report.lost_or_unused import LOST_OR_UNUSED
 
 # A probe has as many unknowns as its source has numbers, and so needs far more prompts than a mean does.
-_MORE_PROMPTS = 32
+_MORE_PROMPTS = 16
 
 
 def _measure(testbed: Testbed) -> xr.Dataset:

@@ -1,4 +1,4 @@
-"""Queries that share a prefix, at M = 19, against lm-evaluation-harness and against one `generate` call a query."""
+"""Queries that share a prefix, against lm-evaluation-harness and against `generate`."""
 
 import argparse
 import dataclasses
@@ -18,8 +18,8 @@ from lm_eval.models.huggingface import HFLM
 from timing import machine
 
 import iccl_jax as iccl
-from iccl_jax._src.llm.backends.backend import Answer
 from iccl_jax._src.llm.experiment import Experiment, prepare
+from iccl_jax._src.llm.replies import Answer
 
 GENERATED_BY_PEER = 3
 
@@ -30,9 +30,10 @@ def timed(work: Callable[[], Any]) -> tuple[Any, float]:
 
 
 def our_answers(experiment: Experiment, prompts: Sequence[str]) -> tuple[dict[str, Answer], float]:
-    """Like the peers' times, ours leaves out loading the model. It includes the check against a plain pass."""
-    backend = experiment.backend(iccl.LLMRuntime(device="cpu"))
-    return timed(lambda: dict(backend.answer(experiment.request(0, prompts))))
+    """Leaves out loading the model, as the peers' times do, but not the check of the tree."""
+    assert experiment.model.network
+    requests = [experiment.widest_request(0)._replace(prompt=prompt) for prompt in prompts]
+    return timed(lambda: {request.prompt: answer for request, answer in experiment.model.answer([requests])})
 
 
 def harness_scores(peer: HFLM, prompts: Sequence[str], choices: Sequence[str]) -> np.ndarray:
@@ -65,20 +66,24 @@ def main() -> None:
     parser.add_argument("--tasks", default="iccl:demo")
     parser.add_argument("--queries", type=int, default=40)
     settings = iccl.LLMSettings(**vars(parser.parse_args()), examples=(19,), draws=1)
-    experiment, peer = prepare(settings), HFLM(settings.model, device="cpu", dtype="float32")
-    prompts = experiment.prompts(next(group for group in experiment.groups() if group.condition == "final"))
-    count, length = len(prompts), experiment.encoder.length(prompts[0])
+    runtime = iccl.LLMRuntime(device="cpu")
+    experiment = prepare(settings, runtime)
+    peer = HFLM(settings.model, device="cpu", dtype="float32")
+    protocol = experiment.protocol
+    prompts = protocol.prompts(next(group for group in protocol.groups() if group.condition == "final"))
+    count = len(prompts)
+    length = experiment.model.format.length(prompts[0])
     print(f"{machine()}, torch {torch.__version__}, lm_eval {lm_eval.__version__}; {count} prompts of {length} tokens")
 
     # The harness gets only the task's own labels, although we score every task's.
-    choices = [experiment.grader.continuations[0][label] for label in experiment.task_file.tasks[0].words]
+    choices = list(experiment.grader.candidates(0, shown=()).values())
     theirs, peer_seconds = timed(lambda: harness_scores(peer, prompts, choices))
     answers, seconds = our_answers(experiment, prompts)
     gap = np.abs([[answers[prompt].scores[choice] for choice in choices] for prompt in prompts] - theirs).max()
     print(f"Likelihood: {seconds / count:.3f} s a query; the harness {peer_seconds / count:.2f} s")
     print(f"  {peer_seconds / seconds:.1f} times faster; log-likelihoods differ by at most {gap:.1e}")
 
-    writing = prepare(dataclasses.replace(settings, scoring=("generation",)))
+    writing = prepare(dataclasses.replace(settings, scoring=("generation",)), runtime)
     _, seconds = our_answers(writing, prompts)
     print(f"Generation: {seconds / count:.3f} s a query")
     stopping = {"stop_strings": list(writing.grader.stops[0].marks), "tokenizer": peer.tokenizer}

@@ -1,4 +1,4 @@
-"""Whether `iccl prompt` works: how well a few orders predict the rest, and what its prompts gain."""
+"""Whether `iccl prompt` works: what its prompts gain on queries that it never saw."""
 
 import sys
 

@@ -35,7 +35,7 @@ from ._src.llm.prompting.run import PromptResult as PromptResult
 from ._src.llm.prompting.run import best_prompt as best_prompt
 from ._src.llm.prompting.run import preview_prompt as preview_prompt
 from ._src.llm.prompting.settings import PromptSettings as PromptSettings
-from ._src.llm.run import LLMResult as LLMResult
+from ._src.llm.result import LLMResult as LLMResult
 from ._src.llm.run import evaluate_llm as evaluate_llm
 from ._src.llm.settings import LLMRuntime as LLMRuntime
 from ._src.llm.settings import LLMSettings as LLMSettings

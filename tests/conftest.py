@@ -2,6 +2,7 @@ import itertools
 import os
 import tempfile
 import threading
+import types
 
 import jax
 import numpy as np
@@ -73,6 +74,15 @@ def small_runs(tmp_path_factory):
 
 
 @pytest.fixture
+def no_figures(monkeypatch):
+    """Drawing takes most of a small language-model run's time."""
+    monkeypatch.setattr(
+        "iccl_jax._src.llm.page.figure", types.SimpleNamespace(panels=lambda _: (1, 1), draw_accuracies=lambda *_: None)
+    )
+    monkeypatch.setattr("iccl_jax._src.report.style.save_figure", lambda _, stem: stem.with_suffix(".png").touch())
+
+
+@pytest.fixture
 def server(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "secret-of-this-test")
     with Server() as running:
@@ -85,6 +95,7 @@ def server(monkeypatch):
 def tiny_language_model(tmp_path_factory):
     """The folder of a random GPT-2 whose tokens are bytes."""
     import tokenizers
+    import torch
     import transformers
 
     folder, alphabet = tmp_path_factory.mktemp("model"), sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
@@ -94,7 +105,11 @@ def tiny_language_model(tmp_path_factory):
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
     shape = {"n_embd": 8, "n_layer": 1, "n_head": 1, "n_positions": 4096}
     config = transformers.GPT2Config(vocab_size=257, bos_token_id=256, eos_token_id=256, **shape)
-    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    torch.manual_seed(0)
+    model = transformers.GPT2LMHeadModel(config)
+    # An empty reply would stop a run, so neither a space nor the end is ever the likeliest token.
+    model.lm_head.weight.data[[n for n in range(257) if not tokenizer.decode([n]).strip()]] = 0
+    model.save_pretrained(folder)
     return str(folder)
 
 

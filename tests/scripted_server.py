@@ -22,9 +22,14 @@ class Server(http.server.ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.address = f"http://127.0.0.1:{self.server_port}/v1"
-        self.requests, self.status, self.can_score = [], lambda _: 200, True
-        self.answer, self.spell, self.refusal = last_label, lambda token: [token], lambda body: None
-        self.count, self.models, self.slots = None, None, None
+        self.requests = []
+        self.status = lambda _: 200
+        self.refusal = lambda body: None
+        self.answer = last_label
+        self.finish_reason = "stop"
+        self.can_score = True
+        self.spell = lambda token: [token]
+        self.count = self.models = self.slots = None
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -53,7 +58,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
             server.slots.release()
         prompt = body.get("prompt") or "\n".join(message["content"] for message in body["messages"])
         text = server.answer(prompt)
-        choice = {"text": text, "message": {"content": text}, "finish_reason": "stop"}
+        choice = {"text": text, "message": {"content": text}, "finish_reason": server.finish_reason}
         if body.get("echo") and server.can_score:
             tokens = [*(part for token in pieces(prompt) for part in server.spell(token)), "\n"]
             choice["logprobs"] = {"tokens": tokens, "token_logprobs": [None, *(-1.0 for _ in tokens[1:])]}

@@ -6,14 +6,18 @@ import sys
 from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
 import transformers
 from support import iccl_command, refusal, serving
 
 import iccl_jax as iccl
+from iccl_jax._src.llm.backends.registry import language_model
 from iccl_jax._src.llm.backends.token_tree import TokenTree
 from iccl_jax._src.llm.experiment import prepare
+from iccl_jax._src.llm.replies import Request, Stops
 
+pytestmark = pytest.mark.usefixtures("no_figures")
 SMALL = {"examples": (1,), "queries": 3, "draws": 1, "max_new_tokens": 4}
 
 
@@ -81,6 +85,7 @@ def test_scores_and_text_equal_plain_passes(folder, tmp_path):
 def test_other_architectures_with_chat_turns_and_long_labels(folder, tmp_path, config):
     tokenizer, own = transformers.AutoTokenizer.from_pretrained(folder), tmp_path / "model"
     config.vocab_size, config.eos_token_id = len(tokenizer), tokenizer.eos_token_id
+    torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(own)
     tokenizer.save_pretrained(own)
     (tmp_path / "a.csv").write_text("text,label\n" + "".join(f"{'word ' * n},{n % 3}\n" for n in range(1, 9)))
@@ -91,7 +96,7 @@ def test_other_architectures_with_chat_turns_and_long_labels(folder, tmp_path, c
     )
     lines = run(tmp_path / "out", model=own, tasks=tmp_path / "t.toml", scoring=("likelihood", "generation"))
     assert lines[0]["prompt"].count("<|im_start|>assistant") == 3
-    assert "Spam, but funny<|im_end|>\n" in lines[0]["scores"]
+    assert "Spam, but funny<|im_end|>" in lines[0]["scores"]
     assert_equal_to_plain_passes(lines[:4], own)
 
 
@@ -105,9 +110,86 @@ def test_a_tree_that_differs_from_a_plain_pass_is_given_up(tiny_language_model, 
     assert_equal_to_plain_passes(lines[:2], tiny_language_model)
 
 
+TINY = {"vocab_size": 258, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "initializer_range": 0.5}
+TINY |= {"num_attention_heads": 1, "num_key_value_heads": 1, "pad_token_id": 256, "eos_token_id": 256}
+START = 257
+END = 256
+
+
+def byte_model(source, folder, config, template="$A"):
+    """Saves a random model whose tokenizer puts `template` round a text. Returns ours, and a plain score."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source).backend_tokenizer
+    tokenizer.add_special_tokens(["<start>"])
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single=template, special_tokens=[("<end>", END), ("<start>", START)]
+    )
+    special = {"eos_token": "<end>", "bos_token": "<start>"}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
+    torch.manual_seed(0)
+    network = transformers.AutoModelForCausalLM.from_config(config).eval()
+    network.save_pretrained(folder)
+
+    @torch.inference_mode()
+    def plain_score(start, prompt, label):
+        ids = torch.tensor([start + tokenizer.encode(prompt + label, add_special_tokens=False).ids])
+        steps = network(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[:, 1:].T)
+        return steps[-len(label) :].sum().item()
+
+    return language_model(iccl.LLMSettings(model=folder), iccl.LLMRuntime(device="cpu"), is_chat=False), plain_score
+
+
+@pytest.mark.parametrize(
+    ("config", "template", "start"),
+    [
+        (transformers.LlamaConfig(**TINY), "$A <end>", []),
+        (transformers.LlamaConfig(**TINY), "<start> $A <end>", [START]),
+        (transformers.GemmaConfig(**TINY, head_dim=8), "$A", [START]),
+        (transformers.GemmaConfig(**TINY, head_dim=8), "<start> $A", [START]),
+    ],
+)
+def test_a_prompt_keeps_its_first_token_and_gains_no_last_one(tiny_language_model, tmp_path, config, template, start):
+    model, plain_score = byte_model(tiny_language_model, tmp_path, config, template)
+    expected = {label: plain_score(start, "Label:", label) for label in (" yes", " no")}
+    assert model.score("Label:", list(expected)) == pytest.approx(expected, abs=1e-4)
+    assert model.count_tokens(["Label:"]) == [len(start) + 6]
+
+
+def test_longrope_equals_a_plain_pass_on_both_sides_of_its_first_context(tiny_language_model, tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
+    config = transformers.Phi3Config(
+        **TINY, max_position_embeddings=128, original_max_position_embeddings=32, rope_parameters=rope
+    )
+    model, plain_score = byte_model(tiny_language_model, tmp_path, config)
+    text = "The quick brown fox jumps over the lazy dog, and runs away."
+    labels = ("x", " maybe")
+    for lengths in ([20, 22], [24, 27, 31, 32], [33, 36], [50], [21]):
+        for request, answer in model.answer([[Request(text[:length], labels) for length in lengths]]):
+            expected = {label: plain_score([], request.prompt, label) for label in labels}
+            assert answer.scores == pytest.approx(expected, abs=1e-4)
+
+
+def test_one_prompt_generates_as_it_does_among_others(tiny_language_model):
+    model = language_model(iccl.LLMSettings(model=tiny_language_model), iccl.LLMRuntime(), is_chat=False)
+    together = dict(model.answer([[Request(prompt, stops=Stops(3)) for prompt in ("Text: a", "Text: bc")]]))
+    assert [answer.generated for answer in together.values()] == [
+        model.generate(one.prompt, one.stops) for one in together
+    ]
+
+
+def test_answers_that_an_earlier_release_got_after_an_end_token_are_not_reused(tiny_language_model, tmp_path, capsys):
+    byte_model(tiny_language_model, tmp_path / "model", transformers.LlamaConfig(**TINY), "$A <end>")
+    run(tmp_path / "out", model=tmp_path / "model", queries=1)
+    manifest = json.loads((tmp_path / "out" / "manifest.json").read_text())
+    del manifest["kept_defaults"]
+    (tmp_path / "out" / "manifest.json").write_text(json.dumps(manifest))
+    run(tmp_path / "out", model=tmp_path / "model", queries=1)
+    assert "Resuming" not in capsys.readouterr().err
+    assert (tmp_path / "out" / "misread_predictions_1.jsonl").exists()
+
+
 def test_the_output_layer_is_float32(tiny_language_model):
-    experiment = prepare(iccl.LLMSettings(model=tiny_language_model, dtype="bfloat16"))
-    model = experiment.backend(iccl.LLMRuntime(device="cpu"))._model
+    experiment = prepare(iccl.LLMSettings(model=tiny_language_model, dtype="bfloat16"), iccl.LLMRuntime(device="cpu"))
+    model = experiment.model.network
     assert (model.dtype, model(torch.tensor([[1, 2]])).logits.dtype) == (torch.bfloat16, torch.float32)
 
 
@@ -135,6 +217,7 @@ def test_a_prompt_past_the_context_is_refused_before_the_run(folder, tmp_path, c
 
 def test_without_the_extra_the_command_says_what_to_install(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.delitem(sys.modules, "iccl_jax._src.llm.backends.local", raising=False)
     assert '".[llm]"' in refusal(capsys, "llm", "--dry_run")
 
 

@@ -12,14 +12,10 @@ from scipy import stats
 from support import iccl_command, refusal
 
 import iccl_jax as iccl
-from iccl_jax._src.llm.backends.backend import Answer
 from iccl_jax._src.llm.data.template import Message
-from iccl_jax._src.llm.experiment import Experiment
 from iccl_jax._src.llm.prompting import page
-from iccl_jax._src.llm.prompting.candidates import Candidate
 from iccl_jax._src.llm.prompting.objective import Objective
-from iccl_jax._src.llm.prompting.problem import problem
-from iccl_jax._src.llm.prompting.score_model import interference
+from iccl_jax._src.llm.prompting.setup import search_setup
 
 
 def truth(prompt):
@@ -51,24 +47,14 @@ def tasks(tmp_path):
 
 
 @pytest.fixture
-def scripted(monkeypatch, tasks, tmp_path):
+def scripted(use_model, monkeypatch, tasks, tmp_path):
     """Runs a search whose model is a function in this process. Returns the result, and the prompts that were sent."""
 
     def run(rule, out="out", draws_page=True, **settings):
-        sent = []
-
-        class Model:
-            served_model, caveats = "scripted", ()
-
-            def answer(self, request):
-                sent.extend(request.prompts)
-                return ((prompt, Answer(output=rule(prompt))) for prompt in request.prompts)
-
-        monkeypatch.setattr(Experiment, "backend", lambda *_: Model())
-        monkeypatch.setattr("os.fsync", lambda _: None)
+        sent = use_model(rule)
         if not draws_page:
             monkeypatch.setattr(page, "write", lambda *_: None)
-        chosen = {"tasks": tasks, "server": "http://127.0.0.1:1/v1", "scoring": "generation", "budget_tokens": 200}
+        chosen = {"tasks": tasks, "model": "scripted", "scoring": "generation", "budget_tokens": 200}
         return iccl.best_prompt(tmp_path / out, iccl.PromptSettings(**chosen | settings)), sent
 
     return run
@@ -81,7 +67,8 @@ def test_it_finds_the_harm_and_exports_what_it_measured(scripted, tmp_path, obje
     assert result.shows_gain
     assert result.gain.value == pytest.approx(1 / 3 if objective == "mean" else 1)
     assert saved["order"].index("{c}") < saved["order"].index("{a}")
-    assert saved["tokens"] <= 200
+    assert saved["tokens"] <= saved["budget_tokens"] == 200
+    assert (saved["model"], saved["labels"]["{a}"]) == ("scripted", ["even", "odd"])
     assert result.dataset.interference.sel(task="{a}", follower="{c}", part="high") < 0
     assert abs(result.dataset.interference.sel(task="{a}", follower="{b}", part="value")) < 1e-9
     shown = set(re.findall(r"Text: (a \S+)", saved["prefix"]))
@@ -94,16 +81,18 @@ def test_it_finds_the_harm_and_exports_what_it_measured(scripted, tmp_path, obje
 
 
 def test_one_example_a_task_is_never_called_interleaved(tasks):
-    writer = problem(iccl.PromptSettings(tasks=tasks, server="http://127.0.0.1:1/v1", budget_tokens=200)).writer
+    writer = search_setup(iccl.PromptSettings(tasks=tasks, server="http://127.0.0.1:1/v1", budget_tokens=200)).writer
     layout, least = writer.plain._replace(is_interleaved=True), writer.tokens(writer.plain._replace(counts=(1, 1, 1)))
     assert not writer.filled(layout, [1, 1, 1], least).is_interleaved
     assert writer.filled(layout, [1, 1, 1]).is_interleaved
 
 
-def test_a_prompt_that_was_drawn_twice_does_not_narrow_the_interference(rng):
-    prompts = [Candidate(order, (1, 1), (draw, 0)) for order in ((0, 1), (1, 0)) for draw in range(3)]
-    scores = rng.random((6, 2))
-    np.testing.assert_array_equal(interference(3 * prompts, np.tile(scores, (3, 1))), interference(prompts, scores))
+def test_a_failed_rerun_leaves_no_old_prompt(scripted, tmp_path):
+    first, _ = scripted(harmed_by_c, draws_page=False, queries=4)
+    with pytest.raises(ValueError, match="is empty"):
+        scripted(lambda _: "", queries=4, budget_tokens=150)
+    assert not (tmp_path / "out" / "prompt.json").exists()
+    assert json.loads((tmp_path / "out" / "previous" / "prompt.json").read_text()) == first.prompt
 
 
 def test_a_task_without_examples_is_refused(tasks, capsys):
@@ -118,11 +107,11 @@ def test_a_local_chat_exports_messages_that_give_the_measured_text(tiny_language
     folder = shutil.copytree(tiny_language_model, tmp_path / "model")
     (folder / "chat_template.jinja").write_text(f"{{% for m in messages %}}<{{{{ {content} }}}}>{{% endfor %}}")
     tasks.write_text('[prompt]\nexample = "Q: {text}\\nA:\\n{label}"\n' + tasks.read_text())
-    found = problem(iccl.PromptSettings(model=folder, tasks=tasks, chat_template=True, budget_tokens=300))
+    found = search_setup(iccl.PromptSettings(model=folder, tasks=tasks, chat_template=True, budget_tokens=300))
     writer, query = found.writer, found.searching[0][0]
-    prompt = writer.prompt(writer.plain)
+    prompt = writer.exported(writer.plain)
     message = Message("user", prompt.messages[-1].content + prompt.chat_queries[0].format(text=query.text))
-    assert writer.text(prompt, 0, query) == writer.experiment.encoder.prompt([message])
+    assert writer.text(prompt, 0, query) == writer.experiment.model.format.prompt([message])
 
 
 def test_the_search_never_sees_a_held_out_query(scripted):
@@ -166,7 +155,7 @@ def test_the_interval_covers_the_true_gain(rng, weights):
     assert covered >= stats.binom.ppf(0.001, 200, 0.95)
 
 
-def test_a_chat_server_within_a_bound(server, tasks, tmp_path, capsys):
+def test_a_chat_server_within_a_bound(no_figures, server, tasks, tmp_path, capsys):
     server.answer = truth
     flags = [
         "prompt",
@@ -195,7 +184,7 @@ def test_a_chat_server_within_a_bound(server, tasks, tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_a_local_model_on_free_text(tiny_language_model, tmp_path):
+def test_a_local_model_on_free_text(no_figures, tiny_language_model, tmp_path):
     settings = {"tasks": "iccl:words", "budget_tokens": 220, "queries": 4, "max_new_tokens": 1, "search_tokens": 40_000}
     result = iccl.best_prompt(tmp_path, iccl.PromptSettings(model=tiny_language_model, **settings))
     assert result.prompt["tokens"] == len(result.prompt["prefix"].encode()) <= 220

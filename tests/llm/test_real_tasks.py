@@ -25,7 +25,7 @@ def prepared(tmp_path):
 
 
 def first_prompt(experiment):
-    return experiment.prompts(next(experiment.groups()))[0]
+    return experiment.protocol.prompts(next(experiment.protocol.groups()))[0]
 
 
 @pytest.mark.parametrize(
@@ -40,6 +40,13 @@ def first_prompt(experiment):
         ),
         ({"subject": "s", "c": {"t": ["x"]}, "q": "q"}, 'text = ["subject", "q", "c.t"]', "Q: q\nC: A. x\nLabel:"),
         ({"q": "q", "A": "x", "B": "y"}, 'text = ["q", "A", "B"]', "Q: q\nA. x\nB. y\nLabel:"),
+        ({"q": "q", "choice0": "x", "choice1": "y"}, 'text = ["q", "choice0", "choice1"]', "Q: q\nA. x\nB. y\nLabel:"),
+        (
+            {"q": "q", "opa": "x", "opb": "y"},
+            'text = ["q", "opa", "opb"]\nexample = "{text}\\n>{label}"',
+            "q\nA. x\nB. y\n>",
+        ),
+        ({"o": ["T. rex", "E. coli"]}, 'example = "{o}\\n{label}"', "\nA. T. rex\nB. E. coli\n"),
         ({"q": "q", "options": ["x", "y"]}, 'text = ["q", "options"]', "Q: q\nOptions:\nA. x\nB. y\nLabel:"),
         ({"o": ["A)x", "B)y"]}, 'example = "{o}\\n{label}"', "\nA)x\nB)y\n"),
         ({"m": {"t": "x"}, "my col": "y"}, 'example = "{m.t}/{1} {my col} ({labels}) {label}"', "x/y y (A, B)"),
@@ -108,7 +115,11 @@ def test_every_dropped_or_changed_row_is_counted(prepared, tmp_path, capsys):
         assert part in said
     assert "1 that are twins" in said
     assert "At M = 1 the prompt shows only some" in said
-    assert all(prompt.count("row 2") == 1 for group in experiment.groups() for prompt in experiment.prompts(group))
+    assert all(
+        prompt.count("row 2") == 1
+        for group in experiment.protocol.groups()
+        for prompt in experiment.protocol.prompts(group)
+    )
     assert "one of bad, good." in first_prompt(prepared(keys='instruction = "Say one of {labels}."', examples=(1,)))
     assert "only some" not in capsys.readouterr().err
 
@@ -132,13 +143,13 @@ def test_queries_are_held_out_by_class_and_nothing_else_moves_them(prepared, tmp
     other = '[[task]]\nname = "U"\ntrain = "b.csv"'
 
     def own_prompts(experiment):
-        groups = (group for group in experiment.groups() if group[:3] == (0, "alone", 2))
-        return [experiment.prompts(group) for group in groups]
+        groups = (group for group in experiment.protocol.groups() if group[:3] == (0, "alone", 2))
+        return [experiment.protocol.prompts(group) for group in groups]
 
     for seed in range(5):
-        assert Counter(row.label for row in prepared(rows, seed=seed).protocol.splits[0].queries)["rare"] == 4
+        assert Counter(row.label for row in prepared(rows, seed=seed).protocol.samples[0].queries)["rare"] == 4
     more = prepared(rows, other, orders="all", controls=("no_header",), examples=(1, 2))
-    assert [len(split.queries) for split in more.protocol.splits] == [40, 3]
+    assert [len(sample.queries) for sample in more.protocol.samples] == [40, 3]
     assert own_prompts(more) == own_prompts(prepared(rows))
 
 

@@ -11,6 +11,10 @@ import pytest
 from support import ROOT, iccl_command, refusal
 
 import iccl_jax as iccl
+from iccl_jax._src.llm.backends.registry import language_model
+from iccl_jax._src.llm.replies import Stops
+
+pytestmark = pytest.mark.usefixtures("no_figures")
 
 
 def flags(server, folder, *more):
@@ -38,7 +42,7 @@ def test_a_failure_is_no_answer_and_the_run_resumes_past_a_torn_line(server, tmp
     assert len(known) >= 10
     with (tmp_path / "predictions.jsonl").open("a") as file:
         file.write('{"task": "Rev')
-    assert "seed was 0" in refusal(capsys, *command, "--seed=1")
+    assert "model was 'm'" in refusal(capsys, *command, "--model=other")
     server.status, server.requests = lambda _: 200, []
     assert iccl_command(*command) == 0
     assert len(known & {request["prompt"] for request in server.requests}) == 0
@@ -159,12 +163,23 @@ def test_the_page_names_the_served_model_and_a_resume_notices_another(server, tm
     server.models, server.status = ["first.gguf"], lambda count: 200 if count < 9 else 500
     assert "no usage" in refusal(capsys, *command)
     server.models, server.status = ["second.gguf"], lambda _: 200
-    assert "now runs second.gguf" in refusal(capsys, *command)
+    assert "is now 'second.gguf'" in refusal(capsys, *command)
     server.models = ["first.gguf"]
     assert iccl_command(*command) == 0
     for name in ("index.html", "manifest.json"):
-        assert "first.gguf" in (tmp_path / name).read_text()
-        assert "Qwen" not in (tmp_path / name).read_text()
+        text = (tmp_path / name).read_text()
+        assert all(part in text for part in ("first.gguf", "max_new_tokens", "labels"))
+        assert "Qwen" not in text
+    # No prompt is new now, so only the server's list can show the other model.
+    server.models = ["second.gguf"]
+    assert "another model" in refusal(capsys, *command)
+
+
+def test_our_default_model_can_be_chosen_among_a_servers_several(server):
+    server.models = ["other", iccl.LLMSettings.model]
+    model = language_model(iccl.LLMSettings(server=server.address), iccl.LLMRuntime(), is_chat=False)
+    model.generate("Hello", Stops(4))
+    assert model.name == server.requests[0]["model"] == iccl.LLMSettings.model
 
 
 def test_scores_of_sentencepiece_tokens_and_of_bytes(server, tmp_path):
@@ -190,6 +205,35 @@ def test_no_penalty_is_asked_for_and_a_reasoning_model_gets_only_what_it_takes(s
     assert (first["repetition_penalty"], first["chat_template_kwargs"]) == (1, {"enable_thinking": False})
     assert last.keys() == {"model", "messages", "max_completion_tokens"}
     assert "answers are sampled" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("refused", ["reasoning_effort", "repeat_penalty", "frequency_penalty"])
+@pytest.mark.parametrize("quotes_request", [False, True])
+def test_only_the_refused_parameter_is_dropped(server, refused, quotes_request):
+    server.refusal = lambda body: refused in body and f"Invalid request {body if quotes_request else ''}"
+    model = language_model(iccl.LLMSettings(server=server.address), iccl.LLMRuntime(), is_chat=True)
+    for _ in range(2):
+        model.generate('[{"role": "user", "content": "Hello"}]', Stops(4))
+    assert server.requests[-1].keys() == server.requests[0].keys() - {refused}
+    assert any(f"refuses {refused}," in caveat for caveat in model.caveats())
+
+
+@pytest.mark.parametrize(
+    ("text", "finish_reason", "flag"),
+    [
+        ("", "length", "--max_new_tokens"),
+        (None, "length", "--max_new_tokens"),
+        ("<think>It is Positive, unless", "length", "--max_new_tokens"),
+        (" \n", "stop", "--chat_template"),
+        ("<think>Positive</think>", "stop", "--chat_template"),
+    ],
+)
+def test_an_empty_reply_stops_the_run_at_once(server, tmp_path, capsys, text, finish_reason, flag):
+    server.answer = lambda _: text
+    server.finish_reason = finish_reason
+    assert flag in refusal(capsys, *flags(server, tmp_path, GENERATION, "--max_drop=0.05"))
+    assert len(server.requests) == 1
+    assert not lines(tmp_path)
 
 
 def test_requests_that_overflow_a_shared_context_go_on_with_fewer(server, tmp_path, capsys):

@@ -6,11 +6,14 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from scipy import stats
 from support import iccl_command, write_haystack
 
 import iccl_jax as iccl
 from iccl_jax._src.base import statistics
+
+pytestmark = pytest.mark.usefixtures("no_figures")
 
 
 def truth(prompt):
@@ -25,7 +28,7 @@ def forgetful(prompt):
 
 @pytest.fixture
 def run(server, tmp_path):
-    sizes = {"first": 12, "second": 500}
+    sizes = {"first": 12, "second": 120}
     for name, rows in sizes.items():
         lines = (f"{name} {n},{'odd' if n % 2 else 'even'}\n" for n in range(rows))
         (tmp_path / f"{name}.csv").write_text("text,label\n" + "".join(lines))
@@ -44,19 +47,23 @@ def test_a_fall_gets_a_verdict_and_fails_the_gate(run, server, tmp_path, capsys)
     assert run("--max_drop=0.05") == 3
     assert "The gate fails" in capsys.readouterr().out
     summary = pd.read_csv(tmp_path / "out" / "summary.csv").set_index(["task", "condition"])
-    assert summary.queries.groupby("task").max().to_dict() == {"first": 6, "second": 200}
+    assert summary.queries.groupby("task").max().to_dict() == {"first": 6, "second": 60}
     assert summary.loc["first", "in_sequence minus alone"][["value", "low", "high"]].tolist() == [0, 0, 0]
     assert summary.loc["second", "final"][["majority", "balanced"]].tolist() == [0.5, 1]
 
 
-def test_few_queries_pass_the_gate_but_say_how_many_would_do(run, server, capsys):
-    server.answer = truth
-    assert run("--max_drop=0.05", "--queries=6") == 0
-    out = capsys.readouterr().out
-    assert "not ruled out for first, second" in out
-    needed = int(re.search(r"about ([\d,]+) would do", out)[1].replace(",", ""))
-    enough = statistics.grouped_interval(np.zeros(needed), np.arange(needed) % 10, level=statistics.VERDICT_LEVEL)
-    assert enough.high < 0.05
+def test_long_names_stay_within_their_panels(use_model, two_tasks, tmp_path):
+    use_model(truth)
+    name = "Whether a customer's message asks for a refund, or for something else, in the shop's northern branches"
+    two_tasks.write_text("".join(f'[[task]]\nname = "{name} {n}"\ntrain = "Side.csv"\n' for n in range(4)))
+    iccl.evaluate_llm(
+        tmp_path / "out", iccl.LLMSettings(model="m", tasks=two_tasks, examples=(1,), queries=2, scoring="generation")
+    )
+    figure = iccl.draw(xr.load_dataset(tmp_path / "out" / "outcomes.nc"))
+    figure.draw_without_rendering()
+    edges = [edge for panel in figure.axes for edge in panel.title.get_window_extent().intervalx]
+    assert np.all(np.diff([0, *edges, figure.bbox.width]) > 0)
+    assert [panel.get_title()[-1] for panel in figure.axes] == list("0123")
 
 
 def test_models_are_compared_on_the_same_prompts(run, server, tmp_path):
@@ -70,8 +77,8 @@ def test_models_are_compared_on_the_same_prompts(run, server, tmp_path):
 
 
 @pytest.mark.parametrize("spread", [0, 0.1, 0.25])
-def test_intervals_at_the_defaults_cover_the_truth_and_are_no_wider_than_they_must_be(rng, spread):
-    draws, runs = np.arange(200) % iccl.LLMSettings().draws, 400
+def test_intervals_cover_the_truth_and_are_no_wider_than_they_must_be(rng, spread):
+    draws, runs = np.arange(200) % 10, 400
     for bounds, expected in (((0, 1), 0.7), ((-1, 1), 0.1)):
         found = []
         for _ in range(runs):
@@ -105,4 +112,5 @@ def test_task_haystack_follows_its_protocol(server, tmp_path, rng):
         test = stats.ttest_rel(by_draw[cell.task, cell.order], by_draw[cell.task, ""])
         assert cell.passes == (not (test.statistic < 0 and test.pvalue < 0.05))
     assert result.summary.query("task == 'a'").passes.tolist() == [False, False]
-    assert "At chance alone: b." in result.headlines[0]
+    assert "is 0%: 0 of 2 cells, over 1 of 2 tasks" in result.headlines[0]
+    assert "leaves out the 1 at chance even alone: b." in result.headlines[0]

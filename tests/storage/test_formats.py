@@ -25,6 +25,7 @@ CHECKSUMS = {
     "1/expected.json": "040732fca8ce4827d4ccb1dc2f952e62",
     "1/kernel.json": "7238e8feea064246e654cd936f2dbfc3",
     "1/llm": "3453ee53d8ce521cec075b6b99a47563",
+    "1/llm_of_0.2": "5c01e3df6d1e5f2f3bed0bad900485bb",
     "1/since_0.2": "c8caefed25e77e9bb04845bbbbef1a36",
     "1/stopped": "5898eb365a15403de9b90d355dacfc36",
     "1/stopping_time.nc": "0ece4ddee5ad4c13cf9ef063abe508eb",
@@ -65,7 +66,7 @@ def test_a_stored_sweep_and_language_model_run_open_without_new_work(stored, mon
     expected = json.loads((stored / "expected.json").read_text())
     swept = iccl.sweep(stored / "sweep", iccl.SweepSettings(num_tasks=2, dims=2, degrees=(30,), examples=(3,)))
     np.testing.assert_allclose(swept.generalization.values.ravel(), expected["sweep"])
-    monkeypatch.setattr("iccl_jax._src.llm.experiment.Experiment.backend", None)
+    monkeypatch.setattr("iccl_jax._src.llm.backends.server.ServerModel.answer", None)
     settings = iccl.LLMSettings(**expected["llm_settings"])
     before = {path: path.read_bytes() for path in (stored / "llm").iterdir()}
     assert iccl.evaluate_llm(stored / "llm", settings).summary.value.tolist() == expected["llm"]
@@ -139,6 +140,24 @@ def test_a_stopped_language_model_run_goes_on_and_loses_no_answer(stopped, store
     assert iccl_command(*command) == 0
     assert not server.requests
     assert files.read_manifest(manifest.parent, "llm")["settings"]["draws"] == 3
+
+
+def test_a_language_model_run_of_0_2_keeps_its_prompts_and_its_ranking(stored, server):
+    folder = stored / "llm_of_0.2"
+    manifest = folder / "manifest.json"
+    manifest.write_text(re.sub(r"http://127\.0\.0\.1:\d+/v1", server.address, manifest.read_text()))
+    then = pd.read_csv(folder / "summary.csv")
+    settings = iccl.LLMSettings(
+        model="scripted", server=server.address, examples=(1,), queries=6, scoring=("generation", "likelihood")
+    )
+    now = iccl.evaluate_llm(folder, settings).summary
+    assert not server.requests
+    # The scripted server gives all labels one score, and a tie is now lost.
+    rows = then.scoring == "generation"
+    pd.testing.assert_frame_equal(now[then.columns][rows], then[rows], check_dtype=False, atol=1e-6)
+    pd.testing.assert_frame_equal(pd.read_csv(folder / "previous" / "summary.csv"), then)
+    assert {"draws": 10, "rank_among": "own"}.items() <= files.read_manifest(folder, "llm")["settings"].items()
+    assert iccl.evaluate_llm(folder, dataclasses.replace(settings, max_drop=0.05)).outcomes.rank_among == "all"
 
 
 def test_a_setting_that_is_newer_than_a_run_has_its_default(stored):

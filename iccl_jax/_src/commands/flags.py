@@ -186,6 +186,8 @@ def with_flags(message: str, parser: argparse.ArgumentParser) -> str:
 def run_with_flags(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int | None:
     """Parses the arguments, and calls the `run` that the parser has as a default."""
     flags = parser.parse_args(arguments)
+    # For a command whose results name settings too.
+    flags.with_flags = functools.partial(with_flags, parser=parser)
     try:
         return flags.run(flags)
     except InputError as error:

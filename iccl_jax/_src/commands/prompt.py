@@ -19,11 +19,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    settings, runtime = from_flags(PromptSettings, flags), from_flags(LLMRuntime, flags)
+    settings = from_flags(PromptSettings, flags)
+    runtime = from_flags(LLMRuntime, flags)
     if flags.dry_run:
-        print(preview_prompt(settings))
+        totals, _, prompt = preview_prompt(settings).partition("\n")
+        print(flags.with_flags(totals), prompt, sep="\n")
         return
-    result, folder = best_prompt(flags.out, settings, runtime), Path(flags.out)
+    result = best_prompt(flags.out, settings, runtime)
+    folder = Path(flags.out)
     content = result.prompt
     blocks = ", ".join(f"{name} ({content['examples'][name]})" for name in content["order"])
     layout = ", interleaved" if content["interleaved"] else ""

@@ -5,172 +5,221 @@ import dataclasses
 import functools
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from iccl_jax._src.llm.backends.backend import Answer, Encoder
 from iccl_jax._src.llm.data.examples import Example
-from iccl_jax._src.llm.data.tasks import TaskFile, TextTask
-from iccl_jax._src.llm.replies import Stops
+from iccl_jax._src.llm.data.labels import label_key, single_spaced
+from iccl_jax._src.llm.data.tasks import TextTask
+from iccl_jax._src.llm.label_finder import IN_WORD, LabelFinder
+from iccl_jax._src.llm.protocol import SequenceProtocol
+from iccl_jax._src.llm.replies import Answer, Generated, Request, Stops
 
 OUTCOMES = ("correct", "wrong_label", "other_task", "unparsed", "cut_off")
-_ANSWER_IS = re.compile(r"(?i:answer[\s*]+is)\b(?:[^\w-]|-(?!\d))*(?:(?:an?|the|[Oo]ption) +(?=\w))?")
 _WRAPPING = " \t*`\"'\u201c\u201d\u2018\u2019"
-# A letter or digit of a script that puts spaces between words.
-_IN_WORD = r"[^\W_\u0e00-\u0eff\u2e80-\U0002ffff]"
-
-
-def _word_pattern(word: str, *, is_keyword: bool) -> str:
-    """A label matches a whole word or its plural. A keyword of four letters or more matches the start of a word."""
-    start, end = (f"(?<!{_IN_WORD})" if re.match(_IN_WORD, word) else "", f"(?!{_IN_WORD})")
-    pattern = r"[\s_*-]*".join(map(re.escape, re.split(r"(?<=\w)[\s_-]+(?=\w)", word)))
-    if len(word) == 1 and word.isalpha() and re.match(_IN_WORD, word):
-        # "A" and "I" before a word in small letters are English. A small letter counts only if it stands alone.
-        is_english = r"(?!'| (?!(?:is|or|and|because)\b)[a-z])" if word in "AaI" else ""
-        return rf"{start}{word}{end}{is_english}|(?i:{word})(?<![\w'].)(?=\W*$)"
-    if not re.match(_IN_WORD, word[-1]) or (is_keyword and len(word) >= 4 and not word[-1].isdigit()):
-        end = ""
-    elif word[-1].isalpha():
-        pattern = pattern[:-1] + "(?:ys?|ies)" if word[-1] in "yY" else pattern + "(?:e?s)?"
-    return f"(?i:{start}{pattern}{end})"
 
 
 def _normalized(text: str, *, keeps_case: bool) -> str:
-    text = (
-        " ".join(unicodedata.normalize("NFC", text).split()).strip(_WRAPPING).rstrip(".").strip(_WRAPPING)
-        or text.strip()
-    )
-    return text if keeps_case else text.casefold()
+    bare = single_spaced(unicodedata.normalize("NFC", text)).strip(_WRAPPING).rstrip(".").strip(_WRAPPING)
+    bare = bare or text.strip()
+    return bare if keeps_case else bare.casefold()
+
+
+def _word_counts(text: str) -> collections.Counter[str]:
+    return collections.Counter(re.findall(rf"(?<!\w)-?\d+(?:[.,]\d+)*\b|{IN_WORD}+|[^\W_]", text))
 
 
 def _f1(answer: str, right: str) -> float:
-    """The harmonic mean of precision and recall over words (Rajpurkar et al. 2016), with articles counted too."""
-    found, wanted = (
-        collections.Counter(re.findall(rf"(?<!\w)-?\d+(?:[.,]\d+)*\b|{_IN_WORD}+|[^\W_]", text))
-        for text in (answer, right)
-    )
+    """The harmonic mean of precision and recall over words (Rajpurkar et al. 2016)."""
+    found = _word_counts(answer)
+    wanted = _word_counts(right)
     return 2 * (found & wanted).total() / (found.total() + wanted.total()) if wanted else float(answer == right)
+
+
+def _picked(task: TextTask, text: str) -> str | None:
+    """Returns what the task's pattern picks out of a text, if it has one that matches."""
+    found = task.pattern and task.pattern.search(text)
+    return next(filter(None, found.groups()), found[0]) if found else None
+
+
+def _right_answers(task: TextTask, query: Example) -> list[str]:
+    if task.metric == "label":
+        return list(query.answers)
+    return [_normalized(_picked(task, answer) or answer, keeps_case=task.form.verbatim) for answer in query.answers]
+
+
+def _score(task: TextTask, query: Example, answer: str) -> float:
+    return max(
+        _f1(answer, right) if task.metric == "f1" else float(answer == right) for right in _right_answers(task, query)
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Grader:
-    task_file: TaskFile
-    encoder: Encoder
-    stops_at_line_break: bool = False
+    """Says what to ask of a model for each query, and grades what it answers."""
 
-    @property
-    def _tasks(self) -> Sequence[TextTask]:
-        return self.task_file.tasks
+    protocol: SequenceProtocol
 
     @functools.cached_property
-    def continuations(self) -> list[dict[str, str]]:
-        """For each task, every task's labels as they would follow its query. Free text has none."""
-        return [self._continuations(task) if task.words else {} for task in self._tasks]
+    def _tasks(self) -> Sequence[TextTask]:
+        return [sample.task for sample in self.protocol.samples]
 
-    def _continuations(self, task: TextTask) -> dict[str, str]:
-        # Task Haystack scores the first token of each of the task's own options.
-        rivals = [task] if self.task_file.is_haystack else self._tasks
+    def answer_pattern(self, task: int) -> tuple[str, str]:
+        """Returns what the task's template writes after a query: before the label, and after it."""
+        before, _, after = self._tasks[task].form.answer(is_chat=self.protocol.format.is_chat).partition("{label}")
+        return before, after
+
+    @functools.cached_property
+    def _continuations(self) -> list[dict[str, str]]:
+        """For each task, the labels that may rival its own, as they would follow its query."""
+        return [self._continuations_of(index) if task.words else {} for index, task in enumerate(self._tasks)]
+
+    def _continuations_of(self, task: int) -> dict[str, str]:
+        prompt_format = self.protocol.format
+        rivals = self._tasks if "all" in self.protocol.rankings else [self._tasks[task]]
         labels = list(dict.fromkeys(label for other in rivals for label in other.words))
-        before, after = self.encoder.around_answer()
-        gap, _, rest = task.form.answer(is_chat=self.encoder.is_chat).partition("{label}")
-        if self.task_file.is_haystack:
-            starts = {label: before + self.encoder.first_token(gap + label) for label in labels}
+        opening, closing = prompt_format.around_answer
+        gap, rest = self.answer_pattern(task)
+        if self.protocol.scores_first_token:
+            starts = {label: opening + prompt_format.first_token(gap + label) for label in labels}
             if len(set(starts.values())) == len(labels):
                 return starts
-        if not self.encoder.is_chat:
-            # A label that begins another could never lose to it, so then all labels get the character that ends them.
+        if not prompt_format.is_chat:
+            # A label that begins another could never lose to it, so each gets its ending.
             is_nested = any(long != short and long.startswith(short) for long in labels for short in labels)
-            rest = (rest + self.task_file.template.separator + "\n")[0] * is_nested
-        return {label: before + gap + label + rest + after for label in labels}
+            rest = (rest + self.protocol.template.separator + "\n")[0] if is_nested else ""
+        return {label: opening + gap + label + rest + closing for label in labels}
+
+    @functools.cached_property
+    def _labels_in_every_prompt(self) -> set[str]:
+        template = self.protocol.template
+        opening = f"{template.system}\n{template.preamble}"
+        labels = {label for task in self._tasks for label in task.words}
+        return {label for label in labels if re.search(rf"(?<!\w){re.escape(label)}(?!\w)", opening)}
+
+    def candidates(self, task: int, shown: Collection[str]) -> dict[str, str]:
+        """Returns the labels in a prompt that shows the tasks of these names, as continuations."""
+        in_prompt = {label for other in self._tasks if other.name in shown for label in other.words}
+        in_prompt |= {*self._tasks[task].words, *self._labels_in_every_prompt}
+        return {label: text for label, text in self._continuations[task].items() if label in in_prompt}
 
     @functools.cached_property
     def stops(self) -> list[Stops]:
         """For each task, what ends a generated reply."""
-        marks = () if self.encoder.is_chat else self.task_file.template.beginnings([task.form for task in self._tasks])
-        return [Stops(self.stops_at_line_break or self._answers_in_one_line(task), marks) for task in self._tasks]
-
-    def _answers_in_one_line(self, task: TextTask) -> bool:
-        texts = (task.form.answer(is_chat=self.encoder.is_chat).strip(), *(row.label for row in task.train.examples))
-        return not task.words and task.pattern is None and not any("\n" in text for text in texts)
-
-    @functools.cached_property
-    def _patterns(self) -> list[tuple[int, str, re.Pattern[str]]]:
+        settings = self.protocol.settings
+        forms = [task.form for task in self._tasks]
+        marks = () if self.protocol.format.is_chat else self.protocol.template.beginnings(forms)
         return [
-            (index, label, re.compile(_word_pattern(word, is_keyword=place > 0)))
-            for index, task in enumerate(self._tasks)
-            for label, words in task.words.items()
-            for place, word in enumerate(words)
+            Stops(settings.max_new_tokens, settings.stop_at_line_break or self._answers_in_one_line(task), marks)
+            for task in self._tasks
         ]
 
+    def _answers_in_one_line(self, task: TextTask) -> bool:
+        form = task.form.answer(is_chat=self.protocol.format.is_chat).strip()
+        texts = (form, *(row.label for row in task.train.examples))
+        return not task.words and task.pattern is None and not any("\n" in text for text in texts)
+
+    def scorings(self, task: int) -> tuple[str, ...]:
+        """Free text has no labels to compare, so it is always generated."""
+        return self.protocol.settings.scoring if self._tasks[task].words else ("generation",)
+
+    def request(self, task: int, shown: Collection[str]) -> Request:
+        """Returns what to ask, but for the prompt, where that shows the tasks of these names."""
+        scorings = self.scorings(task)
+        candidates = tuple(self.candidates(task, shown).values()) if "likelihood" in scorings else ()
+        return Request("", candidates, self.stops[task] if "generation" in scorings else None)
+
     def shares_labels(self, task: int) -> bool:
-        """Whether another task uses one of its words, so that an answer cannot tell which task it is for."""
+        """Whether another task uses one of its words, so that an answer may be meant for either."""
         words = [{word.casefold() for own in task.words.values() for word in own} for task in self._tasks]
         return any(words[task] & other for index, other in enumerate(words) if index != task)
 
-    def _first_label(self, task: int, text: str, *, at_start: bool = False) -> tuple[int, str] | None:
-        """Returns the first label in the text, with its task; of those that overlap it, the longest."""
-        found = [(m, owner, name) for owner, name, pattern in self._patterns if (m := pattern.search(text))]
-        start, end = min(((match.start(), -match.end()) for match, *_ in found), default=(-1, 0))
-        if start < 0 or (at_start and start > 0):
-            return None
-        overlapping = [entry for entry in found if entry[0].start() < -end]
-        return max(overlapping, key=lambda entry: (len(entry[0][0]), entry[1] == task))[1:]
+    @functools.cached_property
+    def _commonest_answers(self) -> list[str]:
+        answers = (
+            sorted(_right_answers(sample.task, query)[0] for query in sample.queries)
+            for sample in self.protocol.samples
+        )
+        return [collections.Counter(own).most_common(1)[0][0] for own in answers]
 
-    def _named_label(self, task: int, reply: str) -> tuple[int, str] | None:
-        for phrase in reversed(list(_ANSWER_IS.finditer(reply))):
-            rest = reply[phrase.end() :]
-            # The first word alone is tried too, where it may be a small letter.
-            for text in (rest, *re.findall(r"^a\b(?! \w)|^[A-Zb-z]\b", rest)):
-                if found := self._first_label(task, text, at_start=True):
-                    return found
-        return self._first_label(task, reply)
+    def majority_score(self, task: int, query: Example) -> float:
+        """Returns what a model scores that always gives the task's most common answer."""
+        return _score(self._tasks[task], query, self._commonest_answers[task])
 
-    def _reply(self, task: int, output: str) -> str:
+    @functools.cached_property
+    def _finder(self) -> LabelFinder:
+        return LabelFinder(
+            [
+                {label: (_picked(task, label) or label, *words[1:]) for label, words in task.words.items()}
+                for task in self._tasks
+            ]
+        )
+
+    def _reply(self, task: int, generated: Generated) -> str:
         """Returns the answer, without the thinking, and without the template's words round it."""
-        own, reply = self._tasks[task], unicodedata.normalize("NFC", self.stops[task].reply(output)).strip()
+        own = self._tasks[task]
+        reply = unicodedata.normalize("NFC", generated.stops.reply(generated.text)).strip()
         if own.pattern is not None:
-            found = own.pattern.search(reply)
-            return "" if found is None else next(filter(None, found.groups()), found[0])
-        before, _, after = own.form.answer(is_chat=self.encoder.is_chat).partition("{label}")
+            return _picked(own, reply) or ""
+        before, after = self.answer_pattern(task)
         reply = reply.removeprefix(before.strip())
         return reply.partition(after.strip())[0] if after.strip() and own.metric != "label" else reply
 
-    def _free_text(self, task: TextTask, query: Example, reply: str) -> tuple[str | None, str | None, float]:
-        if not any("\n" in answer for answer in (query.label, *query.other_answers)):
+    def _free_text(self, task: int, query: Example, generated: Generated) -> dict[str, Any] | None:
+        own = self._tasks[task]
+        reply = self._reply(task, generated)
+        if not any("\n" in answer for answer in query.answers):
             reply = reply.strip().partition("\n")[0]
-        answer, *right = (
-            _normalized(t, keeps_case=task.form.verbatim) for t in (reply, query.label, *query.other_answers)
-        )
-        score = max(_f1(answer, one) if task.metric == "f1" else float(answer == one) for one in right)
-        return answer or None, ("correct" if score == 1 else "wrong_label") if answer else None, score
+        answer = _normalized(reply, keeps_case=own.form.verbatim)
+        if not answer:
+            return None
+        score = _score(own, query, answer)
+        may_become_right = own.metric == "f1" or any(right.startswith(answer) for right in _right_answers(own, query))
+        wrong = "cut_off" if generated.cut_off and may_become_right else "wrong_label"
+        return {"predicted": answer, "outcome": "correct" if score == 1 else wrong, "score": score}
 
-    def generation(self, task: int, query: Example, answer: Answer) -> dict[str, Any]:
-        reply, predicted, outcome, score = self._reply(task, answer.output or ""), None, None, 0.0
-        if self._tasks[task].metric != "label":
-            predicted, outcome, score = self._free_text(self._tasks[task], query, reply)
-        elif found := self._named_label(task, reply):
-            owner, predicted = found
-            score = float(owner == task and predicted in (query.label, *query.other_answers))
-            outcome = "other_task" if owner != task else "correct" if score else "wrong_label"
-        outcome = outcome or ("cut_off" if answer.cut_off else "unparsed")
-        return {
-            "predicted": predicted,
-            "outcome": outcome,
-            "score": score,
-            "output": answer.output,
-            "cut_off": answer.cut_off,
+    def _named_label(self, task: int, query: Example, generated: Generated) -> dict[str, Any] | None:
+        found = self._finder.find(task, self._reply(task, generated), is_cut_off=generated.cut_off)
+        return found and _of_label(query, found.label, is_own=found.task == task)
+
+    def generation(self, task: int, query: Example, generated: Generated) -> dict[str, Any]:
+        read = self._named_label if self._tasks[task].metric == "label" else self._free_text
+        unread = {"predicted": None, "outcome": "cut_off" if generated.cut_off else "unparsed", "score": 0.0}
+        return read(task, query, generated) or unread
+
+    def label_scores(self, task: int, shown: Collection[str], scores: Mapping[str, float]) -> dict[str, float]:
+        """Returns each label's score. Another task's spelling of a label counts for it."""
+        own = {label_key(label): label for label in self._tasks[task].words}
+        found: dict[str, float] = {}
+        for label, text in self.candidates(task, shown).items():
+            name = own.get(label_key(label), label)
+            found[name] = max(scores[text], found.get(name, scores[text]))
+        return found
+
+    def likelihood(self, task: int, query: Example, label_scores: Mapping[str, float]) -> dict[str, Any]:
+        """The right label must beat the others, so a tie is lost."""
+
+        def likeliest(labels: Collection[str]) -> str:
+            return max(labels, key=lambda label: (label_scores[label], label not in query.answers))
+
+        own = self._tasks[task].words
+        among_own = likeliest(own)
+        among_all = likeliest([*own, *label_scores])
+        predicted = among_own if self.protocol.settings.rank_among == "own" else among_all
+        return _of_label(query, predicted, is_own=predicted in own) | {
+            "right_among_own": among_own in query.answers,
+            "other_task_wins": among_all not in own,
         }
 
-    def likelihood(self, task: int, query: Example, answer: Answer) -> dict[str, Any]:
-        """The likeliest of the task's own labels counts. Whether another task's would have won is told apart."""
-        texts = self.continuations[task]
-        scores = {text: (answer.scores or {})[text] for text in texts.values()}
-        predicted = max(self._tasks[task].words, key=lambda name: scores[texts[name]])
-        is_right = predicted in (query.label, *query.other_answers)
-        return {
-            "predicted": predicted,
-            "outcome": "correct" if is_right else "wrong_label",
-            "score": float(is_right),
-            "other_task_wins": max(scores.values()) > scores[texts[predicted]],
-            "scores": scores,
-        }
+    def grade(self, scoring: str, task: int, shown: Collection[str], query: Example, answer: Answer) -> dict[str, Any]:
+        """Returns the `predicted` answer, the `outcome` and the `score`."""
+        if scoring == "likelihood":
+            return self.likelihood(task, query, self.label_scores(task, shown, answer.scores))
+        assert answer.generated is not None
+        return self.generation(task, query, answer.generated.under(self.stops[task]))
+
+
+def _of_label(query: Example, label: str, *, is_own: bool) -> dict[str, Any]:
+    is_right = is_own and label in query.answers
+    wrong = "wrong_label" if is_own else "other_task"
+    return {"predicted": label, "outcome": "correct" if is_right else wrong, "score": float(is_right)}

@@ -1,7 +1,7 @@
 """The search for the best order of the tasks, and its confirmation on fresh queries."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import xarray as xr
@@ -13,24 +13,32 @@ from iccl_jax._src.llm.answering import Answering
 from iccl_jax._src.llm.data.examples import Example
 from iccl_jax._src.llm.experiment import Experiment
 from iccl_jax._src.llm.outcomes import order_name
-from iccl_jax._src.llm.protocol import Group
+from iccl_jax._src.llm.protocol import QueryGroup
 from iccl_jax._src.report.page import Section
 from iccl_jax._src.report.tables import Table
 from iccl_jax._src.storage import files
 
 
-def _with_slots(experiment: Experiment, group: Group) -> tuple[str, list[str]]:
-    """Returns the prompt with a slot for each field of the query, and those slots, which no demonstration holds."""
-    names, blank = [name for name, _ in group.queries[0][1].fields], Example("", "")
-    rest = experiment.protocol.prompt(group, blank._replace(fields=tuple((name, "") for name in names)))
+def _with_slots(experiment: Experiment, group: QueryGroup) -> tuple[str, list[str]]:
+    """Returns the prompt with a slot for each field of the query, and those slots.
+
+    No demonstration holds one of them.
+    """
+    names = [name for name, _ in group.queries[0][1].fields]
+
+    def prompt_for(fields: Mapping[str, str]) -> str:
+        query = Example("", "", tuple(fields.items()))
+        return experiment.protocol.prompts(group._replace(queries=((0, query),)))[0]
+
+    rest = prompt_for(dict.fromkeys(names, ""))
     endings = itertools.chain([""], (f"_{number}" for number in itertools.count(1)))
     ending = next(end for end in endings if not any(f"{{{name}{end}}}" in rest for name in names))
     slots = {name: f"{{{name}{ending}}}" for name in names}
-    return experiment.protocol.prompt(group, blank._replace(fields=tuple(slots.items()))), list(slots.values())
+    return prompt_for(slots), list(slots.values())
 
 
-def _write_prompts(experiment: Experiment, groups: list[Group], folder: Path) -> Iterator[str]:
-    """Writes each task's prompt of the first draw and the largest M, and yields what its slots are."""
+def _write_prompts(experiment: Experiment, groups: list[QueryGroup], folder: Path) -> Iterator[str]:
+    """Writes each task's prompt of the first draw and the largest M, and yields its slots."""
     for group in groups:
         if (group.draw, group.examples) == (groups[0].draw, experiment.settings.examples[-1]):
             prompt, slots = _with_slots(experiment, group)
@@ -39,13 +47,15 @@ def _write_prompts(experiment: Experiment, groups: list[Group], folder: Path) ->
 
 
 def confirm_best(experiment: Experiment, dataset: xr.Dataset, answering: Answering, folder: Path) -> dict[str, str]:
-    """Picks the best order, and pits it against the given one, or else the runner-up. Returns attributes."""
-    given = experiment.orders[0]
-    scores = {o: accuracy.order_interval(dataset, f"ordered {order_name(o)}")().value for o in experiment.orders}
+    """Pits the best order against the given one, or else the runner-up. Returns attributes."""
+    given = experiment.protocol.orders[0]
+    scores = {
+        o: accuracy.order_interval(dataset, f"ordered {order_name(o)}")().value for o in experiment.protocol.orders
+    }
     winner, second, *_ = sorted(scores, key=lambda order: -round(scores[order], 6))
     rival = second if winner == given else given
-    answering.complete(experiment.confirmation([winner, rival]))
-    written = "; ".join(_write_prompts(experiment, experiment.confirmation([winner]), folder))
+    answering.complete(experiment.protocol.confirmation([winner, rival]))
+    written = "; ".join(_write_prompts(experiment, experiment.protocol.confirmation([winner]), folder))
     return {"best_order": order_name(winner), "rival_order": order_name(rival), "best_prompts": written}
 
 
@@ -54,9 +64,11 @@ def _named(dataset: xr.Dataset, order: str) -> str:
 
 
 def conclusion(dataset: xr.Dataset) -> str:
-    best, rival = dataset.attrs["best_order"], dataset.attrs["rival_order"]
+    best = dataset.attrs["best_order"]
+    rival = dataset.attrs["rival_order"]
     interval_at = accuracy.order_interval(dataset, f"confirmation {best}", f"confirmation {rival}")
-    gain, words = interval_at(), {Verdict.HOLDS: "confirmed", Verdict.INCONCLUSIVE: "not confirmed"}
+    gain = interval_at()
+    words = {Verdict.HOLDS: "confirmed", Verdict.INCONCLUSIVE: "not confirmed"}
     prompts = dataset.attrs.get("best_prompts", "best_prompt_<task>.txt, with {text} in the query's place")
     return (
         f"The best order was {_named(dataset, best)}. On fresh queries and demonstrations it gains {gain.value:+.3f} "

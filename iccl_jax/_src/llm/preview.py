@@ -1,40 +1,40 @@
-"""`iccl llm --dry_run`."""
+"""What a run would ask, without asking it."""
 
 import dataclasses
 
 from iccl_jax._src.llm.experiment import digest, prepare
 from iccl_jax._src.llm.outcomes import order_name
-from iccl_jax._src.llm.settings import LLMSettings
+from iccl_jax._src.llm.settings import LLMSettings, compared_models
 
 _ORDERS_SHOWN = 6
 
 
 def _preview(settings: LLMSettings) -> str:
     experiment = prepare(settings)
+    protocol = experiment.protocol
+    unit = experiment.model.format.unit
+    # For each different prompt, how often it is sent, and its length.
     sizes: dict[bytes, tuple[int, int]] = {}
-    shown: dict[str, tuple[int, str]] = {}
-    groups = [*experiment.groups(), *experiment.confirmation(experiment.orders[:2])]
-    for group, prompts, lengths in experiment.measured(groups):
-        request = experiment.request(group.task)
-        each = len(request.candidates) + request.generate if settings.server else 1
-        sizes |= {digest(prompt): (each, length) for prompt, length in zip(prompts, lengths, strict=True)}
-        if group.condition != "confirmation" and group.order in ((), *experiment.orders[:_ORDERS_SHOWN]):
-            title = f"{experiment.task_file.tasks[group.task].name}, {group.condition} {order_name(group.order)}"
-            shown.setdefault(f"{title.strip()}, M = {group.examples}", (lengths[0], prompts[0]))
-    unit = experiment.encoder.unit
-    totals = (
-        f"{len(sizes):,} different prompts make {sum(each for each, _ in sizes.values()):,} requests, of "
-        f"{sum(each * length for each, length in sizes.values()):,} {unit} in all before any prefix is shared. The "
-        f"longest has {max(length for _, length in sizes.values()):,} {unit}."
-        + (" Give --tokenizer to count tokens." if unit != "tokens" else "")
-        + (" A few more requests check that the server keeps prompts whole." if settings.server else "")
-    )
-    prompts = [f"===== {title}: {size:,} {unit} =====\n{text}" for title, (size, text) in shown.items()]
-    return "\n\n".join([totals, *prompts])
+    shown: dict[str, str] = {}
+    for group, requests in experiment.measured([*protocol.groups(), *protocol.confirmation(protocol.orders[:2])]):
+        for request in requests:
+            sizes[digest(request.prompt)] = experiment.model.times_sent(request), experiment.length(request.prompt)
+        if group.condition != "confirmation" and group.order in ((), *protocol.orders[:_ORDERS_SHOWN]):
+            name = f"{experiment.tasks[group.task].name}, {group.condition} {order_name(group.order)}".strip()
+            shown.setdefault(f"{name}, M = {group.examples}", requests[0].prompt)
+    totals = [
+        f"{len(sizes):,} different prompts make {sum(times for times, _ in sizes.values()):,} requests, of "
+        f"{sum(times * length for times, length in sizes.values()):,} {unit} in all before any prefix is shared.",
+        f"The longest has {max(length for _, length in sizes.values()):,} {unit}.",
+        *experiment.model.remarks_on_cost(),
+    ]
+    prompts = [f"===== {title}: {experiment.length(text):,} {unit} =====\n{text}" for title, text in shown.items()]
+    return "\n\n".join([" ".join(totals), *prompts])
 
 
 def preview_llm(settings: LLMSettings) -> str:
-    """Returns a run's totals, and then the first prompt of each task, condition and M. No model is loaded."""
-    if len(settings.models) == 1:
+    """Returns a run's totals, and each task's first prompts. No model is loaded."""
+    models = compared_models(settings)
+    if len(models) == 1:
         return _preview(settings)
-    return "\n\n".join(f"{name}: {_preview(dataclasses.replace(settings, model=name))}" for name in settings.models)
+    return "\n\n".join(f"{name}: {_preview(dataclasses.replace(settings, model=name))}" for name in models)

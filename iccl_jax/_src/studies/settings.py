@@ -25,7 +25,7 @@ class ReportSettings(Sampling):
         "iccl:paper", help="`rerun_recorded`: its task file, which must hold SST-2 and then AG News."
     )
     haystack_model: str = setting(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", help="`rerun_recorded`: Task Haystack's model."
+        "HuggingFaceTB/SmolLM2-360M-Instruct", help="`rerun_recorded`: Task Haystack's model."
     )
     haystack_tasks: str | None = setting(
         None, help="`rerun_recorded`: Task Haystack's folder. Without it, that study stays recorded."

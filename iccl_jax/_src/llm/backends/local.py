@@ -1,31 +1,32 @@
 """A Hugging Face model on this machine."""
 
+import functools
+import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.base.progress import note
-from iccl_jax._src.llm.backends.backend import Answer, Encoder, Request, pretrained
+from iccl_jax._src.llm.backends.formats import PromptFormat, TemplatedChat, pretrained
+from iccl_jax._src.llm.backends.language_model import LanguageModel
 from iccl_jax._src.llm.backends.token_tree import (
-    TREE_ERRORS,
+    CheckedTree,
     SeparatePasses,
     Token,
     TokenTree,
-    agrees_with_plain_pass,
+    plain_score,
+    rope_switch,
     shared_length,
-    takes_trees,
 )
-from iccl_jax._src.llm.replies import Stops
-from iccl_jax._src.llm.settings import LLMRuntime, LLMSettings
+from iccl_jax._src.llm.replies import Answer, Generated, Request, Stops, is_thinking_mark
 
 # Attention within a pass costs the square of its tokens.
 _TOKENS_A_PASS = 1536
-# Some models change how they treat positions past a length, so a prompt this much longer is checked again.
-_CHECK_AGAIN = 1.25
+_MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja")
 
 
 def _device(name: str | None) -> torch.device:
@@ -33,145 +34,170 @@ def _device(name: str | None) -> torch.device:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
         torch.zeros(1, device=device)
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"Cannot use --device={name}: {str(error).splitlines()[0]}") from error
+        raise InputError(f"Cannot use `device={name}`: {str(error).splitlines()[0]}") from error
     return device
 
 
-def chosen_dtype(settings: LLMSettings, runtime: LLMRuntime) -> str:
-    """`auto` is left only where it means the model's own."""
-    return "float32" if settings.dtype == "auto" and _device(runtime.device).type == "cpu" else settings.dtype
+def _fingerprint(name: str) -> str:
+    """A hub model's revision, or a digest of a folder's files."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        return Path(str(transformers.utils.cached_file(name, "config.json"))).parent.name
+    digest = hashlib.sha256()
+    for path in sorted(path for path in folder.iterdir() if path.suffix in _MODEL_FILES):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:16]
 
 
-def _compute_output_in_float32(model: Any) -> None:
+def _compute_output_in_float32(network: Any) -> None:
     """Logits in 16 bits tie, and move with the batch size."""
-    head = model.get_output_embeddings()
+    head = network.get_output_embeddings()
     if isinstance(head, torch.nn.Linear) and head.weight.dtype != torch.float32:
-        weight, bias = head.weight.float(), None if head.bias is None else head.bias.float()
+        weight = head.weight.float()
+        bias = None if head.bias is None else head.bias.float()
         head.forward = lambda hidden: torch.nn.functional.linear(hidden.float(), weight, bias)
-
-
-class LocalModel:
-    """Decodes greedily from the raw logits, so a model's own sampling and repetition penalty play no part."""
-
-    served_model = None
-    caveats = ()
-
-    def __init__(self, settings: LLMSettings, runtime: LLMRuntime, encoder: Encoder) -> None:
-        device = _device(runtime.device)
-        transformers.utils.logging.disable_progress_bar()
-        model = (
-            pretrained("AutoModelForCausalLM", settings.model, dtype=chosen_dtype(settings, runtime)).to(device).eval()
-        )
-        _compute_output_in_float32(model)
-        self._model = model
-        self._settings, self._encoder, self._batch_size = settings, encoder, runtime.batch_size
-        ends = model.generation_config.eos_token_id
-        self._ends = {encoder.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
-        self._plain, self._tree = SeparatePasses(model), TokenTree(model)
-        # A tree's mask would override a window, so trees serve only prompts that fit inside it.
-        config = model.config.get_text_config()
-        windows = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
-        self._longest_tree = min(filter(None, windows), default=math.inf)
-        # GPT-Neo's window counts places in the cache, which all limbs share.
-        self._largest_tree = getattr(config, "window_size", None) or math.inf
-        with torch.inference_mode():
-            if not takes_trees(model):
-                self._longest_tree = 0
-        self._checked_length, self._has_checked_limbs, self._has_warned = 0, False, False
-
-    def _continuations(self, prompt: str, tokens: list[int], candidates: Sequence[str]) -> list[list[int]]:
-        """Returns each candidate's tokens as they follow the prompt, or its own if it would merge with the prompt."""
-        joined = self._encoder.tokens([prompt + candidate for candidate in candidates]) if candidates else []
-        return [
-            whole[len(tokens) :]
-            if whole[: len(tokens)] == tokens
-            else self._encoder.tokenizer(candidate, add_special_tokens=False)["input_ids"]
-            for candidate, whole in zip(candidates, joined, strict=True)
-        ]
-
-    def _generate(
-        self, tree: TokenTree | SeparatePasses, first: torch.Tensor, lengths: Sequence[int], stops: Stops
-    ) -> list[tuple[str, bool]]:
-        written: dict[int, list[int]] = {limb: [] for limb in range(len(first))}
-        finished, distributions = {}, first
-        while True:
-            for limb, token in zip(list(written), _finite(distributions).argmax(-1).tolist(), strict=True):
-                if token not in self._ends:
-                    written[limb].append(token)
-                text = self._encoder.tokenizer.decode(written[limb], skip_special_tokens=True)
-                ended = stops.ended(text)
-                is_complete = token in self._ends or ended is not None
-                if is_complete or len(written[limb]) == self._settings.max_new_tokens:
-                    finished[limb] = (ended or text, not is_complete)
-                    del written[limb]
-            if not written:
-                return [finished[limb] for limb in sorted(finished)]
-            distributions = tree.grow(
-                [Token(ids[-1], lengths[limb] + len(ids) - 1, limb, -1, True) for limb, ids in written.items()]
-            )
-
-    def _checked_tree(self, trunk: Sequence[int], tokens: Sequence[Token]) -> torch.Tensor | None:
-        """Returns the tree's distributions, or None if a plain pass shows that this model gets trees wrong."""
-        length, has_limbs = max(token.position for token in tokens), tokens[-1].limb > 0
-        is_new = length > _CHECK_AGAIN * self._checked_length or has_limbs > self._has_checked_limbs
-        try:
-            self._tree.restart(trunk)
-            found = self._tree.grow(tokens)
-        except TREE_ERRORS:
-            return None  # If the tree is not the cause, the plain passes raise the same error.
-        if is_new:
-            self._checked_length = max(self._checked_length, length)
-            self._has_checked_limbs |= has_limbs
-        return None if is_new and not agrees_with_plain_pass(self._model, trunk, tokens, found) else found
-
-    def _grown(
-        self, trunk: Sequence[int], tokens: Sequence[Token], new_tokens: int
-    ) -> tuple[TokenTree | SeparatePasses, torch.Tensor]:
-        reach = max(token.position for token in tokens) + 1 + new_tokens
-        size = len(trunk) + len(tokens) + new_tokens * (tokens[-1].limb + 1)
-        cause = "This model's attention cannot share a prefix at this length"
-        if reach <= self._longest_tree and size <= self._largest_tree:
-            if (found := self._checked_tree(trunk, tokens)) is not None:
-                return self._tree, found
-            cause, self._longest_tree = "With a shared prefix this model differs from a plain forward pass", 0
-        if not self._has_warned:
-            note(f"{cause}, so it falls back to plain passes, one for each query. That is slower, but right.")
-            self._has_warned = True
-        self._plain.restart(trunk)
-        return self._plain, self._plain.grow(tokens)
-
-    @torch.inference_mode()
-    def _answer_batch(self, request: Request, prompts: dict[str, list[int]], shared: int) -> list[Answer]:
-        tokens: list[Token] = []
-        endings = [self._continuations(prompt, ids, request.candidates_of(prompt)) for prompt, ids in prompts.items()]
-        for limb, ids in enumerate(prompts.values()):
-            tokens += [Token(ids[at], at, limb, 0, at == len(ids) - 1) for at in range(shared, len(ids))]
-            for twig, ending in enumerate(endings[limb], 1):
-                tokens += [Token(token, at, limb, twig, True) for at, token in enumerate(ending[:-1], len(ids))]
-        new_tokens = request.generate * self._settings.max_new_tokens
-        tree, distributions = self._grown(next(iter(prompts.values()))[:shared], tokens, new_tokens)
-        rows, first, scores = iter(_finite(distributions)), [], []
-        for prompt, own in zip(prompts, endings, strict=True):
-            first.append(next(rows))
-            totals = [float(first[-1][ids[0]]) + sum(float(next(rows)[token]) for token in ids[1:]) for ids in own]
-            scores.append(dict(zip(request.candidates_of(prompt), totals, strict=True)) or None)
-        if not request.generate:
-            return [Answer(score) for score in scores]
-        outputs = self._generate(tree, torch.stack(first), list(map(len, prompts.values())), request.stops)
-        return [Answer(score, *output) for score, output in zip(scores, outputs, strict=True)]
-
-    def answer(self, request: Request) -> Iterator[tuple[str, Answer]]:
-        waiting = list(zip(request.prompts, self._encoder.tokens(request.prompts), strict=True))
-        # Every prompt keeps a token of its own, after which the answer is read.
-        shared = shared_length([ids[:-1] for _, ids in waiting])
-        widest = max(len(ids) for _, ids in waiting) - shared + 2 * len(request.candidates)
-        size = max(1, min(self._batch_size, _TOKENS_A_PASS // widest))
-        for start in range(0, len(waiting), size):
-            batch = dict(waiting[start : start + size])
-            yield from zip(batch, self._answer_batch(request, batch, shared), strict=True)
 
 
 def _finite(distributions: torch.Tensor) -> torch.Tensor:
     if distributions.isnan().any():
-        raise InputError("The model returned NaN, which would read as wrong answers. Try --dtype=float32.")
+        raise InputError("The model returned NaN, which would read as wrong answers. Try `dtype=float32`.")
     return distributions
+
+
+def _tree_tokens(prompts: Sequence[list[int]], endings: Sequence[list[list[int]]], shared: int) -> list[Token]:
+    """Returns the tokens after the shared prefix: each prompt's own, and then its candidates'."""
+    tokens = []
+    for query, ids in enumerate(prompts):
+        tokens += [Token(ids[at], at, query, 0, at == len(ids) - 1) for at in range(shared, len(ids))]
+        for continuation, ending in enumerate(endings[query], 1):
+            tokens += [Token(token, at, query, continuation, True) for at, token in enumerate(ending[:-1], len(ids))]
+    return tokens
+
+
+class LocalModel(LanguageModel):
+    """Decodes greedily from the raw logits, so a model's own repetition penalty plays no part."""
+
+    scores_any_text = True
+
+    def _prompt_format(self, is_chat: bool) -> PromptFormat:
+        return (TemplatedChat if is_chat else PromptFormat).of(self.settings.model)
+
+    @property
+    def _dtype(self) -> str:
+        """`auto` is left only where it means the model's own."""
+        is_cpu = _device(self.runtime.device).type == "cpu"
+        return "float32" if self.settings.dtype == "auto" and is_cpu else self.settings.dtype
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"dtype": self._dtype, "model_fingerprint": _fingerprint(self.settings.model)}
+
+    def warnings(self, *, scores_labels: bool) -> Iterator[str]:
+        yield from super().warnings(scores_labels=scores_labels)
+        if self.context_tokens is None:
+            yield "The model's context is unknown, so no prompt is checked against it. Give `context_tokens`."
+
+    def times_sent(self, request: Request) -> int:
+        return 1
+
+    @functools.cached_property
+    def network(self) -> Any:
+        transformers.utils.logging.disable_progress_bar()
+        network = pretrained("AutoModelForCausalLM", self.settings.model, dtype=self._dtype)
+        network = network.to(_device(self.runtime.device)).eval()
+        _compute_output_in_float32(network)
+        return network
+
+    @functools.cached_property
+    def _tree(self) -> CheckedTree:
+        return CheckedTree(self.network)
+
+    @functools.cached_property
+    def _end_tokens(self) -> set[int]:
+        ends = self.network.generation_config.eos_token_id
+        return {self.format.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+
+    @functools.cached_property
+    def _hidden_tokens(self) -> set[int]:
+        """Control tokens are no part of a reply, but those round the thinking must stay."""
+        hidden = [token for token in self.format.control_tokens if not is_thinking_mark(token)]
+        return {*self.format.tokenizer.convert_tokens_to_ids(hidden), *self._end_tokens}
+
+    def _endings(self, request: Request, prompt: list[int]) -> list[list[int]]:
+        """Returns each candidate's tokens after the prompt, or its own if the two merge."""
+        if not request.candidates:
+            return []
+        joined = self.format.tokens([request.prompt + candidate for candidate in request.candidates])
+        return [
+            whole[len(prompt) :] if whole[: len(prompt)] == prompt else self.format.bare_tokens([candidate])[0]
+            for candidate, whole in zip(request.candidates, joined, strict=True)
+        ]
+
+    def _generate_all(
+        self, tree: TokenTree | SeparatePasses, distributions: torch.Tensor, lengths: Sequence[int], stops: Stops
+    ) -> list[Generated]:
+        written: dict[int, list[int]] = {query: [] for query in range(len(lengths))}
+        finished = {}
+        while True:
+            for query, token in zip(list(written), _finite(distributions).argmax(-1).tolist(), strict=True):
+                written[query].append(token)
+                text = self.format.tokenizer.decode([one for one in written[query] if one not in self._hidden_tokens])
+                is_complete = token in self._end_tokens or stops.ended(text) is not None
+                if is_complete or len(written[query]) == stops.max_new_tokens:
+                    finished[query] = Generated(text, not is_complete, stops).under(stops)
+                    del written[query]
+            if not written:
+                return [finished[query] for query in sorted(finished)]
+            distributions = tree.grow(
+                [Token(ids[-1], lengths[query] + len(ids) - 1, query, -1, True) for query, ids in written.items()]
+            )
+
+    def _total(self, prompt: list[int], ending: list[int], distributions: Sequence[torch.Tensor]) -> float:
+        # A label that takes the text past the switch changes how all its positions are read.
+        if len(prompt) <= rope_switch(self.format.config) < len(prompt) + len(ending):
+            return plain_score(self.network, prompt, ending)
+        return math.fsum(float(row[token]) for row, token in zip(distributions, ending, strict=True))
+
+    @torch.inference_mode()
+    def _answer_together(self, requests: Sequence[Request], prompts: Sequence[list[int]], shared: int) -> list[Answer]:
+        endings = [self._endings(request, ids) for request, ids in zip(requests, prompts, strict=True)]
+        stops = requests[0].stops
+        tree, distributions = self._tree.grown(
+            prompts[0][:shared], _tree_tokens(prompts, endings, shared), stops.max_new_tokens if stops else 0
+        )
+        rows = iter(_finite(distributions))
+        after_prompts = []
+        answers = []
+        for request, ids, own in zip(requests, prompts, endings, strict=True):
+            after_prompts.append(next(rows))
+            totals = [
+                self._total(ids, ending, [after_prompts[-1], *(next(rows) for _ in ending[1:])]) for ending in own
+            ]
+            answers.append(Answer(dict(zip(request.candidates, totals, strict=True))))
+        if stops is None:
+            return answers
+        texts = self._generate_all(tree, torch.stack(after_prompts), list(map(len, prompts)), stops)
+        return [answer._replace(generated=text) for answer, text in zip(answers, texts, strict=True)]
+
+    def answer(self, batches: Iterable[Sequence[Request]]) -> Iterator[tuple[Request, Answer]]:
+        """Computes a batch's shared prefix once, and scores and generates in the same pass."""
+        for batch in batches:
+            prompts = self.format.tokens([request.prompt for request in batch])
+            # Every prompt keeps a token of its own, after which the answer is read.
+            shared = shared_length([ids[:-1] for ids in prompts])
+            widest = max(map(len, prompts)) - shared + 2 * len(batch[0].candidates)
+            size = max(1, min(self.runtime.batch_size, _TOKENS_A_PASS // widest))
+            for start in range(0, len(batch), size):
+                part = slice(start, start + size)
+                yield from zip(batch[part], self._answer_together(batch[part], prompts[part], shared), strict=True)
+
+    def answer_one(self, request: Request) -> Answer:
+        return next(self.answer([[request]]))[1]
+
+    def score(self, prompt: str, candidates: Sequence[str]) -> dict[str, float]:
+        return dict(self.answer_one(Request(prompt, tuple(candidates))).scores)
+
+    def generate(self, prompt: str, stops: Stops) -> Generated:
+        generated = self.answer_one(Request(prompt, stops=stops)).generated
+        assert generated is not None
+        return generated

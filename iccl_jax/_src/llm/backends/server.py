@@ -1,37 +1,36 @@
 """A model behind an OpenAI-compatible server."""
 
+import collections
 import concurrent.futures
 import contextlib
 import functools
+import itertools
 import json
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import openai
 
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.progress import note
-from iccl_jax._src.llm.backends.backend import Answer, Encoder, Request
-from iccl_jax._src.llm.backends.client import REFUSALS, Client, used_tokens
+from iccl_jax._src.llm.backends.client import REFUSALS, Client, is_overflow, used_tokens
+from iccl_jax._src.llm.backends.formats import JsonChat, PromptFormat
+from iccl_jax._src.llm.backends.language_model import NO_CHAT_TEMPLATE, LanguageModel
 from iccl_jax._src.llm.backends.prompt_guard import RAISE_CONTEXT, PromptGuard
-from iccl_jax._src.llm.settings import LLMRuntime, LLMSettings
+from iccl_jax._src.llm.replies import Answer, Generated, Request, Stops
+from iccl_jax._src.llm.settings import LLMRuntime, LLMSettings, named_model
 
-_CANNOT_SCORE = "The server cannot score labels: {}. Use --scoring=generation, or a server such as vLLM."
-_OVERFLOW = re.compile(r"context|kv.cache|memory slot", re.IGNORECASE)
+_CANNOT_SCORE = "The server cannot score labels: {}. Use `scoring=generation`, or a server such as vLLM."
+_TUNED_NAME = re.compile(r"instruct|chat|-it\b", re.IGNORECASE)
 
 
 class _Echo(NamedTuple):
-    """A text's tokens as the server spells them, without any that it generated, and their log-probabilities."""
+    """A text's own tokens as the server spells them, and their log-probabilities."""
 
     tokens: list[str]
     values: list[float]
-    prompt_tokens: int | None
-
-
-def _is_overflow(error: BaseException | None) -> bool:
-    return isinstance(error, openai.APIStatusError) and bool(_OVERFLOW.search(str(error)))
 
 
 def _candidate_score(prompt: str, candidate: str, whole: _Echo, bare: Callable[[], _Echo]) -> float:
@@ -40,110 +39,153 @@ def _candidate_score(prompt: str, candidate: str, whole: _Echo, bare: Callable[[
     for start in range(len(whole.tokens) - 1, max(0, len(whole.tokens) - 4 * len(candidate) - 1), -1):
         if "".join(whole.tokens[start:]) == candidate and "".join(whole.tokens[:start]).endswith(prompt[-1]):
             return sum(whole.values[start:])
-    # SentencePiece's tokens, and parts of a character, do not add up to the text. The prompt's own echo shows the cut.
+    # SentencePiece's tokens and bytes do not add up to the text. The bare echo shows the cut.
     pairs = enumerate(zip(whole.tokens, bare().tokens, strict=False))
     start = next((index for index, (one, other) in pairs if one != other), len(bare().tokens))
     return sum(whole.values[start:]) - sum(bare().values[start:]) if 0 < start < len(whole.tokens) else math.nan
 
 
-class ServerModel:
-    def __init__(self, settings: LLMSettings, runtime: LLMRuntime, encoder: Encoder) -> None:
-        self._settings, self._concurrency, self._is_chat = settings, runtime.concurrency, encoder.is_chat
-        self._client = Client(settings, runtime, is_chat=encoder.is_chat)
-        self._guard = PromptGuard(self._count, encoder, accepts_wrapping=settings.accept_chat_wrapping)
+class ServerModel(LanguageModel):
+    def __init__(self, settings: LLMSettings, runtime: LLMRuntime, *, is_chat: bool) -> None:
+        super().__init__(settings, runtime, is_chat=is_chat)
+        self._concurrency = runtime.concurrency
+        self._client = Client(settings, runtime, is_chat=is_chat)
+        self._guard = PromptGuard(self._count, self.format, accepts_wrapping=settings.accept_chat_wrapping)
+        # The server's own count of each text that is under way.
+        self._reported_tokens: dict[str, int | None] = {}
+
+    def _prompt_format(self, is_chat: bool) -> PromptFormat:
+        return (JsonChat if is_chat else PromptFormat).of(self.settings.tokenizer)
 
     @property
-    def served_model(self) -> str | None:
+    def name(self) -> str | None:
         return self._client.served_model
 
-    @property
-    def caveats(self) -> list[str]:
-        return [*self._guard.caveats, *self._client.caveats()]
+    def identity(self) -> dict[str, Any]:
+        """The server's list shows another model even where every answer is stored."""
+        return super().identity() | {
+            "model": named_model(self.settings),
+            "model_fingerprint": self._client.listed_model,
+        }
+
+    def warnings(self, *, scores_labels: bool) -> Iterator[str]:
+        yield from super().warnings(scores_labels=scores_labels)
+        if self.format.is_chat and scores_labels:
+            yield "A server's chat endpoint cannot score labels, so a run will stop. Give `scoring=generation`."
+        is_only_named = self.format.tokenizer is None and not self.format.is_chat
+        if is_only_named and _TUNED_NAME.search(named_model(self.settings) or ""):
+            yield NO_CHAT_TEMPLATE
+
+    def caveats(self) -> Iterator[str]:
+        yield from self._guard.caveats
+        yield from self._client.caveats()
+
+    def remarks_on_cost(self) -> Iterator[str]:
+        if self.format.tokenizer is None:
+            yield "Give `tokenizer` to count tokens."
+        yield "A few more requests check what the server takes, and that it keeps prompts whole."
 
     def _count(self, prompt: str) -> int | None:
         # Some reasoning models refuse a limit of one token.
-        for max_tokens in (1, self._settings.max_new_tokens):
+        for max_tokens in (1, self.settings.max_new_tokens):
             with contextlib.suppress(*REFUSALS):
                 return used_tokens(self._client.ask(prompt, max_tokens))
         return None
 
-    def _ask(self, prompt: str, max_tokens: int, **options: Any) -> Any:
-        reply = self._client.ask(prompt, max_tokens, **options)
-        self._guard.check(prompt, used_tokens(reply))
+    def _ask(self, text: str, max_tokens: int, **options: Any) -> Any:
+        reply = self._client.ask(text, max_tokens, **options)
+        self._guard.check(text, used_tokens(reply))
+        self._reported_tokens[text] = used_tokens(reply)
         return reply
 
     def _echo(self, text: str) -> _Echo:
-        if self._is_chat:
+        if self.format.is_chat:
             raise InputError(_CANNOT_SCORE.format("the chat endpoint gives no probabilities for a given answer"))
         try:
             reply = self._ask(text, 1, echo=True, logprobs=1)
         except (*REFUSALS, openai.InternalServerError) as error:
-            if _is_overflow(error) or (error.status_code >= 500 and "echo" not in str(error)):
+            if is_overflow(error) or (error.status_code >= 500 and "echo" not in str(error)):
                 raise
             # If the prompt itself is what the server refuses, this raises its own error.
             self._ask(text, 1)
             raise InputError(_CANNOT_SCORE.format(self._client.without_key(error))) from None
         found = reply.choices[0].logprobs
-        tokens, values = (getattr(found, name, None) or [] for name in ("tokens", "token_logprobs"))
+        tokens = getattr(found, "tokens", None) or []
+        values = getattr(found, "token_logprobs", None) or []
         written = getattr(getattr(reply, "usage", None), "completion_tokens", None)
-        written = int(not "".join(tokens).endswith(text[-16:])) if written is None else written
+        if written is None:
+            written = int(not "".join(tokens).endswith(text[-16:]))
         count = max(len(tokens) - written, 0) if len(values) == len(tokens) else 0
-        return _Echo(
-            tokens[:count], [math.nan if value is None else value for value in values[:count]], used_tokens(reply)
-        )
+        return _Echo(tokens[:count], [math.nan if value is None else value for value in values[:count]])
 
-    def _answer(self, prompt: str, request: Request) -> Answer:
-        scores, prompt_tokens, bare = {}, None, functools.cache(lambda: self._echo(prompt))
-        for candidate in request.candidates_of(prompt):
-            whole = self._echo(prompt + candidate)
-            scores[candidate] = _candidate_score(prompt, candidate, whole, bare)
+    def score(self, prompt: str, candidates: Sequence[str]) -> dict[str, float]:
+        bare = functools.cache(lambda: self._echo(prompt))
+        scores = {}
+        for candidate in candidates:
+            scores[candidate] = _candidate_score(prompt, candidate, self._echo(prompt + candidate), bare)
             if not math.isfinite(scores[candidate]):
                 raise InputError(_CANNOT_SCORE.format(f"it did not echo {candidate!r} with log-probabilities"))
-            prompt_tokens = whole.prompt_tokens and min(whole.prompt_tokens - 1, prompt_tokens or whole.prompt_tokens)
-        if not request.generate:
-            return Answer(scores, prompt_tokens=prompt_tokens)
-        reply = self._ask(prompt, self._settings.max_new_tokens)
-        choice = reply.choices[0]
-        text = getattr(choice.message, "content", None) if self._is_chat else choice.text
-        cut_off = choice.finish_reason == "length"
-        if choice.finish_reason in ("content_filter", "error", "abort") or (text is None and not cut_off):
+        return scores
+
+    def generate(self, prompt: str, stops: Stops) -> Generated:
+        choice = self._ask(prompt, stops.max_new_tokens).choices[0]
+        if choice.finish_reason in ("content_filter", "error", "abort"):
             raise openai.OpenAIError(f"it gave no text, with the finish_reason {choice.finish_reason}")
-        ended = request.stops.ended(text or "")
-        return Answer(scores or None, ended or text or "", cut_off and ended is None, used_tokens(reply))
+        text = getattr(choice.message, "content", None) if self.format.is_chat else choice.text
+        return Generated(text or "", choice.finish_reason == "length", stops).under(stops)
+
+    def answer_one(self, request: Request) -> Answer:
+        """Adds the prompt's tokens. Where it was only sent with labels, those have at least one."""
+        answer = super().answer_one(request)
+        with_labels = [self._reported_tokens.pop(request.prompt + label, None) for label in request.candidates]
+        least = min((count - 1 for count in with_labels if count), default=None)
+        return answer._replace(prompt_tokens=self._reported_tokens.pop(request.prompt, None) or least)
 
     def _go_on_with_fewer(self, at_once: int) -> None:
         if self._concurrency > at_once // 2:
             self._concurrency = at_once // 2
             note(f"Parallel requests overflow the server's shared context. Going on with {self._concurrency} at once.")
 
-    def answer(self, request: Request) -> Iterator[tuple[str, Answer]]:
-        """After a failure nothing new is sent, but the answers that are under way are still delivered."""
-        pool, failure = concurrent.futures.ThreadPoolExecutor(self._concurrency), None
-        # The longest goes first, and the very first goes alone, so that a refusal comes before the rest is sent.
-        waiting = sorted(request.prompts, key=lambda prompt: len(prompt.encode()))
-        running: dict[concurrent.futures.Future, tuple[str, int]] = {}
+    def _explained(self, failure: BaseException) -> BaseException:
+        if not isinstance(failure, openai.OpenAIError | json.JSONDecodeError):
+            return failure
+        remedy = RAISE_CONTEXT if is_overflow(failure) else "Mend the cause; the key is read from OPENAI_API_KEY"
+        return InputError(
+            f"A request to {self.settings.server} failed: {self._client.without_key(failure)}. {remedy}. The "
+            "answers so far are kept, and the same command goes on from there."
+        )
+
+    def answer(self, batches: Iterable[Sequence[Request]]) -> Iterator[tuple[Request, Answer]]:
+        """After a failure nothing new is sent, but the answers under way are still delivered."""
+        # The longest goes first, so that a refusal comes before the rest is sent.
+        unsent = itertools.chain.from_iterable(
+            sorted(batch, key=lambda request: -len(request.prompt.encode())) for batch in batches
+        )
+        again: collections.deque[Request] = collections.deque()
+        running: dict[concurrent.futures.Future, tuple[Request, int]] = {}
+        failure = None
+        pool = concurrent.futures.ThreadPoolExecutor(self._concurrency)
         try:
-            while running or (waiting and not failure):
-                at_once = self._concurrency if self.served_model else 1
-                while waiting and not failure and len(running) < at_once:
-                    prompt = waiting.pop()
-                    running[pool.submit(self._answer, prompt, request)] = prompt, at_once
+            while True:
+                at_once = self._concurrency if self.name else 1
+                while not failure and len(running) < at_once:
+                    request = again.popleft() if again else next(unsent, None)
+                    if request is None:
+                        break
+                    running[pool.submit(self.answer_one, request)] = request, at_once
+                if not running:
+                    break
                 for future in concurrent.futures.wait(running, return_when="FIRST_COMPLETED").done:
-                    (prompt, sent_among), error = running.pop(future), future.exception()
+                    request, sent_among = running.pop(future)
+                    error = future.exception()
                     if error is None:
-                        yield prompt, future.result()
-                    elif _is_overflow(error) and sent_among > 1:
+                        yield request, future.result()
+                    elif is_overflow(error) and sent_among > 1:
                         self._go_on_with_fewer(sent_among)
-                        waiting.append(prompt)
+                        again.append(request)
                     else:
                         failure = failure or error
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-        if isinstance(failure, openai.OpenAIError | json.JSONDecodeError):
-            remedy = RAISE_CONTEXT if _is_overflow(failure) else "Mend the cause; the key is read from OPENAI_API_KEY"
-            raise InputError(
-                f"A request to {self._settings.server} failed: {self._client.without_key(failure)}. {remedy}. The "
-                "answers so far are kept, and the same command goes on from there."
-            ) from None
         if failure:
-            raise failure
+            raise self._explained(failure) from None

@@ -1,15 +1,16 @@
 """A column by its name, its number or a dotted path, and its cells as a person would write them."""
 
-import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.tables import cells
 from iccl_jax._src.tables.reader import CellTable
 
-# How chat fine-tuning files name their list of turns, a turn's speaker and its words, and the two speakers.
-_TURNS, _SPEAKER, _WORDS = ("messages", "conversations", "conversation"), ("role", "from"), ("content", "value")
+# How chat fine-tuning files name their turns, a turn's speaker and words, and the speakers.
+_TURNS = ("messages", "conversations", "conversation")
+_SPEAKER = ("role", "from")
+_WORDS = ("content", "value")
 _ROLES = {"user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant", "system": "system"}
 _CHAT_COLUMNS = {"text": "user", "label": "assistant"} | {role: role for role in _ROLES.values()}
 
@@ -32,14 +33,20 @@ def _inside(value: Any, key: str) -> Any:
     return value.get(key) if isinstance(value, dict) else None
 
 
+def _under_any(turn: Any, keys: Collection[str]) -> Any:
+    return next(filter(None, (_inside(turn, key) for key in keys)), "")
+
+
 def _turn(turns: Any, role: str) -> Any:
     """Returns what `role` said last, up to the assistant's last turn."""
     said: dict[str | None, Any] = {}
     answered = said
     for turn in turns if isinstance(turns, list) else ():
-        speaker, words = (next(filter(None, (_inside(turn, key) for key in keys)), "") for keys in (_SPEAKER, _WORDS))
-        said = said | {_ROLES.get(str(speaker)): "".join(_inside(words, "text") or ()) or words}
-        answered = said if _ROLES.get(str(speaker)) == "assistant" else answered
+        speaker = _ROLES.get(str(_under_any(turn, _SPEAKER)))
+        words = _under_any(turn, _WORDS)
+        said = said | {speaker: "".join(_inside(words, "text") or ()) or words}
+        if speaker == "assistant":
+            answered = said
     return (answered or said).get(role)
 
 
@@ -48,7 +55,7 @@ def exists(table: CellTable, column: str) -> bool:
 
 
 def column_values(table: CellTable, column: str | int, option: str) -> list[Any]:
-    """Returns strings, or for nested data whatever it holds. `option` is the key that named the column."""
+    """Returns strings, or whatever nested data hold. `option` is the key that named the column."""
     if isinstance(column, int) or _has(table, column):
         return _values(table, column, option)
     if column.isdigit():
@@ -71,19 +78,14 @@ def unused_turns(table: CellTable, used: Collection[str | int]) -> int:
     return sum(len(value) > len(roles) for value in _values(table, turns, "text")) if turns and roles else 0
 
 
-def lettered(options: Sequence[str], letters: str) -> list[str]:
-    """Puts the letters before the options, unless they have their own."""
-    if all(re.match(r"\(?[A-Za-z][.):]", option) for option in options) or len(options) > len(letters):
-        return list(options)
-    return [f"{letter}. {option}" for letter, option in zip(letters, options, strict=False)]
-
-
 def answers_in(value: Any) -> list[str]:
-    """A label cell holds one right answer, a list of them, or an object that gives each possible one a score."""
+    """A cell holds one right answer, a list of them, or a score for each possible one."""
     if isinstance(value, dict) and all(isinstance(score, int | float | None) for score in value.values()):
         best = max(filter(None, value.values()), default=0)
         value = [key for key, score in value.items() if score == best > 0]
     answers = value if isinstance(value, list) else [value]
     for nested in (answer for answer in answers if isinstance(answer, dict)):
-        raise InputError(f"The label holds the keys {', '.join(nested):.200}. Give `label` the dotted path to one.")
+        raise InputError(
+            f"The label holds the keys {', '.join(nested):.200}. Give the key label the dotted path to one."
+        )
     return [str(answer) for answer in answers if answer is not None and str(answer).strip()]

@@ -3,19 +3,22 @@
 import collections
 import dataclasses
 import re
-import string
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.progress import note
 from iccl_jax._src.llm.data import columns
-from iccl_jax._src.llm.data.sources import Source, label_key, labels_beside, read_source
+from iccl_jax._src.llm.data.choices import Choices, find_choices, lettered
+from iccl_jax._src.llm.data.labels import common_spellings, label_key, single_spaced, word_for
+from iccl_jax._src.llm.data.sources import Source, labels_beside, read_source
 from iccl_jax._src.tables.cells import Nested
 from iccl_jax._src.tables.reader import CellTable
 
 # What published test splits hold in place of the labels that they keep secret.
 _WITHHELD = "-1"
+# `text` stands for all the columns of that key, and `text#1` for the second of them.
+_TEXT_PART = re.compile(r"text#(\d+)")
 _UNUSED_TURNS = "lost all but the last exchange of their chat ({system} in an example shows the system's turn)"
 
 
@@ -34,9 +37,13 @@ class Example(NamedTuple):
     fields: tuple[tuple[str, str], ...] = ()
     other_answers: tuple[str, ...] = ()
 
+    @property
+    def answers(self) -> tuple[str, ...]:
+        return (self.label, *self.other_answers)
+
 
 @dataclasses.dataclass(frozen=True)
-class Rows:
+class FileExamples:
     """One file's examples. `changed` and `dropped` count rows by the reason."""
 
     origin: str
@@ -45,41 +52,36 @@ class Rows:
     dropped: collections.Counter[str]
 
 
-def letters_among(labels: Collection[str]) -> str:
-    """Returns the alphabet of the labels, if they are options' letters, and else nothing."""
-    return next((own for own in (string.ascii_uppercase, string.ascii_lowercase) if {*own[:2]} <= {*labels}), "")
+@dataclasses.dataclass(frozen=True)
+class FileColumns:
+    """The cells that a task takes from one file.
+
+    Attributes:
+        inputs: Each field's columns.
+        answers: Each row's right answers, as they are written.
+        listed: The word for each label's key, if the task or the data set lists them.
+        unused_turns: How many chats have more turns than the task takes.
+    """
+
+    source: Source
+    table: CellTable
+    inputs: Mapping[str, list[list[Any]]]
+    answers: list[list[str]]
+    listed: Mapping[str, str]
+    choices: Choices
+    unused_turns: int
 
 
-def _own_labels(answers: Sequence[list[str]]) -> dict[str, str]:
-    """Maps each label to its most common spelling. A column of floats holds 1.0 for the class 1."""
-    spellings = collections.Counter(
-        re.sub(r"^(-?\d+)\.0$", r"\1", " ".join(one.split())) for own in answers for one in own
-    )
-    return {label_key(word): word for word in sorted(spellings, key=lambda word: (spellings[word], word))}
-
-
-def _written(value: Any, name: str, *, verbatim: bool, letters: str = "") -> str:
-    if isinstance(value, dict):
-        raise InputError(f"{name} holds the keys {', '.join(value):.200}. Give the dotted path to one of them.")
-    if isinstance(value, list):
-        return "\n".join(columns.lettered([_written(item, name, verbatim=verbatim) for item in value], letters))
-    text = "" if value is None else str(value).encode(errors="replace").decode()
-    return text if verbatim else " ".join(text.split())
-
-
-def _columns_of(field: str, source: Source) -> Sequence[str | int]:
-    """`text` stands for all the columns of that key, and `text#1` for the second of them."""
-    if field.startswith("text#") and field[5:].isdigit():
-        return source.text[int(field[5:]) :][:1]
+def _column_names(field: str, source: Source) -> Sequence[str | int]:
     return source.text if field == "text" else [field]
 
 
 def _inputs(table: CellTable, source: Source, fields: Sequence[str]) -> dict[str, list[list[Any]]]:
-    """Returns each field's columns. A field with spaces or signs that names no column is only text in braces."""
+    """A field with spaces or signs that names no column is only text in braces."""
     inputs = {}
     for name in fields:
-        if re.fullmatch(r"[\w.#]+", name) or columns.exists(table, name):
-            inputs[name] = [columns.column_values(table, column, "text") for column in _columns_of(name, source)]
+        if re.fullmatch(r"[\w.]+", name) or columns.exists(table, name):
+            inputs[name] = [columns.column_values(table, column, "text") for column in _column_names(name, source)]
         else:
             note(f"warning: {{{name}}} names no column of {table.path}, so the prompt shows it as it stands.")
     return inputs
@@ -96,28 +98,39 @@ def _answers(table: CellTable, source: Source, inputs: Mapping[str, list[list[An
     values = columns.column_values(table, source.label, "label")
     if len(values) > 1 and any(values == column for own in inputs.values() for column in own):
         raise InputError(f"In {table.path} the label is also among the inputs, which gives the answer away.")
-    return list(map(columns.answers_in, values))
+    answers = list(map(columns.answers_in, values))
+    # Only a whole column tells decimal commas from a cell that lists the labels 1 and 0.
+    if all(re.fullmatch(r"-?\d+,0", answer.strip()) for own in answers for answer in own):
+        return [[answer.replace(",", ".") for answer in own] for own in answers]
+    return answers
 
 
-def _unknown_label(table: CellTable, number: int, label: str, known: Mapping[str, str]) -> InputError:
-    row = "".join(column[table.row_numbers.index(number)] for column in table.columns)
-    return InputError(
-        f"{table.path}, row {number}: the label {label!r:.60} is not among {', '.join(known):.200}. To leave such "
-        f'rows out, set skip_labels = ["{label.strip():.60}"]; to keep them, add it to `labels`.'
-        + (" If its quotes were misread, set quotes = true or false." if '"' in row else "")
-    )
+def _choices(
+    source: Source, inputs: Mapping[str, list[list[Any]]], answers: Sequence[list[str]], listed: Mapping[str, str]
+) -> Choices:
+    lists = {
+        str(name): column
+        for field, own in inputs.items()
+        for name, column in zip(_column_names(field, source), own, strict=True)
+        if any(isinstance(cell, list) for cell in column)
+    }
+    keys = {
+        row: word_for(own[0], listed) or single_spaced(own[0])
+        for row, own in enumerate(answers)
+        if own and label_key(own[0]) not in source.skip_labels
+    }
+    names = source.text if "text" in inputs else ()
+    choices = find_choices(source.name, names, inputs.get("text", []), lists, keys, set(listed.values()))
+    if choices.answers and any(len(own) > 1 for own in answers):
+        raise InputError(
+            f'{source.name} lists several right options by number. Give their letters, as in labels = {{ 0 = "A" }}.'
+        )
+    return choices
 
 
-def _changes(parts: Sequence[Any], *, verbatim: bool, letters: str) -> Iterator[str]:
-    if not verbatim and any(isinstance(part, str) and part.strip() != " ".join(part.split()) for part in parts):
-        yield "put on one line with single spaces (verbatim = true keeps them)"
-    if not letters and any(isinstance(part, list) for part in parts):
-        yield 'show a list without letters (for options, set labels = { 0 = "A", 1 = "B" } and so on)'
-
-
-def read_examples(source: Source, fields: Sequence[str], *, verbatim: bool = False, is_free: bool = False) -> Rows:
-    """Returns the rows in their order. With `is_free`, labels are free text and keep their own spelling."""
-    used = [column for name in fields for column in _columns_of(name, source)]
+def read_columns(source: Source, fields: Sequence[str]) -> FileColumns:
+    """Reads the columns that fill a template's `fields`, and the answers."""
+    used = [column for name in fields for column in _column_names(name, source)]
     if not source.labels_file:
         used.append(source.label)
     table, class_names = read_source(source, [int(one) if str(one).isdigit() else one for one in used])
@@ -126,30 +139,109 @@ def read_examples(source: Source, fields: Sequence[str], *, verbatim: bool = Fal
     if {label_key(answer) for own in answers for answer in own} <= {_WITHHELD}:
         raise InputError(
             f"{table.path}: this split has no labels, as is usual for a published test split. Take the validation "
-            "split, or leave `test` out, so that queries are held out of train."
+            "split, or leave the key test out, so that queries are held out of train."
         )
-    words = source.labels or class_names or _own_labels(answers)
-    letters, keeps_answers = letters_among(words.values()), is_free and not (source.labels or class_names)
-    examples, dropped = [], collections.Counter[str]()
-    changed = collections.Counter({_UNUSED_TURNS: columns.unused_turns(table, used)})
-    for index, (number, own) in enumerate(zip(table.row_numbers, answers, strict=True)):
-        raw = {name: [column[index] for column in parts] for name, parts in inputs.items()}
-        values = {
-            name: " ".join(filter(None, (_written(part, name, verbatim=verbatim, letters=letters) for part in parts)))
-            for name, parts in raw.items()
-        }
+    listed = source.labels or class_names
+    choices = _choices(source, inputs, answers, listed)
+    return FileColumns(source, table, inputs, answers, listed, choices, columns.unused_turns(table, used))
+
+
+def _written(value: Any, name: str, *, verbatim: bool, letters: str = "") -> str:
+    if isinstance(value, dict):
+        raise InputError(f"{name} holds the keys {', '.join(value):.200}. Give the dotted path to one of them.")
+    if isinstance(value, list):
+        return "\n".join(lettered([_written(item, name, verbatim=verbatim) for item in value], letters))
+    text = "" if value is None else str(value).encode(errors="replace").decode()
+    return text if verbatim else single_spaced(text)
+
+
+def _cells(found: FileColumns, fields: Sequence[str], row: int) -> dict[str, list[Any]]:
+    """Returns one row's cells for each field that has columns."""
+    cells = {}
+    for name in fields:
+        if part := _TEXT_PART.fullmatch(name):
+            cells[name] = [found.inputs["text"][int(part[1])][row]]
+        elif name in found.inputs:
+            cells[name] = [column[row] for column in found.inputs[name]]
+    return cells
+
+
+def _field_text(name: str, cells: Sequence[Any], choices: Choices, *, verbatim: bool) -> str:
+    texts = [_written(cell, name, verbatim=verbatim, letters=choices.letters) for cell in cells]
+    places = choices.places if name == "text" else ()
+    question = " ".join(text for place, text in enumerate(texts) if text and place not in places)
+    options = lettered([texts[place] for place in places], choices.letters)
+    return "\n".join(filter(None, [question, *options]))
+
+
+def _unknown_label(table: CellTable, row: int, label: str, known: Mapping[str, str]) -> InputError:
+    line = "".join(column[row] for column in table.columns)
+    return InputError(
+        f"{table.path}, row {table.row_numbers[row]}: the label {label!r:.60} is not among "
+        f"{', '.join(known):.200}. To leave such rows out, set skip_labels = "
+        f'["{label.strip():.60}"]; to keep them, add it to the key labels.'
+        + (" If its quotes were misread, set quotes = true or false." if '"' in line else "")
+    )
+
+
+def _labels(found: FileColumns, row: int, words: Mapping[str, str]) -> Iterator[str]:
+    if row in found.choices.answers:
+        yield found.choices.answers[row]
+        return
+    for answer in found.answers[row]:
+        word = word_for(answer, words)
+        if word is None:
+            raise _unknown_label(found.table, row, answer, words)
+        yield word
+
+
+def _changes_of_text(cells: Sequence[Any], *, verbatim: bool, letters: str) -> Iterator[str]:
+    if not verbatim and any(isinstance(cell, str) and cell.strip() != single_spaced(cell) for cell in cells):
+        yield "put on one line with single spaces (verbatim = true keeps them)"
+    if not letters and any(isinstance(cell, list) for cell in cells):
+        yield 'show a list without letters (for options, set labels = { 0 = "A", 1 = "B" } and so on)'
+
+
+def _changes_of_label(found: FileColumns, row: int, label: str) -> Iterator[str]:
+    written = single_spaced(found.answers[row][0])
+    if row in found.choices.answers:
+        yield "had their answer turned into its option's letter"
+    elif written != label and label_key(written).casefold() == label_key(label).casefold():
+        yield f"had the label {written!r:.40} spelled {label!r:.40}"
+
+
+def _reason_to_drop(found: FileColumns, row: int, text: str) -> str | None:
+    if not found.answers[row]:
+        return "with no label"
+    if not text.strip():
+        return "with no text"
+    return "by skip_labels" if label_key(found.answers[row][0]) in found.source.skip_labels else None
+
+
+def examples_of(found: FileColumns, fields: Sequence[str], *, verbatim: bool, is_free: bool = False) -> FileExamples:
+    """Returns the rows in their order. With `is_free`, answers keep their own spelling."""
+    words = found.listed or common_spellings(answer for own in found.answers for answer in own)
+    keeps_answers = is_free and not (found.listed or found.choices.letters)
+    examples = []
+    dropped = collections.Counter[str]()
+    changed = collections.Counter({_UNUSED_TURNS: found.unused_turns})
+    for row, answers in enumerate(found.answers):
+        cells = _cells(found, fields, row)
+        values = {name: _field_text(name, own, found.choices, verbatim=verbatim) for name, own in cells.items()}
         text = " ".join(filter(None, values.values()))
-        if not own or label_key(own[0]) in source.skip_labels or not text.strip():
-            dropped["with no label" if not own else "with no text" if not text.strip() else "by skip_labels"] += 1
+        if reason := _reason_to_drop(found, row, text):
+            dropped[reason] += 1
             continue
-        for unknown in (answer for answer in own if label_key(answer) not in words):
-            raise _unknown_label(table, number, unknown, words)
-        first, *others = (
-            _written(a, "label", verbatim=verbatim).strip() if keeps_answers else words[label_key(a)] for a in own
-        )
-        shown = [part for parts in raw.values() for part in parts] + own * keeps_answers
-        changed.update(_changes(shown, verbatim=verbatim, letters=letters))
-        examples.append(Example(text, first, tuple(values.items()), tuple(others)))
+        shown = [cell for own in cells.values() for cell in own]
+        if keeps_answers:
+            labels = [_written(answer, "label", verbatim=verbatim).strip() for answer in answers]
+            shown += answers
+        else:
+            labels = list(_labels(found, row, words))
+            changed.update(_changes_of_label(found, row, labels[0]))
+        changed.update(_changes_of_text(shown, verbatim=verbatim, letters=found.choices.letters))
+        examples.append(Example(text, labels[0], tuple(values.items()), tuple(labels[1:])))
     if not examples:
-        raise InputError(f"{table.path} has no row left: {', '.join(f'{n} {why}' for why, n in dropped.items())}.")
-    return Rows(source.name, tuple(examples), changed, dropped)
+        reasons = ", ".join(f"{count} {reason}" for reason, count in dropped.items())
+        raise InputError(f"{found.table.path} has no row left: {reasons}.")
+    return FileExamples(found.source.name, tuple(examples), changed, dropped)

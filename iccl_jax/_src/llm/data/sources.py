@@ -1,29 +1,29 @@
-"""Where a text task's rows are, and how they become tables: a file, a file of labels beside it, or the hub."""
+"""How a text task's rows become tables: from a file, a file of labels beside it, or the hub."""
 
 import dataclasses
 import functools
 import re
-import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.extras import optional_module
 from iccl_jax._src.base.progress import note
+from iccl_jax._src.llm.data.labels import label_key, word_for
 from iccl_jax._src.tables import cells, files
 from iccl_jax._src.tables.formats import arrow_grid
 from iccl_jax._src.tables.options import Contents, Row, TableFormat
 from iccl_jax._src.tables.reader import CellTable, read_table, table_of
 
-MAX_BYTES, _MAX_ARROW_BYTES = 64 * 2**20, 2**30
+MAX_BYTES = 64 * 2**20
+_MAX_ARROW_BYTES = 2**30
 # The `delimiter` of a file in which each line is one text.
 NO_DELIMITER = "none"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Source:
-    """One split of a task. The attributes are the task file's keys; `labels` maps the file's values to words."""
+    """One split of a task, by the task file's keys. `labels` maps the file's values to words."""
 
     path: Path | None = None
     dataset: str | None = None
@@ -45,14 +45,7 @@ class Source:
         return self.path.name if self.path else f"{self.dataset} ({self.split})"
 
     def is_label(self, cell: str) -> bool:
-        return (key := label_key(cell)) in self.labels or key in self.skip_labels
-
-
-def label_key(value: Any) -> str:
-    """Returns one spelling for `0`, `0.0` and `"0"`, and for `TRUE` and `true`."""
-    text = unicodedata.normalize("NFC", " ".join(str(value).split()).casefold())
-    number = cells.number(text, "," if "," in text else ".")
-    return str(int(number)) if number.is_integer() and abs(number) < 2**53 else text
+        return word_for(cell, self.labels) is not None or label_key(cell) in self.skip_labels
 
 
 def _is_header(source: Source, columns: Sequence[str | int], row: Row, below: Sequence[Row]) -> bool | None:
@@ -66,7 +59,7 @@ def _is_header(source: Source, columns: Sequence[str | int], row: Row, below: Se
     label, *later = (label_key(one[source.label]) if 0 <= source.label < len(one) else "" for one in (row, *below))
     if source.is_label(label) or label in later or not re.search(r"[^\W\d]", label):
         return False
-    return True if row[0] == "" or re.fullmatch(r"(labels?|class|category|target|y)\b.*", label) else None
+    return True if row[0] == "" or re.fullmatch(r"(?i)(labels?|class|category|target|y)\b.*", label) else None
 
 
 def _contents(source: Source, columns: Sequence[str | int], *, by_line: bool = False) -> Contents:
@@ -107,7 +100,8 @@ def _file_table(path: Path, source: Source, columns: Sequence[str | int]) -> Cel
 
 
 def _hub_table(source: Source) -> tuple[CellTable, Mapping[str, str]]:
-    datasets, name = optional_module("datasets", "llm"), Path(str(source.dataset))
+    datasets = optional_module("datasets", "llm")
+    name = Path(str(source.dataset))
     try:
         rows = datasets.load_dataset(source.dataset, source.subset, split=source.split)
     except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
@@ -124,18 +118,19 @@ def _hub_table(source: Source) -> tuple[CellTable, Mapping[str, str]]:
 
 
 def read_source(source: Source, columns: Sequence[str | int]) -> tuple[CellTable, Mapping[str, str]]:
-    """Returns the table in which `columns` will be looked for, and the words for its labels if it brings them."""
+    """Returns the table that should hold `columns`, and any words that it brings for labels."""
     return (_file_table(source.path, source, columns), {}) if source.path else _hub_table(source)
 
 
 def labels_beside(source: Source, path: Path, texts: CellTable) -> list[str]:
     """Returns each row's label from a second file.
 
-    Rows pair up by a column that both files have, such as an id. Without one they do so by their places.
+    Rows pair up by a column that both files have, such as an id, or else by their places.
     """
     table = _file_table(path, dataclasses.replace(source, delimiter=None, records=None), [source.label])
     column = table.find(source.label, "label") if len(table.columns) > 1 else 0
-    labels, others = table.columns[column], [name for n, name in enumerate(table.header or ()) if name and n != column]
+    labels = table.columns[column]
+    others = [name for index, name in enumerate(table.header or ()) if name and index != column]
     if shared := [name for name in others if name in (texts.header or ())]:
         ids, text_ids = (list(map(str.strip, one.columns[one.find(shared[0], "label")])) for one in (table, texts))
         if len(set(ids)) == len(ids):

@@ -1,7 +1,7 @@
 """The TOML file that describes text tasks and their prompt."""
 
 import dataclasses
-import functools
+import operator
 import os
 import re
 import tomllib
@@ -11,16 +11,23 @@ from typing import Any
 
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.llm.data.examples import Example, Rows, read_examples
+from iccl_jax._src.llm.data.examples import FileColumns, FileExamples, examples_of, read_columns
 from iccl_jax._src.llm.data.haystack_folder import read_haystack
-from iccl_jax._src.llm.data.sources import MAX_BYTES, NO_DELIMITER, Source, label_key
+from iccl_jax._src.llm.data.labels import (
+    are_free_text,
+    label_key,
+    require_classes,
+    require_few_enough,
+    single_spaced,
+    word_for,
+)
+from iccl_jax._src.llm.data.sources import MAX_BYTES, NO_DELIMITER, Source
 from iccl_jax._src.llm.data.tasks import METRICS, TaskFile, TextTask
 from iccl_jax._src.llm.data.template import Form, Template, filled
 from iccl_jax._src.tables import files
 from iccl_jax._src.tables.options import DELIMITERS
 
 _PRESETS = Path(__file__).parents[3] / "text_tasks"
-_MAX_LABELS = 1000
 _COLUMN = (str, int)
 _SOURCE_KEYS = {
     "text": (*_COLUMN, list),
@@ -66,16 +73,18 @@ def _labels(where: str, labels: dict[str, Any] | list[Any]) -> dict[str, str]:
     for value, word in labels.items() if isinstance(labels, dict) else zip(labels, labels, strict=True):
         if isinstance(word, dict) and len(word) == 1:
             # TOML reads the bare key 0.0 as a table 0 with the key 0.
-            value, word = f"{value}.{next(iter(word))}", next(iter(word.values()))
+            ((decimals, word),) = word.items()
+            value = f"{value}.{decimals}"
         if not isinstance(word, str) or not word.strip():
             raise InputError(f'{where}: the label {value} needs a word in quotes, as in 0 = "Negative".')
-        if result.setdefault(label_key(value), " ".join(word.split())) != " ".join(word.split()):
+        if result.setdefault(label_key(value), single_spaced(word)) != single_spaced(word):
             raise InputError(f"{where}: labels gives {value} two different words.")
     return result
 
 
 def _source(where: str, folder: Path, task: dict[str, Any], role: str) -> Source:
-    where, entry = f"{where}, {role}", task[role]
+    where = f"{where}, {role}"
+    entry = task[role]
     if isinstance(entry, str):
         is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w-]+", entry) and not (folder / entry.partition("/")[0]).exists()
         entry = {"dataset" if is_hub_id else "path": entry}
@@ -107,23 +116,32 @@ def _caption(name: str, names: Sequence[str]) -> str:
     return caption if caption.endswith(("?", ":")) else f"{caption}:"
 
 
-def _in_own_places(example: str, columns: Sequence[str | int]) -> str:
-    """Gives each of several named columns its own line. A title and its body, or numbered columns, stay one text."""
-    names = [column for column in columns if isinstance(column, str)]
+def _question_lines(columns: Mapping[int, str | int]) -> list[str]:
+    """Each named column gets a line. A title and its body, or numbered columns, share one."""
+    names = [column for column in columns.values() if isinstance(column, str)]
     is_titled = len(names) == 2 and re.search("title|headline|subject", names[0], re.IGNORECASE)
-    if len(columns) < 2 or len(names) < len(columns) or is_titled:
+    if len(names) < len(columns) or is_titled:
+        return ["Text: " + " ".join(f"{{text#{place}}}" for place in columns)]
+    return [f"{_caption(str(name), names)} {{text#{place}}}" for place, name in columns.items()]
+
+
+def _in_own_places(example: str, columns: FileColumns) -> str:
+    """Lays several `text` columns out in place of `{text}`, with the options last."""
+    names = columns.source.text
+    choices = columns.choices
+    lines = _question_lines({place: name for place, name in enumerate(names) if place not in choices.places})
+    if not choices.places and len(lines) < 2:
         return example
-    lines = "\n".join(f"{_caption(name, names)} {{text#{index}}}" for index, name in enumerate(names))
-    return example.replace("Text: {text}" if example == Template.example else "{text}", lines)
+    lines += [f"{letter}. {{text#{place}}}" for letter, place in zip(choices.letters, choices.places, strict=False)]
+    return example.replace("Text: {text}" if example == Template.example else "{text}", "\n".join(lines))
 
 
-def _form(where: str, task: dict[str, Any], template: Template, sources: Sequence[Source]) -> Form:
+def _form(where: str, task: dict[str, Any], example: str) -> Form:
+    """`example` is the pattern for a task that has none of its own."""
     turns = (task["user"], task.get("assistant", "{label}")) if "user" in task else None
     if "assistant" in task and turns is None:
         raise InputError(f"{where} has assistant, and so needs user too.")
-    example = task.get("example", "\n".join(turns) if turns else template.example)
-    if len({source.text for source in sources}) == 1 and "example" not in task and not turns:
-        example = _in_own_places(example, sources[0].text)
+    example = task.get("example", "\n".join(turns) if turns else example)
     return Form.checked(where, example, turns, task.get("verbatim", False))
 
 
@@ -132,15 +150,17 @@ def _words(where: str, labels: Mapping[str, str], keywords: Mapping[str, Any]) -
     by_key = {label_key(word): word for word in words} | dict(labels)
     for key, value in keywords.items():
         extra = value if isinstance(value, list) else [value]
-        if label_key(key) not in by_key or not all(isinstance(word, str) and word.strip() for word in extra):
+        label = word_for(key, by_key)
+        if label is None or not all(isinstance(word, str) and word.strip() for word in extra):
             raise InputError(
                 f'{where}: keywords must map labels to lists of words, as in Science = ["tech"]; see {key}.'
             )
-        words[by_key[label_key(key)]] += tuple(word.strip() for word in extra)
+        words[label] += tuple(word.strip() for word in extra)
     owners: dict[str, str] = {}
-    for label, word in ((name, word) for name, own in words.items() for word in own):
-        if owners.setdefault(word.casefold(), label) != label:
-            raise InputError(f"{where}: {word!r} would count as both {owners[word.casefold()]} and {label}.")
+    for label, own in words.items():
+        for word in own:
+            if owners.setdefault(label_key(word), label) != label:
+                raise InputError(f"{where}: {word!r} would count as both {owners[label_key(word)]} and {label}.")
     if len(words) < 2:
         raise InputError(f"{where} needs at least two different labels.")
     return words
@@ -153,38 +173,49 @@ def _pattern(where: str, pattern: str | None) -> re.Pattern[str] | None:
         raise InputError(f"{where}: pattern is no regular expression: {error}. Put it in single quotes.") from error
 
 
-def _looks_free(examples: Sequence[Example]) -> bool:
-    """Whether nearly every row has an answer of its own. Such answers are no classes."""
-    return len({row.label for row in examples}) > max(5, 0.8 * len(examples))
-
-
 def _whole_number(where: str, task: dict[str, Any], key: str, least: int) -> int | None:
     return checks.whole_number(f"{where}: {key}", task[key], least) if key in task else None
+
+
+def _metric(where: str, task: dict[str, Any], train: FileColumns, form: Form) -> str:
+    """Returns the task's own metric, or the one that its answers leave no doubt about."""
+    if "metric" in task:
+        return checks.one_of(f"{where}: metric", task["metric"], METRICS)
+    # Listed labels are classes, unless holding a row out would take the only example of its label.
+    if train.choices.letters or (train.listed and "test" in task):
+        return "label"
+    labels = [row.label for row in examples_of(train, form.inputs, verbatim=form.verbatim).examples]
+    if are_free_text(labels):
+        return "exact"
+    if not train.listed:
+        require_classes(where, labels)
+    return "label"
 
 
 def _task(where: str, folder: Path, table: Any, template: Template) -> TextTask:
     task = _checked(where, table, _TASK_KEYS, "name", "train")
     sources = [_source(where, folder, task, role) for role in ("train", "test") if role in task]
-    form, metric = _form(where, task, template, sources), task.get("metric")
-    is_free = metric is not None and checks.one_of(f"{where}: metric", metric, METRICS) != "label"
-    read = functools.partial(read_examples, fields=form.inputs, verbatim=form.verbatim)
+    form = _form(where, task, template.example)
+    splits = [read_columns(source, form.inputs) for source in sources]
+    if len({(split.source.text, split.choices.places) for split in splits}) == 1:
+        form = _form(where, task, _in_own_places(template.example, splits[0]))
+    metric = _metric(where, task, splits[0], form)
+    is_free = metric != "label"
+    train, *tests = (examples_of(split, form.inputs, verbatim=form.verbatim, is_free=is_free) for split in splits)
+
     labels = {key: word for key, word in sources[0].labels.items() if key not in sources[0].skip_labels}
-    train = read(sources[0], is_free=is_free)
-    # Listed labels are classes, unless holding a row out would take the only example of its label.
-    if metric is None and not (labels and "test" in task) and _looks_free(train.examples):
-        metric, is_free, train = "exact", True, read(sources[0], is_free=True)
-    metric, tests = metric or "label", [read(source, is_free=is_free) for source in sources[1:]]
-    if metric == "label" and not labels:
-        labels = {label_key(word): word for word in sorted({row.label for row in train.examples})}
-        if len(labels) > _MAX_LABELS:
-            raise InputError(f'{where} has over {_MAX_LABELS:,} labels. For free text, set metric = "exact" or "f1".')
+    if not (is_free or labels):
+        # An option may happen never to be right among the demonstrations.
+        labelled = [train, *tests] if splits[0].choices.letters else [train]
+        found = sorted({row.label for rows in labelled for row in rows.examples})
+        require_few_enough(where, found)
+        labels = {label_key(word): word for word in found}
     words = _words(where, labels, task.get("keywords", {})) if labels else {}
-    test = _with_labels_of_train(where, tests[0], words) if tests else None
     return TextTask(
-        name=" ".join(task["name"].split()),
+        name=single_spaced(task["name"]),
         form=dataclasses.replace(form, labels=", ".join(words)),
         train=train,
-        test=test,
+        test=_with_labels_of_train(where, tests[0], words) if tests else None,
         words=words,
         metric=metric,
         text_columns=tuple(sources[0].text),
@@ -195,19 +226,20 @@ def _task(where: str, folder: Path, table: Any, template: Template) -> TextTask:
     )
 
 
-def _with_labels_of_train(where: str, test: Rows, words: Collection[str]) -> Rows:
+def _with_labels_of_train(where: str, test: FileExamples, words: Collection[str]) -> FileExamples:
     if not words:
         return test
-    spelling = {label_key(word): word for word in words}
-    if unknown := sorted({row.label for row in test.examples if label_key(row.label) not in spelling}):
+    spellings = {label_key(word): word for word in words}
+    if unknown := sorted({row.label for row in test.examples if label_key(row.label) not in spellings}):
         raise InputError(f"{where}: test has the label {unknown[0]!r}, which train lacks. skip_labels leaves it out.")
-    return dataclasses.replace(
-        test, examples=tuple(r._replace(label=spelling[label_key(r.label)]) for r in test.examples)
-    )
+    examples = tuple(row._replace(label=spellings[label_key(row.label)]) for row in test.examples)
+    changed = test.changed.copy()
+    changed["had their label spelled as in train"] = sum(map(operator.ne, examples, test.examples))
+    return dataclasses.replace(test, examples=examples, changed=changed)
 
 
 def read_task_file(name_or_path: str | os.PathLike) -> TaskFile:
-    """Reads a task file and all its data, or a folder of Task Haystack. Names that start with `iccl:` are built in."""
+    """Reads a task file and its data, a folder of Task Haystack, or a built-in `iccl:` name."""
     path = Path(name_or_path).expanduser()
     if os.fspath(name_or_path).startswith("iccl:"):
         presets = {f"iccl:{preset.stem}": preset for preset in sorted(_PRESETS.glob("*.toml"))}

@@ -1,10 +1,12 @@
 """Text tasks as they have been read."""
 
 import dataclasses
+import json
 import re
 from collections.abc import Mapping
 
-from iccl_jax._src.llm.data.examples import Example, Rows
+from iccl_jax._src.base.pytrees import short_hash
+from iccl_jax._src.llm.data.examples import Example, FileExamples
 from iccl_jax._src.llm.data.template import Form, Template
 
 METRICS = ("label", "exact", "f1")
@@ -15,9 +17,9 @@ class TextTask:
     """A task whose answer is one of some labels, or free text.
 
     Attributes:
-        words: Each label, followed by its keywords. Empty for free text, which can only be generated.
-        metric: How a generated answer is judged: by the `label` that it names, as an `exact` match, or by `f1`.
-        pattern: Picks the answer out of a generated text.
+        words: Each label, followed by its keywords. Empty for free text.
+        metric: How a reply is judged: by the `label` that it names, as `exact`, or by `f1`.
+        pattern: Picks the answer out of a generated text, and out of the right answer.
         test: None if queries are held out of `train`.
         examples: The task's own number of demonstrations, in place of M.
         queries: Its own number of queries.
@@ -27,8 +29,8 @@ class TextTask:
 
     name: str
     form: Form
-    train: Rows
-    test: Rows | None = None
+    train: FileExamples
+    test: FileExamples | None = None
     words: Mapping[str, tuple[str, ...]]
     metric: str = "label"
     pattern: re.Pattern[str] | None = None
@@ -41,10 +43,32 @@ class TextTask:
 
 @dataclasses.dataclass(frozen=True)
 class TaskFile:
+    """Some tasks, and how their prompt is written.
+
+    Attributes:
+        protocol: The name of the protocol by which they are measured.
+        skipped: For each task that could not be read and is left out, why.
+    """
+
     tasks: tuple[TextTask, ...]
     template: Template
     note: str
+    protocol: str = "language_model"
+    skipped: tuple[str, ...] = ()
 
     @property
-    def is_haystack(self) -> bool:
-        return bool(self.tasks[0].fixed_draws)
+    def labels(self) -> dict[str, list[str]]:
+        """Each task's labels, by its name. Free text has none."""
+        return {task.name: list(task.words) for task in self.tasks}
+
+
+def data_fingerprint(task_file: TaskFile) -> str:
+    """Covers all that prompts are made from. Keywords, patterns and metrics only grade."""
+    tasks = [
+        [task.name, vars(task.form), task.instruction, task.examples, task.queries, task.fixed_draws]
+        + [rows.examples for rows in (task.train, task.test) if rows]
+        # Without a pattern, free text is generated only up to its first line break.
+        + (["whole replies"] if task.pattern is not None and not task.words else [])
+        for task in task_file.tasks
+    ]
+    return short_hash(json.dumps([vars(task_file.template), tasks]).encode())

@@ -10,7 +10,7 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.llm.data.examples import Example
 
 _FIELD = re.compile(r"\{(\w[^{}\n\":]*)\}")
-# What the control tokens of common chat models look like, for servers whose tokenizer is not at hand.
+# What common chat models' control tokens look like, for when no tokenizer is at hand.
 _CONTROL_TOKENS = r"<[|\uff5c][^<>\s]{1,40}>|</?s>|<(?:bos|eos|start_of_turn|end_of_turn)>|\[/?INST\]"
 
 
@@ -36,7 +36,7 @@ def _inputs(pattern: str) -> list[str]:
 
 
 def _turns(example: str) -> tuple[str, str]:
-    """Where something follows the label, as in JSON, the assistant writes all that follows the last input's line."""
+    """Where something follows the label, as in JSON, the assistant writes all past the inputs."""
     question, _, rest = example.partition("{label}")
     if not rest.strip():
         return question.rstrip(" "), "{label}"
@@ -49,7 +49,7 @@ def _turns(example: str) -> tuple[str, str]:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Form:
-    """How one task's rows are written: as `example` within a text, or in a chat as `user` and `assistant`."""
+    """How a task's rows are written: as `example`, or in a chat as `user` and `assistant`."""
 
     example: str
     user: str
@@ -91,8 +91,8 @@ class Form:
         return filled(pattern, dict(row.fields) | {"label": row.label, "labels": self.labels})
 
 
-class Block(NamedTuple):
-    """One task's demonstrations. `number` is what its heading calls the task; None leaves the heading out."""
+class TaskBlock(NamedTuple):
+    """One task's demonstrations. `number` is for its heading; None leaves the heading out."""
 
     number: int | None
     name: str
@@ -103,7 +103,7 @@ class Block(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Template:
-    """The `[prompt]` table of a task file. The defaults are the template of Li et al. (2026, Appendix G.5)."""
+    """A task file's `[prompt]`. The defaults are those of Li et al. (2026, Appendix G.5)."""
 
     system: str = ""
     preamble: str = "You are an expert text classifier. Read the examples and classify the final text accordingly."
@@ -120,7 +120,7 @@ class Template:
             )
 
     def as_text(self, row: Example, form: Form, control_tokens: tuple[str, ...]) -> Example:
-        """Breaks up whatever in a row would read as a control token or, unless verbatim, as a part of the prompt."""
+        """Breaks up what would read as a control token or, unless verbatim, as a marker."""
         markers = _markers("" if form.verbatim else form.example + self.separator, control_tokens)
         fields = tuple((name, markers.sub(_broken_up, value)) for name, value in row.fields)
         return row._replace(fields=fields, label=_markers("", control_tokens).sub(_broken_up, row.label))
@@ -130,25 +130,29 @@ class Template:
         starts = (_FIELD.split(pattern)[0].strip() for pattern in (self.heading, *(form.example for form in forms)))
         return tuple(dict.fromkeys(f"\n{start}" for start in starts if re.search(r"[^\w\s]", start) and start[1:]))
 
-    def _opening(self, block: Block) -> str:
+    def _opening(self, block: TaskBlock) -> str:
         if block.number is None:
             return ""
         values = {"number": block.number, "name": block.name, "labels": block.form.labels}
         return "".join(f"{line}\n" for line in (filled(self.heading, values), block.instruction) if line)
 
-    def _appended(self, messages: Sequence[Message], pending: str, block: Block, index: int, is_chat: bool) -> Opening:
-        form, opening, messages = block.form, self._opening(block), list(messages)
+    def _appended(
+        self, messages: Sequence[Message], pending: str, block: TaskBlock, index: int, is_chat: bool
+    ) -> Opening:
+        form = block.form
+        opening = self._opening(block)
+        messages = list(messages)
         pending += (self.between_tasks if index and opening and pending else "") + opening
         for row in block.examples:
             if self.chat_turns or (is_chat and form.has_own_turns):
-                question, answer = pending + form.write(form.user, row), form.write(form.assistant, row)
-                messages += [Message("user", question), Message("assistant", answer)]
+                messages.append(Message("user", pending + form.write(form.user, row)))
+                messages.append(Message("assistant", form.write(form.assistant, row)))
                 pending = ""
             else:
                 pending += form.write(form.example, row) + self.separator
         return Opening(tuple(messages), pending)
 
-    def shared_part(self, blocks: Sequence[Block], *, is_chat: bool) -> Opening:
+    def shared_part(self, blocks: Sequence[TaskBlock], *, is_chat: bool) -> Opening:
         """Returns all that comes before the asked task's heading. Empty blocks are left out."""
         system = (Message("system", self.system),) if self.system else ()
         found = Opening(system, self.preamble + self.separator if self.preamble else "")
@@ -156,19 +160,22 @@ class Template:
             found = self._appended(*found, block, index, is_chat)
         return found
 
-    def before_query(self, blocks: Sequence[Block], asked: Block, *, is_chat: bool) -> Opening:
+    def before_query(self, blocks: Sequence[TaskBlock], asked: TaskBlock, *, is_chat: bool) -> Opening:
         shown = sum(bool(block.examples) for block in blocks)
         return self._appended(*self.shared_part(blocks, is_chat=is_chat), asked, shown, is_chat)
 
-    def messages(self, blocks: Sequence[Block], asked: Block, query: Example, *, is_chat: bool) -> tuple[Message, ...]:
+    def messages(
+        self, blocks: Sequence[TaskBlock], asked: TaskBlock, query: Example, *, is_chat: bool
+    ) -> tuple[Message, ...]:
         """Returns the blocks, then `asked` with the query as its last example."""
-        (messages, pending), form = self.before_query(blocks, asked, is_chat=is_chat), asked.form
+        messages, pending = self.before_query(blocks, asked, is_chat=is_chat)
+        form = asked.form
         return (*messages, Message("user", pending + form.write(form.user if is_chat else form.question, query)))
 
 
 @functools.lru_cache(maxsize=256)
 def _markers(pattern: str, control_tokens: tuple[str, ...]) -> re.Pattern[str]:
-    """Matches the signs that structure a prompt. Plain words are left alone: on one line they forge nothing."""
+    """Matches the signs that structure a prompt. On one line, plain words forge nothing."""
     literals = [line.strip() for piece in _FIELD.split(pattern)[::2] for line in piece.splitlines()]
     is_one_line = "\n" not in pattern
     signs = {word for word in literals if re.search(r"[^\w\s]", word) and (len(word) > 1 or is_one_line)}

@@ -13,18 +13,19 @@ from typing import NamedTuple
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.llm.data.examples import Example
 from iccl_jax._src.llm.data.tasks import TextTask
-from iccl_jax._src.llm.data.template import Block, Message, Opening, plain_text
+from iccl_jax._src.llm.data.template import Message, TaskBlock
 from iccl_jax._src.llm.experiment import Experiment
 
 # Each task's examples come from one of this many draws.
 DRAWS = 3
-# Where no tokenizer is at hand. English has about four bytes a token, so this errs towards short prompts.
+# Without a tokenizer. English has about four bytes a token, so this errs towards short prompts.
 BYTES_A_TOKEN = 3
+_ROWS_LOOKED_AT = 100
 _MARK = "\u2063{}\u2063"
 
 
 class Candidate(NamedTuple):
-    """`counts` and `draws` have one value a task, in the file's order. Interleaved, the order runs through twice."""
+    """`counts` and `draws` are in the file's order. Interleaved, `order` runs through twice."""
 
     order: tuple[int, ...]
     counts: tuple[int, ...]
@@ -33,26 +34,30 @@ class Candidate(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Prompt:
+class ExportedPrompt:
     """A candidate as it is measured and exported.
 
     Attributes:
         prefix: The text that all queries share.
         queries: For each task, the `str.format` template of what follows it.
-        messages: For a chat, the shared messages. The last is the user's, which `chat_queries` continue.
+        messages: The same as messages. The last is the user's, which `chat_queries` continue.
     """
 
     prefix: str
     queries: tuple[str, ...]
     tokens: int
-    messages: tuple[Message, ...] = ()
-    chat_queries: tuple[str, ...] = ()
+    messages: tuple[Message, ...]
+    chat_queries: tuple[str, ...]
 
 
 def field_name(task: TextTask, field: str) -> str:
-    """Returns the column's own name. `str.format` would read a dot as an attribute, and a number as a position."""
+    """Returns the column's name. To `str.format`, a dot or a number would mean something else."""
     column = str(task.text_columns[int(field[5:])]) if re.fullmatch(r"text#\d+", field) else field
     return f"column_{column}" if column.isdigit() else re.sub(r"[.\[\]!:{}]", "_", column)
+
+
+def _estimated_tokens(text: str) -> int:
+    return math.ceil(len(text.encode()) / BYTES_A_TOKEN)
 
 
 def _escaped(text: str) -> str:
@@ -60,7 +65,7 @@ def _escaped(text: str) -> str:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Writer:
+class PromptWriter:
     """Makes one search's candidates, and their texts."""
 
     experiment: Experiment
@@ -68,22 +73,31 @@ class Writer:
 
     @property
     def num_tasks(self) -> int:
-        return len(self.experiment.task_file.tasks)
+        return len(self.experiment.tasks)
+
+    @property
+    def is_estimated(self) -> bool:
+        """Whether tokens are guessed from bytes, for want of a tokenizer."""
+        return self.experiment.model.format.tokenizer is None
+
+    def lengths(self, prompts: Sequence[str]) -> list[int]:
+        return (
+            list(map(_estimated_tokens, prompts)) if self.is_estimated else self.experiment.model.count_tokens(prompts)
+        )
 
     def length(self, text: str) -> int:
-        encoder = self.experiment.encoder
-        return math.ceil(len(text.encode()) / BYTES_A_TOKEN) if encoder.tokenizer is None else encoder.length(text)
+        return _estimated_tokens(text) if self.is_estimated else self.experiment.model.format.length(text)
 
     @functools.cached_property
     def _most(self) -> list[int]:
         """A task's own `examples` in its file is the most that it gets."""
-        splits, seed = self.experiment.protocol.splits, self.experiment.settings.seed
-        rows = [min(len(split.drawn(seed, draw)) for draw in range(DRAWS)) for split in splits]
+        drawn = self.experiment.protocol.drawn
         return [
-            min(count, split.task.examples or count, self.budget) for count, split in zip(rows, splits, strict=True)
+            min(*(len(drawn(index, draw)) for draw in range(DRAWS)), task.examples or self.budget, self.budget)
+            for index, task in enumerate(self.experiment.tasks)
         ]
 
-    def _blocks(self, candidate: Candidate) -> list[Block]:
+    def _blocks(self, candidate: Candidate) -> list[TaskBlock]:
         whole = [
             self.experiment.protocol.block(task, number, candidate.draws[task], candidate.counts[task])
             for number, task in enumerate(candidate.order, 1)
@@ -92,23 +106,20 @@ class Writer:
             return whole
         return [block._replace(examples=block.examples[turn::2]) for turn in range(2) for block in whole]
 
-    def _shared(self, blocks: Sequence[Block]) -> tuple[Opening, str, int]:
-        """Returns the shared part as messages and as the model's text, and its tokens."""
-        encoder = self.experiment.encoder
-        opening = self.experiment.task_file.template.shared_part(blocks, is_chat=encoder.is_chat)
-        messages = [*opening.messages, Message("user", opening.pending + _MARK)]
-        text = (plain_text(messages) if encoder.is_remote else encoder.prompt(messages)).rpartition(_MARK)[0]
-        if encoder.is_chat and encoder.is_remote and encoder.tokenizer is not None:
-            # The server adds its chat template, whose tokens count too.
-            sent = encoder.prompt([*opening.messages, Message("user", opening.pending)])
-            return opening, text, encoder.prompt_lengths([sent])[0]
-        return opening, text, self.length(text)
+    def _shared_messages(self, blocks: Sequence[TaskBlock]) -> tuple[Message, ...]:
+        is_chat = self.experiment.model.format.is_chat
+        opening = self.experiment.task_file.template.shared_part(blocks, is_chat=is_chat)
+        return (*opening.messages, Message("user", opening.pending))
 
     def tokens(self, candidate: Candidate) -> int:
-        return self._shared(self._blocks(candidate))[2]
+        messages = self._shared_messages(self._blocks(candidate))
+        prompt_format = self.experiment.model.format
+        if self.is_estimated:
+            return _estimated_tokens(prompt_format.beginning(messages))
+        return prompt_format.beginning_length(messages)
 
     def filled(self, layout: Candidate, shares: Sequence[float], budget: int | None = None) -> Candidate | None:
-        """Gives `layout` as many examples as fit, in proportion to `shares`. None if not even one a task fits."""
+        """Gives `layout` the examples that fit, by `shares`. None if not even one a task does."""
         turns = (
             [(count / share, task) for count in range(2, most + 1)]
             for task, (share, most) in enumerate(zip(shares, self._most, strict=True))
@@ -138,60 +149,51 @@ class Writer:
         if (found := self.filled(least, [1] * count)) is None:
             raise InputError(
                 f"A budget of {self.budget} tokens cannot hold one example of each of {count} tasks. The least that "
-                f"works is --budget_tokens={self.tokens(least)}."
+                f"works is `budget_tokens={self.tokens(least)}`."
             )
         return found
 
-    def _question(self, task: int, block: Block) -> str:
-        """Returns the template of a query. Like an example's, a field of several lines starts below its caption."""
-        own = self.experiment.task_file.tasks[task]
-        form, rows = block.form, own.train.examples
-        names = [name for name, _ in rows[0].fields]
-        is_long = {
-            name: 2 * sum("\n" in dict(row.fields)[name] for row in rows[:100]) > len(rows[:100]) for name in names
-        }
-        slots = tuple((name, _MARK.format(index) + ("\n" if is_long[name] else "")) for index, name in enumerate(names))
-        text = _escaped(
-            form.write(form.user if self.experiment.encoder.is_chat else form.question, Example("", "", slots))
-        )
-        for name, slot in slots:
-            text = text.replace(slot, f"{{{field_name(own, name)}}}")
+    def _question(self, task: TextTask) -> str:
+        """Returns a query's template. As in an example, several lines start below a caption."""
+        rows = [dict(row.fields) for row in task.train.examples[:_ROWS_LOOKED_AT]]
+        slots = {}
+        for index, name in enumerate(rows[0]):
+            is_long = 2 * sum("\n" in row[name] for row in rows) > len(rows)
+            slots[name] = _MARK.format(index) + ("\n" if is_long else "")
+        pattern = task.form.user if self.experiment.model.format.is_chat else task.form.question
+        text = _escaped(task.form.write(pattern, Example("", "", tuple(slots.items()))))
+        for name, slot in slots.items():
+            text = text.replace(slot, f"{{{field_name(task, name)}}}")
         return text
 
-    def prompt(self, candidate: Candidate) -> Prompt:
-        template, encoder, blocks = self.experiment.task_file.template, self.experiment.encoder, self._blocks(candidate)
-        opening, prefix, tokens = self._shared(blocks)
+    def exported(self, candidate: Candidate) -> ExportedPrompt:
+        experiment = self.experiment
+        prompt_format = experiment.model.format
+        blocks = self._blocks(candidate)
+        messages = self._shared_messages(blocks)
         tails = []
-        for task in range(self.num_tasks):
+        for index, task in enumerate(experiment.tasks):
             # A task that the prompt lacks would come next.
-            number = (*candidate.order, task).index(task) + 1
-            asked = self.experiment.protocol.block(task, number, 0, 0)
-            heading = template.before_query(blocks, asked, is_chat=encoder.is_chat).pending[len(opening.pending) :]
-            tails.append(_escaped(heading) + self._question(task, asked))
-        if not encoder.is_chat:
-            return Prompt(prefix, tuple(tails), tokens)
-        messages = (*opening.messages, Message("user", opening.pending))
-        if encoder.is_remote:
-            return Prompt(prefix, tuple(tails), tokens, messages, tuple(tails))
-        closing = self._closing(opening, "")
-        if self._closing(opening, "\n") == closing:
+            number = (*candidate.order, index).index(index) + 1
+            asked = experiment.protocol.block(index, number, 0, 0)
+            opening = experiment.task_file.template.before_query(blocks, asked, is_chat=prompt_format.is_chat)
+            heading = opening.pending.removeprefix(messages[-1].content)
+            tails.append(_escaped(heading) + self._question(task))
+        closing = prompt_format.closing(messages[:-1])
+        if prompt_format.closing(messages[:-1], "\n") == closing:
             # This chat template trims a message, so the exported text must be trimmed too.
             tails = [tail.rstrip() for tail in tails]
-        return Prompt(prefix, tuple(tail + _escaped(closing) for tail in tails), tokens, messages, tuple(tails))
-
-    def _closing(self, opening: Opening, ending: str) -> str:
-        """Returns what the chat template makes of a last message's `ending`, with all that it puts after that."""
-        text = self.experiment.encoder.prompt([*opening.messages, Message("user", _MARK + ending)])
-        return text.rpartition(_MARK)[2]
-
-    def text(self, prompt: Prompt, task: int, query: Example) -> str:
-        """Returns what is sent for a query. It is made from the exported pieces alone."""
-        experiment, encoder = self.experiment, self.experiment.encoder
-        safe = experiment.task_file.template.as_text(
-            query, experiment.task_file.tasks[task].form, encoder.control_tokens
+        queries = tuple(tail + _escaped(closing) for tail in tails)
+        return ExportedPrompt(
+            prompt_format.beginning(messages), queries, self.tokens(candidate), messages, tuple(tails)
         )
-        fields = {field_name(experiment.task_file.tasks[task], name): value for name, value in safe.fields}
-        if not (encoder.is_chat and encoder.is_remote):
-            return prompt.prefix + prompt.queries[task].format(**fields)
+
+    def text(self, prompt: ExportedPrompt, task: int, query: Example) -> str:
+        """Returns what is sent for a query. It is made from the exported pieces alone."""
+        own = self.experiment.tasks[task]
+        prompt_format = self.experiment.model.format
+        safe = self.experiment.task_file.template.as_text(query, own.form, prompt_format.control_tokens)
+        fields = {field_name(own, name): value for name, value in safe.fields}
         *earlier, last = prompt.messages
-        return encoder.prompt([*earlier, Message("user", last.content + prompt.chat_queries[task].format(**fields))])
+        ending = prompt.chat_queries[task].format(**fields)
+        return prompt_format.prompt([*earlier, Message("user", last.content + ending)])

@@ -6,6 +6,7 @@ import numpy as np
 
 from iccl_jax._src.base import statistics
 from iccl_jax._src.base.statistics import SHOWN_LEVEL, Interval
+from iccl_jax._src.llm.accuracy import mean_over_tasks
 from iccl_jax._src.llm.prompting.scoring import Scores
 
 
@@ -37,15 +38,16 @@ class Objective:
         """`suspects` are the tasks that were worst under `new` and under `old` on other queries."""
         value = float(self(means(new)) - self(means(old)))
         if self.weights is not None:
-            scales = self.weights * sum(map(len, new)) / list(map(len, new))
-            changes = np.concatenate([scale * (a - b) for scale, a, b in zip(scales, new, old, strict=True)])
-            return bounded_interval(changes, (-scales.max(), scales.max()), level)._replace(value=value)
+            changes = [after - before for after, before in zip(new, old, strict=True)]
+            return mean_over_tasks(changes, np.arange(sum(map(len, new))), self.weights, -1, level)._replace(
+                value=value
+            )
 
         def gap(task: int, other: int) -> Interval:
             if task == other:
                 return bounded_interval(new[task] - old[task], (-1, 1), level)
             return statistics.difference_of(*(bounded_interval(own, (0, 1), level) for own in (new[task], old[other])))
 
-        # Whichever task is the worst, the gain is at least the least gap to any one old task, and likewise above.
+        # Whichever task is the worst, the gain lies between the gaps to the suspects.
         low = min(gap(task, suspects[1]).low for task in range(len(new)))
         return Interval(value, min(low, value), max(value, *(gap(suspects[0], task).high for task in range(len(new)))))

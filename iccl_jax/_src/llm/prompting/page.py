@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from iccl_jax._src.llm.figure import wrapped
 from iccl_jax._src.llm.page import data_section
 from iccl_jax._src.report import style
 from iccl_jax._src.report.exhibit import Exhibit
@@ -19,7 +20,8 @@ _LOOKS = {"plain": style.Look("Plain prompt", style.GREY, "o"), "chosen": style.
 
 def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     tasks, tokens, pairs = axes[0]
-    names, places = [f"{name:.20}" for name in dataset.task.values], np.arange(dataset.sizes["task"])
+    places = np.arange(dataset.sizes["task"])
+    names = [wrapped(name, 20, 2 if len(places) < 7 else 1) for name in dataset.task.values]
     for offset, (name, look) in zip((-0.12, 0.12), _LOOKS.items(), strict=True):
         own = dataset.sel(prompt=name)
         value, low, high = own.accuracy.values.T
@@ -122,7 +124,6 @@ def usage(content: Mapping[str, Any]) -> str:
 
 def write(
     folder: Path,
-    title: str,
     introduction: Sequence[str],
     content: Mapping[str, Any],
     dataset: xr.Dataset,
@@ -131,11 +132,12 @@ def write(
 ) -> None:
     texts = Table("What follows it for each task", ["Task", "Text"], list(content["queries"].items()), is_prose=True)
     shared = content["prefix"]
-    if settings["server"] and "messages" in content:
-        # The server applies its own chat template, so it was sent these, and never the prefix.
+    if "messages" in content:
         shared = "\n\n".join("[{role}]\n{content}".format(**message) for message in content["messages"])
     about = "About " if content["tokens_are_estimated"] else ""
-    size = f"{about}{content['tokens']:,} tokens, which all queries share."
+    size = (
+        f"{about}{content['tokens']:,} tokens of the budget of {content['budget_tokens']:,}, which all queries share."
+    )
     sections = [
         EXHIBIT.publish(dataset, folder),
         Section("prompt", "The saved prompt", size, tables=[texts], has_figure=False, code=shared),
@@ -149,4 +151,4 @@ def write(
         ),
         data_section(accounts),
     ]
-    write_page(folder, title, introduction, sections, settings)
+    write_page(folder, f"A prompt for {content['model']}", introduction, sections, settings)

@@ -7,7 +7,7 @@ from typing import Any
 from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.settings import setting
-from iccl_jax._src.llm.settings import SCORINGS, LLMSettings
+from iccl_jax._src.llm.settings import SCORINGS, LLMSettings, compared_models
 
 _OF_LLM = {field.name: field for field in dataclasses.fields(LLMSettings)}
 
@@ -18,7 +18,7 @@ def _as_in_llm(name: str) -> Any:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PromptSettings:
-    """The settings of `best_prompt`. Each is also a flag of `iccl prompt`, whose `--help` describes it."""
+    """The settings of `best_prompt`. `iccl prompt --help` describes each as a flag."""
 
     budget_tokens: int = setting(help="The most tokens in the text that all queries share.")
     model: str = setting(LLMSettings.model, help="A hub name, a folder, or the model's name on --server.")
@@ -34,6 +34,7 @@ class PromptSettings:
         None, help="Queries a task, half to search on and half to report on. Default: up to 200, and 2/3 of the rows."
     )
     scoring: str = setting("likelihood", help="likelihood or generation. Free text is always generated.")
+    rank_among: str | None = _as_in_llm("rank_among")
     chat_template: bool = _as_in_llm("chat_template")
     max_new_tokens: int = _as_in_llm("max_new_tokens")
     stop_at_line_break: bool = _as_in_llm("stop_at_line_break")
@@ -47,37 +48,22 @@ class PromptSettings:
     def __post_init__(self) -> None:
         for name in ("model", "tasks"):
             object.__setattr__(self, name, os.fspath(getattr(self, name)))
-        checks.whole_number("budget_tokens", self.budget_tokens, most=10**6)
-        checks.whole_number("search_tokens", 1 if self.search_tokens is None else self.search_tokens, most=10**12)
-        checks.whole_number("queries", 4 if self.queries is None else self.queries, 4)
-        checks.one_of("scoring", self.scoring, SCORINGS)
-        if checks.one_of("objective", self.objective, ("mean", "worst")) == "worst" and self.weights is not None:
-            raise InputError("weights apply only to the objective mean.")
+        checks.whole_number("`budget_tokens`", self.budget_tokens, most=10**6)
+        checks.whole_number("`search_tokens`", 1 if self.search_tokens is None else self.search_tokens, most=10**12)
+        checks.whole_number("`queries`", 4 if self.queries is None else self.queries, 4)
+        checks.one_of("`scoring`", self.scoring, SCORINGS)
+        if checks.one_of("`objective`", self.objective, ("mean", "worst")) == "worst" and self.weights is not None:
+            raise InputError("`weights` apply only to `objective=mean`.")
         if self.weights is not None:
             object.__setattr__(
-                self, "weights", tuple(checks.positive_number("Each of weights", w) for w in self.weights)
+                self, "weights", tuple(checks.positive_number("Each of `weights`", w) for w in self.weights)
             )
-        if len(self.for_llm().models) > 1:
-            raise InputError("A prompt is searched for one model at a time. Give each its own --out.")
-
-    def for_llm(self) -> LLMSettings:
-        shared: dict[str, Any] = {name: value for name, value in vars(self).items() if name in _OF_LLM}
-        shared |= {"scoring": (self.scoring,), "examples": (1,)}
-        return LLMSettings(**shared)
+        if len(compared_models(llm_settings(self))) > 1:
+            raise InputError("A prompt is searched for one model at a time. Give each its own `out`.")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class StoredPromptSettings:
-    """What must be the same when a search resumes. An answer belongs to its prompt, so all else may change."""
-
-    model: str
-    model_fingerprint: str | None = None
-    dtype: str
-    server: str | None
-    chat_template: bool
-    max_new_tokens: int
-    stop_at_line_break: bool
-    data_fingerprint: str
-    # These two say which queries are held out.
-    queries: int | None
-    seed: int
+def llm_settings(settings: PromptSettings) -> LLMSettings:
+    """Returns the settings of the experiment whose tasks and model a search uses."""
+    shared: dict[str, Any] = {name: value for name, value in vars(settings).items() if name in _OF_LLM}
+    shared |= {"scoring": (settings.scoring,), "examples": (1,)}
+    return LLMSettings(**shared)

@@ -12,7 +12,7 @@ from iccl_jax._src.llm.settings import LLMSettings
 from iccl_jax._src.studies.language_models import run_language_model
 from iccl_jax._src.studies.study import Context, Study
 
-_FULL = LLMSettings(examples=(2,), queries=24)
+_FULL = LLMSettings(examples=(2,), queries=24, dtype="bfloat16")
 _TINY = LLMSettings(examples=(1,), queries=2, draws=2)
 
 

@@ -8,7 +8,8 @@ import numpy as np
 import xarray as xr
 
 from iccl_jax._src.base.statistics import grouped_interval
-from iccl_jax._src.llm import accuracy, figure, outcomes, page, tables
+from iccl_jax._src.llm import accuracy, figure, page, tables
+from iccl_jax._src.llm.migrations import upgraded_outcomes
 from iccl_jax._src.llm.settings import LLMSettings
 from iccl_jax._src.measure.datasets import noted
 from iccl_jax._src.report.claims import Claim, Statement
@@ -41,6 +42,8 @@ _DEMONSTRATIONS = Statement(
 _FULL = LLMSettings(
     examples=tuple(_PRINTED),
     queries=200,
+    draws=10,
+    dtype="bfloat16",
     scoring=("likelihood", "generation"),
     stop_at_line_break=True,
     controls=("all",),
@@ -59,9 +62,10 @@ def _run(context: Context, design: LLMSettings = _FULL) -> xr.Dataset:
 
 def _verdicts(dataset: xr.Dataset) -> Iterator[Claim]:
     for scoring in dataset.scoring.values:
-        correct = outcomes.completed(dataset).score.sel(scoring=scoring)
+        correct = upgraded_outcomes(dataset).score.sel(scoring=scoring)
         name = f"{dataset.attrs['model'].rpartition('/')[2]}, by {scoring}"
-        sentiment, news = correct.isel(task=0), correct.isel(task=1)
+        sentiment = correct.isel(task=0)
+        news = correct.isel(task=1)
         transfer = news.sel(condition="in_sequence") - news.sel(condition="alone")
         loss = sentiment.sel(condition="alone") - sentiment.sel(condition="final")
         contrasts = (
@@ -92,14 +96,15 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
-    summary, rows = accuracy.summary(dataset), [[str(m), *(f"{v:.3f}" for v in row)] for m, row in _PRINTED.items()]
+    summary = accuracy.summary(dataset)
+    rows = [[str(m), *(f"{v:.3f}" for v in row)] for m, row in _PRINTED.items()]
     header = ["M", "SST-2 alone", "SST-2 final", "AG News alone", "AG News in sequence"]
     printed = Table("As printed in Table 2, for Qwen2.5-1.5B-Instruct", header, rows)
-    return [*tables.accuracy_tables(summary), printed, *tables.control_tables(summary)]
+    return [*tables.accuracy_tables(summary), printed, *tables.ranking_tables(dataset), *tables.control_tables(summary)]
 
 
 def _finding(dataset: xr.Dataset) -> str:
-    first = outcomes.completed(dataset).isel(task=0).sel(examples=_CONTROLLED, scoring="generation")
+    first = upgraded_outcomes(dataset).isel(task=0).sel(examples=_CONTROLLED, scoring="generation")
     alone, final, bare = (float(first.score.sel(condition=c).mean()) for c in ("alone", "final", "no_header"))
     return (
         f"On {dataset.attrs['model']} at M = {_CONTROLLED}, sentiment accuracy is {alone:.2f} alone and {final:.2f} "
@@ -110,7 +115,8 @@ def _finding(dataset: xr.Dataset) -> str:
 STUDY = Study(
     name="language_model",
     title="A language model on SST-2 and AG News (Table 2)",
-    caption="The paper's template, with 200 queries a task split over 10 draws. Generation stops at the first line "
+    caption="The paper's template, with 200 queries a task split over 10 draws, in bfloat16. Likelihood ranks "
+    "all labels in the prompt, and generation stops at the first line "
     f"break. {page.INTERVALS}",
     run=_run,
     draw=_draw,

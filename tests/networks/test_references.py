@@ -1,6 +1,7 @@
 """Each mixer against `transformers` on the same weights, and the chunked recurrence against its own steps."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextGatedDel
 from iccl_jax._src.networks import recurrence
 from iccl_jax._src.networks.architecture import Architecture, Precision
 from iccl_jax._src.networks.stack import BLOCKS
+from iccl_jax._src.networks.tokens import Tap
 
 WIDTH, HEADS, STATE, TOKENS = 16, 2, 6, 55
 SHAPE = Architecture(3, TOKENS, 1, HEADS, WIDTH, "llama", state_size=STATE)
@@ -27,6 +29,31 @@ def random_block(kind, rng, shape=SHAPE):
     return params, lambda part, stream: jax.jit(lambda p, s: part(nnx.merge(structure, p))(s, None, slice(None)))(
         params, stream
     )
+
+
+def recorded(block, stream, probes, read):
+    """Stands in for a mixer, and returns what that sows."""
+    _, sown = nnx.capture(block.mixer, nnx.Intermediate)(stream, probes, read, Tap(records=True))
+    return {name: values[0] for name, values in nnx.to_pure_dict(sown).items()}
+
+
+def convolved(block, stream, probes, read):
+    return jnp.split(block.mixer.convolution(block.mixer.mixer_in(stream), probes), block.mixer.cuts, axis=-1)
+
+
+def before_the_norm(mixer, stream):
+    """What the reference's recurrence puts out, as `[batch, tokens, heads, values]`."""
+    seen = []
+    mixer.norm.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach().numpy()))
+    mixer(torch.tensor(stream))
+    return seen[0].reshape(len(stream), TOKENS, HEADS, -1)
+
+
+def assert_records_give(expected, sown, query, value, skip=0):
+    value = value.reshape(expected.shape)
+    np.testing.assert_allclose(np.einsum("bhqk,bkhv->bqhv", sown["attention"], value), expected, atol=2e-4)
+    from_state = np.einsum("bthk,bthkv->bthv", query, sown["state"])
+    np.testing.assert_allclose(from_state + skip * np.asarray(value), expected, atol=2e-4)
 
 
 def load(module, weights):
@@ -58,6 +85,9 @@ def test_llama(rng, stream):
     mask = torch.full((TOKENS, TOKENS), -torch.inf).triu(1)[None, None]
     expected = layer(tensor, attention_mask=mask, position_embeddings=angles)
     np.testing.assert_allclose(run(lambda block: block, stream), expected.detach(), atol=1e-4)
+    _, attention = layer.self_attn(tensor, attention_mask=mask, position_embeddings=angles)
+    sown = run(lambda block: functools.partial(recorded, block), stream)
+    np.testing.assert_allclose(sown["attention"], attention.detach(), atol=1e-5)
 
 
 def shared_weights(ours):
@@ -85,6 +115,10 @@ def test_mamba2(rng, stream, variant):
         sizes |= {"n_groups": HEADS, "head_dim": WIDTH // HEADS, "expand": 1, "use_conv_bias": False}
     mixer = load(Mamba2Mixer(transformers.Mamba2Config(**sizes, layer_norm_epsilon=1e-6), 0), weights)
     np.testing.assert_allclose(run(lambda block: block.mixer, stream), mixer(torch.tensor(stream)).detach(), atol=1e-4)
+    value, _, query = run(lambda block: functools.partial(convolved, block), stream)
+    sown = run(lambda block: functools.partial(recorded, block), stream)
+    query = query.reshape(2, TOKENS, -1, STATE)
+    assert_records_give(before_the_norm(mixer, stream), sown, query, value, ours["skip"][:, None])
 
 
 def test_gated_deltanet(rng, stream):
@@ -108,6 +142,11 @@ def test_gated_deltanet(rng, stream):
     }
     mixer = load(Qwen3NextGatedDeltaNet(config, 0), shared_weights(ours) | projections)
     np.testing.assert_allclose(run(lambda block: block.mixer, stream), mixer(torch.tensor(stream)).detach(), atol=1e-4)
+    query, _, value = run(lambda block: functools.partial(convolved, block), stream)
+    sown = run(lambda block: functools.partial(recorded, block), stream)
+    query = np.reshape(query, (2, TOKENS, HEADS, STATE))
+    query = query / np.sqrt(STATE * (np.sum(query**2, axis=-1, keepdims=True) + 1e-6))
+    assert_records_give(before_the_norm(mixer, stream), sown, query, value)
 
 
 def step_by_step(steps):

@@ -36,6 +36,21 @@ def test_predictions_equal_pytorch(tmp_path, network, name):
     np.testing.assert_allclose(model(xs.numpy(), ys.numpy()), network(xs, ys).detach(), atol=1e-4)
 
 
+def test_its_insides_equal_pytorch(tmp_path, network):
+    torch.save({"model_state_dict": network.state_dict()}, tmp_path / "state.pt")
+    network._backbone.set_attn_implementation("eager")
+    attention, activations = [], []
+    for block in network._backbone.h:
+        block.attn.register_forward_hook(lambda _, __, output: attention.append(output[1].detach()))
+        block.register_forward_hook(lambda _, __, output: activations.append(output.detach()))
+    xs = torch.randn(3, 11, 4)
+    ys = torch.randn(3, 11)
+    network(xs, ys)
+    seen = iccl.look_inside(iccl.load_model(tmp_path), xs.numpy(), ys.numpy())
+    np.testing.assert_allclose(seen.attention, np.stack(attention, axis=1), atol=1e-4)
+    np.testing.assert_allclose(seen.activations, np.stack(activations, axis=1), atol=1e-3)
+
+
 def test_the_report_runs_on_such_a_folder(tmp_path, network):
     torch.save({"model_state_dict": network.state_dict()}, tmp_path / "state.pt")
     flags = [f"--model={tmp_path}", f"--out={tmp_path / 'report'}", "--only=order", "--num_prompts=32"]

@@ -103,6 +103,14 @@ def test_options_are_lettered_and_the_label_is_the_same_letter(read, shape, keys
             assert f"Is it {OPTIONS['ABC'.index(query.label)]}," in prompt
 
 
+def test_numbered_passages_beside_a_list_of_options_get_no_letters(read):
+    rows = [{"passage1": f"p{n}", "passage2": "q", "options": OPTIONS, "label": "ABC"[n % 3]} for n in range(6)]
+    protocol = read(rows, 'text = ["passage1", "passage2", "options"]').protocol
+    assert protocol.prompts(next(protocol.groups()))[0].endswith(
+        "Passage2: q\nOptions:\nA. red\nB. green\nC. blue\nLabel:"
+    )
+
+
 def test_numbered_sentences_are_no_options(read):
     rows = [{"sentence1": f"a {n}", "sentence2": "b", "label": n % 2} for n in range(4)]
     assert list(read(rows, 'text = ["sentence1", "sentence2"]').tasks[0].words) == ["0", "1"]

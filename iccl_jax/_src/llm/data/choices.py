@@ -133,6 +133,8 @@ def find_choices(
     if listed and not letters:
         return Choices()
     places, name = _numbered_columns(names)
+    if name and not _OPTION_WORD.fullmatch(name) and (lists or len(listed or set(keys.values())) > len(places)):
+        places = range(0)  # Such as `passage1` and `passage2`, which are too few to be the options.
     if not places and lists:
         name = list(lists)[-1].partition(".")[0]
         rows = [cell if isinstance(cell, list) else [] for cell in list(lists.values())[-1]]

@@ -31,7 +31,7 @@ def test_the_file_says_how_it_was_made(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_its_code_still_runs(name, tmp_path, request):
     settings = {"rerun_recorded": True, "num_prompts": 32, "num_probes": 1}
-    if name in ("language_model", "prompt_search"):
+    if "language_model" in STUDIES[name].flags:
         settings |= {"language_model": request.getfixturevalue("tiny_language_model"), "text_tasks": "iccl:demo"}
     if name == "task_haystack":
         model, tasks = request.getfixturevalue("tiny_language_model"), write_haystack(tmp_path / "tasks", 2)

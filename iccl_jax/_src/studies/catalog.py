@@ -16,6 +16,7 @@ _MODULES = (
     "li2026.nonlinear",
     "li2026.error_peak",
     "li2026.language_model",
+    "li2026.task_vectors",
     "extensions.task_haystack",
     "extensions.prompt_search",
     "lee2025.prior_forgetting",
@@ -31,6 +32,10 @@ _MODULES = (
     "extensions.cues",
     "extensions.memory",
     "extensions.reminders",
+    "extensions.recall",
+    "extensions.recall_by_network",
+    "extensions.language_model_recall",
+    "extensions.lost_or_unused",
     "extensions.markov",
     "extensions.sine",
     "extensions.diversity",
@@ -46,4 +51,4 @@ _MODULES = (
 _LOADED = (importlib.import_module(f"iccl_jax._src.studies.{module}").STUDY for module in _MODULES)
 STUDIES: dict[str, Study] = {study.name: study for study in _LOADED}
 # The page opens with these studies' findings, in this order.
-EMPHASIS = Emphasis(("cues", "memory", "prompt_search", "predictors", "frontier"), EXPLANATIONS)
+EMPHASIS = Emphasis(("recall", "lost_or_unused", "cues", "memory", "prompt_search"), EXPLANATIONS)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
@@ -190,6 +191,13 @@ class LocalModel(LanguageModel):
             for start in range(0, len(batch), size):
                 part = slice(start, start + size)
                 yield from zip(batch[part], self._answer_together(batch[part], prompts[part], shared), strict=True)
+
+    @torch.inference_mode()
+    def last_activations(self, prompt: str) -> np.ndarray:
+        """Returns `[layers, width]` at the prompt's last token. The last layer's have passed the final norm."""
+        tokens = torch.tensor(self.format.tokens([prompt]), device=self.network.device)
+        _, *layers = self.network.base_model(tokens, output_hidden_states=True).hidden_states
+        return torch.stack(layers)[:, 0, -1].float().cpu().numpy()
 
     def answer_one(self, request: Request) -> Answer:
         return next(self.answer([[request]]))[1]

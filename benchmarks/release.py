@@ -1,4 +1,6 @@
-"""Whole processes of this checkout beside those of the first release, with the same interpreter and libraries."""
+"""Whole processes of this checkout beside those of the first release, with the same interpreter and
+libraries.
+"""
 
 import contextlib
 import io
@@ -18,8 +20,13 @@ CHECKOUT = Path(__file__).parents[1]
 @contextlib.contextmanager
 def released_checkout() -> Iterator[Path]:
     """Unpacks the release from the git history."""
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=CHECKOUT, check=True, stdout=subprocess.PIPE).stdout
-    with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive)) as packed:
+    archive = subprocess.run(
+        ["git", "archive", RELEASE], cwd=CHECKOUT, check=True, stdout=subprocess.PIPE
+    ).stdout
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        tarfile.open(fileobj=io.BytesIO(archive)) as packed,
+    ):
         packed.extractall(folder, filter="data")
         # As after an installation, neither side pays for compiling Python.
         for root in (CHECKOUT, Path(folder)):
@@ -30,14 +37,20 @@ def released_checkout() -> Iterator[Path]:
 def in_checkout(root: Path, *arguments: object) -> Process:
     """Runs Python on the package under `root`. `{out}` in an argument stands for a new folder."""
     with tempfile.TemporaryDirectory() as folder:
-        return whole_process(*(str(part).replace("{out}", folder) for part in arguments), checkout=root)
+        return whole_process(
+            *(str(part).replace("{out}", folder) for part in arguments), checkout=root
+        )
 
 
 def show(name: str, ours: list[Process], released: list[Process]) -> float:
     """Prints the median times of both sides, and returns ours."""
     now, then = (statistics.median(run.seconds for run in runs) for runs in (ours, released))
     memory = ours[0].peak_gigabytes
-    print(f"{name}: {now:.1f} s, {memory:.2f} GB; release {then:.1f} s; {then / now:.2f} times faster", flush=True)
+    print(
+        f"{name}: {now:.1f} s, {memory:.2f} GB; release {then:.1f} s; {then / now:.2f} times "
+        "faster",
+        flush=True,
+    )
     return now
 
 

@@ -30,19 +30,29 @@ def median_seconds(work: Callable[[], Any], repeats: int = 5) -> float:
     return statistics.median(times[1:])
 
 
-def whole_process(*arguments: object, checkout: Path | None = None, cache: Path | None = None) -> Process:
-    """Times a Python process from start to exit. Unless `cache` is given, it has an empty compilation cache."""
+def whole_process(
+    *arguments: object, checkout: Path | None = None, cache: Path | None = None
+) -> Process:
+    """Times a Python process from start to exit.
+
+    Unless `cache` is given, it has an empty compilation cache.
+    """
     with tempfile.TemporaryDirectory() as empty, tempfile.TemporaryFile("w+") as output:
         environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(cache or empty)}
         environment |= {"PYTHONPATH": str(checkout)} if checkout else {}
         start = time.perf_counter()
-        child = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=output, env=environment, cwd=checkout)
+        child = subprocess.Popen(
+            [sys.executable, *map(str, arguments)], stdout=output, env=environment, cwd=checkout
+        )
         _, status, usage = os.wait4(child.pid, 0)
-        seconds, child.returncode = time.perf_counter() - start, os.waitstatus_to_exitcode(status)
+        seconds = time.perf_counter() - start
+        child.returncode = os.waitstatus_to_exitcode(status)
         if child.returncode:
             raise subprocess.CalledProcessError(child.returncode, child.args)
         output.seek(0)
-        return Process(seconds, usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6), output.read())
+        return Process(
+            seconds, usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6), output.read()
+        )
 
 
 def run_parts(description: str | None, *parts: Callable[[], None]) -> None:

@@ -1,4 +1,6 @@
-"""Training against PyTorch on the CPU: one step at equal size, and the whole process to a given error."""
+"""Training against PyTorch on the CPU: one step at equal size, and the whole process to a given
+error.
+"""
 
 import itertools
 import json
@@ -20,9 +22,13 @@ STEPS_TIMED = 10
 
 def both_steps(recipe: str, dims: int, points: int) -> tuple[float, float]:
     """Returns our time for a step and PyTorch's, sampling and the optimiser included."""
-    settings = resolve(iccl.TrainSettings(dims=dims, points=points, margin=0, recipe=recipe, precision="float32"))
+    settings = resolve(
+        iccl.TrainSettings(dims=dims, points=points, margin=0, recipe=recipe, precision="float32")
+    )
     ours = step_seconds(settings, points, in_a_row=STEPS_TIMED)
-    torch_step = torch_gpt2.make_step(torch_gpt2.Regressor(dims, points), recipe, dims, points, 1500)
+    torch_step = torch_gpt2.make_step(
+        torch_gpt2.Regressor(dims, points), recipe, dims, points, 1500
+    )
     return ours, median_seconds(lambda: [torch_step() for _ in range(STEPS_TIMED)]) / STEPS_TIMED
 
 
@@ -39,7 +45,8 @@ def torch_run(*flags: str) -> float:
     process = whole_process(Path(torch_gpt2.__file__), *flags)
     result = json.loads(process.output)
     print(
-        f"PyTorch {' '.join(flags)}: MSE/d {result['error']:.3f} after {result['steps']} steps, {process.seconds:.0f} s"
+        f"PyTorch {' '.join(flags)}: MSE/d {result['error']:.3f} after {result['steps']} steps, "
+        f"{process.seconds:.0f} s"
     )
     return process.seconds
 
@@ -48,8 +55,8 @@ def step() -> None:
     for recipe, (dims, points) in itertools.product(["garg", "fast"], [(5, 11), (20, 41)]):
         ours, theirs = both_steps(recipe, dims, points)
         print(
-            f"A {recipe} step, d={dims}, {points} points: {ours * 1e3:.1f} ms; PyTorch {theirs * 1e3:.1f} ms; "
-            f"{theirs / ours:.2f} times faster"
+            f"A {recipe} step, d={dims}, {points} points: {ours * 1e3:.1f} ms; PyTorch "
+            f"{theirs * 1e3:.1f} ms; {theirs / ours:.2f} times faster"
         )
 
 
@@ -61,7 +68,10 @@ def process() -> None:
 
 def recipes() -> None:
     """Counts the steps that each recipe needs, which no machine changes."""
-    print("The fast recipe, after 1,500 steps:", ", ".join(f"{our_run(seed)[1]:.3f}" for seed in range(3)))
+    print(
+        "The fast recipe, after 1,500 steps:",
+        ", ".join(f"{our_run(seed)[1]:.3f}" for seed in range(3)),
+    )
     torch_run("--recipe=garg", "--steps=100000", f"--target={TARGET}")
 
 

@@ -31,15 +31,23 @@ def first_answers() -> None:
     bare = statistics.median(whole_process("-c", BARE_JAX).seconds for _ in range(3))
     print(f"Bare JAX: {bare:.2f} s")
     with released_checkout() as released, tempfile.TemporaryDirectory() as folder:
-        jobs = {"The three errors": ("-c", THREE_ERRORS), "plan": (*ICCL, "plan", weights_flag(folder, 3, 4))}
+        jobs = {
+            "The three errors": ("-c", THREE_ERRORS),
+            "plan": (*ICCL, "plan", weights_flag(folder, 3, 4)),
+        }
         for name, arguments in jobs.items():
-            print(f"  {compare(name, released, *arguments, repeats=3) / bare:.2f} times bare JAX's start")
+            print(
+                f"  {compare(name, released, *arguments, repeats=3) / bare:.2f} times bare JAX's "
+                "start"
+            )
 
 
 def large_plans() -> None:
     with released_checkout() as released, tempfile.TemporaryDirectory() as folder:
         for dims in (200, 2000):
-            compare(f"plan, 5 tasks, d = {dims}", released, *ICCL, "plan", weights_flag(folder, 5, dims))
+            compare(
+                f"plan, 5 tasks, d = {dims}", released, *ICCL, "plan", weights_flag(folder, 5, dims)
+            )
         # Here the release takes several minutes at d = 200 already.
         for dims in (200, 2000):
             seconds = whole_process(*ICCL, "plan", weights_flag(folder, 50, dims)).seconds
@@ -53,28 +61,45 @@ def evaluate() -> None:
 
 def evaluate_again() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        cache, known = Path(folder) / "cache", 0
+        cache = Path(folder) / "cache"
+        known = 0
         for count in (8, 9):
             flags = [f"--out={folder}/{count}", "--num_tasks=3", f"--examples={count}"]
-            seconds, programs = whole_process(*EVALUATE, *flags, cache=cache).seconds, len(list(cache.glob("*-cache")))
+            seconds = whole_process(*EVALUATE, *flags, cache=cache).seconds
+            programs = len(list(cache.glob("*-cache")))
             print(f"evaluate at M = {count}: {seconds:.1f} s, {programs - known} programs compiled")
             known = programs
 
 
 def report() -> None:
     with released_checkout() as released, tempfile.TemporaryDirectory() as folder:
-        page, start = Path(folder) / "index.html", time.perf_counter()
+        page = Path(folder) / "index.html"
+        start = time.perf_counter()
         with ThreadPoolExecutor(1) as pool:
             run = pool.submit(whole_process, *ICCL, "reproduce", f"--out={folder}")
             while not (run.done() or (page.exists() and "<img" in page.read_text())):
                 time.sleep(0.2)
-            print(f"The report's page has its first figure after {time.perf_counter() - start:.1f} s")
-        show("reproduce", [run.result()], [in_checkout(released, *ICCL, "reproduce", "--out={out}")])
+            print(
+                f"The report's page has its first figure after {time.perf_counter() - start:.1f} s"
+            )
+        show(
+            "reproduce", [run.result()], [in_checkout(released, *ICCL, "reproduce", "--out={out}")]
+        )
 
 
 def tests() -> None:
     with released_checkout() as released:
-        compare("make test", released, "-m", "pytest", "-q", "--numprocesses=2", "--dist=loadfile", "-m", "not long")
+        compare(
+            "make test",
+            released,
+            "-m",
+            "pytest",
+            "-q",
+            "--numprocesses=2",
+            "--dist=loadfile",
+            "-m",
+            "not long",
+        )
 
 
 if __name__ == "__main__":

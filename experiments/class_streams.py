@@ -1,4 +1,6 @@
-"""Split classes and permuted features on handwritten digits, for a model that has seen only Gaussian mixtures."""
+"""Split classes and permuted features on handwritten digits, for a model that has seen only
+Gaussian mixtures.
+"""
 
 import sys
 

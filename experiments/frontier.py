@@ -1,4 +1,6 @@
-"""The frontier between adapting and remembering, by exact theory, with the trained networks placed on it."""
+"""The frontier between adapting and remembering, by exact theory, with the trained networks placed
+on it.
+"""
 
 import sys
 

@@ -1,4 +1,7 @@
-"""Task Haystack (Xu, Ye and Ren 2024) on a language model. It needs their data, as --haystack_tasks."""
+"""Task Haystack (Xu, Ye and Ren 2024) on a language model.
+
+It needs their data, as --haystack_tasks.
+"""
 
 import sys
 

@@ -1,4 +1,6 @@
-"""In-context continual learning in JAX: exact theory, literal attention layers and trained transformers."""
+"""In-context continual learning in JAX: exact theory, literal attention layers and trained
+transformers.
+"""
 
 import lazy_loader
 

@@ -1,4 +1,7 @@
-"""Attention layers as literal matrix operations on one prompt. Map them over a batch with `jax.vmap`."""
+"""Attention layers as literal matrix operations on one prompt.
+
+Map them over a batch with `jax.vmap`.
+"""
 
 from iccl_jax._src.learners.layers import (
     causal_softmax_attention,

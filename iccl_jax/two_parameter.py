@@ -1,4 +1,6 @@
-"""The two-parameter transformer of Lee (2025): exact losses and flow, the literal layer, and its prompts."""
+"""The two-parameter transformer of Lee (2025): exact losses and flow, the literal layer, and its
+prompts.
+"""
 
 from iccl_jax._src.learners.two_parameter import layer, learner, matrices, transformer
 from iccl_jax._src.tasks.noncentral import sample_prompts

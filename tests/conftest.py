@@ -21,7 +21,9 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.parent.name == "end_to_end" or {"small_runs", "report"} & set(getattr(item, "fixturenames", ())):
+        if item.path.parent.name == "end_to_end" or {"small_runs", "report"} & set(
+            getattr(item, "fixturenames", ())
+        ):
             item.add_marker(pytest.mark.slow)
     # Files of slow tests go first, so that no worker is left alone with one at the end.
     slow_files = {item.path for item in items if item.get_closest_marker("slow")}
@@ -32,13 +34,17 @@ _finished = itertools.count(1)
 
 
 def pytest_runtest_teardown():
-    # Each compiled program keeps some memory maps, and at Linux's 65,530 the compiler crashes: after about 800 tests.
+    # Each compiled program keeps some memory maps, and at Linux's 65,530 the compiler crashes:
+    # after about 800 tests.
     if next(_finished) % 500 == 0:
         jax.clear_caches()
 
 
 def pytest_configure(config):
-    """Sets what the workers inherit. Compiling takes most of the tests' time, so they share what they compile."""
+    """Sets what the workers inherit.
+
+    Compiling takes most of the tests' time, so they share what they compile.
+    """
     if "PYTEST_XDIST_WORKER" in os.environ:
         return
     cache = tempfile.TemporaryDirectory()
@@ -46,7 +52,9 @@ def pytest_configure(config):
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", cache.name)
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     # XLA aborts on a flag that it does not know, and this one is gone from JAX 0.11.
-    older_emitters = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
+    older_emitters = (
+        " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
+    )
     os.environ.setdefault("XLA_FLAGS", QUICK_COMPILATION + older_emitters)
     # With a worker on each core, the threads of torch and BLAS would only wait for each other.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -77,9 +85,12 @@ def small_runs(tmp_path_factory):
 def no_figures(monkeypatch):
     """Drawing takes most of a small language-model run's time."""
     monkeypatch.setattr(
-        "iccl_jax._src.llm.page.figure", types.SimpleNamespace(panels=lambda _: (1, 1), draw_accuracies=lambda *_: None)
+        "iccl_jax._src.llm.page.figure",
+        types.SimpleNamespace(panels=lambda _: (1, 1), draw_accuracies=lambda *_: None),
     )
-    monkeypatch.setattr("iccl_jax._src.report.style.save_figure", lambda _, stem: stem.with_suffix(".png").touch())
+    monkeypatch.setattr(
+        "iccl_jax._src.report.style.save_figure", lambda _, stem: stem.with_suffix(".png").touch()
+    )
 
 
 @pytest.fixture
@@ -98,11 +109,16 @@ def tiny_language_model(tmp_path_factory):
     import torch
     import transformers
 
-    folder, alphabet = tmp_path_factory.mktemp("model"), sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({token: n for n, token in enumerate(alphabet)}, []))
+    folder = tmp_path_factory.mktemp("model")
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({token: n for n, token in enumerate(alphabet)}, [])
+    )
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<end>"
+    ).save_pretrained(folder)
     shape = {"n_embd": 8, "n_layer": 1, "n_head": 1, "n_positions": 4096}
     config = transformers.GPT2Config(vocab_size=257, bos_token_id=256, eos_token_id=256, **shape)
     torch.manual_seed(0)
@@ -120,6 +136,8 @@ def smol_model():
 
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
-        return huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        return huggingface_hub.snapshot_download(
+            name, allow_patterns=["*.json", "*.txt", "model.safetensors"]
+        )
     except OSError as error:
         pytest.skip(f"{name} cannot be downloaded: {error}")

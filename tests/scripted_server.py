@@ -1,4 +1,6 @@
-"""A language-model server on 127.0.0.1 whose answers follow a rule, and which can have real servers' faults."""
+"""A language-model server on 127.0.0.1 whose answers follow a rule, and which can have real
+servers' faults.
+"""
 
 import http.server
 import json
@@ -17,7 +19,9 @@ def pieces(text):
 
 
 class Server(http.server.ThreadingHTTPServer):
-    """By default it answers with the last demonstration's label, reports no usage, and scores as vLLM does."""
+    """By default it answers with the last demonstration's label, reports no usage, and scores as
+    vLLM does.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -45,7 +49,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.send(200 if models else 404, {"data": [{"id": name} for name in models or ()]})
 
     def do_POST(self):
-        server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        server = self.server
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         server.requests.append(body)
         if (status := server.status(len(server.requests))) != 200:
             return self.send(status, {"error": self.headers["Authorization"]})
@@ -61,7 +66,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
         choice = {"text": text, "message": {"content": text}, "finish_reason": server.finish_reason}
         if body.get("echo") and server.can_score:
             tokens = [*(part for token in pieces(prompt) for part in server.spell(token)), "\n"]
-            choice["logprobs"] = {"tokens": tokens, "token_logprobs": [None, *(-1.0 for _ in tokens[1:])]}
+            choice["logprobs"] = {
+                "tokens": tokens,
+                "token_logprobs": [None, *(-1.0 for _ in tokens[1:])],
+            }
         usage = server.count and {"prompt_tokens": server.count(body), "completion_tokens": 1}
         return self.send(200, {"choices": [choice], "model": body["model"], "usage": usage})
 

@@ -6,7 +6,16 @@ from typing import Any
 import beartype
 import jaxtyping
 
-PACKAGES = ("base.linalg", "tasks", "theory", "predictors", "networks", "learners", "evaluation", "training")
+PACKAGES = (
+    "base.linalg",
+    "tasks",
+    "theory",
+    "predictors",
+    "networks",
+    "learners",
+    "evaluation",
+    "training",
+)
 
 
 def _for_any_array(annotation):
@@ -17,7 +26,9 @@ def _for_any_array(annotation):
 
 def checked(function):
     shaped = {
-        name: _for_any_array(kind) for name, kind in function.__annotations__.items() if "jaxtyping" in repr(kind)
+        name: _for_any_array(kind)
+        for name, kind in function.__annotations__.items()
+        if "jaxtyping" in repr(kind)
     }
     # `vmap` and `jit` rebuild a dataclass with further axes, or with placeholders.
     if function.__name__ == "__init__" or not shaped:

@@ -25,14 +25,17 @@ def random_covariance(rng, dims):
 
 
 def normal_quadrature(count, order=3):
-    """Nodes and weights that integrate polynomials of degree 2 order - 1 in each of `count` normals exactly."""
+    """Nodes and weights that integrate polynomials of degree 2 order - 1 in each of `count` normals
+    exactly.
+    """
     nodes, weights = np.polynomial.hermite_e.hermegauss(order)
     index = np.array(list(itertools.product(range(order), repeat=count)))
     return nodes[index], np.prod(weights[index] / weights.sum(), axis=1)
 
 
 def assert_within_errors(measured, standard_error, expected, sigmas=5, slack=1e-5):
-    gap, allowed = np.abs(np.asarray(measured) - np.asarray(expected)), sigmas * np.asarray(standard_error) + slack
+    gap = np.abs(np.asarray(measured) - np.asarray(expected))
+    allowed = sigmas * np.asarray(standard_error) + slack
     assert np.all(gap <= allowed), (
         f"measured {np.asarray(measured)} ± {np.asarray(standard_error)}, expected {expected}"
     )
@@ -40,7 +43,9 @@ def assert_within_errors(measured, standard_error, expected, sigmas=5, slack=1e-
 
 def assert_mean(samples, expected, sigmas=5):
     samples = np.asarray(samples, float)
-    assert_within_errors(samples.mean(axis=0), samples.std(axis=0) / np.sqrt(len(samples)), expected, sigmas)
+    assert_within_errors(
+        samples.mean(axis=0), samples.std(axis=0) / np.sqrt(len(samples)), expected, sigmas
+    )
 
 
 def iccl_command(*arguments):
@@ -56,7 +61,10 @@ def refusal(capsys, *arguments):
 
 
 def start(*arguments, devices=1, quickly=False, **options):
-    """Starts a command in its own process. Tests of equality to the bit need it compiled as users get it."""
+    """Starts a command in its own process.
+
+    Tests of equality to the bit need it compiled as users get it.
+    """
     environment = os.environ | {
         "XLA_FLAGS": f"--xla_force_host_platform_device_count={devices} {os.environ['XLA_FLAGS'] * quickly}",
         "JAX_PLATFORMS": "cpu",
@@ -83,7 +91,13 @@ def free_address():
 def run_on_two_hosts(*arguments, **options):
     address = free_address()
     hosts = [
-        start(*arguments, f"--coordinator={address}", "--num_processes=2", f"--process_id={n}", **options)
+        start(
+            *arguments,
+            f"--coordinator={address}",
+            "--num_processes=2",
+            f"--process_id={n}",
+            **options,
+        )
         for n in range(2)
     ]
     try:

@@ -1,7 +1,8 @@
 """Runs the examples of one page of the manual, in order, in the current folder.
 
-A block whose first line is `# Save as NAME` is written to that file. Other Python blocks share one namespace. Shell
-blocks run only in the tutorials. A `text` block right after an example holds what it prints.
+A block whose first line is `# Save as NAME` is written to that file. Other Python blocks share one
+namespace. Shell blocks run only in the tutorials. A `text` block right after an example holds what
+it prints.
 """
 
 import contextlib
@@ -30,7 +31,11 @@ class Printed(NamedTuple):
 
 
 def blocks(page: Path, language: str) -> list[str]:
-    return [block["code"] for block in _BLOCK.finditer(page.read_text("utf-8")) if block["language"] == language]
+    return [
+        block["code"]
+        for block in _BLOCK.finditer(page.read_text("utf-8"))
+        if block["language"] == language
+    ]
 
 
 def _in_python(code: str, namespace: dict[str, Any], name: str) -> str:
@@ -40,9 +45,15 @@ def _in_python(code: str, namespace: dict[str, Any], name: str) -> str:
 
 
 def _in_shell(code: str) -> str:
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    environment = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    }
     done = subprocess.run(
-        ["bash", "-e", "-o", "pipefail", "-c", code], env=environment, stdout=subprocess.PIPE, text=True, check=True
+        ["bash", "-e", "-o", "pipefail", "-c", code],
+        env=environment,
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
     )
     return done.stdout.replace(f"{Path.cwd()}{os.sep}", "")
 

@@ -1,6 +1,8 @@
-"""The parts of the manual that are quoted from recorded studies, so that no figure in it can go stale.
+"""The parts of the manual that are quoted from recorded studies, so that no figure in it can go
+stale.
 
-`<!-- cues: finding -->` opens such a part, as does `<!-- cues: table 2 -->`, and `<!-- end -->` closes it.
+`<!-- cues: finding -->` opens such a part, as does `<!-- cues: table 2 -->`, and `<!-- end -->`
+closes it.
 """
 
 import re
@@ -20,13 +22,17 @@ def _markdown(table: Table) -> str:
 
 
 def _part(name: str, part: str) -> str:
-    study, dataset = STUDIES[name], recorded(name)
+    study = STUDIES[name]
+    dataset = recorded(name)
     if part == "finding":
         return study.finding(dataset)
     if part == "method":
         return f"*Method.* {study.caption}"
     if part == "verdicts":
-        rows = [[one.statement, style.look(one.learner).label, one.verdict] for one in study.claims(dataset)]
+        rows = [
+            [one.statement, style.look(one.learner).label, one.verdict]
+            for one in study.claims(dataset)
+        ]
         return _markdown(Table("Verdicts", ["Claim", "For", "Verdict"], rows))
     return _markdown(study.tables(dataset)[int(part.removeprefix("table ")) - 1])
 

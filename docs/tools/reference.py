@@ -1,4 +1,6 @@
-"""Writes the API reference as plain Markdown, from the docstrings, so that it can be read in the checkout."""
+"""Writes the API reference as plain Markdown, from the docstrings, so that it can be read in the
+checkout.
+"""
 
 import dataclasses
 import inspect
@@ -49,7 +51,10 @@ _OPENING = """# API reference
 What does each public name do? Use `import iccl_jax as iccl`. Whatever starts with an underscore is private, and
 `iccl COMMAND --help` lists a command's flags. The [glossary](glossary.md) explains the symbols."""
 _ALIASES = {
-    "Learner": "Any causal function `(xs, ys) -> predictions`: prediction i sees `xs[:, :i + 1]` and `ys[:, :i]`."
+    "Learner": (
+        "Any causal function `(xs, ys) -> predictions`: prediction i sees `xs[:, :i + 1]` and "
+        "`ys[:, :i]`."
+    )
 }
 
 
@@ -70,7 +75,9 @@ def _call(name: str, function: Any) -> str:
 def _prose(text: str) -> str:
     """A paragraph that ends no sentence is a formula, which is shown as it is written."""
     paragraphs = (textwrap.dedent(one) for one in text.split("\n\n"))
-    return "\n\n".join(one if one.endswith((".", ":")) else f"```text\n{one}\n```" for one in paragraphs)
+    return "\n\n".join(
+        one if one.endswith((".", ":")) else f"```text\n{one}\n```" for one in paragraphs
+    )
 
 
 def _explanation(docstring: str) -> Iterator[str]:
@@ -84,7 +91,10 @@ def _explanation(docstring: str) -> Iterator[str]:
         elif isinstance(section, griffe.DocstringSectionAdmonition):
             yield f"{section.title}: {section.value.description}"
         else:
-            yield "\n".join(f"- `{one.name}`: " + one.description.replace("\n", "\n    ") for one in section.value)
+            yield "\n".join(
+                f"- `{one.name}`: " + one.description.replace("\n", "\n    ")
+                for one in section.value
+            )
 
 
 def _class_members(kind: type) -> Iterator[str]:
@@ -93,7 +103,11 @@ def _class_members(kind: type) -> Iterator[str]:
             default = "" if field.default is dataclasses.MISSING else f"={field.default!r}"
             yield f"- `{field.name}{default}`: {field.metadata['help']}"
     for name, member in vars(kind).items():
-        if not name.startswith("_") and (inspect.isfunction(member) or isinstance(member, property)) and member.__doc__:
+        if (
+            not name.startswith("_")
+            and (inspect.isfunction(member) or isinstance(member, property))
+            and member.__doc__
+        ):
             title = _call(name, member) if inspect.isfunction(member) else name
             yield f"- `.{title}`: {' '.join(member.__doc__.split())}"
 
@@ -111,7 +125,9 @@ def _entry(name: str, thing: Any) -> Iterator[str]:
 
 
 def _link(title: str) -> str:
-    anchor = "".join(letter for letter in title.lower().replace(" ", "-") if letter.isalnum() or letter in "-_")
+    anchor = "".join(
+        letter for letter in title.lower().replace(" ", "-") if letter.isalnum() or letter in "-_"
+    )
     return f"[{title}](#{anchor})"
 
 

@@ -1,4 +1,7 @@
-"""Makes the manual's outputs, figures, quotes, notebook and reference anew. Name some pages to refresh only those."""
+"""Makes the manual's outputs, figures, quotes, notebook and reference anew.
+
+Name some pages to refresh only those.
+"""
 
 import contextlib
 import re
@@ -19,7 +22,8 @@ from iccl_jax._src.report.style import save_figure
 from iccl_jax._src.studies.study import recorded
 
 DOCS = Path(__file__).resolve().parents[1]
-# A figure is a recorded study's if it has that study's name, unless its comment says which file an example wrote.
+# A figure is a recorded study's if it has that study's name, unless its comment says which file an
+# example wrote.
 _FIGURE = re.compile(r"\]\(figures/(?P<name>\w+)\.png\)(?:<!-- (?P<source>\S+) -->)?")
 
 
@@ -54,6 +58,8 @@ def refresh(path: Path) -> None:
 
 
 if __name__ == "__main__":
-    for path in [DOCS / name for name in sys.argv[1:]] or sorted([*DOCS.glob("*.md"), *DOCS.glob("*.ipynb")]):
+    for path in [DOCS / name for name in sys.argv[1:]] or sorted(
+        [*DOCS.glob("*.md"), *DOCS.glob("*.ipynb")]
+    ):
         print(path.name, file=sys.stderr)
         refresh(path)

@@ -1,1 +1,4 @@
-"""Published problems, each written with public names alone. Copy one to begin an experiment of your own."""
+"""Published problems, each written with public names alone.
+
+Copy one to begin an experiment of your own.
+"""

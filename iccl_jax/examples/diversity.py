@@ -1,4 +1,6 @@
-"""Task diversity (Raventós et al. 2023): from how many training tasks on does a model learn new ones?"""
+"""Task diversity (Raventós et al. 2023): from how many training tasks on does a model learn new
+ones?
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,7 +21,9 @@ TRAINING = iccl.TrainSettings(
 def new_tasks(key: Array, points: int) -> tuple[Array, Array]:
     weight_key, input_key, noise_key = jax.random.split(key, 3)
     xs = jax.random.normal(input_key, (points, DIMS))
-    return xs, xs @ jax.random.normal(weight_key, (DIMS,)) + NOISE * jax.random.normal(noise_key, (points,))
+    return xs, xs @ jax.random.normal(weight_key, (DIMS,)) + NOISE * jax.random.normal(
+        noise_key, (points,)
+    )
 
 
 def run(
@@ -29,7 +33,9 @@ def run(
     seeds: Sequence[int] = range(5),
     num_prompts: int = 4096,
 ) -> tuple[xr.Dataset, dict]:
-    """Returns the errors on tasks that are in no pool, beside the best learners for the pool and for all tasks."""
+    """Returns the errors on tasks that are in no pool, beside the best learners for the pool and
+    for all tasks.
+    """
     cells = iccl.train_grid(out, training, {"pool_size": pool_sizes}, seeds)
 
     def errors(cell: str) -> xr.Dataset:
@@ -40,4 +46,6 @@ def run(
         }
         return iccl.errors_by_position(learners, new_tasks, 9, num_prompts=num_prompts)
 
-    return xr.concat(map(errors, cells), "pool_size").assign_coords(pool_size=list(pool_sizes)), cells
+    return xr.concat(map(errors, cells), "pool_size").assign_coords(
+        pool_size=list(pool_sizes)
+    ), cells

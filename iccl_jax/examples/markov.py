@@ -17,7 +17,10 @@ BLOCK = 24
 
 
 def walk(key: Array, chain_of_point: Array) -> tuple[Array, Array]:
-    """An input is the present state, and its label the next one. Each chain's rows are Dirichlet(1)."""
+    """An input is the present state, and its label the next one.
+
+    Each chain's rows are Dirichlet(1).
+    """
     chain_key, first_key, step_key = jax.random.split(key, 3)
     points = len(chain_of_point)
     odds = jax.random.exponential(chain_key, (points, STATES, STATES))[chain_of_point]
@@ -62,7 +65,10 @@ TRAINING = iccl.TrainSettings(
 
 
 def run(
-    out: Path, training: iccl.TrainSettings = TRAINING, seeds: Sequence[int] = range(5), num_prompts: int = 8192
+    out: Path,
+    training: iccl.TrainSettings = TRAINING,
+    seeds: Sequence[int] = range(5),
+    num_prompts: int = 8192,
 ) -> tuple[xr.Dataset, dict]:
     """Returns the errors on one chain and on a chain that returns after another, and the models."""
     models = {
@@ -71,6 +77,11 @@ def run(
         )
         for sampler in (one_chain, changing_chains)
     }
-    measure = functools.partial(iccl.errors_by_position, points=2 * BLOCK + 1, num_prompts=num_prompts)
-    errors = [measure({**models, "chain_bayes": bayes}, sampler=sampler) for sampler in (one_chain, first_second_first)]
+    measure = functools.partial(
+        iccl.errors_by_position, points=2 * BLOCK + 1, num_prompts=num_prompts
+    )
+    errors = [
+        measure({**models, "chain_bayes": bayes}, sampler=sampler)
+        for sampler in (one_chain, first_second_first)
+    ]
     return xr.concat(errors, "prompts").assign_coords(prompts=["one chain", "two chains"]), models

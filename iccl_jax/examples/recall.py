@@ -1,4 +1,6 @@
-"""How `iccl:recall` is trained: it imitates the recall filter, on streams with ever more live dimensions."""
+"""How `iccl:recall` is trained: it imitates the recall filter, on streams with ever more live
+dimensions.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -12,7 +14,9 @@ NETWORK = {"dims": DIMS, "network": "llama", "tokens": "paired", "read_out": "we
 
 
 def stage(live_dims: int, points: int, change_rate: float, steps: int) -> iccl.TrainSettings:
-    """The filter's predictions have far less noise than the labels, most of all just after a change."""
+    """The filter's predictions have far less noise than the labels, most of all just after a
+    change.
+    """
     return iccl.TrainSettings(
         teacher=iccl.recall_filter(0.1, 0.7, noise_std=NOISE),
         covariance=(1.0,) * live_dims + (0.0,) * (DIMS - live_dims),

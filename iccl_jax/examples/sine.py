@@ -1,4 +1,6 @@
-"""The sine benchmark of Lee, Son and Kim (2023): many tasks of five examples, and then questions on all of them."""
+"""The sine benchmark of Lee, Son and Kim (2023): many tasks of five examples, and then questions on
+all of them.
+"""
 
 import dataclasses
 import functools
@@ -19,7 +21,10 @@ NOISE = 0.1
 
 
 def stream(key: Array, points: int, *, tasks: int) -> tuple[Array, Array]:
-    """A task maps a noisy sine to one of the same amplitude and frequency, at another phase. None is named."""
+    """A task maps a noisy sine to one of the same amplitude and frequency, at another phase.
+
+    None is named.
+    """
     frequency_key, phase_key, question_key, amplitude_key, noise_key = jax.random.split(key, 5)
     frequencies = jax.random.uniform(frequency_key, (tasks, 1), minval=0.1, maxval=1.1)
     phases = jax.random.uniform(phase_key, (2, tasks, 1), maxval=2 * jnp.pi)
@@ -45,7 +50,10 @@ def nearest_neighbor(xs: Array, ys: Array) -> Array:
 
 @jax.vmap
 def near_bayes(xs: Array, ys: Array) -> Array:
-    """Labels have no noise, so they tell which examples share a task. Each task's inputs are fitted from those."""
+    """Labels have no noise, so they tell which examples share a task.
+
+    Each task's inputs are fitted from those.
+    """
     sizes = jnp.linalg.norm(ys, axis=-1)
     is_same = _unit(ys) @ _unit(ys).T > 1 - 1e-5
 
@@ -53,7 +61,8 @@ def near_bayes(xs: Array, ys: Array) -> Array:
         is_earlier = jnp.arange(len(xs)) < point
         weights = is_same * (is_earlier * sizes)[None]
         power = jnp.maximum(weights @ sizes, 1e-6)
-        # For each earlier example: its task's input at a label of size 1, and the query's size by that.
+        # For each earlier example: its task's input at a label of size 1, and the query's size by
+        # that.
         shapes = weights @ xs / power[:, None]
         scales = shapes @ xs[point] / jnp.maximum(jnp.sum(shapes**2, axis=1), 1e-6)
         residuals = jnp.sum((xs[point][None] - scales[:, None] * shapes) ** 2, axis=1)
@@ -66,7 +75,10 @@ def near_bayes(xs: Array, ys: Array) -> Array:
 
 
 def stage(tasks: int, questions: int, steps: int, batch_size: int) -> iccl.TrainSettings:
-    """Only the questions count in the loss, as in the benchmark. In training they see the ones before them."""
+    """Only the questions count in the loss, as in the benchmark.
+
+    In training they see the ones before them.
+    """
     return iccl.TrainSettings(
         sampler=functools.partial(stream, tasks=tasks),
         points=tasks * EXAMPLES + questions,
@@ -101,11 +113,19 @@ def run(
         folder = out / f"stage_{number}"
         model = iccl.train(folder, dataclasses.replace(settings, init_from=parent, seed=seed))
         parent = str(folder)
-    learners: dict = {"llama": model, "nearest_neighbor": nearest_neighbor, "near_bayes": near_bayes}
+    learners: dict = {
+        "llama": model,
+        "nearest_neighbor": nearest_neighbor,
+        "near_bayes": near_bayes,
+    }
 
     def on_first_question(tasks: int) -> xr.Dataset:
         sampler = functools.partial(stream, tasks=tasks)
-        errors = iccl.errors_by_position(learners, sampler, tasks * EXAMPLES + 1, num_prompts=num_prompts, seed=seed)
+        errors = iccl.errors_by_position(
+            learners, sampler, tasks * EXAMPLES + 1, num_prompts=num_prompts, seed=seed
+        )
         return errors.isel(position=-1, drop=True)
 
-    return xr.concat(map(on_first_question, task_counts), "tasks").assign_coords(tasks=list(task_counts)), model
+    return xr.concat(map(on_first_question, task_counts), "tasks").assign_coords(
+        tasks=list(task_counts)
+    ), model

@@ -1,4 +1,6 @@
-"""Remark A.3 of Li et al. (2026): what do the training length, the learning rate, the width and the heads change?"""
+"""Remark A.3 of Li et al. (2026): what do the training length, the learning rate, the width and the
+heads change?
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path

@@ -37,7 +37,12 @@ def weights(geometry, **options):
         ("degrees", lambda: weights("equiangular", degrees=120)),
         ("dims", lambda: weights("equiangular", dims=3)),
         ("geometry", lambda: weights("spiral")),
-        ("seed", lambda: iccl.evaluate({"a": iccl.averaging()}, iccl.linear_tasks(EYE), 1, seed=2**32 + 1)),
+        (
+            "seed",
+            lambda: iccl.evaluate(
+                {"a": iccl.averaging()}, iccl.linear_tasks(EYE), 1, seed=2**32 + 1
+            ),
+        ),
         ("num_examples", lambda: iccl.sequence_layout(2, 1.5)),
         ("past_queries", lambda: iccl.sequence_layout(2, 1, past_queries="kept")),
         ("shape of ys", lambda: iccl.evaluate({"a": lambda xs, ys: xs}, iccl.linear_tasks(EYE), 1)),
@@ -53,5 +58,7 @@ def test_the_message_names_the_cause(name, call):
 
 
 def test_moment_tasks_quotes_the_value_that_was_given():
-    with pytest.raises(iccl.InputError, match=r"label_power of task 0 is 1\.5, but must be at least 4"):
+    with pytest.raises(
+        iccl.InputError, match=r"label_power of task 0 is 1\.5, but must be at least 4"
+    ):
         iccl.moment_tasks([[2.0]], [[[1.0]]], 1.5)

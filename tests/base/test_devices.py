@@ -12,7 +12,10 @@ MANUAL = {"coordinator": "node0:9911", "num_processes": 2, "process_id": 1}
     [
         (MANUAL, {"coordinator_bind_address": "node0:9911", "local_device_ids": None}),
         (MANUAL | {"local_device_ids": (0, 3)}, {"local_device_ids": [0, 3], "process_id": 1}),
-        (MANUAL | {"coordinator_bind_address": "10.0.0.5:9911"}, {"coordinator_bind_address": "10.0.0.5:9911"}),
+        (
+            MANUAL | {"coordinator_bind_address": "10.0.0.5:9911"},
+            {"coordinator_bind_address": "10.0.0.5:9911"},
+        ),
         ({"distributed": True, "local_device_ids": (2,)}, {"local_device_ids": [2]}),
     ],
 )
@@ -25,7 +28,10 @@ def test_what_jax_is_told(monkeypatch, given, expected):
 
 @pytest.mark.parametrize(
     ("flag", "cause"),
-    [("--local_device_ids=0", "CUDA_VISIBLE_DEVICES"), ("--coordinator_bind_address=eth0", "host:port")],
+    [
+        ("--local_device_ids=0", "CUDA_VISIBLE_DEVICES"),
+        ("--coordinator_bind_address=eth0", "host:port"),
+    ],
 )
 def test_mistakes(capsys, flag, cause):
     assert cause in refusal(capsys, "sweep", flag)

@@ -19,10 +19,17 @@ def blind_to_the_newest(xs, ys):
 
 
 @pytest.mark.slow
-def test_nothing_is_claimed_of_a_function_and_it_takes_d_from_the_others(tmp_path, monkeypatch, capsys):
+def test_nothing_is_claimed_of_a_function_and_it_takes_d_from_the_others(
+    tmp_path, monkeypatch, capsys
+):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text(FUNCTIONS)
-    flags = ["evaluate", "--model=mine.py:averaging,iccl:single-task-d5", "--num_prompts=32", "--out=out"]
+    flags = [
+        "evaluate",
+        "--model=mine.py:averaging,iccl:single-task-d5",
+        "--num_prompts=32",
+        "--out=out",
+    ]
     assert iccl_command(*flags, "--only=single_task") == 0
     page = (tmp_path / "out" / "index.html").read_text()
     assert "dims=5" in page
@@ -46,7 +53,13 @@ def test_a_model_that_ignores_only_its_newest_example_gets_a_warning(tmp_path, m
 
 @pytest.mark.slow
 def test_a_nearby_number_of_examples_compiles_nothing(tmp_path, small_runs):
-    flags = ["evaluate", f"--model={small_runs[0]}", "--num_tasks=2", "--num_prompts=32", "--only=sequences_zero"]
+    flags = [
+        "evaluate",
+        f"--model={small_runs[0]}",
+        "--num_tasks=2",
+        "--num_prompts=32",
+        "--only=sequences_zero",
+    ]
     assert iccl_command(*flags, "--examples=3", f"--out={tmp_path / 'first'}") == 0
     compiled = []
 
@@ -64,32 +77,51 @@ def test_a_nearby_number_of_examples_compiles_nothing(tmp_path, small_runs):
 
 
 @pytest.mark.slow
-def test_a_folder_gains_parts_under_the_same_settings_and_refuses_others(tmp_path, small_runs, capsys):
-    flags = ["evaluate", f"--model={small_runs[0]}", "--num_tasks=2", "--num_prompts=32", f"--out={tmp_path}"]
+def test_a_folder_gains_parts_under_the_same_settings_and_refuses_others(
+    tmp_path, small_runs, capsys
+):
+    flags = [
+        "evaluate",
+        f"--model={small_runs[0]}",
+        "--num_tasks=2",
+        "--num_prompts=32",
+        f"--out={tmp_path}",
+    ]
     assert iccl_command(*flags, "--only=continual_table") == 0
     first = (tmp_path / "continual_table.csv").read_text()
     assert iccl_command(*flags, "--only=sequences_labelled") == 0
     page = (tmp_path / "index.html").read_text()
     assert all(f'id="{name}"' in page for name in ("continual_table", "sequences_labelled"))
-    assert "seed was 0 and is now 1" in refusal(capsys, *flags, "--only=continual_table", "--seed=1")
+    assert "seed was 0 and is now 1" in refusal(
+        capsys, *flags, "--only=continual_table", "--seed=1"
+    )
     assert (tmp_path / "continual_table.csv").read_text() == first
     assert (tmp_path / "index.html").read_text() == page
 
 
 @pytest.mark.slow
 def test_no_model_chooses_the_test_tasks_by_its_place(tmp_path, small_runs, capsys):
-    # The same weights would be left out as a repeat, so the other seed stands for a model of other tasks.
+    # The same weights would be left out as a repeat, so the other seed stands for a model of other
+    # tasks.
     noisy = shutil.copytree(small_runs[1], tmp_path / "noisy")
     manifest = noisy / "manifest.json"
     manifest.write_text(manifest.read_text().replace('"noise_std": 0.0', '"noise_std": 1.0'))
     flags = ["evaluate", "--num_tasks=2", "--num_prompts=32", "--only=continual_table"]
     plain = str(small_runs[0])
-    assert "--test_tasks=" in refusal(capsys, *flags, f"--model={plain},{noisy}", f"--out={tmp_path / 'none'}")
+    assert "--test_tasks=" in refusal(
+        capsys, *flags, f"--model={plain},{noisy}", f"--out={tmp_path / 'none'}"
+    )
 
     def errors(*models):
         out = tmp_path / f"out{len(list(tmp_path.iterdir()))}"
         assert (
-            iccl_command(*flags, f"--model={','.join(map(str, models))}", f"--test_tasks={noisy}", f"--out={out}") == 0
+            iccl_command(
+                *flags,
+                f"--model={','.join(map(str, models))}",
+                f"--test_tasks={noisy}",
+                f"--out={out}",
+            )
+            == 0
         )
         assert "noise_std=1.0" in (out / "index.html").read_text()
         return xr.load_dataset(out / "continual_table.nc").error.sel(learner=plain).values.tolist()

@@ -34,7 +34,9 @@ def test_a_bug_keeps_its_traceback():
         run(raising(RuntimeError("a bug")))
 
 
-@pytest.mark.parametrize("command", [["train"], ["sweep"], ["reproduce"], ["llm"], ["evaluate", "--model=iccl:linear"]])
+@pytest.mark.parametrize(
+    "command", [["train"], ["sweep"], ["reproduce"], ["llm"], ["evaluate", "--model=iccl:linear"]]
+)
 def test_an_address_is_no_folder(command, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert "Mount the bucket" in refusal(capsys, *command, "--out=gs://bucket/x")

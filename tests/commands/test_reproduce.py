@@ -10,7 +10,9 @@ from iccl_jax._src.studies.catalog import STUDIES
 
 @pytest.mark.slow
 def test_a_stopped_run_keeps_its_studies_says_what_it_lacks_and_goes_on(tmp_path, monkeypatch):
-    names, publish, published = ["one", "other"], Exhibit.publish, []
+    names = ["one", "other"]
+    publish = Exhibit.publish
+    published = []
     for name in names:
         monkeypatch.setitem(STUDIES, name, dataclasses.replace(STUDIES["stopping_time"], name=name))
 
@@ -39,5 +41,10 @@ def test_a_stopped_run_keeps_its_studies_says_what_it_lacks_and_goes_on(tmp_path
 def test_a_second_study_joins_the_page_and_other_settings_are_refused(tmp_path, capsys):
     assert iccl_command("reproduce", f"--out={tmp_path}", "--only=stopping_time") == 0
     assert iccl_command("reproduce", f"--out={tmp_path}", "--only=input_overlap") == 0
-    assert all(f'id="{name}"' in (tmp_path / "index.html").read_text() for name in ("stopping_time", "input_overlap"))
-    assert "seed was 0" in refusal(capsys, "reproduce", f"--out={tmp_path}", "--only=stopping_time", "--seed=1")
+    assert all(
+        f'id="{name}"' in (tmp_path / "index.html").read_text()
+        for name in ("stopping_time", "input_overlap")
+    )
+    assert "seed was 0" in refusal(
+        capsys, "reproduce", f"--out={tmp_path}", "--only=stopping_time", "--seed=1"
+    )

@@ -16,7 +16,10 @@ NAMES = sorted(path.stem for path in RECORDED.glob("*.nc"))
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_file_says_how_it_was_made(name):
-    made = {part: json.loads(recorded(name).attrs[part]) for part in ("settings", "design", "fingerprints")}
+    made = {
+        part: json.loads(recorded(name).attrs[part])
+        for part in ("settings", "design", "fingerprints")
+    }
     assert made["design"]
     assert made["fingerprints"]
     assert set(made["settings"]) == set(STUDIES[name].flags) >= {"seed"}
@@ -32,11 +35,18 @@ def test_the_file_says_how_it_was_made(name):
 def test_its_code_still_runs(name, tmp_path, request):
     settings = {"rerun_recorded": True, "num_prompts": 32, "num_probes": 1}
     if "language_model" in STUDIES[name].flags:
-        settings |= {"language_model": request.getfixturevalue("tiny_language_model"), "text_tasks": "iccl:demo"}
+        settings |= {
+            "language_model": request.getfixturevalue("tiny_language_model"),
+            "text_tasks": "iccl:demo",
+        }
     if name == "task_haystack":
-        model, tasks = request.getfixturevalue("tiny_language_model"), write_haystack(tmp_path / "tasks", 2)
+        model = request.getfixturevalue("tiny_language_model")
+        tasks = write_haystack(tmp_path / "tasks", 2)
         settings |= {"haystack_model": model, "haystack_tasks": str(tasks)}
     study = STUDIES[name]
-    found, shipped = study.trial(Context.of(ReportSettings(**settings), tmp_path)), recorded(name)
-    assert {key: set(found[key].dims) for key in found} == {key: set(shipped[key].dims) for key in shipped}
+    found = study.trial(Context.of(ReportSettings(**settings), tmp_path))
+    shipped = recorded(name)
+    assert {key: set(found[key].dims) for key in found} == {
+        key: set(shipped[key].dims) for key in shipped
+    }
     assert len(json.loads(found.attrs["fingerprints"])) > 0

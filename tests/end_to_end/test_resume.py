@@ -17,7 +17,14 @@ from iccl_jax._src.learners.interface import fingerprint
 from iccl_jax._src.storage import checkpoints, files, logs
 
 STEPS = 120
-FLAGS = ["--dims=3", "--layers=1", "--width=16", "--batch_size=8", f"--steps={STEPS}", "--checkpoint_every=10"]
+FLAGS = [
+    "--dims=3",
+    "--layers=1",
+    "--width=16",
+    "--batch_size=8",
+    f"--steps={STEPS}",
+    "--checkpoint_every=10",
+]
 
 
 def training(folder, *more):
@@ -47,7 +54,12 @@ def unbroken(tmp_path_factory):
 @pytest.fixture(scope="module")
 def interrupted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("interrupted")
-    message = stopped(folder, signal.SIGTERM, lambda: len(checkpoints.saved_steps(folder)) > 1, 128 + signal.SIGTERM)
+    message = stopped(
+        folder,
+        signal.SIGTERM,
+        lambda: len(checkpoints.saved_steps(folder)) > 1,
+        128 + signal.SIGTERM,
+    )
     assert f"Saved step {checkpoints.saved_steps(folder)[-1]} " in message
     return folder
 
@@ -63,12 +75,19 @@ def assert_same_run(folder, unbroken):
 
 
 def assert_same_losses(folder, unbroken):
-    np.testing.assert_allclose(logs.LOSS.read(folder).loss, logs.LOSS.read(unbroken).loss, rtol=5e-3)
+    np.testing.assert_allclose(
+        logs.LOSS.read(folder).loss, logs.LOSS.read(unbroken).loss, rtol=5e-3
+    )
 
 
 def test_a_kill_during_a_save_and_a_ctrl_c_change_no_bit(tmp_path, unbroken):
     saving = tmp_path / "checkpoints" / ".saving"
-    stopped(tmp_path, signal.SIGKILL, lambda: checkpoints.saved_steps(tmp_path) and saving.exists(), -signal.SIGKILL)
+    stopped(
+        tmp_path,
+        signal.SIGKILL,
+        lambda: checkpoints.saved_steps(tmp_path) and saving.exists(),
+        -signal.SIGKILL,
+    )
     last = checkpoints.saved_steps(tmp_path)[-1]
     is_further = lambda: checkpoints.saved_steps(tmp_path)[-1] > last  # noqa: E731
     assert "Saved step" in stopped(tmp_path, signal.SIGINT, is_further, 128 + signal.SIGINT)
@@ -82,7 +101,9 @@ def test_the_manifest_says_what_auto_became(unbroken):
 
 def test_a_damaged_checkpoint_is_named_and_passed_over(halfway, unbroken):
     latest = checkpoints.Checkpoint(halfway, checkpoints.saved_steps(halfway)[-1]).path
-    victim = max((path for path in latest.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
+    victim = max(
+        (path for path in latest.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size
+    )
     content = bytearray(victim.read_bytes())
     content[len(content) // 2] ^= 1
     victim.write_bytes(content)
@@ -93,7 +114,8 @@ def test_a_damaged_checkpoint_is_named_and_passed_over(halfway, unbroken):
 
 
 def test_a_full_disk_keeps_the_last_checkpoint(halfway, monkeypatch, capsys):
-    before, flush = weights(halfway), files.flush
+    before = weights(halfway)
+    flush = files.flush
 
     def full(path):
         if "checkpoints" in path.parts:
@@ -115,7 +137,9 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_a_finished_run_is_left_as_it_is_even_with_logs_from_a_spreadsheet(unbroken, tmp_path, capsys):
+def test_a_finished_run_is_left_as_it_is_even_with_logs_from_a_spreadsheet(
+    unbroken, tmp_path, capsys
+):
     folder = shutil.copytree(unbroken, tmp_path / "run")
     for log in folder.glob("*.csv"):
         log.write_text(log.read_text().replace(",", ";").replace(".", ","))
@@ -133,7 +157,9 @@ def test_a_finished_run_makes_again_what_it_lacks(unbroken, tmp_path):
         (folder / name).unlink()
     assert iccl_command(*training(folder)) == 0
     assert (folder / "training.png").exists()
-    np.testing.assert_allclose(logs.EVALUATION.read(folder), logs.EVALUATION.read(unbroken), rtol=1e-3)
+    np.testing.assert_allclose(
+        logs.EVALUATION.read(folder), logs.EVALUATION.read(unbroken), rtol=1e-3
+    )
 
 
 def test_going_back_to_step_0_is_said_and_edited_logs_are_kept(halfway, unbroken, capsys):
@@ -150,7 +176,9 @@ def test_a_non_finite_loss_keeps_the_last_checkpoint(tmp_path):
     def rarely_nan(key, xs):
         return xs[:, 0] * jnp.where(jax.random.uniform(key) < 0.02, jnp.nan, 1)
 
-    settings = iccl.TrainSettings(family=rarely_nan, dims=2, layers=1, width=8, batch_size=2, steps=1000)
+    settings = iccl.TrainSettings(
+        family=rarely_nan, dims=2, layers=1, width=8, batch_size=2, steps=1000
+    )
     with pytest.raises(ValueError, match=r"stopped being finite.*is kept"):
         iccl.train(tmp_path, settings, iccl.Recording(checkpoint_every=1))
     assert np.isfinite(iccl.load_model(tmp_path)(np.ones((1, 2, 2)), np.ones((1, 2)))).all()

@@ -38,7 +38,11 @@ def assert_recovers(kernel, predictor, rng):
     for name in ("generalization", "final_error"):
         found, exact = (
             jax.jit(
-                jax.vmap(lambda w, one=one, name=name: getattr(one, name)(iccl.linear_tasks(w, noise_std=0.3), 10))
+                jax.vmap(
+                    lambda w, one=one, name=name: getattr(one, name)(
+                        iccl.linear_tasks(w, noise_std=0.3), 10
+                    )
+                )
             )(weights)
             for one in (kernel, predictor)
         )
@@ -54,7 +58,11 @@ def test_it_recovers_the_layers_closed_form(kernel, rng):
 
 
 def test_it_recovers_least_squares(rng):
-    assert_recovers(iccl.calibrate(iccl.least_squares(), **LAYOUT, num_prompts=4096), iccl.pooled_least_squares(), rng)
+    assert_recovers(
+        iccl.calibrate(iccl.least_squares(), **LAYOUT, num_prompts=4096),
+        iccl.pooled_least_squares(),
+        rng,
+    )
 
 
 def test_corrections_follow_an_error_that_is_not_quadratic():
@@ -65,7 +73,9 @@ def test_corrections_follow_an_error_that_is_not_quadratic():
     for weight in (0.6, 1.0, 1.3):
         found = kernel.generalization(iccl.linear_tasks(np.full((1, 3), weight), noise_std=0.3), 10)
         variance = 3 * weight**2 + 0.3**2
-        assert_within_errors(found.total, found.standard_error, variance + (1 + 2 / 10) * variance**2)
+        assert_within_errors(
+            found.total, found.standard_error, variance + (1 + 2 / 10) * variance**2
+        )
     assert kernel.corrections[0, 0, 0] > 0
 
 
@@ -75,7 +85,8 @@ def test_a_learner_with_a_prior_mean_gets_a_warning():
 
 
 def test_a_kernel_keeps_to_what_it_measured(kernel):
-    ones, good = np.ones((3, 3)), {"noise_std": 0.3}
+    ones = np.ones((3, 3))
+    good = {"noise_std": 0.3}
     with pytest.warns(iccl.CalibrationWarning, match="norms"):
         kernel.generalization(iccl.linear_tasks(9 * ones, **good), 10)
     wrong = {
@@ -88,21 +99,30 @@ def test_a_kernel_keeps_to_what_it_measured(kernel):
         with pytest.raises(ValueError, match=cause):
             kernel.generalization(*arguments)
     assert np.isnan(jax.jit(kernel.generalization)(*wrong["num_examples"]).total).all()
-    slope = jax.grad(lambda w: kernel.generalization(iccl.linear_tasks(w, **good), 10).total.sum())(ones)
+    slope = jax.grad(lambda w: kernel.generalization(iccl.linear_tasks(w, **good), 10).total.sum())(
+        ones
+    )
     assert np.isfinite(slope).all()
 
 
 def test_a_saved_kernel_plans_and_sweeps(kernel, tmp_path, rng, capsys):
-    path, weights = tmp_path / "kernel.json", rng.normal(size=(3, 3))
+    path = tmp_path / "kernel.json"
+    weights = rng.normal(size=(3, 3))
     iccl.save_kernel(kernel, path)
     np.save(tmp_path / "w.npy", weights)
-    assert iccl_command("plan", f"--weights={tmp_path / 'w.npy'}", f"--predictor={path}", "--json") == 0
+    assert (
+        iccl_command("plan", f"--weights={tmp_path / 'w.npy'}", f"--predictor={path}", "--json")
+        == 0
+    )
     planned = json.loads(capsys.readouterr().out)
-    swept = iccl.sweep(tmp_path / "out", iccl.SweepSettings(weights=str(tmp_path / "w.npy"), predictor=str(path)))
+    swept = iccl.sweep(
+        tmp_path / "out", iccl.SweepSettings(weights=str(tmp_path / "w.npy"), predictor=str(path))
+    )
     totals = swept.generalization.sum(["degrees", "examples", "position"])
     assert planned["order"] == swept.task[int(totals.argmin("order"))].values.tolist()
     assert planned["cost"] == pytest.approx(
-        iccl.best_order(iccl.linear_tasks(weights, noise_std=0.3), 10, predictor=kernel).cost, rel=1e-5
+        iccl.best_order(iccl.linear_tasks(weights, noise_std=0.3), 10, predictor=kernel).cost,
+        rel=1e-5,
     )
     assert "num_examples" in refusal(
         capsys, "sweep", f"--out={tmp_path / 'other'}", f"--predictor={path}", "--examples=9,10"
@@ -130,12 +150,22 @@ def test_a_torch_model_is_evaluated_calibrated_and_planned_for(tmp_path, capsys)
     assert iccl.load_kernel(tmp_path / "out").num_examples == (4, 4, 4)
     capsys.readouterr()
     assert (
-        iccl_command("plan", model, f"--weights={tmp_path / 'w.csv'}", "--examples=4", "--prompts=256", "--json") == 0
+        iccl_command(
+            "plan",
+            model,
+            f"--weights={tmp_path / 'w.csv'}",
+            "--examples=4",
+            "--prompts=256",
+            "--json",
+        )
+        == 0
     )
     plan = json.loads(capsys.readouterr().out)
     assert plan["order"][1] != 1
     assert plan["measured"]["confirmed"]
-    assert {sum(row["examples"]) + len(row["examples"]) for row in plan["measured"]["layouts"]} == {15}
+    assert {sum(row["examples"]) + len(row["examples"]) for row in plan["measured"]["layouts"]} == {
+        15
+    }
 
 
 def last_by_least_squares(xs, ys):
@@ -143,8 +173,13 @@ def last_by_least_squares(xs, ys):
 
 
 def test_a_numpy_function_of_the_last_query_equals_our_learner(rng):
-    learners = {"ours": iccl.least_squares(), "theirs": iccl.external_learner(last_by_least_squares)}
-    found = iccl.evaluate(learners, iccl.linear_tasks(rng.normal(size=(2, 3))), 7, num_prompts=32, num_probes=2).by_task
+    learners = {
+        "ours": iccl.least_squares(),
+        "theirs": iccl.external_learner(last_by_least_squares),
+    }
+    found = iccl.evaluate(
+        learners, iccl.linear_tasks(rng.normal(size=(2, 3))), 7, num_prompts=32, num_probes=2
+    ).by_task
     ours, theirs = (found.sel(learner=name).to_dataarray() for name in learners)
     np.testing.assert_allclose(ours, theirs, atol=1e-4)
     shares = iccl.influence(learners["theirs"], dims=3, num_examples=8, num_prompts=256)
@@ -173,4 +208,7 @@ def test_resemblance_names_a_known_learner_or_none():
     found = iccl.resemblance(iccl.gradient_descent(2, 0.45), tasks, 8, num_prompts=64)
     assert found.attrs["verdict"] == "gradient_descent_2"
     assert found.tuned_value.sel(learner="gradient_descent_2") == pytest.approx(0.45)
-    assert iccl.resemblance(lambda xs, _: xs[..., 0], tasks, 8, num_prompts=64).attrs["verdict"] == "none"
+    assert (
+        iccl.resemblance(lambda xs, _: xs[..., 0], tasks, 8, num_prompts=64).attrs["verdict"]
+        == "none"
+    )

@@ -8,7 +8,10 @@ from support import assert_within_errors
 
 import iccl_jax as iccl
 
-CHANGE, RETURN, NOISE, POINTS = 0.3, 0.6, 0.4, 6
+CHANGE = 0.3
+RETURN = 0.6
+NOISE = 0.4
+POINTS = 6
 
 
 def assignments(points):
@@ -30,7 +33,8 @@ def covariance(xs, tasks):
 
 def exact_prediction(xs, ys):
     """Given an assignment the labels are one Gaussian, so this needs no Kalman filter."""
-    weights, means = [], []
+    weights = []
+    means = []
     for tasks, chance in assignments(len(xs)):
         joint = covariance(xs, tasks)
         weights.append(chance * stats.multivariate_normal(cov=joint[:-1, :-1]).pdf(ys[:-1]))
@@ -52,7 +56,10 @@ def test_a_full_beam_is_the_exact_sum_and_so_is_its_belief(prompt):
     expected = [0] + [exact_prediction(xs[:count], ys[:count]) for count in range(2, POINTS + 1)]
     np.testing.assert_allclose(learner(xs[None], ys[None])[0], expected, atol=1e-5)
 
-    weights = [chance * stats.multivariate_normal(cov=covariance(xs, tasks)).pdf(ys) for tasks, chance in every]
+    weights = [
+        chance * stats.multivariate_normal(cov=covariance(xs, tasks)).pdf(ys)
+        for tasks, chance in every
+    ]
     same = np.average([np.equal(tasks, tasks[-1]) for tasks, _ in every], axis=0, weights=weights)
     belief = learner.belief(xs[None], ys[None])
     np.testing.assert_allclose(belief.same_task[0, -1], same, atol=1e-5)
@@ -63,7 +70,9 @@ def test_a_full_beam_is_the_exact_sum_and_so_is_its_belief(prompt):
 def test_without_returns_it_is_the_change_point_learner(prompt, return_rate):
     xs, ys = (values[None] for values in prompt)
     learner = iccl.recall_filter(CHANGE, return_rate, noise_std=NOISE, beam=2**POINTS)
-    np.testing.assert_allclose(learner(xs, ys), iccl.change_point(CHANGE, noise_std=NOISE)(xs, ys), atol=1e-5)
+    np.testing.assert_allclose(
+        learner(xs, ys), iccl.change_point(CHANGE, noise_std=NOISE)(xs, ys), atol=1e-5
+    )
 
 
 def test_it_is_differentiable_in_its_rates(prompt):
@@ -73,11 +82,14 @@ def test_it_is_differentiable_in_its_rates(prompt):
     def last(rate):
         return iccl.recall_filter(CHANGE, rate, noise_std=NOISE, beam=256)(xs, ys)[0, -1]
 
-    np.testing.assert_allclose(jax.grad(last)(RETURN), (last(RETURN + 0.01) - last(RETURN - 0.01)) / 0.02, rtol=0.02)
+    np.testing.assert_allclose(
+        jax.grad(last)(RETURN), (last(RETURN + 0.01) - last(RETURN - 0.01)) / 0.02, rtol=0.02
+    )
 
 
 @pytest.mark.parametrize(
-    ("changed", "word"), [({"return_rate": 1.5}, "return_rate"), ({"noise_std": 0}, "noise_std"), ({"beam": 0}, "beam")]
+    ("changed", "word"),
+    [({"return_rate": 1.5}, "return_rate"), ({"noise_std": 0}, "noise_std"), ({"beam": 0}, "beam")],
 )
 def test_bad_settings_are_named(changed, word):
     with pytest.raises(ValueError, match=word):
@@ -107,5 +119,7 @@ def test_a_teachers_predictions_replace_the_labels_in_the_loss(tmp_path):
         return 0 * ys + 3
 
     shape = {"dims": 2, "points": 4, "layers": 1, "width": 8, "batch_size": 8, "recipe": "garg"}
-    model = iccl.train(tmp_path, iccl.TrainSettings(**shape, steps=300, learning_rate=0.02, teacher=always_three))
+    model = iccl.train(
+        tmp_path, iccl.TrainSettings(**shape, steps=300, learning_rate=0.02, teacher=always_three)
+    )
     np.testing.assert_allclose(model(np.ones((1, 4, 2)), np.zeros((1, 4))), 3, atol=0.2)

@@ -13,19 +13,24 @@ from iccl_jax._src.training.resolving import resolve
 
 def enumerated(xs, ys, rate, noise):
     """The posterior mean at the last point, summed over every way to cut the prompt."""
-    logs, means = [], []
+    logs = []
+    means = []
     for cuts in itertools.product([0, 1], repeat=len(xs) - 1):
         task = np.cumsum([0, *cuts])
         kernel = xs @ xs.T * (task[:, None] == task)
         seen = kernel[:-1, :-1] + noise**2 * np.eye(len(xs) - 1)
-        logs.append(stats.multivariate_normal(cov=seen).logpdf(ys[:-1]) + stats.bernoulli(rate).logpmf(cuts).sum())
+        logs.append(
+            stats.multivariate_normal(cov=seen).logpdf(ys[:-1])
+            + stats.bernoulli(rate).logpmf(cuts).sum()
+        )
         means.append(kernel[-1, :-1] @ np.linalg.solve(seen, ys[:-1]))
     return special.softmax(logs) @ means
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.3, 1.0])
 def test_change_point_against_every_segmentation(x64, rng, rate):
-    xs, ys = rng.normal(size=(7, 2)), rng.normal(size=7)
+    xs = rng.normal(size=(7, 2))
+    ys = rng.normal(size=7)
     expected = [enumerated(xs[:n], ys[:n], rate, 0.4) for n in range(2, 8)]
     np.testing.assert_allclose(
         iccl.change_point(rate, noise_std=0.4)(xs[None], ys[None])[0], [0, *expected], atol=1e-10
@@ -33,32 +38,47 @@ def test_change_point_against_every_segmentation(x64, rng, rate):
 
 
 def test_the_other_learners_against_plain_loops(rng):
-    xs, ys = rng.normal(size=(9, 3)), rng.normal(size=9)
-    delta, descent, ages = np.zeros(3), np.zeros(3), 0.8 ** np.arange(8)[::-1]
+    xs = rng.normal(size=(9, 3))
+    ys = rng.normal(size=9)
+    delta = np.zeros(3)
+    descent = np.zeros(3)
+    ages = 0.8 ** np.arange(8)[::-1]
     for x, y in zip(xs[:-1], ys[:-1], strict=True):
         delta += 0.7 * (y - delta @ x) * x / (x @ x)
     for _ in range(3):
         descent -= 0.4 * xs[:-1].T @ (xs[:-1] @ descent - ys[:-1]) / 8
-    weighted = np.linalg.solve(xs[:-1].T * ages @ xs[:-1] + 0.5 * np.eye(3), xs[:-1].T * ages @ ys[:-1])
-    learners = iccl.delta_rule(0.7), iccl.gradient_descent(3, 0.4), iccl.recursive_least_squares(0.8, penalty=0.5)
+    weighted = np.linalg.solve(
+        xs[:-1].T * ages @ xs[:-1] + 0.5 * np.eye(3), xs[:-1].T * ages @ ys[:-1]
+    )
+    learners = (
+        iccl.delta_rule(0.7),
+        iccl.gradient_descent(3, 0.4),
+        iccl.recursive_least_squares(0.8, penalty=0.5),
+    )
     for learner, weights in zip(learners, (delta, descent, weighted), strict=True):
         np.testing.assert_allclose(learner(xs[None], ys[None])[0, -1], weights @ xs[-1], atol=1e-5)
 
 
 def test_the_oracle_is_ridge_on_the_asked_task_alone(rng):
-    tasks, layout = (
-        iccl.linear_tasks(rng.normal(size=(2, 3)), noise_std=0.3),
-        iccl.schedule_layout([0, 1, 0], [2, 4, 3]),
-    )
+    tasks = iccl.linear_tasks(rng.normal(size=(2, 3)), noise_std=0.3)
+    layout = iccl.schedule_layout([0, 1, 0], [2, 4, 3])
     prompts = iccl.sample_prompts(jax.random.key(0), tasks, layout, num_prompts=4, num_probes=2)
     alone = iccl.prompt_errors(iccl.ridge(0.09), prompts).error_alone
-    np.testing.assert_allclose(iccl.oracle_errors(prompts, penalty=0.09), [alone, alone], rtol=1e-3, atol=1e-5)
+    np.testing.assert_allclose(
+        iccl.oracle_errors(prompts, penalty=0.09), [alone, alone], rtol=1e-3, atol=1e-5
+    )
 
 
 def test_the_forgetting_curve_against_the_closed_form(rng):
-    tasks, schedule, counts = iccl.linear_tasks(rng.normal(size=(3, 2))), [0, 1, 0], [3, 4, 2]
-    layer = iccl.linear_attention(*iccl.layers.optimal_weights(np.eye(2), train_length=9), decay=0.8)
-    curve = iccl.forgetting_curve({"": layer}, tasks, schedule, counts, num_prompts=8192).isel(learner=0)
+    tasks = iccl.linear_tasks(rng.normal(size=(3, 2)))
+    schedule = [0, 1, 0]
+    counts = [3, 4, 2]
+    layer = iccl.linear_attention(
+        *iccl.layers.optimal_weights(np.eye(2), train_length=9), decay=0.8
+    )
+    curve = iccl.forgetting_curve({"": layer}, tasks, schedule, counts, num_prompts=8192).isel(
+        learner=0
+    )
     predictor = iccl.one_layer(train_length=9, decay=0.8, past_queries="dropped")
     for block in range(3):
         shown = [count * (index <= block) for index, count in enumerate(counts)]
@@ -67,12 +87,15 @@ def test_the_forgetting_curve_against_the_closed_form(rng):
 
 
 def test_training_prompts_change_and_return_at_their_rates():
-    family, keys = SwitchingFamily(iccl.LinearFamily(), 0.2, 0.3), jax.random.split(jax.random.key(0), 2000)
+    family = SwitchingFamily(iccl.LinearFamily(), 0.2, 0.3)
+    keys = jax.random.split(jax.random.key(0), 2000)
     numbers = np.asarray(jax.vmap(lambda key: family.task_numbers(key, 30))(keys))
-    changes, highest = np.diff(numbers) != 0, np.maximum.accumulate(numbers, axis=1)[:, :-1]
+    changes = np.diff(numbers) != 0
+    highest = np.maximum.accumulate(numbers, axis=1)[:, :-1]
     assert_mean(changes.ravel(), 0.2)
     assert_mean((numbers[:, 1:] <= highest)[changes & (highest > 0)], 0.3)
-    labels, tasks = family(keys[0], np.ones((30, 1), np.float32)), family.task_numbers(jax.random.split(keys[0])[0], 30)
+    labels = family(keys[0], np.ones((30, 1), np.float32))
+    tasks = family.task_numbers(jax.random.split(keys[0])[0], 30)
     np.testing.assert_array_equal(labels[:, None] == labels, tasks[:, None] == tasks)
 
 

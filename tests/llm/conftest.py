@@ -22,12 +22,17 @@ def use_model(monkeypatch):
             def score(self, prompt, candidates):
                 sent.append(prompt)
                 ranked = rule(prompt)
-                return {one: -float(ranked.index(one) if one in ranked else len(ranked)) for one in candidates}
+                return {
+                    one: -float(ranked.index(one) if one in ranked else len(ranked))
+                    for one in candidates
+                }
 
             def generate(self, prompt, stops):
                 sent.append(prompt)
                 text = rule(prompt)
-                return Generated(text[: stops.max_new_tokens], len(text) > stops.max_new_tokens, stops).under(stops)
+                return Generated(
+                    text[: stops.max_new_tokens], len(text) > stops.max_new_tokens, stops
+                ).under(stops)
 
         monkeypatch.setattr("iccl_jax._src.llm.experiment.language_model", Scripted)
         monkeypatch.setattr("os.fsync", lambda _: None)
@@ -43,5 +48,7 @@ def two_tasks(tmp_path):
         rows = (f"{labels[n % 2]} thing {n},{labels[n % 2]}\n" for n in range(300))
         (tmp_path / f"{name}.csv").write_text("text,label\n" + "".join(rows))
     path = tmp_path / "two.toml"
-    path.write_text("".join(f'[[task]]\nname = "{name}"\ntrain = "{name}.csv"\n' for name in ("Side", "Size")))
+    path.write_text(
+        "".join(f'[[task]]\nname = "{name}"\ntrain = "{name}.csv"\n' for name in ("Side", "Size"))
+    )
     return path

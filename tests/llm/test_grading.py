@@ -9,9 +9,13 @@ from iccl_jax._src.llm.settings import LLMSettings
 @pytest.fixture
 def grade(tmp_path):
     def graded(output, keys, labels, query=("", ""), cut_off=False):
-        (tmp_path / "a.tsv").write_text("text\tlabel\n" + "".join(f"row {n}\t{y}\n" for n, y in enumerate(labels * 2)))
+        (tmp_path / "a.tsv").write_text(
+            "text\tlabel\n" + "".join(f"row {n}\t{y}\n" for n, y in enumerate(labels * 2))
+        )
         (tmp_path / "t.toml").write_text(f'[[task]]\nname = "T"\ntrain = "a.tsv"\n{keys}')
-        grader = prepare(LLMSettings(server="http://127.0.0.1:1/v1", tasks=tmp_path / "t.toml")).grader
+        grader = prepare(
+            LLMSettings(server="http://127.0.0.1:1/v1", tasks=tmp_path / "t.toml")
+        ).grader
         return grader.generation(0, Example(*query), Generated(output, cut_off, grader.stops[0]))
 
     return graded
@@ -71,7 +75,9 @@ def test_letters(grade, output, predicted):
     assert grade(output, "", ["A", "B"])["predicted"] == predicted
 
 
-@pytest.mark.parametrize(("output", "outcome"), [("good, since it", "correct"), ("Is it good? Let me", "cut_off")])
+@pytest.mark.parametrize(
+    ("output", "outcome"), [("good, since it", "correct"), ("Is it good? Let me", "cut_off")]
+)
 def test_a_reply_that_was_cut_off_must_begin_with_its_label(grade, output, outcome):
     assert grade(output, "", ["good", "bad"], ("", "good"), cut_off=True)["outcome"] == outcome
 
@@ -100,17 +106,29 @@ def test_labels_that_look_alike_are_told_apart(grade, output, predicted):
 
 
 @pytest.mark.parametrize("metric", ["exact", "f1", "label"])
-@pytest.mark.parametrize(("output", "score"), [("Twice nine. #### 18", 1), ("9 and 9 make 18. #### 19", 0)])
+@pytest.mark.parametrize(
+    ("output", "score"), [("Twice nine. #### 18", 1), ("9 and 9 make 18. #### 19", 0)]
+)
 def test_a_pattern_applies_to_the_right_answer_too(grade, metric, output, score):
     worked = ["9 and 9 make 18. #### 18", "9 and 10 make 19. #### 19"]
     assert (
-        grade(output, f"metric = '{metric}'\npattern = '#### (\\d+)'", worked, ("9 + 9", worked[0]))["score"] == score
+        grade(
+            output, f"metric = '{metric}'\npattern = '#### (\\d+)'", worked, ("9 + 9", worked[0])
+        )["score"]
+        == score
     )
 
 
-@pytest.mark.parametrize(("output", "outcome"), [("Ouaga", "cut_off"), ("Paris, which", "wrong_label")])
-def test_free_text_that_was_cut_off_is_wrong_only_if_it_could_not_become_right(grade, output, outcome):
-    assert grade(output, 'metric = "exact"', ["x"], ("", "Ouagadougou"), cut_off=True)["outcome"] == outcome
+@pytest.mark.parametrize(
+    ("output", "outcome"), [("Ouaga", "cut_off"), ("Paris, which", "wrong_label")]
+)
+def test_free_text_that_was_cut_off_is_wrong_only_if_it_could_not_become_right(
+    grade, output, outcome
+):
+    assert (
+        grade(output, 'metric = "exact"', ["x"], ("", "Ouagadougou"), cut_off=True)["outcome"]
+        == outcome
+    )
 
 
 def test_a_tasks_own_pattern(grade):

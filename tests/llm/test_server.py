@@ -43,12 +43,21 @@ def test_a_failure_is_no_answer_and_the_run_resumes_past_a_torn_line(server, tmp
     with (tmp_path / "predictions.jsonl").open("a") as file:
         file.write('{"task": "Rev')
     assert "model was 'm'" in refusal(capsys, *command, "--model=other")
-    server.status, server.requests = lambda _: 200, []
+    server.status = lambda _: 200
+    server.requests = []
     assert iccl_command(*command) == 0
     assert len(known & {request["prompt"] for request in server.requests}) == 0
     assert len(lines(tmp_path)) == (2 * 3 * 2 + 1) * 6
-    summary = pd.read_csv(tmp_path / "summary.csv").set_index(["task", "examples", "condition"]).loc["Review Sentiment"]
-    assert (summary.other_task[2, "final"], summary.unparsed[0, "alone"], summary.constant_draws[2, "alone"]) == (
+    summary = (
+        pd.read_csv(tmp_path / "summary.csv")
+        .set_index(["task", "examples", "condition"])
+        .loc["Review Sentiment"]
+    )
+    assert (
+        summary.other_task[2, "final"],
+        summary.unparsed[0, "alone"],
+        summary.constant_draws[2, "alone"],
+    ) == (
         6,
         6,
         3,
@@ -59,7 +68,12 @@ def test_a_failure_is_no_answer_and_the_run_resumes_past_a_torn_line(server, tmp
 
 @pytest.mark.parametrize("scoring", ["likelihood", "generation"])
 def test_a_dry_run_warns_that_a_chat_cannot_score_labels(server, tmp_path, capsys, scoring):
-    assert iccl_command(*flags(server, tmp_path, "--dry_run", "--chat_template", f"--scoring={scoring}")) == 0
+    assert (
+        iccl_command(
+            *flags(server, tmp_path, "--dry_run", "--chat_template", f"--scoring={scoring}")
+        )
+        == 0
+    )
     assert ("cannot score labels" in capsys.readouterr().err) == (scoring == "likelihood")
 
 
@@ -74,7 +88,9 @@ def test_whole_labels_are_scored_or_the_server_is_said_to_be_unable(server, tmp_
 
 
 def test_the_best_order_is_confirmed_on_fresh_queries(server, tmp_path):
-    settings = iccl.LLMSettings(server=server.address, examples=(2,), queries=6, scoring="generation", orders="all")
+    settings = iccl.LLMSettings(
+        server=server.address, examples=(2,), queries=6, scoring="generation", orders="all"
+    )
     result = iccl.evaluate_llm(tmp_path, settings)
     texts = {
         name: {line["text"] for line in lines(tmp_path) if line["condition"] == name}
@@ -111,7 +127,9 @@ def newest_turns(body):
     """Drops whole turns from the start, as Ollama does in a chat."""
     sizes = [len(message["content"].split()) for message in body["messages"]]
     return next(
-        sum(sizes[start:]) for start in range(len(sizes)) if sum(sizes[start:]) <= 70 or start == len(sizes) - 1
+        sum(sizes[start:])
+        for start in range(len(sizes))
+        if sum(sizes[start:]) <= 70 or start == len(sizes) - 1
     )
 
 
@@ -124,12 +142,16 @@ def chat_tasks(tmp_path):
 
 
 @pytest.mark.parametrize("is_chat", [False, True])
-def test_a_whole_prompt_passes_and_a_cut_one_stops_the_run(server, tmp_path, capsys, chat_tasks, is_chat):
-    more, server.count = [GENERATION, *[chat_tasks] * is_chat], words
+def test_a_whole_prompt_passes_and_a_cut_one_stops_the_run(
+    server, tmp_path, capsys, chat_tasks, is_chat
+):
+    more = [GENERATION, *[chat_tasks] * is_chat]
+    server.count = words
     assert iccl_command(*flags(server, tmp_path / "whole", *more)) == 0
     assert "no usage" not in capsys.readouterr().err
     longest = max(line["prompt_tokens"] for line in lines(tmp_path / "whole"))
-    plateau, sawtooth = lambda body: min(words(body), longest - 1), lambda body: words(body) - 30 * (words(body) > 70)
+    plateau = lambda body: min(words(body), longest - 1)
+    sawtooth = lambda body: words(body) - 30 * (words(body) > 70)
     for server.count in (plateau, newest_turns if is_chat else sawtooth):
         assert "OLLAMA_CONTEXT_LENGTH" in refusal(capsys, *flags(server, tmp_path / "cut", *more))
         for line in lines(tmp_path / "cut"):
@@ -140,15 +162,17 @@ def test_a_whole_prompt_passes_and_a_cut_one_stops_the_run(server, tmp_path, cap
 
 def test_with_a_tokenizer_each_count_is_compared(server, tmp_path, capsys, tiny_language_model):
     server.count = lambda body: min(len(body["prompt"].encode()), 300)
-    assert "300 tokens of" in refusal(capsys, *flags(server, tmp_path, f"--tokenizer={tiny_language_model}"))
+    assert "300 tokens of" in refusal(
+        capsys, *flags(server, tmp_path, f"--tokenizer={tiny_language_model}")
+    )
 
 
 def test_a_cut_is_noticed_where_one_token_is_too_few_to_ask_for(server, tmp_path, capsys):
-    server.count, server.refusal = (
-        lambda body: min(words(body), 60),
-        lambda body: body["max_tokens"] == 1 and "Too few.",
+    server.count = lambda body: min(words(body), 60)
+    server.refusal = lambda body: body["max_tokens"] == 1 and "Too few."
+    assert "cut a prompt" in refusal(
+        capsys, *flags(server, tmp_path, GENERATION, "--chat_template")
     )
-    assert "cut a prompt" in refusal(capsys, *flags(server, tmp_path, GENERATION, "--chat_template"))
 
 
 def test_wrapping_stops_the_run_unless_it_is_accepted(server, tmp_path, capsys):
@@ -159,10 +183,14 @@ def test_wrapping_stops_the_run_unless_it_is_accepted(server, tmp_path, capsys):
 
 
 def test_the_page_names_the_served_model_and_a_resume_notices_another(server, tmp_path, capsys):
-    command = [flag for flag in flags(server, tmp_path, GENERATION, "--retries=0") if flag != "--model=m"]
-    server.models, server.status = ["first.gguf"], lambda count: 200 if count < 9 else 500
+    command = [
+        flag for flag in flags(server, tmp_path, GENERATION, "--retries=0") if flag != "--model=m"
+    ]
+    server.models = ["first.gguf"]
+    server.status = lambda count: 200 if count < 9 else 500
     assert "no usage" in refusal(capsys, *command)
-    server.models, server.status = ["second.gguf"], lambda _: 200
+    server.models = ["second.gguf"]
+    server.status = lambda _: 200
     assert "is now 'second.gguf'" in refusal(capsys, *command)
     server.models = ["first.gguf"]
     assert iccl_command(*command) == 0
@@ -177,32 +205,53 @@ def test_the_page_names_the_served_model_and_a_resume_notices_another(server, tm
 
 def test_our_default_model_can_be_chosen_among_a_servers_several(server):
     server.models = ["other", iccl.LLMSettings.model]
-    model = language_model(iccl.LLMSettings(server=server.address), iccl.LLMRuntime(), is_chat=False)
+    model = language_model(
+        iccl.LLMSettings(server=server.address), iccl.LLMRuntime(), is_chat=False
+    )
     model.generate("Hello", Stops(4))
     assert model.name == server.requests[0]["model"] == iccl.LLMSettings.model
 
 
 def test_scores_of_sentencepiece_tokens_and_of_bytes(server, tmp_path):
-    (tmp_path / "a.csv").write_text("text,label\n" + "".join(f"row {n},{['良い', 'bad'][n % 2]}\n" for n in range(12)))
+    (tmp_path / "a.csv").write_text(
+        "text,label\n" + "".join(f"row {n},{['良い', 'bad'][n % 2]}\n" for n in range(12))
+    )
     (tmp_path / "t.toml").write_text('[[task]]\nname = "T"\ntrain = "a.csv"')
     server.count = words
-    server.spell = lambda token: [token.replace(" ", "▁")] if token.isascii() else ["\ufffd"] * len(token.encode())
+    server.spell = lambda token: (
+        [token.replace(" ", "▁")] if token.isascii() else ["\ufffd"] * len(token.encode())
+    )
     assert iccl_command(*flags(server, tmp_path / "out", f"--tasks={tmp_path / 't.toml'}")) == 0
     assert lines(tmp_path / "out")[0]["scores"] == {" bad": -1, " 良い": -7}
 
 
-def test_no_penalty_is_asked_for_and_a_reasoning_model_gets_only_what_it_takes(server, tmp_path, capsys):
+def test_no_penalty_is_asked_for_and_a_reasoning_model_gets_only_what_it_takes(
+    server, tmp_path, capsys
+):
     def as_openai(body):
-        if unknown := body.keys() - {"model", "messages", "max_tokens", "max_completion_tokens", "temperature"}:
+        if unknown := body.keys() - {
+            "model",
+            "messages",
+            "max_tokens",
+            "max_completion_tokens",
+            "temperature",
+        }:
             return f"Unsupported parameter: {min(unknown)!r}."
         if "max_tokens" in body:
             return "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead."
-        return "temperature" in body and "Unsupported value: 'temperature' does not support 0 with this model."
+        return (
+            "temperature" in body
+            and "Unsupported value: 'temperature' does not support 0 with this model."
+        )
 
     server.refusal = as_openai
     assert iccl_command(*flags(server, tmp_path, GENERATION, "--chat_template")) == 0
-    first, last = server.requests[0], server.requests[-1]
-    assert (first["repetition_penalty"], first["chat_template_kwargs"]) == (1, {"enable_thinking": False})
+    first = server.requests[0]
+    last = server.requests[-1]
+    assert (first["repetition_penalty"], first["chat_template_kwargs"]) == (
+        1,
+        {"enable_thinking": False},
+    )
     assert last.keys() == {"model", "messages", "max_completion_tokens"}
     assert "answers are sampled" in capsys.readouterr().err
 
@@ -210,7 +259,9 @@ def test_no_penalty_is_asked_for_and_a_reasoning_model_gets_only_what_it_takes(s
 @pytest.mark.parametrize("refused", ["reasoning_effort", "repeat_penalty", "frequency_penalty"])
 @pytest.mark.parametrize("quotes_request", [False, True])
 def test_only_the_refused_parameter_is_dropped(server, refused, quotes_request):
-    server.refusal = lambda body: refused in body and f"Invalid request {body if quotes_request else ''}"
+    server.refusal = lambda body: (
+        refused in body and f"Invalid request {body if quotes_request else ''}"
+    )
     model = language_model(iccl.LLMSettings(server=server.address), iccl.LLMRuntime(), is_chat=True)
     for _ in range(2):
         model.generate('[{"role": "user", "content": "Hello"}]', Stops(4))
@@ -238,17 +289,25 @@ def test_an_empty_reply_stops_the_run_at_once(server, tmp_path, capsys, text, fi
 
 def test_requests_that_overflow_a_shared_context_go_on_with_fewer(server, tmp_path, capsys):
     server.slots = threading.Semaphore(1)
-    assert iccl_command(*flags(server, tmp_path, GENERATION, "--examples=2", "--draws=1", "--retries=0")) == 0
+    assert (
+        iccl_command(
+            *flags(server, tmp_path, GENERATION, "--examples=2", "--draws=1", "--retries=0")
+        )
+        == 0
+    )
     assert "Going on with 1 at once" in capsys.readouterr().err
     assert len(lines(tmp_path)) == 7 * 6
 
 
 def test_answers_are_graded_anew_when_keywords_change(server, tmp_path, chat_tasks):
-    server.answer, path = lambda _: "splendid", Path(chat_tasks.removeprefix("--tasks="))
+    server.answer = lambda _: "splendid"
+    path = Path(chat_tasks.removeprefix("--tasks="))
     command = flags(server, tmp_path / "out", GENERATION, chat_tasks)
     assert iccl_command(*command) == 0
     assert {line["predicted"] for line in lines(tmp_path / "out")} == {None}
-    path.write_text(path.read_text().replace('"Positive"]', '"Positive"]\nkeywords = { Positive = ["splend"] }'))
+    path.write_text(
+        path.read_text().replace('"Positive"]', '"Positive"]\nkeywords = { Positive = ["splend"] }')
+    )
     server.requests.clear()
     assert iccl_command(*command) == 0
     assert not server.requests
@@ -260,8 +319,18 @@ def test_an_exported_prompt_has_one_slot_that_no_demonstration_holds(server, tmp
         (tmp_path / f"{name}.csv").write_text(
             "text,label\n" + "".join(f"{name}{n} {{text}},{n % 2}\n" for n in range(12))
         )
-    (tmp_path / "t.toml").write_text("".join(f'[[task]]\nname = "{n}"\ntrain = "{n}.csv"\n' for n in "ab"))
-    assert iccl_command(*flags(server, tmp_path / "out", f"--tasks={tmp_path / 't.toml'}", "--orders=all")) == 0
+    (tmp_path / "t.toml").write_text(
+        "".join(f'[[task]]\nname = "{n}"\ntrain = "{n}.csv"\n' for n in "ab")
+    )
+    assert (
+        iccl_command(
+            *flags(server, tmp_path / "out", f"--tasks={tmp_path / 't.toml'}", "--orders=all")
+        )
+        == 0
+    )
     assert "with {text_1} in" in capsys.readouterr().out
     prompt = (tmp_path / "out" / "best_prompt_0.txt").read_text()
-    assert any(line["prompt"] == prompt.replace("{text_1}", line["text"]) for line in lines(tmp_path / "out"))
+    assert any(
+        line["prompt"] == prompt.replace("{text_1}", line["text"])
+        for line in lines(tmp_path / "out")
+    )

@@ -15,12 +15,16 @@ from iccl_jax._src.networks.architecture import Architecture
 from iccl_jax._src.networks.network import abstract_params
 
 POINTS = 6
-HYBRID = Architecture(2, POINTS, 4, 2, 8, "gated_deltanet,llama,mamba2,gpt2", "paired", state_size=4)
+HYBRID = Architecture(
+    2, POINTS, 4, 2, 8, "gated_deltanet,llama,mamba2,gpt2", "paired", state_size=4
+)
 
 
 def random_model(shape):
     rng = np.random.default_rng(1)
-    params = jax.tree.map(lambda leaf: rng.normal(0, 0.5, leaf.shape).astype(np.float32), abstract_params(shape))
+    params = jax.tree.map(
+        lambda leaf: rng.normal(0, 0.5, leaf.shape).astype(np.float32), abstract_params(shape)
+    )
     return TrainedModel(params, shape, POINTS)
 
 
@@ -37,12 +41,16 @@ def prompts(rng):
 def test_every_layer_gives_what_it_has_and_a_choice_is_a_part_of_the_whole(hybrid, prompts):
     seen = iccl.look_inside(hybrid, *prompts)
     assert seen.attention.dims == ("prompt", "layer", "head", "query_token", "key_token")
-    assert seen.state.notnull().any([dim for dim in seen.state.dims if dim != "layer"]).values.tolist() == [1, 0, 1, 0]
+    assert seen.state.notnull().any(
+        [dim for dim in seen.state.dims if dim != "layer"]
+    ).values.tolist() == [1, 0, 1, 0]
     assert not np.triu(seen.attention, 1).any()
     np.testing.assert_allclose(seen.attention.sel(layer=[1, 3]).sum("key_token"), 1, atol=1e-5)
     assert seen.key_example.values.tolist() == [-1, 0, 1, 2, 3, 4]
     part = iccl.look_inside(hybrid, *prompts, only="activations", layers=[-1, 1], tokens=2)
-    np.testing.assert_allclose(part.activations, seen.activations.sel(layer=[3, 1], token=[2]), atol=1e-5)
+    np.testing.assert_allclose(
+        part.activations, seen.activations.sel(layer=[3, 1], token=[2]), atol=1e-5
+    )
 
 
 def test_a_request_past_the_memory_limit_is_refused_with_its_size(hybrid, prompts):
@@ -55,7 +63,9 @@ def test_without_its_heads_no_point_reaches_another(hybrid, prompts):
     every = [(layer, head) for layer in range(4) for head in range(2)]
 
     def last_follows_the_first_label(model):
-        return not np.allclose(model(xs, ys)[:, -1], model(xs, ys + np.eye(POINTS)[3])[:, -1], atol=1e-6)
+        return not np.allclose(
+            model(xs, ys)[:, -1], model(xs, ys + np.eye(POINTS)[3])[:, -1], atol=1e-6
+        )
 
     assert not last_follows_the_first_label(hybrid.without_heads(every))
     for kept in every:
@@ -92,7 +102,9 @@ class RunningMean(nnx.Module):
 
 
 def test_a_users_network_joins_by_naming_what_it_records(prompts):
-    model = random_model(dataclasses.replace(HYBRID, network=RunningMean, layers=1, state_size=None))
+    model = random_model(
+        dataclasses.replace(HYBRID, network=RunningMean, layers=1, state_size=None)
+    )
     seen = iccl.look_inside(model, *prompts)
     assert set(seen) == {"mean", "activations"}
     assert seen["mean"].dims[:3] == ("prompt", "layer", "token")

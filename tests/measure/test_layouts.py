@@ -22,7 +22,9 @@ def pairs():
 
 @pytest.fixture(scope="module")
 def together():
-    return iccl.evaluate({name: pair[0] for name, pair in pairs().items()}, TASKS, EXAMPLES, num_prompts=8192).by_task
+    return iccl.evaluate(
+        {name: pair[0] for name, pair in pairs().items()}, TASKS, EXAMPLES, num_prompts=8192
+    ).by_task
 
 
 def test_only_the_papers_layer_keeps_its_zeros(together):
@@ -39,9 +41,16 @@ def test_at_their_defaults_predictors_agree_with_their_learners(together):
         num_prompts=4096,
     ).dataset
     for name, (_, predictor) in pairs().items():
-        own, sampled = together.sel(learner=name), table.sel(learner=f"{name} 0")
-        assert_within_errors(own.generalization, own.generalization_se, predictor.generalization(TASKS, EXAMPLES).total)
-        assert_within_errors(own.final_error, own.final_error_se, predictor.final_error(TASKS, EXAMPLES).total)
+        own = together.sel(learner=name)
+        sampled = table.sel(learner=f"{name} 0")
+        assert_within_errors(
+            own.generalization,
+            own.generalization_se,
+            predictor.generalization(TASKS, EXAMPLES).total,
+        )
+        assert_within_errors(
+            own.final_error, own.final_error_se, predictor.final_error(TASKS, EXAMPLES).total
+        )
         assert_within_errors(sampled.error, sampled.error_se, table.error.sel(learner=f"{name} 1"))
 
 
@@ -55,7 +64,9 @@ def test_a_learner_has_the_same_numbers_alone(together, name):
 def test_a_trained_model_is_shown_no_false_label(rng):
     tasks = iccl.linear_tasks(rng.normal(size=(3, 5)), noise_std=0.1)
     model = {"model": iccl.load_model("iccl:task-sequences-d5")}
-    last = iccl.evaluate(model, tasks, 12, num_prompts=512, transfer=False).by_task.isel(learner=0, position=-1)
+    last = iccl.evaluate(model, tasks, 12, num_prompts=512, transfer=False).by_task.isel(
+        learner=0, position=-1
+    )
     assert_within_errors(last.final_error, last.final_error_se, 0.059)
     assert last.forgetting < 1e-9
 
@@ -65,7 +76,9 @@ def test_a_sweep_shows_its_learners_zeros_only_on_request(tmp_path):
         settings = iccl.SweepSettings(
             num_tasks=2, dims=3, degrees=(90,), examples=(4,), orders="0,1", prompts=32, **more
         )
-        return iccl.sweep(tmp_path / folder, settings, learners={"rule": iccl.delta_rule(0.5)}).forgetting
+        return iccl.sweep(
+            tmp_path / folder, settings, learners={"rule": iccl.delta_rule(0.5)}
+        ).forgetting
 
     for _ in ("begun", "resumed"):
         assert swept("usual").sel(learner="rule", position=1).item() == 0

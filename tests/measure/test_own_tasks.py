@@ -47,7 +47,9 @@ def tasks():
 
 def test_each_task_is_asked_about_its_own_inputs_and_scored_by_its_loss(tasks):
     learners = {"half": lambda xs, ys: xs[..., 0] / 2, "exact": iccl.least_squares()}
-    found = iccl.evaluate(learners, tasks, 2, past_queries="labelled", num_prompts=2048, num_probes=2).by_task
+    found = iccl.evaluate(
+        learners, tasks, 2, past_queries="labelled", num_prompts=2048, num_probes=2
+    ).by_task
     half = found.sel(learner="half")
     for name in ("generalization", "final_error", "error_alone"):
         assert_within_errors(half[name], half[f"{name}_se"], SCALES / 2 * (2 / np.pi) ** 0.5)
@@ -57,9 +59,14 @@ def test_each_task_is_asked_about_its_own_inputs_and_scored_by_its_loss(tasks):
 
 def test_only_such_tasks_give_probes_and_final_predictions_a_task_axis(tasks):
     for own, shape in ((tasks, (4, 3, 2)), (iccl.linear_tasks(np.ones((3, 1))), (4, 2))):
-        prompts = iccl.sample_prompts(jax.random.key(0), own, iccl.sequence_layout(3, 2), num_prompts=4, num_probes=2)
+        prompts = iccl.sample_prompts(
+            jax.random.key(0), own, iccl.sequence_layout(3, 2), num_prompts=4, num_probes=2
+        )
         assert prompts.probes.shape == (*shape, 1)
-        assert iccl.prompt_errors(iccl.averaging(), prompts, transfer=False).final_prediction.shape == shape
+        assert (
+            iccl.prompt_errors(iccl.averaging(), prompts, transfer=False).final_prediction.shape
+            == shape
+        )
 
 
 def test_closed_forms_refuse_them(tasks):

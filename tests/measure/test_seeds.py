@@ -12,7 +12,9 @@ COUNTS = {"num_prompts": 64}
 
 
 def evaluated(learner):
-    return iccl.evaluate({"mine": learner}, TASKS, 4, transfer=False, **COUNTS).averaged, "final_error"
+    return iccl.evaluate(
+        {"mine": learner}, TASKS, 4, transfer=False, **COUNTS
+    ).averaged, "final_error"
 
 
 def curve(learner):
@@ -39,12 +41,16 @@ def test_a_groups_interval_holds_its_seeds_and_its_prompts(measure):
     of_seeds = stats.t.ppf(0.975, 2) * stats.sem(alone)
     assert (group[f"{name}_ci95"] > of_seeds).all()
     copies, _ = measure([SEEDS[0]] * 3)
-    np.testing.assert_allclose(copies[f"{name}_se"] / measure(SEEDS[0])[0][f"{name}_se"], 1, rtol=1e-5)
+    np.testing.assert_allclose(
+        copies[f"{name}_se"] / measure(SEEDS[0])[0][f"{name}_se"], 1, rtol=1e-5
+    )
 
 
 def test_a_difference_from_a_group_has_its_seeds_error():
     found = iccl.evaluate({"group": SEEDS, "one": SEEDS[0]}, TASKS, 4, transfer=False, **COUNTS)
-    alone = iccl.evaluate(dict(zip("abc", SEEDS, strict=True)), TASKS, 4, transfer=False, **COUNTS).by_task
+    alone = iccl.evaluate(
+        dict(zip("abc", SEEDS, strict=True)), TASKS, 4, transfer=False, **COUNTS
+    ).by_task
     differences = found.differences.final_error_se.sel(learner="group")
     assert (differences.sel(baseline="one") > stats.sem(alone.final_error)).all()
     assert (differences.sel(baseline="group") == 0).all()

@@ -48,12 +48,22 @@ NETWORKS = {
     "own": defined["GRU"],
 }
 # Its one stage and plain Adam compile quickly.
-SMALL = {"dims": 2, "points": 7, "width": 8, "batch_size": 4, "recipe": "garg", "learning_rate": 0.01, "steps": 4}
+SMALL = {
+    "dims": 2,
+    "points": 7,
+    "width": 8,
+    "batch_size": 4,
+    "recipe": "garg",
+    "learning_rate": 0.01,
+    "steps": 4,
+}
 
 
 def settings_of(name, **more):
     return iccl.TrainSettings(
-        **SMALL | {"network": NETWORKS[name], "layers": None if name in ("hybrid", "own") else 1} | more
+        **SMALL
+        | {"network": NETWORKS[name], "layers": None if name in ("hybrid", "own") else 1}
+        | more
     )
 
 
@@ -69,25 +79,37 @@ def test_it_is_causal_and_its_probes_equal_plain_passes(rng, name, tokens, layer
     read_out = "weights" if name == "mamba2" else "label"
     settings = settings_of(name, tokens=tokens, layers=layers, points=26, cues=2, read_out=read_out)
     shape = resolve(settings).architecture
-    params = jax.tree.map(lambda w: rng.normal(0, 0.4, w.shape).astype(np.float32), abstract_params(shape))
+    params = jax.tree.map(
+        lambda w: rng.normal(0, 0.4, w.shape).astype(np.float32), abstract_params(shape)
+    )
     model = TrainedModel(params, shape, 26)
-    xs, ys, probes = (rng.normal(size=size).astype(np.float32) for size in ((2, 26, 4), (2, 26), (2, 4, 2, 4)))
-    before, later_xs, later_ys = model(xs, ys), xs.copy(), ys.copy()
-    later_xs[0, 10:], later_ys[0, 9:], later_xs[1] = 5, 5, 5
+    xs, ys, probes = (
+        rng.normal(size=size).astype(np.float32) for size in ((2, 26, 4), (2, 26), (2, 4, 2, 4))
+    )
+    before = model(xs, ys)
+    later_xs = xs.copy()
+    later_ys = ys.copy()
+    later_xs[0, 10:] = 5
+    later_ys[0, 9:] = 5
+    later_xs[1] = 5
     after = model(later_xs, later_ys)
     np.testing.assert_allclose(after[0, :10], before[0, :10], atol=1e-5)
     assert abs(after[0, 10] - before[0, 10]) > 1e-4
     positions = np.array([0, 1, 25, 12])
     fast, plain = (
-        jax.jit(ask)(model, xs, ys, positions, probes) for ask in (type(model).predict_probes, probes_by_passes)
+        jax.jit(ask)(model, xs, ys, positions, probes)
+        for ask in (type(model).predict_probes, probes_by_passes)
     )
     np.testing.assert_allclose(fast, plain, atol=1e-4)
 
 
 @pytest.mark.parametrize(("tokens", "points"), [("interleaved", 7), ("paired", 7), ("paired", 8)])
 @pytest.mark.parametrize("name", [name for name in NETWORKS if name != "hybrid"])
-def test_its_bfloat16_gradient_lowers_for_accelerators_and_passes_cudnns_checks(monkeypatch, name, tokens, points):
-    plain, fused_lengths = jax.nn.dot_product_attention, []
+def test_its_bfloat16_gradient_lowers_for_accelerators_and_passes_cudnns_checks(
+    monkeypatch, name, tokens, points
+):
+    plain = jax.nn.dot_product_attention
+    fused_lengths = []
 
     def checked_as_on_a_gpu(query, key, value, *, is_causal, implementation):
         # JAX passes a placeholder for the missing bias, which its check counts as one.
@@ -112,11 +134,14 @@ def test_its_bfloat16_gradient_lowers_for_accelerators_and_passes_cudnns_checks(
 @pytest.mark.parametrize(("name", "least_rate"), [("mamba2", 1), ("gated_deltanet", 0)])
 def test_a_recurrent_network_starts_with_its_authors_decays(name, least_rate):
     def mixer(**more):
-        run = resolve(iccl.TrainSettings(network=name, dims=2, layers=1, heads=256, width=256, **more))
+        run = resolve(
+            iccl.TrainSettings(network=name, dims=2, layers=1, heads=256, width=256, **more)
+        )
         return make_recipe(run).initial_params(0, run.architecture)["blocks"]["block0"]["mixer"]
 
     reference = mixer()
-    rates, log_steps = np.exp(reference["log_decay_rate"]), np.log(np.logaddexp(0, reference["step_size"]["bias"]))
+    rates = np.exp(reference["log_decay_rate"])
+    log_steps = np.log(np.logaddexp(0, reference["step_size"]["bias"]))
     assert stats.kstest(rates, stats.uniform(least_rate, 16 - least_rate).cdf).pvalue > 0.001
     assert stats.kstest(log_steps, stats.uniform(np.log(0.001), np.log(100)).cdf).pvalue > 0.001
     assert np.exp(mixer(variant="long_memory")["log_decay_rate"]).max() == pytest.approx(0.05)
@@ -125,15 +150,17 @@ def test_a_recurrent_network_starts_with_its_authors_decays(name, least_rate):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["hybrid", "own"])
 def test_it_resumes_exactly_and_runs_on_as_far_as_it_can(tmp_path, name):
-    settings, recording = settings_of(name, tokens="paired"), iccl.Recording(checkpoint_every=2)
+    settings = settings_of(name, tokens="paired")
+    recording = iccl.Recording(checkpoint_every=2)
     whole = iccl.train(tmp_path, settings, recording)
     shutil.rmtree(tmp_path / "checkpoints" / "step_4")
     assert digest(iccl.train(tmp_path, settings, recording).params) == digest(whole.params)
-    longer, prompt = (
-        iccl.load_model(tmp_path, allow_longer=True, network=NETWORKS["own"]),
-        (np.ones((1, 9, 2)), np.ones((1, 9))),
-    )
-    with pytest.raises(iccl.InputError, match="positions for only 7" if name == "hybrid" else "trained for at most 7"):
+    longer = iccl.load_model(tmp_path, allow_longer=True, network=NETWORKS["own"])
+    prompt = (np.ones((1, 9, 2)), np.ones((1, 9)))
+    with pytest.raises(
+        iccl.InputError,
+        match="positions for only 7" if name == "hybrid" else "trained for at most 7",
+    ):
         (longer if name == "hybrid" else whole)(*prompt)
     assert name == "hybrid" or longer(*prompt).shape == (1, 9)
 
@@ -147,7 +174,9 @@ def test_seeds_on_two_devices_equal_a_run_alone_whose_batch_they_share(tmp_path)
     ]
     finish(start(*flags, "--seeds=0:2", f"--out={tmp_path / 'all'}", devices=2, quickly=True))
     finish(start(*flags, "--seed=2", f"--out={tmp_path / 'one'}", devices=2, quickly=True))
-    alone, same, other = (logs.LOSS.read(tmp_path / run).loss for run in ("one", "all/seed_2", "all/seed_1"))
+    alone, same, other = (
+        logs.LOSS.read(tmp_path / run).loss for run in ("one", "all/seed_2", "all/seed_1")
+    )
     np.testing.assert_allclose(same, alone, rtol=1e-3)
     assert not np.allclose(other, alone, rtol=1e-2)
 
@@ -183,7 +212,9 @@ def test_a_users_network_from_a_file_over_seeds_to_a_page(tmp_path, monkeypatch,
     assert "something else" in refusal(capsys, *evaluate, "--network=mine.py:Other")
     assert "something else" in refusal(capsys, *flags, "--seeds=0,1", "--network=mine.py:Other")
     assert iccl_command(*evaluate, "--network=mine.py:GRU") == 0
-    assert list(json.loads((tmp_path / "page/manifest.json").read_text())["groups"]) == ["runs (2 seeds)"]
+    assert list(json.loads((tmp_path / "page/manifest.json").read_text())["groups"]) == [
+        "runs (2 seeds)"
+    ]
     assert "seeds and prompts" in (tmp_path / "page/continual_table.tex").read_text()
 
 
@@ -211,7 +242,9 @@ def test_a_wrong_network_is_refused_before_anything_is_written(tmp_path, mix, ca
 
 def test_dropout_inside_attention_is_refused(tmp_path):
     def attention(width, rngs):
-        return nnx.MultiHeadAttention(2, width, decode=False, dropout_rate=0.1, deterministic=False, rngs=rngs)
+        return nnx.MultiHeadAttention(
+            2, width, decode=False, dropout_rate=0.1, deterministic=False, rngs=rngs
+        )
 
     with pytest.raises(iccl.InputError, match="dropout in its MultiHeadAttention"):
         iccl.train(tmp_path / "run", dataclasses.replace(settings_of("own"), network=attention))

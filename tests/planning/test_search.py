@@ -10,4 +10,6 @@ def test_any_cost_of_orders_can_be_searched(rng, count, exact):
     values = rng.normal(size=count)
     found = search_orders(lambda orders: values[orders] @ np.arange(count), count, batch=64)
     assert found.exact == exact
-    np.testing.assert_array_equal([found.best, found.worst], [np.argsort(-values), np.argsort(values)])
+    np.testing.assert_array_equal(
+        [found.best, found.worst], [np.argsort(-values), np.argsort(values)]
+    )

@@ -53,17 +53,29 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["duck", "subclass", "traced"])
 def test_through_the_sweep_the_planner_and_the_command(folder, name, capsys):
-    predictor, best = runpy.run_path("mine.py")[name], COSTS.sum(axis=1).argmin()
-    swept = iccl.sweep("out", iccl.SweepSettings(weights="w.npy", examples=(5,), predictor=predictor, summary=False))
+    predictor = runpy.run_path("mine.py")[name]
+    best = COSTS.sum(axis=1).argmin()
+    swept = iccl.sweep(
+        "out",
+        iccl.SweepSettings(weights="w.npy", examples=(5,), predictor=predictor, summary=False),
+    )
     np.testing.assert_allclose(swept.generalization.squeeze(), COSTS, rtol=1e-5)
     assert "forgetting" not in swept
 
     plan = iccl.best_order(iccl.linear_tasks(WEIGHTS), 5, predictor=predictor)
     assert (plan.order.tolist(), plan.exact) == (ORDERS[best].tolist(), True)
 
-    assert iccl_command("plan", "--weights=w.npy", "--examples=5", f"--predictor=mine.py:{name}", "--json") == 0
+    assert (
+        iccl_command(
+            "plan", "--weights=w.npy", "--examples=5", f"--predictor=mine.py:{name}", "--json"
+        )
+        == 0
+    )
     printed = json.loads(capsys.readouterr().out)
-    assert (printed["order"], printed["cost"]) == (ORDERS[best].tolist(), pytest.approx(COSTS[best].sum()))
+    assert (printed["order"], printed["cost"]) == (
+        ORDERS[best].tolist(),
+        pytest.approx(COSTS[best].sum()),
+    )
 
 
 def test_what_it_lacks_is_refused_by_name(folder, capsys):
@@ -93,7 +105,9 @@ class Scaled:
     window = 2
 
     def generalization(self, tasks, num_examples):
-        return iccl.Estimate((self.gain - 3) ** 2 + 0 * tasks.noise_std + len(range(int(self.window))))
+        return iccl.Estimate(
+            (self.gain - 3) ** 2 + 0 * tasks.noise_std + len(range(int(self.window)))
+        )
 
     final_error = generalization
 
@@ -104,6 +118,10 @@ def test_any_numeric_field_can_be_swept_and_tuned(folder):
     assert swept.generalization.isel(order=0, position=0).values.ravel().tolist() == [6, 2, 11]
     best = iccl.best_values(iccl.linear_tasks(WEIGHTS), 5, predictor=Scaled(), fields=["gain"])
     assert best.values["gain"] == pytest.approx(3, abs=0.01)
-    for name, cause in [("gian", "It has gain, window"), ("window", "needs its value"), ("decay", "of every sweep")]:
+    for name, cause in [
+        ("gian", "It has gain, window"),
+        ("window", "needs its value"),
+        ("decay", "of every sweep"),
+    ]:
         with pytest.raises(iccl.InputError, match=cause):
             iccl.sweep("other", dataclasses.replace(settings, grid={name: (1, 2)}))

@@ -14,11 +14,18 @@ LAYOUTS = ["zero", "labelled", "dropped"]
 
 
 def assert_predicts(predictor, learner, tasks, counts, metrics=("generalization", "final_error")):
-    options = {"past_queries": past_queries_of(predictor), "num_prompts": 8192, "num_probes": 4, "transfer": False}
+    options = {
+        "past_queries": past_queries_of(predictor),
+        "num_prompts": 8192,
+        "num_probes": 4,
+        "transfer": False,
+    }
     found = iccl.evaluate({"": learner}, tasks, counts, **options).by_task
     for name in metrics:
         assert_within_errors(
-            found[name][0], found[f"{name}_se"][0], jax.jit(getattr(predictor, name))(tasks, np.array(counts)).total
+            found[name][0],
+            found[f"{name}_se"][0],
+            jax.jit(getattr(predictor, name))(tasks, np.array(counts)).total,
         )
 
 
@@ -26,15 +33,23 @@ def assert_predicts(predictor, learner, tasks, counts, metrics=("generalization"
 @pytest.mark.parametrize(("dims", "counts"), [(14, [2, 0, 3]), (3, [11, 2, 4]), (1, [7, 1, 1])])
 def test_least_squares_against_its_learner(rng, past_queries, dims, counts):
     covariance = 2 * np.eye(dims) if dims > 3 else random_covariance(rng, dims)
-    tasks = iccl.linear_tasks(rng.normal(size=(3, dims)), covariance=covariance, noise_std=[0.5, 0, 1.5])
-    assert_predicts(iccl.pooled_least_squares(past_queries=past_queries), iccl.least_squares(), tasks, counts)
+    tasks = iccl.linear_tasks(
+        rng.normal(size=(3, dims)), covariance=covariance, noise_std=[0.5, 0, 1.5]
+    )
+    assert_predicts(
+        iccl.pooled_least_squares(past_queries=past_queries), iccl.least_squares(), tasks, counts
+    )
 
 
 @pytest.mark.parametrize(("dims", "counts"), [(12, [2, 3]), (3, [7, 4])])
 def test_least_squares_against_many_numpy_fits(rng, dims, counts):
-    """Opposed tasks make the spread between them most of the variance, so that its coefficients are pinned."""
-    weights, noise = np.outer([1, -1], np.ones(dims)) + 0.1 * rng.normal(size=(2, dims)), np.array([0.5, 0.2])
-    task, xs = np.repeat([0, 1], counts), rng.normal(size=(100_000, sum(counts), dims))
+    """Opposed tasks make the spread between them most of the variance, so that its coefficients are
+    pinned.
+    """
+    weights = np.outer([1, -1], np.ones(dims)) + 0.1 * rng.normal(size=(2, dims))
+    noise = np.array([0.5, 0.2])
+    task = np.repeat([0, 1], counts)
+    xs = rng.normal(size=(100_000, sum(counts), dims))
     ys = np.einsum("npd,pd->np", xs, weights[task]) + noise[task] * rng.normal(size=xs.shape[:2])
     fits = np.einsum("ndp,np->nd", np.linalg.pinv(xs), ys)
     exact = iccl.pooled_least_squares(past_queries="dropped").final_error(
@@ -46,17 +61,25 @@ def test_least_squares_against_many_numpy_fits(rng, dims, counts):
 
 def test_least_squares_over_a_prior(rng):
     tasks = iccl.prior_tasks(
-        rng.normal(size=(3, 3)), task_covariance=random_covariance(rng, 3), covariance=random_covariance(rng, 3)
+        rng.normal(size=(3, 3)),
+        task_covariance=random_covariance(rng, 3),
+        covariance=random_covariance(rng, 3),
     )
-    assert_predicts(iccl.pooled_least_squares(past_queries="zero"), iccl.least_squares(), tasks, [11, 2, 4])
+    assert_predicts(
+        iccl.pooled_least_squares(past_queries="zero"), iccl.least_squares(), tasks, [11, 2, 4]
+    )
 
 
 @pytest.mark.parametrize("past_queries", LAYOUTS[1:])
 def test_the_layer_in_the_other_layouts(rng, past_queries):
-    learner = iccl.linear_attention(*iccl.layers.optimal_weights(np.eye(2), train_length=30), decay=0.8)
+    learner = iccl.linear_attention(
+        *iccl.layers.optimal_weights(np.eye(2), train_length=30), decay=0.8
+    )
     predictor = iccl.one_layer(train_length=30, decay=0.8, past_queries=past_queries)
     tasks = iccl.linear_tasks(rng.normal(size=(3, 2)), noise_std=0.5)
-    assert_predicts(predictor, learner, tasks, [2, 0, 3], ("generalization", "forgetting", "final_error"))
+    assert_predicts(
+        predictor, learner, tasks, [2, 0, 3], ("generalization", "forgetting", "final_error")
+    )
 
 
 def test_infinity_only_where_tasks_differ_near_d_points():
@@ -65,7 +88,9 @@ def test_infinity_only_where_tasks_differ_near_d_points():
     @jax.jit
     @jax.vmap
     def second(degrees, count):
-        weights = iccl.task_weights(jax.random.key(0), "drift", num_tasks=2, dims=6, degrees=degrees)
+        weights = iccl.task_weights(
+            jax.random.key(0), "drift", num_tasks=2, dims=6, degrees=degrees
+        )
         return predictor.generalization(iccl.linear_tasks(weights), count).total[1]
 
     counts = np.array([2, 2.5, 3, 3.5, 4])
@@ -91,10 +116,8 @@ def test_gradients_on_every_branch(x64, rng):
 
 
 def test_least_squares_refuses_what_has_no_formula():
-    predictor, skewed = (
-        iccl.pooled_least_squares(),
-        iccl.linear_tasks(np.ones((2, 4)), covariance=np.diag([1.0, 2, 3, 4])),
-    )
+    predictor = iccl.pooled_least_squares()
+    skewed = iccl.linear_tasks(np.ones((2, 4)), covariance=np.diag([1.0, 2, 3, 4]))
     with pytest.raises(ValueError, match="multiple of the identity"):
         predictor.generalization(skewed, 2)
     assert np.isnan(jax.jit(predictor.generalization)(skewed, 2).total[0])
@@ -103,11 +126,12 @@ def test_least_squares_refuses_what_has_no_formula():
 
 
 def test_the_sampler_has_the_literal_layers_distribution(rng):
-    covariance, counts = random_covariance(rng, 3), [3, 0, 2]
+    covariance = random_covariance(rng, 3)
+    counts = [3, 0, 2]
     tasks = iccl.linear_tasks(rng.normal(size=(3, 3)), covariance=covariance, noise_std=[0, 1, 0.5])
-    drawn = jax.jit(lambda key: iccl.sample_errors(key, tasks, counts, train_length=8, num_samples=40_000))(
-        jax.random.key(0)
-    )
+    drawn = jax.jit(
+        lambda key: iccl.sample_errors(key, tasks, counts, train_length=8, num_samples=40_000)
+    )(jax.random.key(0))
     learner = iccl.linear_attention(*iccl.layers.optimal_weights(covariance, train_length=8))
     layout = iccl.sequence_layout(3, counts)
     literal = jax.jit(
@@ -116,19 +140,29 @@ def test_the_sampler_has_the_literal_layers_distribution(rng):
         )
     )(jax.random.key(1))
     for name, samples in vars(drawn).items():
-        assert stats.ks_2samp(np.asarray(samples), np.asarray(getattr(literal, name))).pvalue.min() > 1e-4
+        assert (
+            stats.ks_2samp(np.asarray(samples), np.asarray(getattr(literal, name))).pvalue.min()
+            > 1e-4
+        )
         assert_mean(samples, getattr(iccl, name)(tasks, counts, train_length=8).total)
 
 
 @pytest.mark.parametrize("is_random", [False, True])
 def test_the_best_token_weights_are_a_minimum(x64, rng, is_random):
-    counts, make = np.array([3.0, 0, 7]), iccl.prior_tasks if is_random else iccl.linear_tasks
+    counts = np.array([3.0, 0, 7])
+    make = iccl.prior_tasks if is_random else iccl.linear_tasks
     tasks = make(rng.normal(size=(3, 4)), covariance=random_covariance(rng, 4), noise_std=0.4)
     slope = jax.jit(
-        jax.grad(lambda each: iccl.risk(tasks, each * counts, each**2 * counts, train_length=9).total.sum())
+        jax.grad(
+            lambda each: iccl.risk(
+                tasks, each * counts, each**2 * counts, train_length=9
+            ).total.sum()
+        )
     )
     for query, seen in (("own", np.tri(3)), ("final", 1)):
-        best = jax.jit(lambda query=query: iccl.best_token_weights(tasks, counts, train_length=9, query=query))()
+        best = jax.jit(
+            lambda query=query: iccl.best_token_weights(tasks, counts, train_length=9, query=query)
+        )()
         np.testing.assert_allclose(slope(best.weights) * seen, 0, atol=1e-10)
         np.testing.assert_allclose(best.weights * (1 - seen), 0)
 

@@ -25,7 +25,10 @@ def test_it_recovers_the_closed_form_and_knows_its_miss(fitted, rng):
             rng.normal(size=(16, len(counts), 5))
         )
         for name in ("generalization", "final_error"):
-            found, exact = (jax.vmap(lambda t: getattr(one, name)(t, counts).total)(batch) for one in (fitted, EXACT))  # noqa: B023
+            found, exact = (
+                jax.vmap(lambda t: getattr(one, name)(t, counts).total)(batch)
+                for one in (fitted, EXACT)
+            )  # noqa: B023
             assert np.abs(found - exact).sum() / exact.sum() < 0.08
     assert all(miss.value < 0.05 + 1.5 * miss.noise for miss in fitted.misses)
 
@@ -45,16 +48,27 @@ def test_it_keeps_to_its_ranges_and_has_gradients(fitted):
     with pytest.warns(iccl.CalibrationWarning, match="norms"):
         errors(9 * ones, 3)
     assert np.isnan(jax.jit(errors)(ones, 12.0)).all()
-    by_weights, by_counts = jax.grad(lambda *both: errors(*both)[0], (0, 1))(ones, np.array([3.5, 3.0]))
+    by_weights, by_counts = jax.grad(lambda *both: errors(*both)[0], (0, 1))(
+        ones, np.array([3.5, 3.0])
+    )
     assert by_weights[0].sum() > 0 > by_counts[0]
     assert by_counts[1] == 0
 
 
 def test_a_cued_one_takes_only_one_hot_cues(fitted):
-    cued, tasks = dataclasses.replace(fitted, cue_dims=2), iccl.linear_tasks(np.ones((2, 5)), noise_std=0.2)
-    swapped, each = iccl.with_cues(tasks, np.eye(2)[::-1]), np.eye(2)
-    np.testing.assert_array_equal(cued.final_error(swapped, 3).total, cued.final_error(tasks, 3).total)
-    for cues, asked in [(-each, -each), (2 * each, each / 2), (each, each[::-1]), (np.eye(2, 3), np.eye(2, 3))]:
+    cued = dataclasses.replace(fitted, cue_dims=2)
+    tasks = iccl.linear_tasks(np.ones((2, 5)), noise_std=0.2)
+    swapped = iccl.with_cues(tasks, np.eye(2)[::-1])
+    each = np.eye(2)
+    np.testing.assert_array_equal(
+        cued.final_error(swapped, 3).total, cued.final_error(tasks, 3).total
+    )
+    for cues, asked in [
+        (-each, -each),
+        (2 * each, each / 2),
+        (each, each[::-1]),
+        (np.eye(2, 3), np.eye(2, 3)),
+    ]:
         with pytest.raises(iccl.InputError, match="cues"):
             cued.final_error(iccl.with_cues(tasks, cues, probe_cues=asked), 3)
 
@@ -66,14 +80,21 @@ def test_a_saved_one_plans_and_sweeps(fitted, tmp_path, rng, capsys):
     plan = ["plan", f"--weights={tmp_path / 'weights.npy'}", f"--predictor={path}"]
     assert iccl_command(*plan, "--budget=20") == 0
     assert "up to 25" in refusal(capsys, *plan, "--budget=40")
-    assert iccl.sweep(tmp_path / "sweep", iccl.SweepSettings(predictor=str(path))).examples.max() == 7
+    assert (
+        iccl.sweep(tmp_path / "sweep", iccl.SweepSettings(predictor=str(path))).examples.max() == 7
+    )
     saved = path.read_text()
-    for edited in (saved.replace("0.0", "0.1", 9), saved.replace('"noise_std": 0.2', '"noise_std": null')):
+    for edited in (
+        saved.replace("0.0", "0.1", 9),
+        saved.replace('"noise_std": 0.2', '"noise_std": null'),
+    ):
         path.write_text(edited)
         assert "damaged" in refusal(capsys, *plan)
 
 
-def test_a_plan_for_a_model_of_sparse_tasks_says_that_the_surrogate_knows_no_directions(tmp_path, capsys):
+def test_a_plan_for_a_model_of_sparse_tasks_says_that_the_surrogate_knows_no_directions(
+    tmp_path, capsys
+):
     np.save(tmp_path / "weights.npy", np.eye(2, 20))
     plan = ["plan", f"--weights={tmp_path / 'weights.npy'}", "--examples=2", "--prompts=32"]
     assert iccl_command(*plan, "--model=iccl:sparse-41") == 0

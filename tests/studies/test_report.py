@@ -24,7 +24,10 @@ def report(tmp_path_factory):
 
 def test_every_study_writes_its_files_and_the_page_stands_alone(report):
     for name in STUDIES:
-        assert all((report / f"{name}.{extension}").stat().st_size for extension in ("nc", "csv", "png", "pdf"))
+        assert all(
+            (report / f"{name}.{extension}").stat().st_size
+            for extension in ("nc", "csv", "png", "pdf")
+        )
     links = re.findall(r'(?:src|href)="(.)', (report / "index.html").read_text())
     assert set(links) == {"#", "d"}
     assert {"format_version", "settings", "seed", "versions"} <= json.loads(
@@ -37,17 +40,30 @@ def test_claims(report):
     verdicts = {(claim["id"], claim["learner"]): claim["verdict"] for claim in found}
     assert len(verdicts) == len(found)
     assert all(claim["evidence"] and claim["statement"] and claim["source"] for claim in found)
-    assert verdicts["negative_transfer", "theory"] == verdicts["earlier_tasks_forget_more", "theory"] == "holds"
-    assert verdicts["similar_tasks_amplify_forgetting", "theory"] == verdicts["error_peak", "theory"] == "fails"
+    assert (
+        verdicts["negative_transfer", "theory"]
+        == verdicts["earlier_tasks_forget_more", "theory"]
+        == "holds"
+    )
+    assert (
+        verdicts["similar_tasks_amplify_forgetting", "theory"]
+        == verdicts["error_peak", "theory"]
+        == "fails"
+    )
     assert verdicts["model_sizes_agree", "gpt2"] == "inconclusive"
 
 
 @pytest.mark.parametrize("name", ["context_length", "order", "train_length"])
 def test_the_simulated_layer_lands_on_the_theory(report, name):
     dataset = xr.load_dataset(report / f"{name}.nc")
-    layer, theory = dataset.sel(learner="attention"), dataset.sel(learner="theory")
-    assert_within_errors(layer.generalization, layer.generalization_se, theory.generalization, sigmas=6)
-    table = pd.read_csv(report / f"{name}.csv").query("quantity == 'generalization' and learner == 'theory'")
+    layer = dataset.sel(learner="attention")
+    theory = dataset.sel(learner="theory")
+    assert_within_errors(
+        layer.generalization, layer.generalization_se, theory.generalization, sigmas=6
+    )
+    table = pd.read_csv(report / f"{name}.csv").query(
+        "quantity == 'generalization' and learner == 'theory'"
+    )
     np.testing.assert_allclose(table.value.sum(), theory.generalization.sum(), rtol=1e-5)
 
 
@@ -65,16 +81,30 @@ def test_the_simulated_layer_lands_on_the_theory(report, name):
 )
 def test_verdicts_follow_the_standard_error(contrast, verdict):
     assert (
-        claims.Statement("id", "text", "source").judge("learner", {"sure": 5.0, "other": contrast}).verdict == verdict
+        claims.Statement("id", "text", "source")
+        .judge("learner", {"sure": 5.0, "other": contrast})
+        .verdict
+        == verdict
     )
 
 
 def test_a_short_model_drops_what_does_not_fit(tmp_path, small_runs, capsys):
-    flags = ["reproduce", f"--model={small_runs[0]}", f"--out={tmp_path}", "--num_prompts=32", "--only=model_size"]
+    flags = [
+        "reproduce",
+        f"--model={small_runs[0]}",
+        f"--out={tmp_path}",
+        "--num_prompts=32",
+        "--only=model_size",
+    ]
     assert iccl_command(*flags) == 0
     assert "Dropped M = 2, 3" in capsys.readouterr().err
     longer = tmp_path / "longer"
-    assert iccl_command(*flags, f"--out={longer}", "--allow_longer", f"--standard_model={small_runs[1]}") == 0
+    assert (
+        iccl_command(
+            *flags, f"--out={longer}", "--allow_longer", f"--standard_model={small_runs[1]}"
+        )
+        == 0
+    )
     assert xr.load_dataset(longer / "model_size.nc").examples.values.tolist() == [1, 2, 3]
     assert "miss" in json.loads((longer / "claims.json").read_text())[0]["evidence"]
 
@@ -84,10 +114,20 @@ def test_evaluate_groups_seeds_and_keeps_names_as_text(tmp_path, small_runs, mon
     names = ["=1+1<b>", "$x^$"]
     for folder, name in zip(small_runs, names, strict=True):
         shutil.copytree(folder, name)
-    assert iccl_command("evaluate", f"--model={','.join(names)}", "--out=out", "--num_tasks=2", "--num_prompts=32") == 0
+    assert (
+        iccl_command(
+            "evaluate",
+            f"--model={','.join(names)}",
+            "--out=out",
+            "--num_tasks=2",
+            "--num_prompts=32",
+        )
+        == 0
+    )
     dataset = xr.load_dataset("out/sequences_labelled.nc")
     assert dataset.examples.values.tolist() == [1, 2, 3, 5]
-    group, runs = dataset.isel(learner=0), dataset.generalization_by_run
+    group = dataset.isel(learner=0)
+    runs = dataset.generalization_by_run
     np.testing.assert_allclose(group.generalization, runs.mean("run"))
     np.testing.assert_allclose(group.generalization_seed_std, runs.std("run", ddof=1))
     assert "=1+1&lt;b&gt;" in (tmp_path / "out" / "index.html").read_text()
@@ -122,7 +162,9 @@ def test_each_study_has_a_binary_whose_flagfile_parses(name, monkeypatch):
     calls = []
     monkeypatch.setattr(reproduce, "_report", lambda *arguments: calls.append(arguments))
     assert f'"{name}"' in (ROOT / "experiments" / f"{name}.py").read_text()
-    reproduce.run_study(name, [f"--flagfile={path}" for path in ROOT.glob(f"experiments/flags/{name}.flags")])
+    reproduce.run_study(
+        name, [f"--flagfile={path}" for path in ROOT.glob(f"experiments/flags/{name}.flags")]
+    )
     assert calls[0][1].rerun_recorded
     assert calls[0][2] == [name]
 
@@ -140,13 +182,19 @@ def test_the_page_in_a_browser_without_a_network(report):
         playwright.chromium.launch(executable_path=shutil.which("chromium")) as browser,
     ):
         for width in (1280, 375):
-            page, requested = browser.new_page(viewport={"width": width, "height": 800}, offline=True), []
+            page = browser.new_page(viewport={"width": width, "height": 800}, offline=True)
+            requested = []
             page.on("request", lambda request, seen=requested: seen.append(request.url))
             page.goto((report / "index.html").as_uri())
             assert requested == [(report / "index.html").as_uri()]
-            assert page.evaluate("[...document.images].filter(image => image.naturalWidth).length") == len(STUDIES) + 5
+            assert (
+                page.evaluate("[...document.images].filter(image => image.naturalWidth).length")
+                == len(STUDIES) + 5
+            )
             assert page.evaluate("document.documentElement.scrollWidth") <= width
-            assert page.evaluate("[...document.links].every(link => document.querySelector(link.hash))")
+            assert page.evaluate(
+                "[...document.links].every(link => document.querySelector(link.hash))"
+            )
 
 
 def test_the_page_opens_with_findings_and_each_papers_failures_come_first_with_a_reason(report):
@@ -158,4 +206,8 @@ def test_the_page_opens_with_findings_and_each_papers_failures_come_first_with_a
     for table in tables:
         rows = table.split("<tr>")[1:]
         fails = ["verdict fails" in row for row in rows]
-        assert fails == sorted(fails, reverse=True) == ["would have to be positive" in row for row in rows]
+        assert (
+            fails
+            == sorted(fails, reverse=True)
+            == ["would have to be positive" in row for row in rows]
+        )

@@ -61,16 +61,22 @@ def test_a_finished_sweep_makes_again_what_it_lacks(tmp_path, whole, lost):
 
 
 def test_chunks_are_saved_before_their_marker(tmp_path, monkeypatch):
-    events, write, mark_done = [], chunks.write, Store.mark_done
+    events = []
+    write = chunks.write
+    mark_done = Store.mark_done
     monkeypatch.setattr(chunks, "write", lambda *given: (write(*given), events.append("chunk")))
-    monkeypatch.setattr(Store, "mark_done", lambda *given: (events.append("marker"), mark_done(*given)))
+    monkeypatch.setattr(
+        Store, "mark_done", lambda *given: (events.append("marker"), mark_done(*given))
+    )
     assert iccl_command(*FLAGS, f"--out={tmp_path}") == 0
     assert events == list(itertools.chain(*[["chunk"] * 3 + ["marker"]] * 5))
 
 
 def test_weights_whose_errors_overflow_are_refused(tmp_path, capsys):
     np.save(tmp_path / "w.npy", 1e19 * np.array([[1.0, 2.0], [3.0, -1.0]]))
-    assert "Rescale" in refusal(capsys, "sweep", f"--out={tmp_path / 'out'}", f"--weights={tmp_path / 'w.npy'}")
+    assert "Rescale" in refusal(
+        capsys, "sweep", f"--out={tmp_path / 'out'}", f"--weights={tmp_path / 'w.npy'}"
+    )
     assert not (tmp_path / "out").exists()
 
 

@@ -1,4 +1,6 @@
-"""Every format reads back what was saved, and an oversize file is refused before it is read to its end."""
+"""Every format reads back what was saved, and an oversize file is refused before it is read to its
+end.
+"""
 
 import gzip
 import zipfile
@@ -17,14 +19,20 @@ from iccl_jax._src.tables.task_tables import TaskSource, read_tasks
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)
 SHAPES = st.sampled_from([(2, 2), (3, 5), (6, 3)])
 # Whole numbers and zeros may be ids or totals, which the reader rightly asks about.
-FRACTIONS = st.floats(-(2.0**20), 2.0**20, width=32).filter(lambda value: abs(value) > 1e-9 and value % 1 != 0)
+FRACTIONS = st.floats(-(2.0**20), 2.0**20, width=32).filter(
+    lambda value: abs(value) > 1e-9 and value % 1 != 0
+)
 WEIGHTS = arrays(float, SHAPES, elements=FRACTIONS)
 SAVERS = {
     "t.csv.gz": lambda table, path: table.to_csv(path),
     "t.xlsx": lambda table, path: table.to_excel(path, startrow=1, startcol=2),
-    "t.json": lambda table, path: table.to_json(path, orient="records", double_precision=15, indent=1),
+    "t.json": lambda table, path: table.to_json(
+        path, orient="records", double_precision=15, indent=1
+    ),
     "values.json": lambda table, path: table.to_json(path, orient="values", double_precision=15),
-    "t.jsonl.gz": lambda table, path: table.to_json(path, orient="records", double_precision=15, lines=True),
+    "t.jsonl.gz": lambda table, path: table.to_json(
+        path, orient="records", double_precision=15, lines=True
+    ),
     "t.parquet": lambda table, path: table.set_axis(table.index.to_numpy() ** 2).to_parquet(path),
 }
 
@@ -47,7 +55,13 @@ def weights_of(path, max_tasks=4096, **options):
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
 )
 def test_a_saved_table_reads_back_equal(folder, weights, marks, index, header, encoding):
-    options = {"sep": marks[0], "decimal": marks[1], "index": index, "header": header, "encoding": encoding}
+    options = {
+        "sep": marks[0],
+        "decimal": marks[1],
+        "index": index,
+        "header": header,
+        "encoding": encoding,
+    }
     pd.DataFrame(weights).to_csv(folder / "t.csv", **options)
     try:
         found = weights_of(folder / "t.csv", totals_row=False)
@@ -68,7 +82,12 @@ def test_every_format_gives_the_same_weights(folder, weights, name, decimal):
 
 
 @seeded
-@given(st.integers(0, 2), st.integers(-9, 3000), st.integers(1, 50), st.sampled_from(["", "id", "store", None]))
+@given(
+    st.integers(0, 2),
+    st.integers(-9, 3000),
+    st.integers(1, 50),
+    st.sampled_from(["", "id", "store", None]),
+)
 def test_a_column_that_counts_is_never_a_weight(folder, position, start, step, header):
     table = pd.DataFrame({"a": [0.5, -1.25, 2.5, 0.75], "b": [1.5, 0.25, -3.5, 9.5]})
     expected = table.to_numpy()
@@ -82,7 +101,10 @@ def test_a_column_that_counts_is_never_a_weight(folder, position, start, step, h
 
 @settings(seeded, max_examples=150)
 @given(
-    st.lists(st.sampled_from([*',;\t "#[]{}\n\n\n', "0", "1", "0.5", "task", "y", "NA", "mean"]), max_size=25),
+    st.lists(
+        st.sampled_from([*',;\t "#[]{}\n\n\n', "0", "1", "0.5", "task", "y", "NA", "mean"]),
+        max_size=25,
+    ),
     st.sampled_from(["t.csv", "t.csv", "t.json", "t.xlsx", "t.parquet", "t.gz"]),
     st.sampled_from(["weights", "data"]),
     st.sampled_from([None, True, False]),
@@ -90,7 +112,9 @@ def test_a_column_that_counts_is_never_a_weight(folder, position, start, step, h
 def test_any_file_is_read_or_refused_with_a_message(folder, parts, name, kind, choice):
     (folder / name).write_text("".join(parts))
     try:
-        found = read_tasks(TaskSource(**{kind: str(folder / name)}, header=choice, totals_row=choice))
+        found = read_tasks(
+            TaskSource(**{kind: str(folder / name)}, header=choice, totals_row=choice)
+        )
     except InputError as error:
         assert name in str(error)
     else:
@@ -111,7 +135,11 @@ def test_too_many_rows_are_refused_before_the_rest_is_parsed(tmp_path, name, row
 def test_the_limit_of_tasks_is_exact(tmp_path):
     (tmp_path / "t.csv").write_text("Title\ntask,x,y\n" + "a,0.5,1.5\nb,2.5,-1\nc,1.5,7\n" * 2)
     np.save(tmp_path / "t.npy", np.ones((6, 2)))
-    for kind, name, count in (("weights", "t.csv", 6), ("weights", "t.npy", 6), ("data", "t.csv", 3)):
+    for kind, name, count in (
+        ("weights", "t.csv", 6),
+        ("weights", "t.npy", 6),
+        ("data", "t.csv", 3),
+    ):
         source = TaskSource(**{kind: str(tmp_path / name)})
         assert len(read_tasks(source, max_tasks=count).names) == count
         with pytest.raises(InputError, match=f"has {count} tasks"):
@@ -120,7 +148,9 @@ def test_the_limit_of_tasks_is_exact(tmp_path):
 
 def test_what_unpacks_to_too_much_is_refused(tmp_path):
     (tmp_path / "t.csv.gz").write_bytes(gzip.compress(bytes(2**20)) * 40)
-    with zipfile.ZipFile(tmp_path / "t.xlsx", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+    with zipfile.ZipFile(
+        tmp_path / "t.xlsx", "w", zipfile.ZIP_DEFLATED, compresslevel=1
+    ) as archive:
         archive.writestr("xl/worksheets/sheet1.xml", bytes(2**25 + 1))
     for name in ("t.csv.gz", "t.xlsx"):
         with pytest.raises(InputError, match="limit is 32 MB"):

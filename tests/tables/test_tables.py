@@ -55,7 +55,10 @@ def test_every_way_of_saving_gives_the_same_weights(tmp_path, content):
 def test_names_and_what_was_skipped(tmp_path):
     found = read(tmp_path, ("# note\n" + NAMED).encode("cp1252"))
     assert found.names == ("café", "NA", "third one")
-    assert all(part in found.summary for part in ("3 tasks of 3 weights", "comment (row 1)", "header (row 2)"))
+    assert all(
+        part in found.summary
+        for part in ("3 tasks of 3 weights", "comment (row 1)", "header (row 2)")
+    )
 
 
 @pytest.mark.parametrize(
@@ -64,7 +67,12 @@ def test_names_and_what_was_skipped(tmp_path):
         (CLEAN + "1.25,3.0,-1.375\n", "totals_row", True, WEIGHTS),
         (NAMED + "Total,1.25,3.0,-1.375\n", "totals_row", True, WEIGHTS),
         (CLEAN.replace(",", " ").replace(".", ","), "decimal", "comma", WEIGHTS),
-        ("0.12,0.33\n0.25,0.14\n0.38,0.46\n", "totals_row", True, np.float32([[0.12, 0.33], [0.25, 0.14]])),
+        (
+            "0.12,0.33\n0.25,0.14\n0.38,0.46\n",
+            "totals_row",
+            True,
+            np.float32([[0.12, 0.33], [0.25, 0.14]]),
+        ),
         ("0,5\n1,25\n", "decimal", "comma", [[0.5], [1.25]]),
         ("0,5\n1,25\n", "delimiter", "comma", [[0, 5], [1, 25]]),
         ('"1,234.5",2\n3,4\n', "decimal", "point", [[1234.5, 2], [3, 4]]),
@@ -81,14 +89,21 @@ def test_an_ambiguous_file_names_the_flag_that_settles_it(tmp_path, content, fla
 
 
 @pytest.mark.parametrize("cell", ["", "NA", "inf", "1e999", "oops", "1.2.3", "#DIV/0!"])
-@pytest.mark.parametrize(("good", "row", "column"), [("0.5", 1, 1), ("-1.25", 1, 2), ("0.125", 3, 3)])
+@pytest.mark.parametrize(
+    ("good", "row", "column"), [("0.5", 1, 1), ("-1.25", 1, 2), ("0.125", 3, 3)]
+)
 def test_a_bad_cell_names_its_row_and_column(tmp_path, cell, good, row, column):
     with pytest.raises(ValueError, match=f"row {row}, column {column}"):
         read(tmp_path, CLEAN.replace(good, cell, 1))
 
 
 @pytest.mark.parametrize(
-    "content", ["NA,0,1\n2.5,1.5,0.25\n", "A,x,NA\nB,0.5,1.5\n", "New York 0.5 1.5\nRome 2.5 3.5\nOslo 1.5 0.5\n"]
+    "content",
+    [
+        "NA,0,1\n2.5,1.5,0.25\n",
+        "A,x,NA\nB,0.5,1.5\n",
+        "New York 0.5 1.5\nRome 2.5 3.5\nOslo 1.5 0.5\n",
+    ],
 )
 def test_a_flawed_first_row_is_never_skipped(tmp_path, content):
     with pytest.raises(ValueError, match="row"):
@@ -100,17 +115,30 @@ def test_size_and_encoding(tmp_path):
         file.truncate(2**30)
     with pytest.raises(ValueError, match="limit is 32 MB"):
         read_tasks(TaskSource(weights=str(tmp_path / "big.csv")))
-    assert read(tmp_path, NAMED.replace("café", "задача").encode("cp1251"), encoding="cp1251").names[0] == "задача"
+    assert (
+        read(tmp_path, NAMED.replace("café", "задача").encode("cp1251"), encoding="cp1251").names[0]
+        == "задача"
+    )
 
 
 def test_examples_are_fitted_whatever_the_columns_order(tmp_path, rng):
-    xs, task = rng.normal(size=(90, 3)), np.arange(90) % 3
-    table = pd.DataFrame(xs, columns=list("abc")).assign(y=(xs * WEIGHTS[task]).sum(axis=1), task=task)
-    for content in (table.to_csv(), table[["task", *"abcy"]].to_csv(index=False, header=False, sep=";", decimal=",")):
-        np.testing.assert_allclose(read(tmp_path, content, "data").tasks.weights, WEIGHTS, atol=1e-6)
+    xs = rng.normal(size=(90, 3))
+    task = np.arange(90) % 3
+    table = pd.DataFrame(xs, columns=list("abc")).assign(
+        y=(xs * WEIGHTS[task]).sum(axis=1), task=task
+    )
+    for content in (
+        table.to_csv(),
+        table[["task", *"abcy"]].to_csv(index=False, header=False, sep=";", decimal=","),
+    ):
+        np.testing.assert_allclose(
+            read(tmp_path, content, "data").tasks.weights, WEIGHTS, atol=1e-6
+        )
     with pytest.raises(ValueError, match=r"row 2, column 5 \(y\): the value is missing"):
         read(tmp_path, table[["task", *"abcy"]].assign(y=None).to_csv(index=False), "data")
-    assert read(tmp_path, table.rename(columns={"task": "id"})[["id", *"abcy"]].to_csv(index=False), "data").names == (
+    assert read(
+        tmp_path, table.rename(columns={"task": "id"})[["id", *"abcy"]].to_csv(index=False), "data"
+    ).names == (
         "0",
         "1",
         "2",
@@ -125,7 +153,8 @@ def test_examples_are_fitted_whatever_the_columns_order(tmp_path, rng):
 
 def examples(rng, **more):
     """Three tasks of eight rows each, without noise."""
-    xs, task = rng.normal(size=(24, 3)), np.repeat(range(3), 8)
+    xs = rng.normal(size=(24, 3))
+    task = np.repeat(range(3), 8)
     table = pd.DataFrame(xs, columns=list("abc")).assign(**more, y=(xs * WEIGHTS[task]).sum(axis=1))
     table.insert(0, "task", np.array(["north", "south", "east"])[task])
     return table
@@ -139,7 +168,9 @@ FOUR = pd.DataFrame({"w1": [1.25, -1.5, 0.5, 0.25], "w2": [0.5, 0.25, 4.0, -2.5]
 
 
 @pytest.mark.parametrize("position", [0, 1, 2])
-@pytest.mark.parametrize("header", ["task_id", "ID", "storeId", "sample id", "Unnamed: 0", "__index_level_0__"])
+@pytest.mark.parametrize(
+    "header", ["task_id", "ID", "storeId", "sample id", "Unnamed: 0", "__index_level_0__"]
+)
 def test_ids_under_a_header_that_says_so_are_names(tmp_path, header, position):
     table = FOUR.copy()
     table.insert(position, header, [17, 4, 230, 9])
@@ -169,7 +200,9 @@ def test_a_column_that_may_be_ids_waits_for_a_flag(tmp_path, header, values):
     assert_weights(read(tmp_path, content, columns=("W1", "1", "w2")), table)
 
 
-@pytest.mark.parametrize("values", [[1, 2, 4, 5], [4, 3, 2, 1], [3, 3, 3, 3], [0.5, 1.5, 2.5, 3.5], [0, 1, 0, 1]])
+@pytest.mark.parametrize(
+    "values", [[1, 2, 4, 5], [4, 3, 2, 1], [3, 3, 3, 3], [0.5, 1.5, 2.5, 3.5], [0, 1, 0, 1]]
+)
 def test_other_numbers_are_data(tmp_path, values):
     table = FOUR.assign(humid=values)
     assert_weights(read(tmp_path, table.to_csv(index=False)), table)
@@ -186,7 +219,9 @@ def test_tasks_numbered_like_sections_are_names_on_request(tmp_path):
 def test_an_index_that_starts_again_for_each_task_is_no_feature(tmp_path, rng, takes_turns):
     table = examples(rng, trial=np.tile(range(1, 9), 3))
     table = table.sort_values("trial", kind="stable") if takes_turns else table
-    assert_weights(read(tmp_path, table.rename(columns={"trial": "id"}).to_csv(index=False), "data"))
+    assert_weights(
+        read(tmp_path, table.rename(columns={"trial": "id"}).to_csv(index=False), "data")
+    )
     assert_weights(read(tmp_path, table.set_index("trial").to_csv(index_label=""), "data"))
     with pytest.raises(ValueError, match="--ignore_columns=trial"):
         read(tmp_path, table.to_csv(index=False), "data")
@@ -202,12 +237,18 @@ def test_a_doubtful_task_or_target_column_waits_for_a_flag(tmp_path, rng):
         read(tmp_path, table.to_csv(index=False), "data")
     with pytest.raises(ValueError, match="--target_column"):
         read(tmp_path, table.to_csv(index=False), "data", task_column="store")
-    found = read(tmp_path, table.to_csv(index=False), "data", task_column="store", target_column="price")
+    found = read(
+        tmp_path, table.to_csv(index=False), "data", task_column="store", target_column="price"
+    )
     assert_weights(found)
     assert "3 features: a, b, c. Left out: header (row 1); note (no numbers)." in found.summary
     numbered = table.assign(store=np.repeat(range(3), 8), note=np.tile(range(8), 3))
     with pytest.raises(ValueError, match="--task_column"):
-        read(tmp_path, numbered[["note", "store", *"abc", "price"]].to_csv(index=False, header=False), "data")
+        read(
+            tmp_path,
+            numbered[["note", "store", *"abc", "price"]].to_csv(index=False, header=False),
+            "data",
+        )
 
 
 @pytest.mark.parametrize("header", ["store,1,7,30", "store,2021,2020,2019", "store,0,1,2"])
@@ -218,7 +259,9 @@ def test_a_header_of_numbers_waits_for_a_flag(tmp_path, header):
     assert_weights(read(tmp_path, content, header=True))
 
 
-@pytest.mark.parametrize("names", [["mean", "std"], ["Median"], ["count", "mean", "std", "min", "25%", "max"]])
+@pytest.mark.parametrize(
+    "names", [["mean", "std"], ["Median"], ["count", "mean", "std", "min", "25%", "max"]]
+)
 def test_rows_of_statistics_wait_for_a_flag(tmp_path, names):
     rows = "".join(f"{name},0.3,0.7,1.9\n" for name in names)
     with pytest.raises(ValueError, match=r"row 5.*--totals_row"):
@@ -229,7 +272,9 @@ def test_rows_of_statistics_wait_for_a_flag(tmp_path, names):
         read(tmp_path, NAMED.replace("NA,", rows + "NA,"))
 
 
-@pytest.mark.parametrize("title", ["Weights, fitted in May", "Weights, 2024\nAnn, Bo", "Run 3, by A, B, C, D, and E"])
+@pytest.mark.parametrize(
+    "title", ["Weights, fitted in May", "Weights, 2024\nAnn, Bo", "Run 3, by A, B, C, D, and E"]
+)
 def test_titles_and_notes_are_left_out_and_named(tmp_path, title):
     content = title + "\n" + NAMED.replace("\n", ",good\n").replace("c,good", "c,note")
     found = read(tmp_path, content)
@@ -242,12 +287,15 @@ def test_titles_and_notes_are_left_out_and_named(tmp_path, title):
 @pytest.mark.parametrize("form", ["{}%", "${}", "{}.5 kg", "[{}]"])
 def test_numbers_with_units_are_not_left_out_as_words(tmp_path, form):
     with pytest.raises(ValueError, match=r"row 2, column 3.*--ignore_columns=share"):
-        read(tmp_path, FOUR.assign(share=[form.format(n) for n in (3, 1, 4, 2)]).to_csv(index=False))
+        read(
+            tmp_path, FOUR.assign(share=[form.format(n) for n in (3, 1, 4, 2)]).to_csv(index=False)
+        )
 
 
 def test_names_that_look_alike_are_one_and_those_that_differ_in_case_warn(tmp_path, rng):
     table = examples(rng).rename(columns={"a": "a\u0300"})
-    table.loc[:3, "task"], table.loc[4:7, "task"] = "caf\u00e9", "cafe\u0301\u200b"
+    table.loc[:3, "task"] = "caf\u00e9"
+    table.loc[4:7, "task"] = "cafe\u0301\u200b"
     found = read(tmp_path, table.to_csv(index=False), "data", columns=("\u00e0", "b", "c"))
     assert found.names == ("café", "south", "east")
     with pytest.warns(iccl.DataWarning, match="'south' and 'South'"):
@@ -265,10 +313,13 @@ def test_an_offset_warns_and_an_intercept_removes_it(tmp_path, rng):
 
 
 def test_the_intercept_gives_the_weights_and_noise_of_least_squares(rng):
-    xs, ys = rng.normal(2, size=(9, 2)), rng.normal(5, size=9)
+    xs = rng.normal(2, size=(9, 2))
+    ys = rng.normal(5, size=9)
     weights, (squares,), *_ = np.linalg.lstsq(np.column_stack([xs, np.ones(9)]), ys)
     tasks = iccl.fit_tasks([xs], [ys], intercept=True)
-    np.testing.assert_allclose([*tasks.weights[0], tasks.noise_std[0] ** 2], [*weights[:2], squares / 6], rtol=1e-5)
+    np.testing.assert_allclose(
+        [*tasks.weights[0], tasks.noise_std[0] ** 2], [*weights[:2], squares / 6], rtol=1e-5
+    )
 
 
 @pytest.mark.filterwarnings("error:The targets")

@@ -22,13 +22,18 @@ from iccl_jax._src.training.resolving import resolve
 
 def numbered(*sizes):
     ids = [100.0 * task + np.arange(size) for task, size in enumerate(sizes)]
-    return iccl.data_tasks([own[:, None] for own in ids], [-own for own in ids], task_names="abc"[: len(sizes)])
+    return iccl.data_tasks(
+        [own[:, None] for own in ids], [-own for own in ids], task_names="abc"[: len(sizes)]
+    )
 
 
 def test_rows_are_drawn_evenly_and_none_twice():
     layout = iccl.schedule_layout([0, 1, 0], [2, 3, 1], past_queries="labelled").padded(30)
-    prompts = iccl.sample_prompts(jax.random.key(0), numbered(8, 11), layout, num_prompts=4096, num_probes=2)
-    shown, probes = np.asarray(prompts.xs[:, :10, 0]), np.asarray(prompts.probes[..., 0])
+    prompts = iccl.sample_prompts(
+        jax.random.key(0), numbered(8, 11), layout, num_prompts=4096, num_probes=2
+    )
+    shown = np.asarray(prompts.xs[:, :10, 0])
+    probes = np.asarray(prompts.probes[..., 0])
     assert (np.diff(np.sort(np.hstack([shown, probes.reshape(4096, -1)]))) > 0).all()
     assert (shown // 100 == np.asarray(layout.task[:10])).all()
     np.testing.assert_array_equal(prompts.ys[:, :9], -shown[:, :9])
@@ -42,21 +47,37 @@ def test_the_theory_of_rows_is_that_of_their_own_moments(rng):
     xs = [rng.exponential(size=(20_000, 2)), rng.uniform(-1, 2, size=(30_000, 2))]
     tasks = iccl.data_tasks(xs, [np.sin(xs[0][:, 0]), xs[1].prod(axis=1)])
     learner = iccl.linear_attention(*iccl.layers.optimal_weights(tasks.covariance, train_length=6))
-    found = iccl.evaluate({"": learner}, tasks, 4, num_prompts=2**14, transfer=False).by_task.squeeze("learner")
-    exact = iccl.final_error(row_moments(tasks), 4, train_length=6, train_covariance=tasks.covariance)
+    found = iccl.evaluate(
+        {"": learner}, tasks, 4, num_prompts=2**14, transfer=False
+    ).by_task.squeeze("learner")
+    exact = iccl.final_error(
+        row_moments(tasks), 4, train_length=6, train_covariance=tasks.covariance
+    )
     assert_within_errors(found.final_error, found.final_error_se, exact.total)
 
 
 def test_bad_rows_name_their_task():
-    good, labels = np.eye(3), np.array([0, 1, 1])
+    good = np.eye(3)
+    labels = np.array([0, 1, 1])
     for refused, cause in [
-        (lambda: iccl.evaluate({"": iccl.averaging()}, numbered(9, 5)[[1, 0]], 4), "Task b has 5 rows"),
+        (
+            lambda: iccl.evaluate({"": iccl.averaging()}, numbered(9, 5)[[1, 0]], 4),
+            "Task b has 5 rows",
+        ),
         (lambda: iccl.data_tasks([good, good], [labels, labels[:2]]), "task 1 needs"),
         (lambda: iccl.data_tasks([good, good * np.nan], [labels, labels]), "task 1 must be finite"),
-        (lambda: iccl.data_tasks([good, good], [labels, 0 * labels], classes=2), "Task 1 has only the class 0"),
-        (lambda: iccl.data_tasks([good, good], [labels, 2 * labels], classes=2), "Task 1 has the label 2"),
         (
-            lambda: iccl.evaluate({"": iccl.averaging()}, iccl.class_tasks("mixture", num_tasks=1, dims=2), 2),
+            lambda: iccl.data_tasks([good, good], [labels, 0 * labels], classes=2),
+            "Task 1 has only the class 0",
+        ),
+        (
+            lambda: iccl.data_tasks([good, good], [labels, 2 * labels], classes=2),
+            "Task 1 has the label 2",
+        ),
+        (
+            lambda: iccl.evaluate(
+                {"": iccl.averaging()}, iccl.class_tasks("mixture", num_tasks=1, dims=2), 2
+            ),
             "2 numbers",
         ),
     ]:
@@ -82,9 +103,15 @@ def test_classifiers_equal_scikit_learn(rng):
     assert not np.ptp([own[0] for own in logits], axis=1).any()
     ones = np.column_stack([xs, np.ones(40)])
     for n in range(30, 40):
-        logistic = linear_model.LogisticRegression(fit_intercept=False, tol=1e-8).fit(ones[:n], ys[:n])
-        np.testing.assert_allclose(jax.nn.softmax(logits[0][n]), logistic.predict_proba(ones[n, None])[0], atol=1e-3)
-        assert logits[1][n].argmax() == neighbors.NearestCentroid().fit(xs[:n], ys[:n]).predict(xs[n, None])
+        logistic = linear_model.LogisticRegression(fit_intercept=False, tol=1e-8).fit(
+            ones[:n], ys[:n]
+        )
+        np.testing.assert_allclose(
+            jax.nn.softmax(logits[0][n]), logistic.predict_proba(ones[n, None])[0], atol=1e-3
+        )
+        assert logits[1][n].argmax() == neighbors.NearestCentroid().fit(xs[:n], ys[:n]).predict(
+            xs[n, None]
+        )
         votes = neighbors.KNeighborsClassifier(3).fit(xs[:n], ys[:n]).predict_proba(xs[n, None])[0]
         np.testing.assert_allclose(np.exp(logits[2][n]), (3 * votes + 1 / 3) / 4, atol=1e-6)
 
@@ -93,7 +120,11 @@ def test_classifiers_equal_scikit_learn(rng):
 def test_a_guess_has_the_log_loss_and_accuracy_of_chance(family):
     learners = {"guess": lambda xs, ys: 0 * xs[..., :1] * np.ones(4), "mean": iccl.nearest_mean(4)}
     found = iccl.evaluate(
-        learners, iccl.class_tasks(family, num_tasks=2, dims=3, classes=4), 15, num_prompts=256, transfer=False
+        learners,
+        iccl.class_tasks(family, num_tasks=2, dims=3, classes=4),
+        15,
+        num_prompts=256,
+        transfer=False,
     ).by_task
     np.testing.assert_allclose(found.generalization[0], np.log(4), rtol=1e-5)
     np.testing.assert_allclose(found.final_accuracy[0], 0.25)
@@ -103,9 +134,13 @@ def test_a_guess_has_the_log_loss_and_accuracy_of_chance(family):
 def test_the_two_streams(rng):
     labels = np.array(["ant", "bee", "cat", "dog"] * 10)
     xs = np.arange(40.0)[:, None] + [0, 100, 200]
-    split, permuted = iccl.split_classes(xs, labels), iccl.permuted_features(xs, labels, num_tasks=2)
+    split = iccl.split_classes(xs, labels)
+    permuted = iccl.permuted_features(xs, labels, num_tasks=2)
     assert split.names == ("ant/bee", "cat/dog")
-    assert (set(split.ys[20:].tolist()), set(iccl.split_classes(xs, labels, relabel=True).ys.tolist())) == (
+    assert (
+        set(split.ys[20:].tolist()),
+        set(iccl.split_classes(xs, labels, relabel=True).ys.tolist()),
+    ) == (
         {2, 3},
         {0, 1},
     )
@@ -118,14 +153,17 @@ def test_the_two_streams(rng):
 def test_projecting_adds_no_offset_and_its_padding_is_not_fitted(rng):
     xs = rng.normal(2, 1, size=(40, 3))
     rows = prepared(
-        Rows([xs], [xs.sum(axis=1)], ("a",), ("u", "v", "w"), ""), Preparation(data="rows.csv", project=True), 5
+        Rows([xs], [xs.sum(axis=1)], ("a",), ("u", "v", "w"), ""),
+        Preparation(data="rows.csv", project=True),
+        5,
     )
     assert rows.xs[0].shape == (40, 5)
     assert fitted(without_padding(rows), TaskSource()).tasks.noise_std < 1e-6
 
 
 def test_each_shift_is_what_it_says():
-    tasks, counts = TaskDistribution(dims=6).tasks(), np.array([2, 4], np.int32)
+    tasks = TaskDistribution(dims=6).tasks()
+    counts = np.array([2, 4], np.int32)
     draw = jax.jit(lambda shift: shifted_prompt(jax.random.key(0), tasks, shift, counts, 9, 3))
     found = {name: jax.tree.map(np.asarray, draw(shift)) for name, shift in shifts(6).items()}
     assert len(found) == 15
@@ -140,20 +178,30 @@ def test_each_shift_is_what_it_says():
 @pytest.mark.slow
 def test_the_theory_under_shifts_is_the_simulated_layers():
     layer = iccl.linear_attention(*iccl.layers.optimal_weights(np.eye(4), train_length=9))
-    names, counts = (
-        ["half_subspace", "skewed", "noisy_labels", "inputs_double", "weights_third"],
-        {"num_prompts": 2048, "num_probes": 2, "seed": 0},
-    )
+    names = ["half_subspace", "skewed", "noisy_labels", "inputs_double", "weights_third"]
+    counts = {"num_prompts": 2048, "num_probes": 2, "seed": 0}
     errors = shift_errors(
-        {"layer": layer}, TaskDistribution(dims=4), names, most_examples=8, train_length=9, counts=counts
+        {"layer": layer},
+        TaskDistribution(dims=4),
+        names,
+        most_examples=8,
+        train_length=9,
+        counts=counts,
     ).error
-    assert_mean((errors.sel(learner="layer") - errors.sel(learner="theory")).transpose("replicate", ...), 0)
+    assert_mean(
+        (errors.sel(learner="layer") - errors.sel(learner="theory")).transpose("replicate", ...), 0
+    )
 
 
 def test_training_varies_the_inputs_and_deals_out_the_cues():
-    sampler = resolve(iccl.TrainSettings(dims=2, cues=3, points=15, vary_scale=3.0, vary_skew=2.0)).training_sampler()
-    xs, ys = jax.jit(jax.vmap(lambda key: sampler.draw(key, 15)))(jax.random.split(jax.random.key(0), 2048))
-    xs, ys = np.asarray(xs, float), np.asarray(ys)
+    sampler = resolve(
+        iccl.TrainSettings(dims=2, cues=3, points=15, vary_scale=3.0, vary_skew=2.0)
+    ).training_sampler()
+    xs, ys = jax.jit(jax.vmap(lambda key: sampler.draw(key, 15)))(
+        jax.random.split(jax.random.key(0), 2048)
+    )
+    xs = np.asarray(xs, float)
+    ys = np.asarray(ys)
     assert_mean(xs[:, 0, 2:], 1 / 3)
     # E s^2 for s log-uniform on [1/3, 3].
     assert_mean((xs[..., :2] ** 2).mean(axis=(1, 2)), (9 - 1 / 9) / (4 * np.log(3)))
@@ -181,10 +229,17 @@ def test_from_a_table_to_a_page(tmp_path, rng, capsys, has_classes):
     ]
     if not has_classes:
         assert "--project" in refusal(capsys, *flags, "--model=iccl:cued-d5")
-    more = ["--classify"] if has_classes else ["--model=iccl:cued-d5", "--project", "--only=continual_table"]
+    more = (
+        ["--classify"]
+        if has_classes
+        else ["--model=iccl:cued-d5", "--project", "--only=continual_table"]
+    )
     assert iccl_command(*flags, "--standardize", *more) == 0
     table = xr.load_dataset(tmp_path / "out" / "continual_table.nc")
-    assert (table.error.isel(learner=0, blocks_seen=-1) < 0.5 * table.error.isel(learner=0, blocks_seen=0)).all()
+    assert (
+        table.error.isel(learner=0, blocks_seen=-1)
+        < 0.5 * table.error.isel(learner=0, blocks_seen=0)
+    ).all()
     assert r"a\_b\&c" in (tmp_path / "out" / "continual_table.tex").read_text()
 
 
@@ -204,7 +259,8 @@ def test_labels_that_are_no_classes_are_refused(labels, cause):
 
 
 def test_fitting_drops_no_task_for_want_of_a_name(rng):
-    xs, ys = rng.normal(size=(3, 9, 2)), rng.normal(size=(3, 9))
+    xs = rng.normal(size=(3, 9, 2))
+    ys = rng.normal(size=(3, 9))
     assert len(iccl.fit_tasks(xs, ys, task_names=np.array(["a", "b", "c"]))) == 3
     with pytest.raises(iccl.InputError, match="each of 3 tasks"):
         iccl.fit_tasks(xs, ys, task_names=["a", "b"])
@@ -220,21 +276,35 @@ def write_rows(path, xs, ys):
 @pytest.mark.slow
 def test_the_theory_of_a_start_year_and_an_end_year_is_the_layers(tmp_path, rng, capsys):
     xs = 2011 + rng.normal(size=(4000, 2))
-    data = write_rows(tmp_path / "years.csv", xs, (xs[:, 1] - xs[:, 0]) * np.repeat([1, -0.5], 2000))
+    data = write_rows(
+        tmp_path / "years.csv", xs, (xs[:, 1] - xs[:, 0]) * np.repeat([1, -0.5], 2000)
+    )
     flags = ["--examples=6", "--num_prompts=2048", "--only=continual_table,sequences_labelled"]
     assert iccl_command("evaluate", data, f"--out={tmp_path / 'page'}", *flags) == 0
     for name, metric in (("continual_table", "error"), ("sequences_labelled", "final_error")):
         found = xr.load_dataset(tmp_path / "page" / f"{name}.nc")
         layer = found.sel(learner="attention")
-        assert_within_errors(layer[metric], layer[f"{metric}_se"], found[metric].sel(learner="theory"))
-    assert "float32" in refusal(capsys, "sweep", data, "--own_inputs", f"--out={tmp_path / 'sweep'}")
+        assert_within_errors(
+            layer[metric], layer[f"{metric}_se"], found[metric].sel(learner="theory")
+        )
+    assert "float32" in refusal(
+        capsys, "sweep", data, "--own_inputs", f"--out={tmp_path / 'sweep'}"
+    )
 
 
 @pytest.mark.slow
-def test_a_plan_is_tried_on_the_given_shares_and_on_no_more_rows_than_there_are(tmp_path, rng, capsys):
+def test_a_plan_is_tried_on_the_given_shares_and_on_no_more_rows_than_there_are(
+    tmp_path, rng, capsys
+):
     xs = rng.normal(size=(40, 5))
     data = write_rows(tmp_path / "rows.csv", xs, xs.sum(axis=1) * np.repeat([1, 0.01], 20))
-    flags = ["--model=iccl:single-task-d5", "--examples=9,7", "--budget=12", "--prompts=32", "--json"]
+    flags = [
+        "--model=iccl:single-task-d5",
+        "--examples=9,7",
+        "--budget=12",
+        "--prompts=32",
+        "--json",
+    ]
     assert iccl_command("plan", data, *flags) == 0
     output = capsys.readouterr()
     assert json.loads(output.out)["measured"]["layouts"][0]["examples"] == [9, 7]
@@ -244,10 +314,14 @@ def test_a_plan_is_tried_on_the_given_shares_and_on_no_more_rows_than_there_are(
 @pytest.mark.parametrize(("mean", "spread"), [(50_000, 15_000), (2000, 10)])
 def test_logistic_regression_bears_features_of_any_size(rng, mean, spread):
     ys = np.arange(41) % 2
-    xs = np.column_stack([rng.normal(size=41) + 2 * ys, rng.normal(mean, spread, 41)]).astype(np.float32)
+    xs = np.column_stack([rng.normal(size=41) + 2 * ys, rng.normal(mean, spread, 41)]).astype(
+        np.float32
+    )
     ones = np.column_stack([xs, np.ones(41)]).astype(float)
     # Two classes under one penalty each are one logit under half that penalty.
-    newton = linear_model.LogisticRegression(C=2, fit_intercept=False, solver="newton-cholesky", tol=1e-10)
+    newton = linear_model.LogisticRegression(
+        C=2, fit_intercept=False, solver="newton-cholesky", tol=1e-10
+    )
     expected = newton.fit(ones[:-1], ys[:-1]).predict_proba(ones[-1:])[0]
     logits = iccl.logistic_regression(2)(xs[None], ys[None])[0]
     assert np.isfinite(logits).all()
@@ -256,7 +330,12 @@ def test_logistic_regression_bears_features_of_any_size(rng, mean, spread):
 
 def test_both_ridges_keep_their_digits_on_features_with_a_large_mean(rng):
     xs = (1000 + rng.normal(size=(41, 3))).astype(np.float32)
-    ys, past = xs @ np.float32([1, -2, 1]), xs[:-1].astype(float)
+    ys = xs @ np.float32([1, -2, 1])
+    past = xs[:-1].astype(float)
     expected = xs[-1] @ np.linalg.solve(past.T @ past + np.eye(3), past.T @ ys[:-1])
-    cued = iccl.cued_ridge(1.0, cue_dims=1)(np.column_stack([xs, np.ones(41, np.float32)])[None], ys[None])
-    np.testing.assert_allclose([cued[0, -1], iccl.ridge(1.0)(xs[None], ys[None])[0, -1]], expected, atol=2e-3)
+    cued = iccl.cued_ridge(1.0, cue_dims=1)(
+        np.column_stack([xs, np.ones(41, np.float32)])[None], ys[None]
+    )
+    np.testing.assert_allclose(
+        [cued[0, -1], iccl.ridge(1.0)(xs[None], ys[None])[0, -1]], expected, atol=2e-3
+    )

@@ -12,14 +12,19 @@ def test_tasks_learners_and_models_speak_of_one_form():
     tasks = iccl.with_cues(iccl.class_tasks("mixture", num_tasks=2, dims=3, classes=4))
     assert tasks.spec == Spec(dims=3, cue_dims=2, label=Class(4))
     assert spec_of(iccl.ignoring_cues(iccl.nearest_mean(4), 2)) == Spec(cue_dims=2, label=Class(4))
-    assert spec_of(iccl.load_model("iccl:cued-d5")) == Spec(dims=5, cue_dims=4, label=Number(), max_points=52)
+    assert spec_of(iccl.load_model("iccl:cued-d5")) == Spec(
+        dims=5, cue_dims=4, label=Number(), max_points=52
+    )
     assert spec_of(lambda xs, ys: ys) == Spec()
 
 
 @pytest.mark.parametrize(
     ("taken", "cause"),
     [
-        (Spec(label=Vector(3)), "a vector of 3 numbers at each point, but these tasks need one number"),
+        (
+            Spec(label=Vector(3)),
+            "a vector of 3 numbers at each point, but these tasks need one number",
+        ),
         (Spec(cue_dims=3), "cues of 3"),
         (Spec(dims=5), "5 dimensions, but these have 7. See ignoring_cues"),
         (Spec(max_points=19), "up to 20 points"),

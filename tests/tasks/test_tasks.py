@@ -26,13 +26,17 @@ def test_the_angles_asked_for_are_obtained(geometry, turns, degrees):
 
 
 def test_the_same_base_vectors_serve_every_angle():
-    planes = [iccl.task_weights(KEY, "drift", num_tasks=2, dims=6, degrees=degrees) for degrees in (20, 70)]
+    planes = [
+        iccl.task_weights(KEY, "drift", num_tasks=2, dims=6, degrees=degrees)
+        for degrees in (20, 70)
+    ]
     np.testing.assert_allclose(planes[0][0], planes[1][0])
     assert np.linalg.matrix_rank(np.concatenate(planes), tol=1e-4) == 2
 
 
 def test_a_permutation_moves_the_tasks_and_their_noise(rng):
-    weights, order = rng.normal(size=(3, 2)), [2, 0, 1]
+    weights = rng.normal(size=(3, 2))
+    order = [2, 0, 1]
     tasks = iccl.linear_tasks(weights, noise_std=[0, 0, 0.5])[order]
     prompts = iccl.sample_prompts(KEY, tasks, iccl.sequence_layout(3, 2), num_prompts=4000)
     residuals = prompts.targets[..., 0] - prompts.probes[:, 0] @ weights[order].T
@@ -46,15 +50,25 @@ def test_a_permutation_moves_the_tasks_and_their_noise(rng):
 )
 def test_past_queries(past_queries, labels):
     layout = iccl.sequence_layout(2, [2, 1], past_queries=past_queries)
-    draw = jax.jit(jax.vmap(lambda key: iccl.sample_prompts(key, iccl.linear_tasks([[1], [2]]), layout, num_prompts=1)))
+    draw = jax.jit(
+        jax.vmap(
+            lambda key: iccl.sample_prompts(
+                key, iccl.linear_tasks([[1], [2]]), layout, num_prompts=1
+            )
+        )
+    )
     prompts = draw(jax.random.split(KEY, 3))
     np.testing.assert_allclose(prompts.ys, prompts.xs[..., 0] * np.array(labels), rtol=1e-6)
 
 
 def test_each_prompt_may_have_its_own_weights(rng):
     weights = rng.normal(size=(4, 2, 3))
-    prompts = iccl.sample_prompts(KEY, jax.vmap(iccl.linear_tasks)(weights), iccl.sequence_layout(2, 1), num_prompts=4)
-    np.testing.assert_allclose(prompts.targets, np.einsum("btd,bkd->btk", weights, prompts.probes), atol=1e-5)
+    prompts = iccl.sample_prompts(
+        KEY, jax.vmap(iccl.linear_tasks)(weights), iccl.sequence_layout(2, 1), num_prompts=4
+    )
+    np.testing.assert_allclose(
+        prompts.targets, np.einsum("btd,bkd->btk", weights, prompts.probes), atol=1e-5
+    )
 
 
 def draw(family, dims=4, points=2, live_dims=None, count=20_000, **options):
@@ -85,14 +99,26 @@ def test_a_sparse_support_lies_in_the_live_dimensions():
 
 def test_only_some_training_tasks_favour_directions():
     even = [{}, {"family": "relu"}, {"covariance": (2.0, 2.0)}, {"task_std": 3.0}]
-    uneven = [{"family": "sparse"}, {"covariance": (2.0, 1.0)}, {"task_mean": (1.0,)}, {"pool_size": 4}]
+    uneven = [
+        {"family": "sparse"},
+        {"covariance": (2.0, 1.0)},
+        {"task_mean": (1.0,)},
+        {"pool_size": 4},
+    ]
     found = [iccl.TrainSettings(dims=2, **changes).favours_directions for changes in even + uneven]
     assert found == [False] * 4 + [True] * 4
 
 
 def test_a_pool_holds_that_many_tasks():
     family = iccl.LinearFamily(pool_size=3)
-    assert len(np.unique(jax.vmap(lambda key: family.weights(key, 2))(jax.random.split(KEY, 100)), axis=0)) == 3
+    assert (
+        len(
+            np.unique(
+                jax.vmap(lambda key: family.weights(key, 2))(jax.random.split(KEY, 100)), axis=0
+            )
+        )
+        == 3
+    )
 
 
 def test_inputs_have_the_covariance_given(rng):
@@ -102,18 +128,24 @@ def test_inputs_have_the_covariance_given(rng):
 
 
 def test_fitted_tasks_recover_the_errors(rng):
-    weights, covariance = rng.normal(size=(3, 4)), random_covariance(rng, 4)
+    weights = rng.normal(size=(3, 4))
+    covariance = random_covariance(rng, 4)
     xs = rng.multivariate_normal(np.zeros(4), covariance, size=(3, 50_000))
     ys = np.einsum("tnd,td->tn", xs, weights) + 0.5 * rng.normal(size=xs.shape[:2])
-    pair = iccl.fit_tasks(list(xs), list(ys)), iccl.linear_tasks(weights, covariance=covariance, noise_std=0.5)
+    pair = (
+        iccl.fit_tasks(list(xs), list(ys)),
+        iccl.linear_tasks(weights, covariance=covariance, noise_std=0.5),
+    )
     # A second moment from n rows has a relative standard error of sqrt(2 / n).
     np.testing.assert_allclose(
-        *(iccl.generalization(t, 5, train_length=8).total for t in pair), rtol=5 * (2 / 50_000) ** 0.5
+        *(iccl.generalization(t, 5, train_length=8).total for t in pair),
+        rtol=5 * (2 / 50_000) ** 0.5,
     )
 
 
 def test_fitting_warns_of_unlike_inputs_and_refuses_singular_ones(rng):
-    xs, ys = rng.normal(size=(2, 200, 3)), rng.normal(size=(2, 200))
+    xs = rng.normal(size=(2, 200, 3))
+    ys = rng.normal(size=(2, 200))
     with pytest.warns(iccl.DataWarning, match="second moments"):
         iccl.fit_tasks([xs[0], 3 * xs[1]], ys)
     with pytest.raises(ValueError, match="singular"):

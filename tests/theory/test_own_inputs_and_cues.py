@@ -15,7 +15,8 @@ from iccl_jax._src.base.keys import Stream, seeded_key
 from iccl_jax._src.predictors.predictor import predict
 
 TRAINED_ON = np.array([[1.5, 0.3], [0.3, 0.8]])
-WEIGHTS, MEANS = np.array([[1.0, -2.0], [0.5, 1.5]]), np.array([[0.7, -0.2], [0.0, 1.1]])
+WEIGHTS = np.array([[1.0, -2.0], [0.5, 1.5]])
+MEANS = np.array([[0.7, -0.2], [0.0, 1.1]])
 # The second task's inputs lie on a line.
 FACTORS = np.array([[[1.0, 0.0], [0.4, 0.6]], [[0.8, 0.0], [-1.2, 0.0]]])
 CUES = np.array([[1.0, 0.0], [0.6, 0.8]])
@@ -23,35 +24,52 @@ CUES = np.array([[1.0, 0.0], [0.6, 0.8]])
 
 def tasks_of(factors=FACTORS, means=MEANS, cues=CUES, noise_std=0.0):
     return iccl.with_cues(
-        iccl.linear_tasks(WEIGHTS, covariance=factors @ factors.mT, input_mean=means, noise_std=noise_std), cues
+        iccl.linear_tasks(
+            WEIGHTS, covariance=factors @ factors.mT, input_mean=means, noise_std=noise_std
+        ),
+        cues,
     )
 
 
 @pytest.mark.parametrize(("decay", "cues"), [(1.0, np.ones((2, 1))), (0.8, CUES)])
 def test_against_the_literal_layer_by_quadrature(x64, decay, cues):
     nodes, mass = normal_quadrature(8)
-    owner, normals, size = np.array([0, 0, 1]), nodes.reshape(-1, 4, 2), 2 * cues.shape[1]
+    owner = np.array([0, 0, 1])
+    normals = nodes.reshape(-1, 4, 2)
+    size = 2 * cues.shape[1]
     examples = MEANS[owner] + np.einsum("pij,npj->npi", FACTORS[owner], normals[:, :3])
     ys = np.insert(np.einsum("npd,pd->np", examples, WEIGHTS[owner]), [2, 3, 3], 0, axis=1)
     optimum = layers.optimal_weights(TRAINED_ON, train_length=7)
     w, v = np.zeros((2, size + 1, size + 1))
-    w[-1, -1], v[:-1, :-1] = optimum.w[-1, -1], np.kron(np.eye(cues.shape[1]), optimum.v[:-1, :-1])
+    w[-1, -1] = optimum.w[-1, -1]
+    v[:-1, :-1] = np.kron(np.eye(cues.shape[1]), optimum.v[:-1, :-1])
     attend = jax.jit(
-        jax.vmap(lambda x, y: layers.masked_linear_self_attention(layers.prompt_matrix(x, y), w, v, decay=decay)[-1])
+        jax.vmap(
+            lambda x, y: layers.masked_linear_self_attention(
+                layers.prompt_matrix(x, y), w, v, decay=decay
+            )[-1]
+        )
     )
-    layer, tasks = iccl.one_layer(train_length=7, decay=decay, train_covariance=TRAINED_ON), tasks_of(cues=cues)
+    layer = iccl.one_layer(train_length=7, decay=decay, train_covariance=TRAINED_ON)
+    tasks = tasks_of(cues=cues)
     for task, own_query in enumerate((2, 4)):
         query = MEANS[task] + normals[:, 3] @ FACTORS[task].T
         xs = np.insert(examples, [2, 3, 3], query[:, None], axis=1)
-        keys = np.einsum("pc,npd->npcd", cues[[0, 0, task, 1, task, task]], xs).reshape(len(xs), 6, size)
-        outputs, target = np.asarray(attend(keys, ys)), query @ WEIGHTS[task]
-        own, final = outputs[:, own_query], outputs[:, -1]
+        keys = np.einsum("pc,npd->npcd", cues[[0, 0, task, 1, task, task]], xs).reshape(
+            len(xs), 6, size
+        )
+        outputs = np.asarray(attend(keys, ys))
+        target = query @ WEIGHTS[task]
+        own = outputs[:, own_query]
+        final = outputs[:, -1]
         for name, gap in {
             "generalization": own - target,
             "final_error": final - target,
             "forgetting": final - own,
         }.items():
-            np.testing.assert_allclose(predict(layer, name, tasks, [2, 1]).total[task], mass @ gap**2, rtol=1e-10)
+            np.testing.assert_allclose(
+                predict(layer, name, tasks, [2, 1]).total[task], mass @ gap**2, rtol=1e-10
+            )
 
 
 def test_gradients_at_a_singular_covariance_equal_differences(x64, rng):
@@ -59,54 +77,76 @@ def test_gradients_at_a_singular_covariance_equal_differences(x64, rng):
 
     @jax.jit
     def total(covariance, means, cues):
-        own = iccl.with_cues(iccl.linear_tasks(WEIGHTS, covariance=covariance, input_mean=means), cues)
+        own = iccl.with_cues(
+            iccl.linear_tasks(WEIGHTS, covariance=covariance, input_mean=means), cues
+        )
         shared = iccl.linear_tasks(WEIGHTS, covariance=covariance[1])
         return layer.forgetting(own, 5).total.sum() + layer.final_error(shared, 5).total.sum()
 
-    point, step = (FACTORS @ FACTORS.mT, MEANS, CUES), (np.stack([np.eye(2)] * 2), *rng.normal(size=(2, 2, 2)))
-    slope = sum(np.sum(g * s) for g, s in zip(jax.grad(total, (0, 1, 2))(*point), step, strict=True))
+    point = (FACTORS @ FACTORS.mT, MEANS, CUES)
+    step = (np.stack([np.eye(2)] * 2), *rng.normal(size=(2, 2, 2)))
+    slope = sum(
+        np.sum(g * s) for g, s in zip(jax.grad(total, (0, 1, 2))(*point), step, strict=True)
+    )
     moved = total(*(p + 1e-7 * s for p, s in zip(point, step, strict=True)))
     np.testing.assert_allclose(slope, (moved - total(*point)) / 1e-7, rtol=1e-4)
 
 
 def test_the_sampled_cued_layer_lands_on_the_theory():
-    tasks, weights = tasks_of(noise_std=[0.5, 0.2]), layers.optimal_weights(TRAINED_ON, train_length=7)
+    tasks = tasks_of(noise_std=[0.5, 0.2])
+    weights = layers.optimal_weights(TRAINED_ON, train_length=7)
     found = iccl.evaluate(
-        {"": iccl.linear_attention(*weights, cue_dims=2)}, tasks, [4, 2], past_queries="labelled", num_prompts=2**15
+        {"": iccl.linear_attention(*weights, cue_dims=2)},
+        tasks,
+        [4, 2],
+        past_queries="labelled",
+        num_prompts=2**15,
     )
     layer = iccl.one_layer(train_length=7, train_covariance=TRAINED_ON, past_queries="labelled")
     for name in ("generalization", "final_error", "forgetting", "error_alone"):
         assert_within_errors(
-            found.by_task[name][0], found.by_task[f"{name}_se"][0], getattr(layer, name)(tasks, [4, 2]).total
+            found.by_task[name][0],
+            found.by_task[f"{name}_se"][0],
+            getattr(layer, name)(tasks, [4, 2]).total,
         )
 
 
-@pytest.mark.parametrize(("decay", "objective"), [(1.0, "generalization"), (1.0, "forgetting"), (0.9, "final_error")])
+@pytest.mark.parametrize(
+    ("decay", "objective"), [(1.0, "generalization"), (1.0, "forgetting"), (0.9, "final_error")]
+)
 def test_the_planner_finds_the_best_of_all_orders(rng, decay, objective):
     factors = rng.normal(size=(3, 7, 2))
     plain = iccl.linear_tasks(
         rng.normal(size=(3, 7)), covariance=factors @ factors.mT, input_mean=rng.normal(size=(3, 7))
     )
-    tasks, layer = (
-        iccl.with_cues(plain, rng.normal(size=(3, 2))),
-        iccl.one_layer(train_length=9, decay=decay, train_covariance=np.eye(7)),
-    )
+    tasks = iccl.with_cues(plain, rng.normal(size=(3, 2)))
+    layer = iccl.one_layer(train_length=9, decay=decay, train_covariance=np.eye(7))
     costs = {
         order: predict(layer, objective, tasks[list(order)], 4).total.sum()
         for order in itertools.permutations(range(3))
     }
-    assert tuple(iccl.best_order(tasks, 4, predictor=layer, objective=objective).order) == min(costs, key=costs.get)
+    assert tuple(iccl.best_order(tasks, 4, predictor=layer, objective=objective).order) == min(
+        costs, key=costs.get
+    )
 
 
 def test_a_sweep_varies_both_overlaps(tmp_path):
     grid = {"degrees": (60,), "examples": (5,), "input_overlap": (0, 0.7), "cue_overlap": (0.4, 1)}
-    cells = iccl.sweep(tmp_path, iccl.SweepSettings(num_tasks=2, dims=4, weights=None, **grid)).forgetting
-    weights = iccl.task_weights(seeded_key(0, Stream.TASKS), "drift", num_tasks=2, dims=4, degrees=60)
-    plain = iccl.linear_tasks(weights, covariance=iccl.input_subspaces(num_tasks=2, dims=4, overlap=0.7))
+    cells = iccl.sweep(
+        tmp_path, iccl.SweepSettings(num_tasks=2, dims=4, weights=None, **grid)
+    ).forgetting
+    weights = iccl.task_weights(
+        seeded_key(0, Stream.TASKS), "drift", num_tasks=2, dims=4, degrees=60
+    )
+    plain = iccl.linear_tasks(
+        weights, covariance=iccl.input_subspaces(num_tasks=2, dims=4, overlap=0.7)
+    )
     exact = iccl.one_layer(train_length=8, train_covariance=np.eye(4)).forgetting(
         iccl.with_cues(plain, iccl.task_cues(2, overlap=0.4)), 5
     )
-    np.testing.assert_allclose(cells.sel(input_overlap=0.7, cue_overlap=0.4, order=0).squeeze(), exact.total, rtol=1e-4)
+    np.testing.assert_allclose(
+        cells.sel(input_overlap=0.7, cue_overlap=0.4, order=0).squeeze(), exact.total, rtol=1e-4
+    )
 
 
 def test_overlaps_are_what_they_say():
@@ -151,8 +191,19 @@ def test_a_sweep_shows_each_learner_as_much_of_a_cue_as_it_takes(tmp_path):
         "two": iccl.cued_ridge(0.01, cue_dims=2),
         "four": iccl.cued_ridge(0.01, cue_dims=4),
     }
-    sizes = {"num_tasks": 2, "dims": 2, "orders": "0,1", "degrees": (90,), "examples": (6,), "prompts": 32}
-    iccl.sweep(tmp_path, iccl.SweepSettings(**sizes, cue_overlap=(0,), past_queries="labelled"), learners=learners)
+    sizes = {
+        "num_tasks": 2,
+        "dims": 2,
+        "orders": "0,1",
+        "degrees": (90,),
+        "examples": (6,),
+        "prompts": 32,
+    }
+    iccl.sweep(
+        tmp_path,
+        iccl.SweepSettings(**sizes, cue_overlap=(0,), past_queries="labelled"),
+        learners=learners,
+    )
     errors = xr.open_dataset(tmp_path / "sweep.zarr").final_error
     np.testing.assert_allclose(errors.sel(learner="bare"), errors.sel(learner="wrapped"), rtol=1e-4)
     np.testing.assert_allclose(errors.sel(learner="two"), errors.sel(learner="four"), atol=1e-5)

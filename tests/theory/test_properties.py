@@ -12,10 +12,8 @@ import iccl_jax as iccl
 
 @jax.jit
 def everything(weights, covariance, noise, counts, length, decay):
-    tasks, layer = (
-        iccl.linear_tasks(weights, covariance=covariance, noise_std=noise),
-        iccl.one_layer(train_length=length, decay=decay),
-    )
+    tasks = iccl.linear_tasks(weights, covariance=covariance, noise_std=noise)
+    layer = iccl.one_layer(train_length=length, decay=decay)
     fitted = iccl.pooled_least_squares()
     methods = (layer.final_error, layer.generalization, layer.forgetting)
     return [method(tasks, counts) for method in methods] + [
@@ -26,14 +24,20 @@ def everything(weights, covariance, noise, counts, length, decay):
 
 @st.composite
 def cases(draw):
-    """Four tasks at d = 3, from nearly equal to unrelated. Hypothesis picks the scales, and NumPy the directions."""
+    """Four tasks at d = 3, from nearly equal to unrelated.
+
+    Hypothesis picks the scales, and NumPy the directions.
+    """
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
-    weights = draw(st.booleans()) * rng.normal(size=3) + 10 ** draw(st.floats(-3, 1)) * rng.normal(size=(4, 3))
+    weights = draw(st.booleans()) * rng.normal(size=3) + 10 ** draw(st.floats(-3, 1)) * rng.normal(
+        size=(4, 3)
+    )
     noise, counts = (
         np.array(draw(st.lists(values, min_size=4, max_size=4)))
         for values in (st.just(0.0) | st.floats(0.01, 1), st.integers(0, 10**5))
     )
-    length, decay = draw(st.floats(1, 99)), draw(st.just(1.0) | st.floats(0.3, 1))
+    length = draw(st.floats(1, 99))
+    decay = draw(st.just(1.0) | st.floats(0.3, 1))
     return weights, random_covariance(rng, 3), noise, counts, length, decay
 
 
@@ -48,7 +52,8 @@ def test_parts_sum_to_totals_that_are_not_negative(case):
 
 @given(cases(), st.integers(0, 1000))
 def test_a_rotation_of_the_inputs_changes_nothing(case, seed):
-    (weights, covariance, *rest), turn = case, stats.ortho_group.rvs(3, random_state=seed)
+    (weights, covariance, *rest) = case
+    turn = stats.ortho_group.rvs(3, random_state=seed)
     turned = everything(weights @ turn, turn.T @ covariance @ turn, *rest)
     for before, after in zip(everything(*case), turned, strict=True):
         np.testing.assert_allclose(after.total, before.total, rtol=2e-3, atol=1e-7)

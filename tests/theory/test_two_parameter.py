@@ -10,7 +10,8 @@ import iccl_jax as iccl
 from iccl_jax import two_parameter as model
 from iccl_jax._src.training.layer import descend
 
-MEAN, N = np.array([2.0, 0, 0, 0, 0]), {"train_length": 20}
+MEAN = np.array([2.0, 0, 0, 0, 0])
+N = {"train_length": 20}
 CASES = [
     (MEAN, 0.6, 0.0),
     (MEAN, 0.6, 1.5),
@@ -21,7 +22,8 @@ CASES = [
     (0 * MEAN, 0.0, 0.0),
 ]
 losses, flow, minimizers = (jax.jit(f) for f in (model.losses, model.flow, model.minimizers))
-peak_time, best_test_time = jax.jit(model.peak_time), jax.jit(model.best_test_time)
+peak_time = jax.jit(model.peak_time)
+best_test_time = jax.jit(model.best_test_time)
 
 
 @pytest.mark.parametrize("shift", [False, True])
@@ -30,17 +32,22 @@ def test_losses_against_the_literal_layer(shift):
         jax.random.key(0), MEAN, 0.6, **N, num_prompts=50_000, noise_std=0.7, concept_shift=shift
     )
     p, q = model.matrices(-0.3, -0.5, MEAN)
-    literal = jax.jit(jax.vmap(lambda x, y: model.transformer(iccl.layers.prompt_matrix(x, y.at[-1].set(0)), p, q)))(
-        xs, ys
-    )
+    literal = jax.jit(
+        jax.vmap(
+            lambda x, y: model.transformer(iccl.layers.prompt_matrix(x, y.at[-1].set(0)), p, q)
+        )
+    )(xs, ys)
     exact = model.losses(-0.3, -0.5, MEAN, 0.6, **N, noise_std=0.7)
     assert_mean((literal - ys[:, -1]) ** 2, exact.test if shift else exact.train)
 
 
 def test_the_learner_is_the_literal_layer_for_any_p_and_q(rng):
-    (p, q), xs, ys = rng.normal(size=(2, 4, 4)), rng.normal(size=(1, 6, 3)), rng.normal(size=(1, 6))
+    (p, q) = rng.normal(size=(2, 4, 4))
+    xs = rng.normal(size=(1, 6, 3))
+    ys = rng.normal(size=(1, 6))
     literal = [
-        model.transformer(iccl.layers.prompt_matrix(xs[0, : n + 1], np.append(ys[0, :n], 0)), p, q) for n in (0, 5)
+        model.transformer(iccl.layers.prompt_matrix(xs[0, : n + 1], np.append(ys[0, :n], 0)), p, q)
+        for n in (0, 5)
     ]
     np.testing.assert_allclose(model.layer(p, q)(xs, ys)[0, ::5], literal, atol=1e-4)
 
@@ -52,15 +59,26 @@ def test_the_flow_and_its_times_against_an_ode_solver(x64, mean, spread, noise):
     gradient = jax.jit(jax.grad(lambda theta: losses(*theta, **options).train))
     times = np.append(0, np.geomspace(1e-4, 200, 4000))
     solved = integrate.solve_ivp(
-        lambda _, theta: -gradient(theta), (0, 200), [0.0, 0.0], "LSODA", times, rtol=1e-11, atol=1e-13
+        lambda _, theta: -gradient(theta),
+        (0, 200),
+        [0.0, 0.0],
+        "LSODA",
+        times,
+        rtol=1e-11,
+        atol=1e-13,
     ).y
     np.testing.assert_allclose(jax.tree.leaves(flow(times, **options)), solved, atol=1e-8)
     least = minimizers(**options)
     for end in (flow(np.inf, **options), least.train):
         np.testing.assert_allclose(jax.tree.leaves(end), solved[:, -1], atol=1e-8)
-    slope = jax.grad(lambda theta: losses(*theta, **options).test)(jnp.array(jax.tree.leaves(least.test)))
+    slope = jax.grad(lambda theta: losses(*theta, **options).test)(
+        jnp.array(jax.tree.leaves(least.test))
+    )
     np.testing.assert_allclose(slope, 0, atol=1e-12)
-    for found, curve in ((peak_time, solved[0]), (best_test_time, np.asarray(losses(*solved, **options).test))):
+    for found, curve in (
+        (peak_time, solved[0]),
+        (best_test_time, np.asarray(losses(*solved, **options).test)),
+    ):
         expected = times[curve.argmin()] if curve.min() < curve[-1] - 1e-9 else np.inf
         np.testing.assert_allclose(found(**options), expected, rtol=0.01)
 
@@ -75,7 +93,10 @@ def test_gradients_are_finite_at_the_edges(mean, spread, noise):
 def _gradient_of_everything(arguments):
     options = dict(zip(("mean", "task_std", "noise_std"), arguments, strict=True)) | N
     times = jnp.stack([model.peak_time(**options), model.best_test_time(**options)])
-    return sum(jax.tree.leaves(model.flow(0.3, **options))) + jnp.where(jnp.isinf(times), 0, times).sum()
+    return (
+        sum(jax.tree.leaves(model.flow(0.3, **options)))
+        + jnp.where(jnp.isinf(times), 0, times).sum()
+    )
 
 
 def _gradients(*arguments):
@@ -90,7 +111,9 @@ def test_gradients_match_differences(x64):
             f(mean, spread, **N, noise_std=0.5) for f in (peak_time, best_test_time)
         )
 
-    np.testing.assert_allclose(_gradients(mean, 0.6, 0.5)[1], (total(0.6 + 1e-6) - total(0.6 - 1e-6)) / 2e-6, rtol=1e-6)
+    np.testing.assert_allclose(
+        _gradients(mean, 0.6, 0.5)[1], (total(0.6 + 1e-6) - total(0.6 - 1e-6)) / 2e-6, rtol=1e-6
+    )
 
 
 def test_optax_on_sampled_prompts_follows_the_flow():
@@ -103,7 +126,10 @@ def test_optax_on_sampled_prompts_follows_the_flow():
     )
     # Steps of 0.001 leave a bias of about that size.
     assert_within_errors(
-        ends.mean(axis=0), ends.std(axis=0) / 8**0.5, jax.tree.leaves(flow(0.3, MEAN, 0.6, **N)), slack=1e-3
+        ends.mean(axis=0),
+        ends.std(axis=0) / 8**0.5,
+        jax.tree.leaves(flow(0.3, MEAN, 0.6, **N)),
+        slack=1e-3,
     )
 
 
@@ -123,19 +149,30 @@ def test_strengths_recover_the_parameters():
 
 
 def test_sequence_errors_against_the_masked_layer():
-    mean, counts = np.array([1.5, 0.5]), [2, 0, 3]
+    mean = np.array([1.5, 0.5])
+    counts = [2, 0, 3]
     p, q = model.matrices(-0.6, -0.4, mean)
-    tasks = iccl.prior_tasks(np.tile(mean, (3, 1)), weight_covariance=0.49 * np.eye(2), noise_std=0.5)
+    tasks = iccl.prior_tasks(
+        np.tile(mean, (3, 1)), weight_covariance=0.49 * np.eye(2), noise_std=0.5
+    )
     found = iccl.evaluate(
-        {"": iccl.linear_attention(-p, q)}, tasks, counts, num_prompts=60_000, num_probes=4, transfer=False
+        {"": iccl.linear_attention(-p, q)},
+        tasks,
+        counts,
+        num_prompts=60_000,
+        num_probes=4,
+        transfer=False,
     ).by_task
-    exact = model.sequence_errors(-0.6, -0.4, mean, 0.7, num_tasks=3, num_examples=counts, noise_std=0.5)
+    exact = model.sequence_errors(
+        -0.6, -0.4, mean, 0.7, num_tasks=3, num_examples=counts, noise_std=0.5
+    )
     for name, values in vars(exact).items():
         assert_within_errors(found[name][0], found[f"{name}_se"][0], values)
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("time", -1), ("task_std", -1), ("mean", [[1.0]]), ("mean", 1.0), ("noise_std", np.nan)]
+    ("name", "value"),
+    [("time", -1), ("task_std", -1), ("mean", [[1.0]]), ("mean", 1.0), ("noise_std", np.nan)],
 )
 def test_bad_arguments(name, value):
     with pytest.raises(ValueError, match=name):

@@ -25,7 +25,11 @@ def test_the_garg_recipe_has_the_papers_numbers(family, first, growth, last):
     assert (settings.steps, settings.batch_size, settings.learning_rate) == (500_000, 64, 1e-4)
     stages = [make_recipe(settings).curriculum.stage(step) for step in range(0, 40_000, 1000)]
     assert [stage[:2] for stage in stages[:3]] == [(5, first), (5, first), (6, first + growth)]
-    assert [stages[index][:2] for index in (29, 30, 39)] == [(19, last - growth), (20, last), (20, last)]
+    assert [stages[index][:2] for index in (29, 30, 39)] == [
+        (19, last - growth),
+        (20, last),
+        (20, last),
+    ]
     assert len({stage.padded_points for stage in stages}) <= 4
 
 
@@ -45,14 +49,20 @@ def test_parameter_counts(size, count):
 
 
 def test_no_two_streams_share_a_key():
-    keys = {bytes(jax.random.key_data(seeded_key(seed, stream))) for seed in range(4) for stream in Stream}
+    keys = {
+        bytes(jax.random.key_data(seeded_key(seed, stream)))
+        for seed in range(4)
+        for stream in Stream
+    }
     assert len(keys) == 4 * len(Stream)
 
 
 @pytest.mark.long
 def test_the_fast_recipe_leaves_the_first_plateau_at_20_dimensions():
     settings = resolve(iccl.TrainSettings(points=128, seed=3))
-    state = fresh_state(settings, make_recipe(settings).initial_params(settings.seed, settings.architecture))
+    state = fresh_state(
+        settings, make_recipe(settings).initial_params(settings.seed, settings.architecture)
+    )
     cohort = Cohort([settings], [state], is_dealt_out=True)
     losses = [cohort.advance(done, 50)[0] for done in range(0, 350, 50)][-1]
     assert np.mean(losses[-50:]) < 0.8 * 5
@@ -68,7 +78,8 @@ def test_an_own_family_in_bfloat16_then_further_from_that_model(tmp_path):
     )
     recording = iccl.Recording(checkpoint_every=25, keep_every=2, tensorboard=True)
     model = iccl.train(tmp_path / "first", settings, recording)
-    xs, ys = np.ones((1, 3, 2)), np.full((1, 3), 3.0)
+    xs = np.ones((1, 3, 2))
+    ys = np.full((1, 3), 3.0)
     np.testing.assert_allclose(model(xs, ys), 3, atol=0.2)
     assert not np.allclose(iccl.load_model(tmp_path / "first", step=50)(xs, ys), model(xs, ys))
     with pytest.raises(ValueError, match="50, 100, 125, 150"):
@@ -77,15 +88,23 @@ def test_an_own_family_in_bfloat16_then_further_from_that_model(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     events = EventAccumulator(str(tmp_path / "first" / "tensorboard")).Reload().Scalars("loss")
-    np.testing.assert_allclose([event.value for event in events], logs.LOSS.read(tmp_path / "first").loss, rtol=1e-3)
+    np.testing.assert_allclose(
+        [event.value for event in events], logs.LOSS.read(tmp_path / "first").loss, rtol=1e-3
+    )
 
-    iccl.train(tmp_path / "second", dataclasses.replace(settings, init_from=tmp_path / "first", steps=1))
+    iccl.train(
+        tmp_path / "second", dataclasses.replace(settings, init_from=tmp_path / "first", steps=1)
+    )
     assert logs.LOSS.read(tmp_path / "second").loss[0] < 0.1
 
 
 def test_muon_on_stacks_is_optaxs_on_each_matrix(rng):
-    shapes = abstract_params(resolve(iccl.TrainSettings(network="llama,mamba2,llama", width=8)).architecture)
-    params, gradient = (jax.tree.map(lambda leaf: rng.normal(size=leaf.shape).astype("f"), shapes) for _ in range(2))
+    shapes = abstract_params(
+        resolve(iccl.TrainSettings(network="llama,mamba2,llama", width=8)).architecture
+    )
+    params, gradient = (
+        jax.tree.map(lambda leaf: rng.normal(size=leaf.shape).astype("f"), shapes) for _ in range(2)
+    )
 
     def is_matrix(path, leaf):
         return path[0].key == "blocks" and path[-1].key == "kernel" and path[-2].key != "step_size"
@@ -97,7 +116,14 @@ def test_muon_on_stacks_is_optaxs_on_each_matrix(rng):
             lambda *leaf: optax.contrib.MuonDimensionNumbers() if is_matrix(*leaf) else None, tree
         ),
     )
-    both = optax.chain(optax.clip_by_global_norm(1.0), plain), muon(Rates(np.float32(1), np.int32(100)))
-    expected, found = (jax.jit(lambda one=one: one.update(gradient, one.init(params), params))() for one in both)
+    both = (
+        optax.chain(optax.clip_by_global_norm(1.0), plain),
+        muon(Rates(np.float32(1), np.int32(100))),
+    )
+    expected, found = (
+        jax.jit(lambda one=one: one.update(gradient, one.init(params), params))() for one in both
+    )
     assert jax.tree.structure(found) == jax.tree.structure(expected)
-    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-3, atol=1e-6), found, expected)
+    jax.tree.map(
+        functools.partial(np.testing.assert_allclose, rtol=1e-3, atol=1e-6), found, expected
+    )

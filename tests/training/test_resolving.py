@@ -24,7 +24,13 @@ def test_learned_positions_are_trained_past_the_longest_prompt():
 
 def test_init_from_goes_on_with_the_parents_tasks():
     run = resolved(init_from="iccl:task-sequences-d5")
-    assert (run.noise_std, run.change_rate, run.return_rate, run.points, run.margin) == (0.1, 0.077, 0.25, 49, 3)
+    assert (run.noise_std, run.change_rate, run.return_rate, run.points, run.margin) == (
+        0.1,
+        0.077,
+        0.25,
+        49,
+        3,
+    )
     assert resolved(init_from="iccl:sparse").family == "sparse"
 
 
@@ -47,7 +53,9 @@ def test_seeds_that_were_killed_between_two_saves_resume_bit_for_bit(tmp_path):
     settings = iccl.TrainSettings(dims=2, points=7, layers=1, width=16, steps=6, batch_size=8)
 
     def weights():
-        models = iccl.train_seeds(tmp_path, settings, range(3), iccl.Recording(checkpoint_every=2, keep_every=1))
+        models = iccl.train_seeds(
+            tmp_path, settings, range(3), iccl.Recording(checkpoint_every=2, keep_every=1)
+        )
         assert {model.trained_points for model in models.values()} == {7}
         return [digest(model.params) for model in models.values()]
 

@@ -1,4 +1,7 @@
-"""Argument checks. A concrete bad value raises; a traced one turns into NaN, and so does its gradient."""
+"""Argument checks.
+
+A concrete bad value raises; a traced one turns into NaN, and so does its gradient.
+"""
 
 import numbers
 from collections.abc import Callable, Collection, Sequence
@@ -21,7 +24,10 @@ def is_traced(value: Any) -> bool:
 
 
 def array_module(*values: Any) -> Any:
-    """NumPy, unless a value is traced. Outside `jit`, each operation of `jax.numpy` would cost a compilation."""
+    """NumPy, unless a value is traced.
+
+    Outside `jit`, each operation of `jax.numpy` would cost a compilation.
+    """
     return jnp if any(map(is_traced, values)) else np
 
 
@@ -32,7 +38,9 @@ def on_device(array: Array | np.ndarray) -> Array:
 def real_array(name: str, value: Numeric) -> Any:
     """Returns a tracer, or else a NumPy array, whose values can be checked even inside `jit`."""
     try:
-        array: Any = jnp.asarray(value) if any(map(is_traced, jax.tree.leaves(value))) else np.asarray(value)
+        array: Any = (
+            jnp.asarray(value) if any(map(is_traced, jax.tree.leaves(value))) else np.asarray(value)
+        )
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must be a rectangular array of real numbers: {error}") from error
     if not (jnp.issubdtype(array.dtype, jnp.floating) or jnp.issubdtype(array.dtype, jnp.integer)):
@@ -59,7 +67,9 @@ def checked(
     """Returns `value` as a float array, provided that `holds` is true of every element."""
     array = real_array(name, value)
     if ndim is not None and array.ndim not in ndim:
-        ranks = " or ".join("a scalar" if rank == 0 else f"an array of rank {rank}" for rank in ndim)
+        ranks = " or ".join(
+            "a scalar" if rank == 0 else f"an array of rank {rank}" for rank in ndim
+        )
         raise InputError(f"{name} must be {ranks}, but has shape {array.shape}.")
     dtype = float_dtype(array) if dtype is None else dtype
     if is_traced(array):
@@ -85,16 +95,29 @@ def without_derivative(values: Array, is_unknown: Array) -> Array:
 
 
 @without_derivative.defjvp
-def _unknown_derivative(primals: tuple[Array, Array], tangents: tuple[Array, Any]) -> tuple[Array, Array]:
+def _unknown_derivative(
+    primals: tuple[Array, Array], tangents: tuple[Array, Any]
+) -> tuple[Array, Array]:
     return primals[0], nan_unless(~primals[1], tangents[0])
 
 
-def non_negative(name: str, value: Numeric, *, ndim: Collection[int] = (0,), dtype: Any = None) -> Array:
-    return checked(name, value, "finite and at least 0", lambda x: (x >= 0) & (x < np.inf), ndim=ndim, dtype=dtype)
+def non_negative(
+    name: str, value: Numeric, *, ndim: Collection[int] = (0,), dtype: Any = None
+) -> Array:
+    return checked(
+        name,
+        value,
+        "finite and at least 0",
+        lambda x: (x >= 0) & (x < np.inf),
+        ndim=ndim,
+        dtype=dtype,
+    )
 
 
 def positive(name: str, value: Numeric, *, dtype: Any = None) -> Array:
-    return checked(name, value, "finite and above 0", lambda x: (x > 0) & (x < np.inf), ndim=(0,), dtype=dtype)
+    return checked(
+        name, value, "finite and above 0", lambda x: (x > 0) & (x < np.inf), ndim=(0,), dtype=dtype
+    )
 
 
 def probability(name: str, value: Numeric) -> Array:
@@ -107,7 +130,10 @@ def checked_train_length(train_length: Numeric, dtype: Any = None) -> Array:
 
 def per_task(name: str, values: Array | np.ndarray, num_tasks: int) -> Float[Array, " T"]:
     if values.shape not in ((), (num_tasks,)):
-        raise InputError(f"{name} must be one value or one for each of {num_tasks} tasks, but has {values.shape}.")
+        raise InputError(
+            f"{name} must be one value or one for each of {num_tasks} tasks, but has "
+            f"{values.shape}."
+        )
     return on_device(array_module(values).broadcast_to(values, (num_tasks,)))
 
 
@@ -115,12 +141,16 @@ def _least_eigenvalue(matrix: Any) -> Any:
     return (eigenvalues(matrix) if is_traced(matrix) else np.linalg.eigvalsh(matrix))[0]
 
 
-def symmetric_matrix(name: str, value: Numeric, dims: int | None, dtype: Any = None, *, definite: bool = True) -> Array:
+def symmetric_matrix(
+    name: str, value: Numeric, dims: int | None, dtype: Any = None, *, definite: bool = True
+) -> Array:
     """Returns a symmetric matrix that is positive definite or, without `definite`, semidefinite."""
     raw = real_array(name, value)
     size = len(raw) if dims is None and raw.ndim else dims
     if raw.shape != (size, size) or not size:
-        raise InputError(f"{name} must be a {dims or 'd'} by {dims or 'd'} matrix, but has shape {raw.shape}.")
+        raise InputError(
+            f"{name} must be a {dims or 'd'} by {dims or 'd'} matrix, but has shape {raw.shape}."
+        )
     matrix = checked(name, raw, dtype=dtype)
     xp = array_module(raw)
     probe = jax.lax.stop_gradient(matrix) if is_traced(raw) else raw.astype(matrix.dtype)
@@ -136,13 +166,18 @@ def symmetric_matrix(name: str, value: Numeric, dims: int | None, dtype: Any = N
         raise InputError(f"{name} must be symmetric, but differs from its transpose.")
     elif not signed:
         kind = "definite" if definite else "semidefinite"
-        raise InputError(f"{name} must be positive {kind}, but at unit diagonal its least eigenvalue is {least:.3g}.")
+        raise InputError(
+            f"{name} must be positive {kind}, but at unit diagonal its least eigenvalue is "
+            f"{least:.3g}."
+        )
     matrix = matrix if is_traced(raw) else raw.astype(matrix.dtype)
     return on_device((matrix + matrix.T) / 2)
 
 
 def is_definite(matrix: Array | np.ndarray) -> Any:
-    """Whether a symmetric matrix is positive definite beyond rounding, whatever its features' units."""
+    """Whether a symmetric matrix is positive definite beyond rounding, whatever its features'
+    units.
+    """
     xp = array_module(matrix)
     probe = jax.lax.stop_gradient(matrix) if is_traced(matrix) else np.asarray(matrix)
     if xp is np and is_diagonal(probe):
@@ -153,10 +188,14 @@ def is_definite(matrix: Array | np.ndarray) -> Any:
 
 def is_diagonal(matrix: Array | np.ndarray) -> bool:
     """A traced matrix never counts: its gradient needs the entries off the diagonal."""
-    return not is_traced(matrix) and np.count_nonzero(np.asarray(matrix)) == np.count_nonzero(np.diag(matrix))
+    return not is_traced(matrix) and np.count_nonzero(np.asarray(matrix)) == np.count_nonzero(
+        np.diag(matrix)
+    )
 
 
-def covariance_or_identity(name: str, value: Numeric | None, dims: int, dtype: Any) -> Float[Array, "d d"]:
+def covariance_or_identity(
+    name: str, value: Numeric | None, dims: int, dtype: Any
+) -> Float[Array, "d d"]:
     if value is not None:
         return symmetric_matrix(name, value, dims, dtype)
     # It stays concrete inside `jit` too, where closed forms can then see that it is the identity.
@@ -169,7 +208,8 @@ def layer_matrices(**matrices: Numeric) -> list[Array]:
     first, second = (checked(name, value, ndim=(2,)) for name, value in matrices.items())
     if len(first) < 2 or not first.shape == second.shape == (len(first), len(first)):
         raise InputError(
-            f"{' and '.join(matrices)} must both be [d + 1, d + 1], but are {first.shape} and {second.shape}."
+            f"{' and '.join(matrices)} must both be [d + 1, d + 1], but are {first.shape} and "
+            f"{second.shape}."
         )
     return [first, second]
 
@@ -178,14 +218,28 @@ def whole_number(name: str, value: Any, least: int = 1, most: int = 2**31 - 1) -
     """Returns a concrete integer from `least` to `most`."""
     if getattr(value, "shape", None) == () and not is_traced(value):
         value = value.item()
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
-        raise InputError(f"{name} must be a whole number from {least} to {most:,}, but got {value!r}.")
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Integral)
+        or not least <= int(value) <= most
+    ):
+        raise InputError(
+            f"{name} must be a whole number from {least} to {most:,}, but got {value!r}."
+        )
     return int(value)
 
 
 def positive_number(name: str, value: Any) -> float:
-    """`positive` for a plain number. It leaves JAX's devices alone, whose start would take most of a GPU's memory."""
-    if isinstance(value, bool) or np.ndim(value) or np.asarray(value).dtype.kind not in "iuf" or not 0 < value < np.inf:
+    """`positive` for a plain number.
+
+    It leaves JAX's devices alone, whose start would take most of a GPU's memory.
+    """
+    if (
+        isinstance(value, bool)
+        or np.ndim(value)
+        or np.asarray(value).dtype.kind not in "iuf"
+        or not 0 < value < np.inf
+    ):
         raise InputError(f"{name} must be finite and above 0, but got {value!r}.")
     return float(value)
 

@@ -12,7 +12,8 @@ from iccl_jax._src.base.checks import is_traced
 Options: TypeAlias = Mapping[str, int | bool]
 _Result = TypeVar("_Result")
 
-# The older code generator compiles twice as fast, but runs a network slower. JAX 0.11 no longer has it.
+# The older code generator compiles twice as fast, but runs a network slower. JAX 0.11 no longer has
+# it.
 _OLDER_GENERATOR = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 LIGHT: Options = {"xla_backend_optimization_level": 1, **_OLDER_GENERATOR}
 _LEAST: Options = {"xla_backend_optimization_level": 0, **_OLDER_GENERATOR}
@@ -26,13 +27,19 @@ def _runs_now_on_a_cpu(arguments: Any) -> bool:
 
 
 def jit_choosing(
-    choose: Callable[..., Options | None], function: Callable[..., _Result], static_argnames: Sequence[str] = ()
+    choose: Callable[..., Options | None],
+    function: Callable[..., _Result],
+    static_argnames: Sequence[str] = (),
 ) -> Callable[..., _Result]:
-    """Returns `function` jitted, with the compiler's options that `choose` picks from the positional arguments."""
+    """Returns `function` jitted, with the compiler's options that `choose` picks from the
+    positional arguments.
+    """
 
     @functools.cache
     def jitted(*options: tuple[str, int | bool]) -> Callable:
-        return jax.jit(function, static_argnames=static_argnames, compiler_options=dict(options) or None)
+        return jax.jit(
+            function, static_argnames=static_argnames, compiler_options=dict(options) or None
+        )
 
     @functools.wraps(function)
     def call(*arguments: Any, **named: Any) -> Any:
@@ -42,13 +49,22 @@ def jit_choosing(
     return call
 
 
-def light_jit(function: Callable[..., _Result], static_argnames: Sequence[str] = ()) -> Callable[..., _Result]:
-    """For loops and samplers with no network in them: they run as fast, and compile in a fifth of the time."""
+def light_jit(
+    function: Callable[..., _Result], static_argnames: Sequence[str] = ()
+) -> Callable[..., _Result]:
+    """For loops and samplers with no network in them: they run as fast, and compile in a fifth of
+    the time.
+    """
     return jit_choosing(lambda *_: LIGHT, function, static_argnames)
 
 
-def formula_jit(function: Callable[..., _Result], static_argnames: Sequence[str] = ()) -> Callable[..., _Result]:
-    """For closed forms. On a few numbers they take a millisecond at most, so they are not optimised at all."""
+def formula_jit(
+    function: Callable[..., _Result], static_argnames: Sequence[str] = ()
+) -> Callable[..., _Result]:
+    """For closed forms.
+
+    On a few numbers they take a millisecond at most, so they are not optimised at all.
+    """
 
     def choose(*arguments: Any) -> Options:
         return _LEAST if sum(map(np.size, jax.tree.leaves(arguments))) <= _SMALL_NUMBERS else LIGHT

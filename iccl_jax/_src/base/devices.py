@@ -19,32 +19,49 @@ from iccl_jax._src.base.settings import setting
 class Hosts:
     """How this process finds the others of its job."""
 
-    distributed: bool = setting(False, help="Join the other hosts that Slurm, Open MPI or a TPU pod started.")
-    coordinator: str | None = setting(None, help="Without a cluster manager: process 0's address, as host:port.")
+    distributed: bool = setting(
+        False, help="Join the other hosts that Slurm, Open MPI or a TPU pod started."
+    )
+    coordinator: str | None = setting(
+        None, help="Without a cluster manager: process 0's address, as host:port."
+    )
     num_processes: int | None = setting(None, help="With `coordinator`: the number of processes.")
-    process_id: int | None = setting(None, help="With `coordinator`: this process's number, from 0.")
+    process_id: int | None = setting(
+        None, help="With `coordinator`: this process's number, from 0."
+    )
     coordinator_bind_address: str | None = setting(
-        None, help="The host:port on which process 0 listens. Default: `coordinator`; with `distributed`, everywhere."
+        None,
+        help="The host:port on which process 0 listens. Default: `coordinator`; with "
+        "`distributed`, everywhere.",
     )
     local_device_ids: tuple[int, ...] | None = setting(
-        None, help="The GPUs of this machine that this process takes, such as 0,1. Default: all; under Slurm, one."
+        None,
+        help="The GPUs of this machine that this process takes, such as 0,1. Default: all; under "
+        "Slurm, one.",
     )
 
     def join(self) -> None:
         """Connects to the other hosts, if any. Must come before the first use of a device."""
         if (options := self._options()) is None:
             return
-        # That service would catch SIGTERM and do nothing with it. The loops heed the signal themselves.
+        # That service would catch SIGTERM and do nothing with it. The loops heed the signal
+        # themselves.
         jax.config.update("jax_enable_preemption_service", False)
         try:
             jax.distributed.initialize(**options)
         except ValueError as error:
-            raise InputError(f"`distributed` found no cluster ({error}). Give `coordinator`.") from error
+            raise InputError(
+                f"`distributed` found no cluster ({error}). Give `coordinator`."
+            ) from error
 
     def _options(self) -> dict[str, Any] | None:
-        """Returns the checked arguments of `jax.distributed.initialize`, or None for a job of one process."""
+        """Returns the checked arguments of `jax.distributed.initialize`, or None for a job of one
+        process.
+        """
         for name in ("coordinator", "coordinator_bind_address"):
-            if (address := getattr(self, name)) is not None and not address.rpartition(":")[2].isdigit():
+            if (address := getattr(self, name)) is not None and not address.rpartition(":")[
+                2
+            ].isdigit():
                 raise InputError(f"`{name}` must be host:port, but got {address!r}.")
         options: dict[str, Any] = {
             # Left alone, the coordinator would listen on every interface.
@@ -56,8 +73,9 @@ class Hosts:
         if all(value is None for value in manual):
             if not self.distributed and any(options.values()):
                 raise InputError(
-                    "`local_device_ids` and `coordinator_bind_address` need `distributed` or `coordinator`. To give "
-                    "a single process some of the GPUs, set CUDA_VISIBLE_DEVICES."
+                    "`local_device_ids` and `coordinator_bind_address` need `distributed` or "
+                    "`coordinator`. To give a single process some of the GPUs, set "
+                    "CUDA_VISIBLE_DEVICES."
                 )
             return options if self.distributed else None
         if None in manual:
@@ -78,9 +96,11 @@ def sharding(*axes: bool) -> NamedSharding:
 
 
 def microbatches(rows: int, row_size: int, size: int) -> int:
-    """Returns into how many equal parts to cut a batch so that each has about `size`; on an accelerator, one.
+    """Returns into how many equal parts to cut a batch so that each has about `size`; on an
+    accelerator, one.
 
-    Small parts stay in a CPU's caches, while it pays for a large scratch buffer's pages at every call.
+    Small parts stay in a CPU's caches, while it pays for a large scratch buffer's pages at every
+    call.
     """
     if jax.default_backend() != "cpu":
         return 1
@@ -118,7 +138,10 @@ def float64_on_host() -> Iterator[None]:
     Where JAX_PLATFORMS leaves the CPU out, the default device has to do.
     """
     platforms = jax.config.jax_platforms  # type: ignore[attr-defined]
-    with jax.enable_x64(True), jax.default_device("cpu" if not platforms or "cpu" in platforms else None):
+    with (
+        jax.enable_x64(True),
+        jax.default_device("cpu" if not platforms or "cpu" in platforms else None),
+    ):
         yield
 
 

@@ -17,7 +17,8 @@ class Stream(enum.IntEnum):
     TASKS = 3
     ORDERS = 4
     CALIBRATION = 5
-    # Prompts that had no part in a measurement: to tune a parameter beforehand, or to confirm a choice afterwards.
+    # Prompts that had no part in a measurement: to tune a parameter beforehand, or to confirm a
+    # choice afterwards.
     TUNING = 6
     CONFIRMATION = 7
     RUNS = 8
@@ -33,7 +34,10 @@ def _stream_key(seed: Array, stream: Array) -> PRNGKeyArray:
 
 
 def derived_seed(seed: int, stream: Stream, index: int = 0) -> int:
-    """Returns a seed for another purpose. Unlike `seed + 1`, it is not what a user's next seed would give as well."""
+    """Returns a seed for another purpose.
+
+    Unlike `seed + 1`, it is not what a user's next seed would give as well.
+    """
     return int(_folded_bits(seeded_key(seed, stream), index))
 
 

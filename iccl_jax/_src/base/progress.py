@@ -9,7 +9,9 @@ import tqdm
 
 
 def progress(items: Iterable[Any] | None, description: str, **options: Any) -> tqdm.tqdm:
-    """Wraps `items` in a bar that shows only on a terminal, and only once the work has lasted a second."""
+    """Wraps `items` in a bar that shows only on a terminal, and only once the work has lasted a
+    second.
+    """
     is_hidden = None if threading.current_thread() is threading.main_thread() else True
     return tqdm.tqdm(items, desc=description, disable=is_hidden, leave=False, delay=1, **options)
 

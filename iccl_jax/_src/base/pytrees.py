@@ -1,8 +1,8 @@
 """Dataclasses as pytrees that `jit` can tell apart.
 
-`jax.tree_util.register_dataclass` gives two classes with the same number of fields equal tree structures (jax 0.10).
-Only their hashes differ, so now and then `jit` runs the program of one class for the other: least squares in place
-of averaging, say. Custom nodes compare their classes.
+`jax.tree_util.register_dataclass` gives two classes with the same number of fields equal tree
+structures (jax 0.10). Only their hashes differ, so now and then `jit` runs the program of one class
+for the other: least squares in place of averaging, say. Custom nodes compare their classes.
 """
 
 import dataclasses
@@ -19,7 +19,9 @@ _Value = TypeVar("_Value")
 
 
 def pytree(cls: _Class) -> _Class:
-    """Lets a frozen dataclass be an argument of `jit`, `vmap` and `grad`. Put it above `@dataclass`.
+    """Lets a frozen dataclass be an argument of `jit`, `vmap` and `grad`.
+
+    Put it above `@dataclass`.
 
     Fields are traced, unless they are declared with `dataclasses.field(metadata={"static": True})`.
     """
@@ -28,7 +30,9 @@ def pytree(cls: _Class) -> _Class:
     dynamic = [field.name for field in fields if field.name not in static]
 
     def flatten(node: Any) -> tuple[list, tuple]:
-        return [getattr(node, name) for name in dynamic], tuple(getattr(node, name) for name in static)
+        return [getattr(node, name) for name in dynamic], tuple(
+            getattr(node, name) for name in static
+        )
 
     def flatten_with_keys(node: Any) -> tuple[list, tuple]:
         children, settings = flatten(node)
@@ -43,7 +47,8 @@ def pytree(cls: _Class) -> _Class:
 
 def is_numeric_tree(value: object) -> bool:
     return all(
-        isinstance(leaf, jax.Array | np.ndarray | np.generic | numbers.Number) for leaf in jax.tree.leaves(value)
+        isinstance(leaf, jax.Array | np.ndarray | np.generic | numbers.Number)
+        for leaf in jax.tree.leaves(value)
     )
 
 
@@ -54,7 +59,8 @@ def _same(value: _Value) -> _Value:
 def jit_argument(value: _Value) -> Callable[[], _Value]:
     """Packs any object so that `jit` takes it; calling the result unpacks it.
 
-    A pytree of numbers is traced. Anything else is compiled in, afresh for each packing, as it may have changed.
+    A pytree of numbers is traced. Anything else is compiled in, afresh for each packing, as it may
+    have changed.
     """
     if is_numeric_tree(value):
         return jax.tree_util.Partial(_same, value)
@@ -63,7 +69,9 @@ def jit_argument(value: _Value) -> Callable[[], _Value]:
 
 def as_partial(function: Callable) -> Callable:
     """Returns a function in a form that can be an argument of `jit`."""
-    return function if isinstance(function, jax.tree_util.Partial) else jax.tree_util.Partial(function)
+    return (
+        function if isinstance(function, jax.tree_util.Partial) else jax.tree_util.Partial(function)
+    )
 
 
 def short_hash(content: bytes) -> str:
@@ -71,5 +79,8 @@ def short_hash(content: bytes) -> str:
 
 
 def digest(tree: Any) -> str:
-    """Returns a fingerprint of a pytree's numbers. Stored runs hold these, so the recipe must never change."""
+    """Returns a fingerprint of a pytree's numbers.
+
+    Stored runs hold these, so the recipe must never change.
+    """
     return short_hash(b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tree)))

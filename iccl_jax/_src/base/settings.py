@@ -11,9 +11,11 @@ Settings = TypeVar("Settings")
 
 
 def setting(default: Any = dataclasses.MISSING, *, help: str, is_flag: bool = True) -> Any:
-    """Declares a dataclass field that is also a command-line flag, unless only Python can give its value.
+    """Declares a dataclass field that is also a command-line flag, unless only Python can give its
+    value.
 
-    A stored run that lacks a setting is read with its default, unless `storage/migrations.py` gives another value.
+    A stored run that lacks a setting is read with its default, unless `storage/migrations.py` gives
+    another value.
     """
     return dataclasses.field(default=default, metadata={"help": help, "is_flag": is_flag})
 
@@ -27,7 +29,9 @@ def from_json(settings_class: type[Settings], stored: Mapping[str, Any]) -> Sett
     converter = make_converter()
     # A setting that takes a name or an object, such as a user's own family, is stored as a name.
     converter.register_structure_hook_func(_is_name_or_object, lambda name, _: str(name))
-    converter.register_structure_hook_func(lambda annotation: annotation is object, lambda value, _: value)
+    converter.register_structure_hook_func(
+        lambda annotation: annotation is object, lambda value, _: value
+    )
     return converter.structure(stored, settings_class)
 
 

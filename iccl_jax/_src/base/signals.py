@@ -22,5 +22,7 @@ def deferred_signals() -> Iterator[list[int]]:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 previous = signal.signal(number, lambda number, _: received.append(number))
-                stack.callback(signal.signal, number, signal.SIG_DFL if previous is None else previous)
+                stack.callback(
+                    signal.signal, number, signal.SIG_DFL if previous is None else previous
+                )
         yield received

@@ -1,4 +1,7 @@
-"""The one home of means, standard errors, intervals and verdicts. All of it runs on the host, in float64."""
+"""The one home of means, standard errors, intervals and verdicts.
+
+All of it runs on the host, in float64.
+"""
 
 import dataclasses
 import enum
@@ -13,8 +16,8 @@ from numpy.typing import ArrayLike
 REPLICATES = 32
 # The intervals that pages show are the usual 95% ones.
 SHOWN_LEVEL = 0.95
-# Every verdict is a test at 0.135% on one side. That is three standard errors where samples are many, and more, by
-# Student's t, where they are few.
+# Every verdict is a test at 0.135% on one side. That is three standard errors where samples are
+# many, and more, by Student's t, where they are few.
 VERDICT_LEVEL = 2 * NormalDist().cdf(3) - 1
 # A difference this small is rounding, however small its standard error.
 _ROUNDING = 1e-4
@@ -24,7 +27,9 @@ Values: TypeAlias = np.ndarray | float
 
 @dataclasses.dataclass(frozen=True)
 class Moments:
-    """The count, the mean and the summed squared deviations of the samples so far (Chan et al. 1979)."""
+    """The count, the mean and the summed squared deviations of the samples so far (Chan et al.
+    1979).
+    """
 
     count: int = 0
     mean: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(()))
@@ -35,7 +40,9 @@ class Moments:
         values = np.asarray(samples, float)
         with np.errstate(invalid="ignore"):
             mean = values.mean(axis=axis, keepdims=True)
-            return cls(values.shape[axis], mean.squeeze(axis), np.sum((values - mean) ** 2, axis=axis))
+            return cls(
+                values.shape[axis], mean.squeeze(axis), np.sum((values - mean) ** 2, axis=axis)
+            )
 
     def merged(self, other: Self) -> Self:
         """Returns the moments of both sets of samples together."""
@@ -44,7 +51,9 @@ class Moments:
         count = self.count + other.count
         share = other.count / count
         with np.errstate(invalid="ignore"):
-            squares = self.squares + other.squares + (other.mean - self.mean) ** 2 * self.count * share
+            squares = (
+                self.squares + other.squares + (other.mean - self.mean) ** 2 * self.count * share
+            )
             # Weighted, not shifted: an infinite mean then stays infinite.
             return type(self)(count, self.mean * (1 - share) + other.mean * share, squares)
 
@@ -74,12 +83,18 @@ class Replicates:
 
     @property
     def means(self) -> np.ndarray:
-        sizes = np.bincount(np.arange(self.count % self.groups), minlength=self.groups) + self.count // self.groups
+        sizes = (
+            np.bincount(np.arange(self.count % self.groups), minlength=self.groups)
+            + self.count // self.groups
+        )
         return (np.transpose(self.sums) / sizes).T
 
 
 def standard_error(samples: ArrayLike, axis: int = 0) -> np.ndarray:
-    """Returns the standard error of the mean. It is exactly 0 where all samples are equal, as a closed form's are."""
+    """Returns the standard error of the mean.
+
+    It is exactly 0 where all samples are equal, as a closed form's are.
+    """
     values = np.asarray(samples, float)
     is_exact = (values.max(axis=axis) == values.min(axis=axis)) & np.isfinite(values).all(axis=axis)
     return np.where(is_exact, 0.0, Moments.of(values, axis).standard_error)
@@ -102,9 +117,13 @@ def half_width(error: Values, count: float, level: float = SHOWN_LEVEL) -> Value
 
 
 def interval(samples: ArrayLike, level: float = SHOWN_LEVEL) -> Interval:
-    """Returns Student's interval for the mean of independent samples. Paired samples go in as their differences."""
+    """Returns Student's interval for the mean of independent samples.
+
+    Paired samples go in as their differences.
+    """
     values = np.ravel(samples).astype(float)
-    mean, half = float(values.mean()), float(half_width(standard_error(values), len(values), level))
+    mean = float(values.mean())
+    half = float(half_width(standard_error(values), len(values), level))
     return Interval(mean, mean - half, mean + half)
 
 
@@ -121,7 +140,8 @@ class SeedErrors(NamedTuple):
         """`samples` is `[seeds, replicates, ...]`. One seed stands for itself alone."""
         values = np.asarray(samples, float)
         with np.errstate(invalid="ignore"):
-            by_seed, by_replicate = values.mean(axis=1), values.mean(axis=0)
+            by_seed = values.mean(axis=1)
+            by_replicate = values.mean(axis=0)
         return cls(standard_error(by_seed), standard_error(by_replicate), *values.shape[:2])
 
     @property
@@ -129,35 +149,46 @@ class SeedErrors(NamedTuple):
         return np.hypot(self.of_seeds, self.of_prompts)
 
     def half_width(self, level: float = SHOWN_LEVEL) -> np.ndarray:
-        """Each error keeps its own Student's t (Banerjee 1961), which holds the level from two seeds up."""
+        """Each error keeps its own Student's t (Banerjee 1961), which holds the level from two
+        seeds up.
+        """
         return np.hypot(
-            half_width(self.of_seeds, self.seeds, level), half_width(self.of_prompts, self.replicates, level)
+            half_width(self.of_seeds, self.seeds, level),
+            half_width(self.of_prompts, self.replicates, level),
         )
 
 
 def interval_over_seeds(samples: ArrayLike, level: float = SHOWN_LEVEL) -> Interval:
     """Returns the interval for the mean of `[seeds, replicates]` samples."""
-    mean, half = float(np.asarray(samples, float).mean()), float(SeedErrors.of(samples).half_width(level))
+    mean = float(np.asarray(samples, float).mean())
+    half = float(SeedErrors.of(samples).half_width(level))
     return Interval(mean, mean - half, mean + half)
 
 
 def grouped_interval(
-    samples: ArrayLike, groups: ArrayLike, bounds: tuple[float, float] = (-1, 1), level: float = SHOWN_LEVEL
+    samples: ArrayLike,
+    groups: ArrayLike,
+    bounds: tuple[float, float] = (-1, 1),
+    level: float = SHOWN_LEVEL,
 ) -> Interval:
     """Returns the interval for bounded samples that are independent only between groups.
 
-    The spread of the groups' means holds both kinds of noise, and gives a t interval. Few groups can agree by chance,
-    so the interval also covers that over the samples alone, which adds made-up samples at each bound and therefore
-    never has width 0: two for a share (Agresti and Coull 1998), and one for a difference (Agresti and Min 2005).
+    The spread of the groups' means holds both kinds of noise, and gives a t interval. Few groups
+    can agree by chance, so the interval also covers that over the samples alone, which adds made-up
+    samples at each bound and therefore never has width 0: two for a share (Agresti and Coull 1998),
+    and one for a difference (Agresti and Min 2005).
     """
-    values, groups = np.asarray(samples, float), np.asarray(groups)
+    values = np.asarray(samples, float)
+    groups = np.asarray(groups)
     if np.isnan(values).any():
         return Interval(np.nan, np.nan, np.nan)
     padded = Moments.of(np.concatenate([values, np.repeat(bounds, 2 if bounds[0] == 0 else 1)]))
     within = NormalDist().inv_cdf((1 + level) / 2) * np.sqrt(padded.squares) / padded.count
     by_group = interval([values[groups == group].mean() for group in np.unique(groups)], level)
-    mean, between = float(values.mean()), by_group.high - by_group.value
-    low, high = min(padded.mean - within, mean - between), max(padded.mean + within, mean + between)
+    mean = float(values.mean())
+    between = by_group.high - by_group.value
+    low = min(padded.mean - within, mean - between)
+    high = max(padded.mean + within, mean + between)
     return Interval(mean, float(max(bounds[0], low)), float(min(bounds[1], high)))
 
 
@@ -166,12 +197,17 @@ def difference_of(first: Interval, second: Interval) -> Interval:
     value = first.value - second.value
     below = np.hypot(first.value - first.low, second.high - second.value)
     return Interval(
-        value, float(value - below), float(value + np.hypot(first.high - first.value, second.value - second.low))
+        value,
+        float(value - below),
+        float(value + np.hypot(first.high - first.value, second.value - second.low)),
     )
 
 
 def coefficient_interval(column: np.ndarray, others: np.ndarray, values: np.ndarray) -> Interval:
-    """Returns the least-squares coefficient of `column`, beside `others`. NaN if it cannot be told from them."""
+    """Returns the least-squares coefficient of `column`, beside `others`.
+
+    NaN if it cannot be told from them.
+    """
     own, rest = (part - others @ np.linalg.lstsq(others, part)[0] for part in (column, values))
     freedom = len(values) - np.linalg.matrix_rank(others) - 1
     if own @ own < 1e-9 or freedom < 1:
@@ -183,7 +219,10 @@ def coefficient_interval(column: np.ndarray, others: np.ndarray, values: np.ndar
 
 
 class Verdict(enum.IntEnum):
-    """What a measurement says of the claim that a quantity is positive. The least of several decides for all."""
+    """What a measurement says of the claim that a quantity is positive.
+
+    The least of several decides for all.
+    """
 
     FAILS = -1
     INCONCLUSIVE = 0
@@ -191,9 +230,11 @@ class Verdict(enum.IntEnum):
 
 
 def verdict(interval_at: Callable[..., Interval]) -> Verdict:
-    """The one standard for "this is positive". `interval_at(level=...)` gives the quantity's interval.
+    """The one standard for "this is positive". `interval_at(level=...)` gives the quantity's
+    interval.
 
-    It holds if the interval at `VERDICT_LEVEL` lies above 0, and fails if it lies below 0 or is exactly 0.
+    It holds if the interval at `VERDICT_LEVEL` lies above 0, and fails if it lies below 0 or is
+    exactly 0.
     """
     value, low, high = interval_at(level=VERDICT_LEVEL)
     if low > 0 and value > _ROUNDING:
@@ -203,5 +244,7 @@ def verdict(interval_at: Callable[..., Interval]) -> Verdict:
 
 
 def is_clearly_positive(mean: Values, error: Values, count: int) -> np.ndarray:
-    """The same standard, for means of `count` samples of which only the standard errors are at hand."""
+    """The same standard, for means of `count` samples of which only the standard errors are at
+    hand.
+    """
     return np.asarray(mean > half_width(error, count, VERDICT_LEVEL))

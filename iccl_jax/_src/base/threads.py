@@ -1,4 +1,7 @@
-"""Work side by side. JAX releases Python's lock while it compiles or computes, so one thread can do each."""
+"""Work side by side.
+
+JAX releases Python's lock while it compiles or computes, so one thread can do each.
+"""
 
 import contextvars
 import os
@@ -21,9 +24,14 @@ def stop_if_asked() -> None:
         raise futures.CancelledError
 
 
-def side_by_side(work: Mapping[_Name, Callable[[], _Result]]) -> Generator[tuple[_Name, _Result], None, None]:
-    """Starts the functions in their order, and yields each name with its result as soon as that is ready."""
-    stop, threads = threading.Event(), min((os.cpu_count() or 1) + 1, _MOST_THREADS)
+def side_by_side(
+    work: Mapping[_Name, Callable[[], _Result]],
+) -> Generator[tuple[_Name, _Result], None, None]:
+    """Starts the functions in their order, and yields each name with its result as soon as that is
+    ready.
+    """
+    stop = threading.Event()
+    threads = min((os.cpu_count() or 1) + 1, _MOST_THREADS)
     pool = futures.ThreadPoolExecutor(threads, initializer=_stop.set, initargs=(stop,))
     try:
         names = {pool.submit(function): name for name, function in work.items()}

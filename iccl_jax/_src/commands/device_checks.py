@@ -41,15 +41,20 @@ from iccl_jax._src.training.resolving import resolve
 from iccl_jax._src.training.settings import TrainSettings
 from iccl_jax._src.training.step import State, Stretch, choose_precision
 
-# Float32 rounds to 6e-8, TF32 to 5e-4 and bfloat16 to 4e-3. Each tolerance lies well between a format and the next.
-_FLOAT32, _BFLOAT16 = 2e-5, 5e-2
+# Float32 rounds to 6e-8, TF32 to 5e-4 and bfloat16 to 4e-3. Each tolerance lies well between a
+# format and the next.
+_FLOAT32 = 2e-5
+_BFLOAT16 = 5e-2
 _SECONDS_TIMED = 0.5
-# Interleaved tokens always come in an even number. Fused kernels refuse the odd one of paired tokens.
+# Interleaved tokens always come in an even number. Fused kernels refuse the odd one of paired
+# tokens.
 _PROMPTS = (("interleaved", 11), ("paired", 11), ("paired", 12))
 
 
 class _Trial(NamedTuple):
-    """What the devices gave, what they should have, and a function that does `amount` of that work again."""
+    """What the devices gave, what they should have, and a function that does `amount` of that work
+    again.
+    """
 
     found: Any
     expected: Any
@@ -59,7 +64,10 @@ class _Trial(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """`gap` is the largest error of any array, as a share of that array's largest value. `error` is a crash's text."""
+    """`gap` is the largest error of any array, as a share of that array's largest value.
+
+    `error` is a crash's text.
+    """
 
     name: str
     passed: bool
@@ -77,23 +85,31 @@ def _on_host(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _closed_forms() -> _Trial:
-    generator, dims = np.random.default_rng(0), 16
-    weights, factor = (generator.normal(size=(rows, dims)).astype(np.float32) for rows in (8, 4 * dims))
+    generator = np.random.default_rng(0)
+    dims = 16
+    weights, factor = (
+        generator.normal(size=(rows, dims)).astype(np.float32) for rows in (8, 4 * dims)
+    )
     arguments = weights, factor.T @ factor / len(factor), np.arange(20, 1044, dtype=np.float32)
 
     def errors(weights: jax.Array, covariance: jax.Array, examples: jax.Array) -> list[jax.Array]:
         tasks = linear_tasks(weights, covariance=covariance, noise_std=0.1)
         predictors = one_layer(train_length=40, decay=0.99), pooled_least_squares()
-        return jax.vmap(lambda m: [predict(p, name, tasks, m).total for p in predictors for name in metrics_of(p)])(
-            examples
-        )
+        return jax.vmap(
+            lambda m: [
+                predict(p, name, tasks, m).total for p in predictors for name in metrics_of(p)
+            ]
+        )(examples)
 
     work = functools.partial(jax.jit(errors), *arguments)
     return _Trial(work(), _on_host(errors, *arguments), work, len(arguments[-1]))
 
 
 def _sweep() -> _Trial:
-    """Without decay the cells are gathered from a table, and with it they are computed. Both are compared."""
+    """Without decay the cells are gathered from a table, and with it they are computed.
+
+    Both are compared.
+    """
     settings = SweepSettings(num_tasks=7, degrees=(30,), decay=(0.95, 1), train_length=(40,))
     grid = make_grid(settings, None, {})
     with tempfile.TemporaryDirectory() as folder:
@@ -102,24 +118,35 @@ def _sweep() -> _Trial:
     def errors(weights: jax.Array, decays: jax.Array) -> dict[str, jax.Array]:
         def cell(decay: jax.Array, order: jax.Array, examples: jax.Array) -> dict[str, jax.Array]:
             layer = one_layer(train_length=40, decay=decay)
-            return {name: predict(layer, name, linear_tasks(weights)[order], examples).total for name in OBJECTIVES}
+            return {
+                name: predict(layer, name, linear_tasks(weights)[order], examples).total
+                for name in OBJECTIVES
+            }
 
         for axes in ((None, None, 0), (None, 0, None), (0, None, None)):
             cell = jax.vmap(cell, axes)
         return cell(decays, cells.task.values.astype(np.int32), cells.examples.values)
 
-    expected = _on_host(errors, grid.tasks_at(grid.task_point(30)).linear_part(), cells.decay.values)
+    expected = _on_host(
+        errors, grid.tasks_at(grid.task_point(30)).linear_part(), cells.decay.values
+    )
     work = functools.partial(PredictedCells(grid).between, (0, 0, 0), 30, 0, grid.orders.count)
-    return _Trial({name: cells[name].values for name in OBJECTIVES}, expected, work, grid.cells // 2)
+    return _Trial(
+        {name: cells[name].values for name in OBJECTIVES}, expected, work, grid.cells // 2
+    )
 
 
 def _least_squares() -> _Trial:
-    generator, dims = np.random.default_rng(0), 20
-    xs, ys = (generator.normal(size=shape).astype(np.float32) for shape in ((32, 61, dims), (32, 61)))
+    generator = np.random.default_rng(0)
+    dims = 20
+    xs, ys = (
+        generator.normal(size=shape).astype(np.float32) for shape in ((32, 61, dims), (32, 61))
+    )
     # Far from d points, where a fit is well conditioned.
     points = [dims // 2, 3 * dims]
     expected = [
-        [x[n] @ np.linalg.lstsq(x[:n], y[:n])[0] for n in points] for x, y in zip(xs.astype(float), ys, strict=True)
+        [x[n] @ np.linalg.lstsq(x[:n], y[:n])[0] for n in points]
+        for x, y in zip(xs.astype(float), ys, strict=True)
     ]
     work = functools.partial(least_squares(), jax.device_put(xs), jax.device_put(ys))
     return _Trial(np.asarray(work())[:, points], np.array(expected), work, ys.size)
@@ -131,7 +158,11 @@ def _plain_descent(_: Rates) -> optax.GradientTransformation:
 
 def _training_step(precision: Precision, network_name: str, tokens: str, points: int) -> _Trial:
     """Under plain descent at the rate 1, a step takes exactly the gradient off the weights."""
-    settings = resolve(TrainSettings(dims=5, points=points, margin=0, layers=1, network=network_name, tokens=tokens))
+    settings = resolve(
+        TrainSettings(
+            dims=5, points=points, margin=0, layers=1, network=network_name, tokens=tokens
+        )
+    )
     shape = settings.architecture
     params = make_recipe(settings).initial_params(0, shape)
     stepper = dataclasses.replace(
@@ -141,7 +172,9 @@ def _training_step(precision: Precision, network_name: str, tokens: str, points:
     run = State(params, optax.sgd(1.0).init(params)), run_numbers(settings)
 
     def work() -> tuple[State, jax.Array]:
-        return stepper.advance(*jax.tree.map(lambda leaf: np.asarray(leaf)[None], run), None, stretch)
+        return stepper.advance(
+            *jax.tree.map(lambda leaf: np.asarray(leaf)[None], run), None, stretch
+        )
 
     def loss(params: Params, xs: jax.Array, ys: jax.Array) -> jax.Array:
         return ((network.predict(params, xs, ys, shape, Precision("float64")) - ys) ** 2).mean()
@@ -149,10 +182,17 @@ def _training_step(precision: Precision, network_name: str, tokens: str, points:
     def joined(tree: Params) -> np.ndarray:
         return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)], dtype=float)
 
-    batch = sample_batch(seeded_key(0, Stream.TRAINING), settings.training_sampler(), 1, settings.batch_size, points)
+    batch = sample_batch(
+        seeded_key(0, Stream.TRAINING), settings.training_sampler(), 1, settings.batch_size, points
+    )
     exact_loss, gradient = _on_host(jax.value_and_grad(loss), params, *batch)
     state, found_loss = work()
-    return _Trial((found_loss[0, 0], joined(params) - joined(state.params)), (exact_loss, joined(gradient)), work, 1)
+    return _Trial(
+        (found_loss[0, 0], joined(params) - joined(state.params)),
+        (exact_loss, joined(gradient)),
+        work,
+        1,
+    )
 
 
 def _checkpoint() -> _Trial:
@@ -178,7 +218,8 @@ def _gap(found: Any, expected: Any) -> float:
 
 def _throughput(trial: _Trial) -> float:
     jax.block_until_ready(trial.work())  # This call may still compile.
-    start, calls = time.perf_counter(), 0
+    start = time.perf_counter()
+    calls = 0
     while (seconds := time.perf_counter() - start) < _SECONDS_TIMED:
         jax.block_until_ready(trial.work())
         calls += 1
@@ -188,9 +229,14 @@ def _throughput(trial: _Trial) -> float:
 def _finding(name: str, check: Callable[[], _Trial], tolerance: float, unit: str) -> Finding:
     try:
         trial = check()
-        gap, throughput = _gap(trial.found, trial.expected), _throughput(trial)
-    except Exception as error:  # Whatever a device raises is a finding, and the other checks should still run.
-        return Finding(name, False, tolerance, unit, error=f"{type(error).__name__}: {error!s:.1000}")
+        gap = _gap(trial.found, trial.expected)
+        throughput = _throughput(trial)
+    except (
+        Exception
+    ) as error:  # Whatever a device raises is a finding, and the other checks should still run.
+        return Finding(
+            name, False, tolerance, unit, error=f"{type(error).__name__}: {error!s:.1000}"
+        )
     if not math.isfinite(gap):
         return Finding(name, False, tolerance, unit, error="The result holds NaN or infinity.")
     return Finding(name, gap <= tolerance, tolerance, unit, gap, throughput)
@@ -201,8 +247,12 @@ def examine() -> Iterator[Finding]:
     yield _finding("closed forms", _closed_forms, _FLOAT32, "values of M")
     yield _finding("sweep", _sweep, _FLOAT32, "decayed cells")
     yield _finding("least squares", _least_squares, _FLOAT32, "fits")
-    usual = choose_precision("auto", "fast", resolve(TrainSettings()).architecture, jax.local_devices()[0])
-    for precision, name, (tokens, points) in itertools.product(dict.fromkeys([Precision(), usual]), BLOCKS, _PROMPTS):
+    usual = choose_precision(
+        "auto", "fast", resolve(TrainSettings()).architecture, jax.local_devices()[0]
+    )
+    for precision, name, (tokens, points) in itertools.product(
+        dict.fromkeys([Precision(), usual]), BLOCKS, _PROMPTS
+    ):
         yield _finding(
             f"{name}, {points} {tokens}, {precision.dtype}",
             functools.partial(_training_step, precision, name, tokens, points),
@@ -213,8 +263,17 @@ def examine() -> Iterator[Finding]:
 
 
 def machine() -> dict[str, Any]:
-    """Returns what a bug report needs. Only settings that change how JAX computes are taken from the environment."""
-    names = ("JAX_PLATFORMS", "JAX_ENABLE_X64", "JAX_DEFAULT_MATMUL_PRECISION", "XLA_FLAGS", "NVIDIA_TF32_OVERRIDE")
+    """Returns what a bug report needs.
+
+    Only settings that change how JAX computes are taken from the environment.
+    """
+    names = (
+        "JAX_PLATFORMS",
+        "JAX_ENABLE_X64",
+        "JAX_DEFAULT_MATMUL_PRECISION",
+        "XLA_FLAGS",
+        "NVIDIA_TF32_OVERRIDE",
+    )
     return {
         "versions": files.versions(),
         "system": f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores",

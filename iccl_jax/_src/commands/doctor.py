@@ -18,11 +18,15 @@ def _line(finding: Finding) -> str:
     start = f"{'ok' if finding.passed else 'FAILED':<8}{finding.name:<42}"
     if finding.error is not None:
         return start + finding.error
-    return f"{start}{finding.gap:<10.1e}{finding.tolerance:<10.0e}{finding.throughput:,.0f} {finding.unit} a second"
+    return (
+        f"{start}{finding.gap:<10.1e}{finding.tolerance:<10.0e}{finding.throughput:,.0f} "
+        f"{finding.unit} a second"
+    )
 
 
 def run(flags: argparse.Namespace) -> int:
-    found, findings = machine(), []
+    found = machine()
+    findings = []
     if not flags.json:
         print(", ".join(f"{name} {version}" for name, version in found["versions"].items()))
         print(f"{found['system']}; {found['backend']}: {', '.join(found['devices'])}")
@@ -37,7 +41,10 @@ def run(flags: argparse.Namespace) -> int:
         checks = [dataclasses.asdict(finding) for finding in findings]
         print(json.dumps(found | {"checks": checks, "passed": not failed}, allow_nan=False))
     elif failed:
-        print(f"\nDo not trust these devices for: {', '.join(failed)}. JAX_PLATFORMS=cpu does without an accelerator.")
+        print(
+            f"\nDo not trust these devices for: {', '.join(failed)}. JAX_PLATFORMS=cpu does "
+            "without an accelerator."
+        )
     else:
         print("\nAll checks passed. A gap is the largest error, relative to float64 on the host.")
     return int(bool(failed))

@@ -27,10 +27,14 @@ def draw(dataset: xr.Dataset, axes: Any = None) -> Figure:
 
     Args:
         dataset: From `xarray.load_dataset`.
-        axes: Your own Matplotlib axes, one for each of the figure's panels. By default a new figure with a legend.
+        axes: Your own Matplotlib axes, one for each of the figure's panels. By default a new figure
+            with a legend.
     """
     if not isinstance(dataset, xr.Dataset) or dataset.attrs.get("study") not in _EXHIBITS:
-        raise InputError("dataset must be loaded from a .nc file of iccl reproduce, evaluate, sweep, llm or prompt.")
+        raise InputError(
+            "dataset must be loaded from a .nc file of iccl reproduce, evaluate, sweep, llm or "
+            "prompt."
+        )
     files.require_known_version("The dataset", dataset.attrs.get("format_version"))
     study = _EXHIBITS[dataset.attrs["study"]]
     dataset = with_seed_intervals(dataset)
@@ -39,7 +43,8 @@ def draw(dataset: xr.Dataset, axes: Any = None) -> Figure:
     rows, columns = study.panels(dataset)
     if np.size(axes) < rows * columns:
         raise InputError(
-            f"axes must hold this figure's {rows} by {columns} panels, as plt.subplots({rows}, {columns}) does."
+            f"axes must hold this figure's {rows} by {columns} panels, as plt.subplots({rows}, "
+            f"{columns}) does."
         )
     study.draw(dataset, np.ravel(axes)[: rows * columns].reshape(rows, columns))
     for spare in np.ravel(axes)[rows * columns :]:

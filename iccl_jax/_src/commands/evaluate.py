@@ -14,10 +14,14 @@ EXAMPLE = "iccl evaluate --model=runs/seeds --out=results/seeds --num_tasks=3 --
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_out(parser, "results/evaluation")
-    add_flag_groups(parser, EvaluateSettings, {"the prompts": Sampling, "your own table": Preparation})
+    add_flag_groups(
+        parser, EvaluateSettings, {"the prompts": Sampling, "your own table": Preparation}
+    )
     listing = "".join(f"  {name:<20}{part.exhibit.title}\n" for name, part in PARTS.items())
     parser.epilog = f"parts:\n{listing}\n{parser.epilog}"
 
 
 def run(flags: argparse.Namespace) -> None:
-    print(f"Open {compare_models(files.local_path(flags.out), from_flags(EvaluateSettings, flags))}")
+    print(
+        f"Open {compare_models(files.local_path(flags.out), from_flags(EvaluateSettings, flags))}"
+    )

@@ -52,7 +52,9 @@ def _scalar(kind: type, text: str) -> Any:
     except ValueError:
         value = math.nan
     if value != value:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole number' if kind is int else 'number'}")
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a {'whole number' if kind is int else 'number'}"
+        )
     if value == "":
         raise argparse.ArgumentTypeError("the value is empty")
     return value
@@ -60,8 +62,15 @@ def _scalar(kind: type, text: str) -> Any:
 
 def _range(kind: type, text: str) -> list[Any]:
     # Decimals, so that 0:1:0.1 holds 0.3 and ends on 1.
-    start, stop, step, *extra = [decimal.Decimal(str(_scalar(kind, part))) for part in text.split(":")] + [1]
-    if len(extra) > 1 or not all(map(math.isfinite, (start, stop, step))) or step <= 0 or stop < start:
+    start, stop, step, *extra = [
+        decimal.Decimal(str(_scalar(kind, part))) for part in text.split(":")
+    ] + [1]
+    if (
+        len(extra) > 1
+        or not all(map(math.isfinite, (start, stop, step)))
+        or step <= 0
+        or stop < start
+    ):
         raise argparse.ArgumentTypeError(f"{text!r} is not a rising range such as 1:20 or 0:90:15")
     if (stop - start) / step > _MAX_LIST_LENGTH:
         raise argparse.ArgumentTypeError(f"{text!r} has over {_MAX_LIST_LENGTH:,} values")
@@ -73,12 +82,18 @@ def parse_list(kind: type, text: str) -> tuple[Any, ...]:
     parts: list[str] = []
     for part in map(str.strip, text.split(",")):
         # The name of a grid's cell holds commas, as in runs/layers=2,width=64.
-        if parts and re.search(r"(^|[/\\,])[a-z_]+=[^/\\]+$", parts[-1]) and re.match(r"[a-z_]+=", part):
+        if (
+            parts
+            and re.search(r"(^|[/\\,])[a-z_]+=[^/\\]+$", parts[-1])
+            and re.match(r"[a-z_]+=", part)
+        ):
             parts[-1] += f",{part}"
         else:
             parts.append(part)
     return tuple(
-        v for part in parts for v in (_range(kind, part) if ":" in part and kind is not str else [_scalar(kind, part)])
+        v
+        for part in parts
+        for v in (_range(kind, part) if ":" in part and kind is not str else [_scalar(kind, part)])
     )
 
 
@@ -112,11 +127,15 @@ def _named_list(kind: type, text: str) -> tuple[str, tuple[Any, ...]]:
 class _Gather(argparse.Action):
     """Gathers the pairs of a repeated flag in a dict."""
 
-    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+    def __call__(
+        self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None
+    ) -> None:
         name, listed = values
         gathered = getattr(namespace, self.dest, None) or {}
         if name in gathered:
-            raise argparse.ArgumentError(self, f"{name} is given twice; list its values once, as in {name}=A,B")
+            raise argparse.ArgumentError(
+                self, f"{name} is given twice; list its values once, as in {name}=A,B"
+            )
         setattr(namespace, self.dest, gathered | {name: listed})
 
 
@@ -133,7 +152,9 @@ def _options(annotation: Any) -> dict[str, Any]:
     return {"type": _reader(annotation)}
 
 
-def add_flags(parser: argparse._ActionsContainer, settings_class: type, only: Collection[str] | None = None) -> None:
+def add_flags(
+    parser: argparse._ActionsContainer, settings_class: type, only: Collection[str] | None = None
+) -> None:
     """Adds a flag for each field. A flag that is not given keeps the dataclass's default."""
     for field in dataclasses.fields(settings_class):
         if not field.metadata["is_flag"] or (only is not None and field.name not in only):
@@ -141,17 +162,32 @@ def add_flags(parser: argparse._ActionsContainer, settings_class: type, only: Co
         required = field.default is dataclasses.MISSING
         text = field.metadata["help"].replace("%", "%%")
         if not required and field.default not in (None, ()) and field.type is not bool:
-            shown = ",".join(map(str, field.default)) if isinstance(field.default, tuple) else field.default
+            shown = (
+                ",".join(map(str, field.default))
+                if isinstance(field.default, tuple)
+                else field.default
+            )
             text += f" Default: {shown}."
         options = _options(field.type)
         parser.add_argument(
-            f"--{field.name}", default=argparse.SUPPRESS, required=required, help=text, metavar="", **options
+            f"--{field.name}",
+            default=argparse.SUPPRESS,
+            required=required,
+            help=text,
+            metavar="",
+            **options,
         )
 
 
-def add_flag_groups(parser: argparse.ArgumentParser, settings_class: type, groups: Mapping[str, type]) -> None:
-    """Adds the class's own flags first, and then those that it inherits, under a title for each base class."""
-    titled = {title: {field.name for field in dataclasses.fields(base)} for title, base in groups.items()}
+def add_flag_groups(
+    parser: argparse.ArgumentParser, settings_class: type, groups: Mapping[str, type]
+) -> None:
+    """Adds the class's own flags first, and then those that it inherits, under a title for each
+    base class.
+    """
+    titled = {
+        title: {field.name for field in dataclasses.fields(base)} for title, base in groups.items()
+    }
     remaining = {field.name for field in dataclasses.fields(settings_class)}
     add_flags(parser, settings_class, remaining.difference(*titled.values()))
     for title, names in titled.items():
@@ -161,11 +197,15 @@ def add_flag_groups(parser: argparse.ArgumentParser, settings_class: type, group
 
 def add_out(parser: argparse.ArgumentParser, default: str) -> None:
     text = f"The folder to write. Default: {default}."
-    parser.add_argument("--out", type=functools.partial(_scalar, str), default=default, metavar="", help=text)
+    parser.add_argument(
+        "--out", type=functools.partial(_scalar, str), default=default, metavar="", help=text
+    )
 
 
 def add_switch(parser: argparse.ArgumentParser, name: str, text: str) -> None:
-    parser.add_argument(f"--{name}", type=_boolean, nargs="?", const=True, default=False, metavar="", help=text)
+    parser.add_argument(
+        f"--{name}", type=_boolean, nargs="?", const=True, default=False, metavar="", help=text
+    )
 
 
 def from_flags(settings_class: type[Settings], flags: argparse.Namespace) -> Settings:

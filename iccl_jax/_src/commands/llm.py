@@ -10,7 +10,10 @@ from iccl_jax._src.llm.preview import preview_llm
 from iccl_jax._src.llm.run import as_text, evaluate_llm
 from iccl_jax._src.llm.settings import DEFAULT_DRAWS, LLMRuntime, LLMSettings
 
-EXAMPLE = "iccl llm --model=HuggingFaceTB/SmolLM2-135M-Instruct --tasks=iccl:demo --examples=1,5 --out=results/llm"
+EXAMPLE = (
+    "iccl llm --model=HuggingFaceTB/SmolLM2-135M-Instruct --tasks=iccl:demo --examples=1,5 "
+    "--out=results/llm"
+)
 _EXIT_STATUS = {None: 0, "safe": 0, "hurt": 3, "cannot_tell": 4}
 
 
@@ -21,7 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, LLMRuntime)
 
 
-def _larger_command(out: str, settings: LLMSettings, runtime: LLMRuntime, larger: LLMSettings) -> str:
+def _larger_command(
+    out: str, settings: LLMSettings, runtime: LLMRuntime, larger: LLMSettings
+) -> str:
     """Returns the same command, with the queries and draws of `larger`."""
     draws = None if settings.draws is None and larger.draws == DEFAULT_DRAWS else larger.draws
     words = ["iccl", "llm", f"--out={out}"]

@@ -8,7 +8,9 @@ from iccl_jax._src.llm.prompting.run import NAME, best_prompt, preview_prompt
 from iccl_jax._src.llm.prompting.settings import PromptSettings
 from iccl_jax._src.llm.settings import LLMRuntime
 
-EXAMPLE = "iccl prompt --model=HuggingFaceTB/SmolLM2-135M-Instruct --tasks=iccl:words --budget_tokens=300"
+EXAMPLE = (
+    "iccl prompt --model=HuggingFaceTB/SmolLM2-135M-Instruct --tasks=iccl:words --budget_tokens=300"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -48,7 +48,9 @@ class Job(Generic[_Result]):
         return Job(exhibit.name, measure, publish, folder / f"{exhibit.name}.nc", load, is_at_hand)
 
     def from_its_file(self) -> "Job[_Result]":
-        return dataclasses.replace(self, measure=functools.partial(self.load, self.saved), is_at_hand=True)
+        return dataclasses.replace(
+            self, measure=functools.partial(self.load, self.saved), is_at_hand=True
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +62,10 @@ class Page:
     has_claims: bool = False
 
     def write(self, folder: Path, sections: Sequence[Section], missing: Sequence[str]) -> None:
-        warning = f"This page is not complete: the run is still going, or was stopped. It lacks {', '.join(missing)}."
+        warning = (
+            "This page is not complete: the run is still going, or was stopped. It lacks "
+            f"{', '.join(missing)}."
+        )
         introduction = [warning, *self.introduction] if missing else self.introduction
         write_page(folder, self.title, introduction, sections, self.settings, self.emphasis)
 
@@ -71,13 +76,20 @@ def _to_do(folder: RunFolder, jobs: Sequence[Job], chosen: Collection[str]) -> l
     at_hand = {job.name for job in jobs if job.name in finished and job.saved.exists()}
     if at_hand:
         note(f"{folder.path} already has {', '.join(sorted(at_hand))}.")
-    return [job.from_its_file() if job.name in at_hand else job for job in jobs if job.name in {*at_hand, *chosen}]
+    return [
+        job.from_its_file() if job.name in at_hand else job
+        for job in jobs
+        if job.name in {*at_hand, *chosen}
+    ]
 
 
 def write_as_ready(
     folder: RunFolder, page: Page, jobs: Sequence[Job], chosen: Collection[str], *, in_threads: bool
 ) -> None:
-    """Does the chosen jobs in a claimed folder. After each it writes the page, its claims and a line of the log."""
+    """Does the chosen jobs in a claimed folder.
+
+    After each it writes the page, its claims and a line of the log.
+    """
     start = time.monotonic()
     by_name = {job.name: job for job in _to_do(folder, jobs, chosen)}
     done: dict[str, Section] = {}
@@ -95,7 +107,10 @@ def write_as_ready(
         note(lines[-1])
 
     report(f"{folder.path / 'index.html'} grows as the parts are done")
-    work = {job.name: job.measure for job in sorted(by_name.values(), key=lambda job: not job.is_at_hand)}
+    work = {
+        job.name: job.measure
+        for job in sorted(by_name.values(), key=lambda job: not job.is_at_hand)
+    }
     one_by_one = ((name, measure()) for name, measure in work.items())
     with contextlib.closing(side_by_side(work) if in_threads else one_by_one) as results:
         for name, result in results:

@@ -10,13 +10,18 @@ from iccl_jax._src.sweeps.settings import SweepSettings
 from iccl_jax._src.sweeps.store import NAME
 from iccl_jax._src.tables.task_tables import TaskSource
 
-EXAMPLE = "iccl sweep --out=results/sweep --num_tasks=8 --geometry=drift --orders=all --degrees=0:90:15 --examples=1:20"
+EXAMPLE = (
+    "iccl sweep --out=results/sweep --num_tasks=8 --geometry=drift --orders=all --degrees=0:90:15 "
+    "--examples=1:20"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_out(parser, "results/sweep")
     add_flag_groups(parser, SweepSettings, {"your own table": TaskSource})
-    parser.add_argument("--chunk_size", type=int, metavar="", help="Orders at a time. It changes no value.")
+    parser.add_argument(
+        "--chunk_size", type=int, metavar="", help="Orders at a time. It changes no value."
+    )
     add_flags(parser.add_argument_group("several hosts"), Hosts)
 
 

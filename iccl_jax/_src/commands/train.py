@@ -22,10 +22,15 @@ EXAMPLE = "iccl train --out=runs/d5 --dims=5 --points=11 --steps=1500"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", required=True, metavar="", help="The run's folder. The same command resumes it.")
+    parser.add_argument(
+        "--out", required=True, metavar="", help="The run's folder. The same command resumes it."
+    )
     text = "Train these seeds together, such as 0:7, each in the folder seed_<n> of --out."
     parser.add_argument("--seeds", type=functools.partial(parse_list, int), metavar="", help=text)
-    text = "Train every value of a setting, as in --grid=layers=1,2,4. Repeat it for every combination of several."
+    text = (
+        "Train every value of a setting, as in --grid=layers=1,2,4. Repeat it for every "
+        "combination of several."
+    )
     parser.add_argument("--grid", metavar="", help=text, **named_lists(str))
     text = "Train only the share I/N of a grid's runs, as the job I, from 0, of an array of N."
     parser.add_argument("--share", metavar="", help=text)
@@ -71,7 +76,9 @@ def run(flags: argparse.Namespace) -> None:
     if is_lead_host():
         for own_folder, model in models.items():
             print(f"The model is in {own_folder}.")
-            _print_errors(own_folder, model, is_per_dimension=settings.sampler is None and not model.classes)
+            _print_errors(
+                own_folder, model, is_per_dimension=settings.sampler is None and not model.classes
+            )
 
 
 def _own_code(settings: TrainSettings) -> str:
@@ -90,5 +97,7 @@ def _print_errors(folder: Path, model: TrainedModel, *, is_per_dimension: bool) 
         return
     print("On held-out prompts, with a 95% interval:")
     for _, row in log[log.step == log.step.max()].iterrows():
-        shown = with_error(row.error / divisor, half_width(row.error_se, HELD_OUT_PROMPTS) / divisor, 4)
+        shown = with_error(
+            row.error / divisor, half_width(row.error_se, HELD_OUT_PROMPTS) / divisor, 4
+        )
         print(f"  {name} after {row.examples:.0f} examples: {shown}")

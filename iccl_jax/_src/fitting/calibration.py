@@ -1,4 +1,6 @@
-"""Measuring a learner's kernel: its errors on many geometries, regressed on the tasks' inner products."""
+"""Measuring a learner's kernel: its errors on many geometries, regressed on the tasks' inner
+products.
+"""
 
 import dataclasses
 import functools
@@ -30,12 +32,17 @@ from iccl_jax._src.tasks.linear import linear_tasks
 from iccl_jax._src.tasks.prompts import Layout, past_queries_of, prompts_from_keys, sequence_layout
 
 MAX_TASKS = 12
-_PROBES, _LARGE_MISS = 8, 0.15
+_PROBES = 8
+_LARGE_MISS = 0.15
 
 
 @learner_jit
-def _errors(learner: Learner, key: PRNGKeyArray, weights: Array, noise_std: Array, layout: Layout) -> Array:
-    tasks = jax.vmap(lambda own: tasks_for(learner, linear_tasks(own, noise_std=noise_std)))(weights)
+def _errors(
+    learner: Learner, key: PRNGKeyArray, weights: Array, noise_std: Array, layout: Layout
+) -> Array:
+    tasks = jax.vmap(lambda own: tasks_for(learner, linear_tasks(own, noise_std=noise_std)))(
+        weights
+    )
     prompts = prompts_from_keys(jax.random.split(key, len(weights)), tasks, layout, _PROBES)
     errors = prompt_errors(learner, prompts, transfer=False)
     return jnp.stack([errors.generalization, errors.final_error], axis=1)
@@ -44,9 +51,12 @@ def _errors(learner: Learner, key: PRNGKeyArray, weights: Array, noise_std: Arra
 def errors_on(
     learner: Learner, weights: np.ndarray, *, key: PRNGKeyArray, noise_std: float, layout: Layout
 ) -> np.ndarray:
-    """Returns `[..., 2, T]`: generalization and final error, on one prompt for each of the `[..., T, d]` weights."""
+    """Returns `[..., 2, T]`: generalization and final error, on one prompt for each of the
+    `[..., T, d]` weights.
+    """
     flat = weights.reshape(-1, *weights.shape[-2:]).astype(np.float32)
-    pytree, size = as_pytree(learner), chunk_size(layout, _PROBES)
+    pytree = as_pytree(learner)
+    size = chunk_size(layout, _PROBES)
 
     def measure(first: int) -> Chunk:
         own = flat.take(range(first, first + size), axis=0, mode="wrap")
@@ -54,17 +64,23 @@ def errors_on(
 
     errors = np.concatenate(list(monte_carlo(measure, num_prompts=len(flat), size=size)))[:, 0]
     if not np.isfinite(errors).all():
-        raise InputError("The learner predicted NaN or infinity, so no predictor can be fitted to it.")
+        raise InputError(
+            "The learner predicted NaN or infinity, so no predictor can be fitted to it."
+        )
     return errors.reshape(*weights.shape[:-2], *errors.shape[1:])
 
 
 @formula_jit
-def predicted_errors(predictor: Predictor, weights: Array, noise_std: float, num_examples: Array) -> Array:
+def predicted_errors(
+    predictor: Predictor, weights: Array, noise_std: float, num_examples: Array
+) -> Array:
     """The counterpart of `errors_on`, for `[sequences, T, d]` weights."""
 
     def errors(own: Array) -> Array:
         tasks = linear_tasks(own, noise_std=noise_std)
-        return jnp.stack([predict(predictor, name, tasks, num_examples).total for name in LABEL_ERRORS])
+        return jnp.stack(
+            [predict(predictor, name, tasks, num_examples).total for name in LABEL_ERRORS]
+        )
 
     return jax.vmap(errors)(weights)
 
@@ -72,7 +88,8 @@ def predicted_errors(predictor: Predictor, weights: Array, noise_std: float, num
 def held_out_error(name: str, predicted: np.ndarray, samples: np.ndarray) -> HeldOutError:
     """`samples` has the independent measurements along its first axis."""
     measured = np.maximum(samples.mean(axis=0), np.finfo(np.float32).tiny)
-    gaps, noise = np.abs(predicted - measured), (2 / np.pi) ** 0.5 * standard_error(samples)
+    gaps = np.abs(predicted - measured)
+    noise = (2 / np.pi) ** 0.5 * standard_error(samples)
     value, by_chance = (float(values.sum() / measured.sum()) for values in (gaps, noise))
     return HeldOutError(name, value, by_chance, float(np.median(gaps / measured)))
 
@@ -81,8 +98,9 @@ def warn_of_misses(kind: str, misses: Sequence[HeldOutError]) -> None:
     worst = max(misses, key=lambda one: one.value - one.noise)
     if worst.value - worst.noise > _LARGE_MISS:
         message = (
-            f"The {kind} misses this learner by {worst.value:.0%} ({worst.geometries}), where sampling explains "
-            f"{worst.noise:.0%}. Measure the layouts that matter with evaluate instead."
+            f"The {kind} misses this learner by {worst.value:.0%} ({worst.geometries}), where "
+            f"sampling explains {worst.noise:.0%}. Measure the layouts that matter with evaluate "
+            "instead."
         )
         warnings.warn(message, CalibrationWarning, stacklevel=3)
 
@@ -91,15 +109,25 @@ def _held_out_errors(
     kernel: Kernel, measure: Callable, generator: np.random.Generator, repeats: int
 ) -> tuple[HeldOutError, ...]:
     equal = kernel.norm * held_out_geometries(generator, len(kernel.num_examples), kernel.dims)
-    gaussian = equal * np.sqrt(generator.chisquare(kernel.dims, equal.shape[:2]) / kernel.dims)[..., None]
+    gaussian = (
+        equal * np.sqrt(generator.chisquare(kernel.dims, equal.shape[:2]) / kernel.dims)[..., None]
+    )
     misses = []
-    cases = {"equal norms, rotated": equal, "equal norms, fixed weights": equal, "Gaussian norms, rotated": gaussian}
+    cases = {
+        "equal norms, rotated": equal,
+        "equal norms, fixed weights": equal,
+        "Gaussian norms, rotated": gaussian,
+    }
     for index, (name, geometries) in enumerate(cases.items(), 1):
         weights = np.broadcast_to(geometries, (repeats, *geometries.shape))
         samples = measure(index, rotated(generator, weights) if "rotated" in name else weights)
-        predicted = np.asarray(predicted_errors(kernel, geometries, kernel.noise_std, np.array(kernel.num_examples)))
+        predicted = np.asarray(
+            predicted_errors(kernel, geometries, kernel.noise_std, np.array(kernel.num_examples))
+        )
         for metric, label in enumerate(("generalization", "final error")):
-            misses.append(held_out_error(f"{label}, {name}", predicted[:, metric], samples[:, :, metric]))
+            misses.append(
+                held_out_error(f"{label}, {name}", predicted[:, metric], samples[:, :, metric])
+            )
     return tuple(misses)
 
 
@@ -115,10 +143,12 @@ def calibrate(
     norm: float | None = None,
     num_prompts: int = 8192,
 ) -> Kernel:
-    """Measures a learner once, and returns a predictor of its errors for any task weights in that layout.
+    """Measures a learner once, and returns a predictor of its errors for any task weights in that
+    layout.
 
-    It then checks the predictor on ten geometries that it was not fitted to, stores the outcome in `.misses`, and
-    warns (`CalibrationWarning`) where a miss exceeds its sampling noise by over 15 points.
+    It then checks the predictor on ten geometries that it was not fitted to, stores the outcome in
+    `.misses`, and warns (`CalibrationWarning`) where a miss exceeds its sampling noise by over 15
+    points.
 
     Args:
         learner: Any causal `(xs, ys) -> predictions`. Inputs are standard normal.
@@ -131,13 +161,15 @@ def calibrate(
         norm: The typical norm of a task's weights; sqrt(d) by default.
         num_prompts: For the fit. The check takes about as many again.
     """
-    dims, count = checks.whole_number("dims", dims), checks.whole_number("num_tasks", num_tasks, most=MAX_TASKS)
+    dims = checks.whole_number("dims", dims)
+    count = checks.whole_number("num_tasks", num_tasks, most=MAX_TASKS)
     past_queries = past_queries_of(learner, past_queries)
     layout = sequence_layout(count, num_examples, past_queries=past_queries)
     checks.non_negative("noise_std", noise_std)
     scale = float(checks.positive("norm", dims**0.5 if norm is None else norm))
     num_prompts = checks.whole_number("num_prompts", num_prompts, 256, 2**22)
-    key, generator = seeded_key(seed, Stream.CALIBRATION), np.random.default_rng([seed, int(Stream.CALIBRATION)])
+    key = seeded_key(seed, Stream.CALIBRATION)
+    generator = np.random.default_rng([seed, int(Stream.CALIBRATION)])
     on_layout = functools.partial(errors_on, learner, noise_std=float(noise_std), layout=layout)
 
     def measure(branch: int, weights: np.ndarray) -> np.ndarray:

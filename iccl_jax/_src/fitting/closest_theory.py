@@ -10,7 +10,10 @@ from iccl_jax._src.fitting.calibration import predicted_errors
 from iccl_jax._src.predictors.predictor import Predictor
 from iccl_jax._src.predictors.tunable import with_values
 
-DELTA_GRID = {"rate": np.geomspace(0.02, 1.9, 40), "decay": 1 - np.append(0, np.geomspace(1e-3, 0.3, 19))}
+DELTA_GRID = {
+    "rate": np.geomspace(0.02, 1.9, 40),
+    "decay": 1 - np.append(0, np.geomspace(1e-3, 0.3, 19)),
+}
 
 
 def closest(
@@ -21,7 +24,10 @@ def closest(
     examples: int,
     measured: np.ndarray,
 ) -> Predictor:
-    """`measured` is the generalization of `[sequences, T, d]` weights. The summed absolute miss decides."""
+    """`measured` is the generalization of `[sequences, T, d]` weights.
+
+    The summed absolute miss decides.
+    """
 
     def miss(values: jax.Array) -> jax.Array:
         varied = with_values(predictor, **dict(zip(grid, values, strict=True)))

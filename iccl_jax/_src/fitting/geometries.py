@@ -13,16 +13,24 @@ def rotated(generator: np.random.Generator, weights: np.ndarray) -> np.ndarray:
     basis, triangle = np.linalg.qr(
         generator.normal(size=(*weights.shape[:-2], weights.shape[-1], coordinates.shape[-1]))
     )
-    return coordinates @ (basis * np.sign(np.einsum("...ii->...i", triangle))[..., None, :]).swapaxes(-1, -2)
+    return coordinates @ (
+        basis * np.sign(np.einsum("...ii->...i", triangle))[..., None, :]
+    ).swapaxes(-1, -2)
 
 
-def varied_weights(generator: np.random.Generator, count: int, num_tasks: int, dims: int) -> np.ndarray:
-    """Returns sequences with all kinds of angles: in subspaces of few or many dimensions, and round a shared mean.
+def varied_weights(
+    generator: np.random.Generator, count: int, num_tasks: int, dims: int
+) -> np.ndarray:
+    """Returns sequences with all kinds of angles: in subspaces of few or many dimensions, and round
+    a shared mean.
 
-    Half have equal norms, which alone could not tell a constant from a diagonal, and half have Gaussian ones.
+    Half have equal norms, which alone could not tell a constant from a diagonal, and half have
+    Gaussian ones.
     """
     ranks = generator.choice([2, 2, 3, num_tasks, dims], count)
-    draws = generator.normal(size=(count, num_tasks + 1, dims)) * (np.arange(dims) < ranks[:, None, None])
+    draws = generator.normal(size=(count, num_tasks + 1, dims)) * (
+        np.arange(dims) < ranks[:, None, None]
+    )
     pull = generator.choice([0, 0, 0.5, 1, 2, 4], (count, 1, 1))
     lengths = np.sqrt(generator.chisquare(dims, (count, num_tasks, 1)) / dims)
     lengths[::2] = 1
@@ -30,7 +38,9 @@ def varied_weights(generator: np.random.Generator, count: int, num_tasks: int, d
 
 
 def held_out_geometries(generator: np.random.Generator, num_tasks: int, dims: int) -> np.ndarray:
-    """Returns ten sequences of unit tasks: eight regular ones in a plane, and two of independent draws."""
+    """Returns ten sequences of unit tasks: eight regular ones in a plane, and two of independent
+    draws.
+    """
     index = np.arange(num_tasks)
     degrees = [
         15 * index,
@@ -43,5 +53,9 @@ def held_out_geometries(generator: np.random.Generator, num_tasks: int, dims: in
         150 * (index == num_tasks - 1),
     ]
     turns = np.radians(degrees)
-    plane = np.pad(np.stack([np.cos(turns), np.sin(turns)], axis=-1), ((0, 0), (0, 0), (0, dims)))[..., :dims]
-    return rotated(generator, _unit(np.concatenate([plane, generator.normal(size=(2, num_tasks, dims))])))
+    plane = np.pad(np.stack([np.cos(turns), np.sin(turns)], axis=-1), ((0, 0), (0, 0), (0, dims)))[
+        ..., :dims
+    ]
+    return rotated(
+        generator, _unit(np.concatenate([plane, generator.normal(size=(2, num_tasks, dims))]))
+    )

@@ -7,11 +7,14 @@ from scipy import special
 
 from iccl_jax._src.predictors.kernel import correction_features, gram_features
 
-_STEPS, _SIGNIFICANCE = 4000, 1e-6
+_STEPS = 4000
+_SIGNIFICANCE = 1e-6
 
 
 class _Regression(NamedTuple):
-    """The unconstrained coefficients, the normal matrix, and a root of the coefficients' sandwich covariance."""
+    """The unconstrained coefficients, the normal matrix, and a root of the coefficients' sandwich
+    covariance.
+    """
 
     free: np.ndarray
     normal: np.ndarray
@@ -24,25 +27,36 @@ def _regress(features: np.ndarray, errors: np.ndarray) -> _Regression:
         # A squared error's spread grows with its mean, so prompts with small errors count for more.
         guess = features @ np.linalg.lstsq(features * weights[:, None], errors * weights)[0]
         weights = 1 / (np.maximum(guess, 0) + 0.5 * errors.mean() + np.finfo(np.float32).tiny)
-    design, targets = features * weights[:, None], errors * weights
+    design = features * weights[:, None]
+    targets = errors * weights
     solver = design @ np.linalg.pinv(design.T @ design, hermitian=True)
     free = targets @ solver
-    return _Regression(free, design.T @ design, np.linalg.qr(solver * (targets - design @ free)[:, None]).R)
+    return _Regression(
+        free, design.T @ design, np.linalg.qr(solver * (targets - design @ free)[:, None]).R
+    )
 
 
 def _chosen_regression(grams: np.ndarray, errors: np.ndarray) -> _Regression:
     """Keeps the corrections only if Wald's test clearly finds them."""
-    plain, extra = gram_features(grams, np), correction_features(grams, np)
-    corrected, count = _regress(np.hstack([plain, extra]), errors), extra.shape[1]
-    root, values = corrected.root[:, -count:], corrected.free[-count:]
+    plain = gram_features(grams, np)
+    extra = correction_features(grams, np)
+    corrected = _regress(np.hstack([plain, extra]), errors)
+    count = extra.shape[1]
+    root = corrected.root[:, -count:]
+    values = corrected.free[-count:]
     is_needed = (
-        special.chdtrc(count, max(values @ np.linalg.pinv(root.T @ root, hermitian=True) @ values, 0)) < _SIGNIFICANCE
+        special.chdtrc(
+            count, max(values @ np.linalg.pinv(root.T @ root, hermitian=True) @ values, 0)
+        )
+        < _SIGNIFICANCE
     )
     return corrected if is_needed else _regress(plain, errors)
 
 
 def _factor(triangle: np.ndarray, size: int) -> np.ndarray:
-    """Returns F such that F F' is the positive semidefinite matrix nearest to a triangle of `gram_features`."""
+    """Returns F such that F F' is the positive semidefinite matrix nearest to a triangle of
+    `gram_features`.
+    """
     upper = np.zeros((size, size))
     upper[np.triu_indices(size)] = triangle
     values, vectors = np.linalg.eigh((upper + upper.T) / np.where(np.eye(size), 2, 2**0.5))
@@ -53,30 +67,39 @@ def _constrained(regression: _Regression, size: int, triangle: slice) -> np.ndar
     """Accelerated projected gradient (Beck and Teboulle 2009), from the unconstrained fit."""
 
     def projected(coefficients: np.ndarray) -> np.ndarray:
-        result, factor = np.maximum(coefficients, 0), _factor(coefficients[triangle], size)
+        result = np.maximum(coefficients, 0)
+        factor = _factor(coefficients[triangle], size)
         result[triangle] = gram_features(factor @ factor.T, np)[1:]
         return result
 
     fit = ahead = projected(regression.free)
     descent = regression.normal / np.linalg.norm(regression.normal, 2)
     for step in range(0 if np.allclose(fit, regression.free, atol=1e-12) else _STEPS):
-        previous, fit = fit, projected(ahead - descent @ (ahead - regression.free))
+        previous = fit
+        fit = projected(ahead - descent @ (ahead - regression.free))
         ahead = fit + step / (step + 3) * (fit - previous)
     return fit
 
 
 def fitted_arrays(weights: np.ndarray, errors: np.ndarray) -> dict[str, np.ndarray]:
-    """Returns a kernel's arrays, from `[prompts, T, d]` weights of about unit norm and `[prompts, 2, T]` errors."""
-    grams, count = weights @ weights.swapaxes(1, 2), weights.shape[1]
+    """Returns a kernel's arrays, from `[prompts, T, d]` weights of about unit norm and
+    `[prompts, 2, T]` errors.
+    """
+    grams = weights @ weights.swapaxes(1, 2)
+    count = weights.shape[1]
     # The last task that each feature involves: a task's own query sees no later one.
-    last = np.concatenate([[0], np.triu_indices(count)[1], np.triu_indices(count, 1)[1], np.arange(count)])
+    last = np.concatenate(
+        [[0], np.triu_indices(count)[1], np.triu_indices(count, 1)[1], np.arange(count)]
+    )
     plain = (len(last) + 1) // 2
-    coefficients, factors = np.zeros((2, count, len(last))), np.zeros((2, count, count, count))
+    coefficients = np.zeros((2, count, len(last)))
+    factors = np.zeros((2, count, count, count))
     error_factors = np.zeros((2, count, len(last), len(last)))
     for metric, task in np.ndindex(2, count):
         seen = count if metric else task + 1
         regression = _chosen_regression(grams[:, :seen, :seen], errors[:, metric, task])
-        used, triangle = np.flatnonzero(last < seen)[: len(regression.free)], slice(1, 1 + seen * (seen + 1) // 2)
+        used = np.flatnonzero(last < seen)[: len(regression.free)]
+        triangle = slice(1, 1 + seen * (seen + 1) // 2)
         coefficients[metric, task, used] = fit = _constrained(regression, seen, triangle)
         factors[metric, task, :seen, :seen] = _factor(fit[triangle], seen)
         error_factors[metric, task][np.ix_(used, used)] = regression.root

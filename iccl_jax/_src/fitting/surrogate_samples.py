@@ -1,4 +1,7 @@
-"""What a surrogate is fitted to. Every point of a prompt is one sample of an answer, beside each task's true label."""
+"""What a surrogate is fitted to.
+
+Every point of a prompt is one sample of an answer, beside each task's true label.
+"""
 
 from typing import NamedTuple
 
@@ -23,7 +26,8 @@ _SCALES = (0.8, 1.25)
 
 
 class Samples(NamedTuple):
-    """For each prompt: its tasks' inner products, where each block ends, and `[points, T]` answers and clean labels.
+    """For each prompt: its tasks' inner products, where each block ends, and `[points, T]` answers
+    and clean labels.
 
     A learner without cues gives the same answer whichever task is asked about.
     """
@@ -34,7 +38,9 @@ class Samples(NamedTuple):
     labels: Array
 
 
-def training_weights(generator: np.random.Generator, count: int, num_tasks: int, dims: int) -> np.ndarray:
+def training_weights(
+    generator: np.random.Generator, count: int, num_tasks: int, dims: int
+) -> np.ndarray:
     low, high = np.log(_SCALES)
     scales = np.exp(generator.uniform(low, high, (count, 1, 1)))
     return scales * varied_weights(generator, count, num_tasks, dims)
@@ -42,16 +48,21 @@ def training_weights(generator: np.random.Generator, count: int, num_tasks: int,
 
 def random_counts(generator: np.random.Generator, num_tasks: int, total: int) -> np.ndarray:
     """Splits `total` examples among the tasks, evenly or very unevenly."""
-    return generator.multinomial(total, generator.dirichlet(np.full(num_tasks, generator.choice([0.7, 2, 8]))))
+    return generator.multinomial(
+        total, generator.dirichlet(np.full(num_tasks, generator.choice([0.7, 2, 8])))
+    )
 
 
-def _block_ends(generator: np.random.Generator, max_tasks: int, points: int, past_queries: str) -> np.ndarray:
+def _block_ends(
+    generator: np.random.Generator, max_tasks: int, points: int, past_queries: str
+) -> np.ndarray:
     """Returns `[max_tasks]` ends, the last of which follows the final query.
 
-    A prompt's last task runs on to the full length, as each of its points can stand for a final query. That is not so
-    where past queries have the label 0, so those prompts have all lengths.
+    A prompt's last task runs on to the full length, as each of its points can stand for a final
+    query. That is not so where past queries have the label 0, so those prompts have all lengths.
     """
-    count, query = int(generator.integers(min(2, max_tasks), max_tasks + 1)), int(past_queries != "dropped")
+    count = int(generator.integers(min(2, max_tasks), max_tasks + 1))
+    query = int(past_queries != "dropped")
     room = points - 1 - count * query
     least = 0 if past_queries == "zero" else room // 4
     total = room if generator.random() < 0.5 else int(generator.integers(least, room + 1))
@@ -64,24 +75,35 @@ def _block_ends(generator: np.random.Generator, max_tasks: int, points: int, pas
 def _answers_and_labels(
     learner: Learner, key: PRNGKeyArray, weights: Array, noise_std: float, task: Array, role: Array
 ) -> Float[Array, "prompts 2 points T"]:
-    (count, num_tasks, dims), points = weights.shape, task.shape[1]
+    (count, num_tasks, dims) = weights.shape
+    points = task.shape[1]
 
     def draw(key: PRNGKeyArray, weights: Array, task: Array, role: Array) -> tuple[Array, Array]:
         layout = Layout(task, role, jnp.zeros(num_tasks, jnp.int32), jnp.int32(points - 1), 1)
-        prompt = prompts_from_keys(key[None], tasks_for(learner, linear_tasks(weights, noise_std=noise_std)), layout, 1)
+        prompt = prompts_from_keys(
+            key[None], tasks_for(learner, linear_tasks(weights, noise_std=noise_std)), layout, 1
+        )
         return prompt.xs[0], prompt.ys[0]
 
     xs, ys = jax.vmap(draw)(jax.random.split(key, count), weights, task, role)
     if cue_dims := spec_of(learner).cue_dims:
         # Each point's input is asked about under every task's cue.
-        cues = jnp.broadcast_to(jnp.eye(num_tasks, cue_dims, dtype=xs.dtype), (count, points, num_tasks, cue_dims))
-        probes = jnp.concatenate([jnp.repeat(xs[:, :, None, :dims], num_tasks, axis=2), cues], axis=-1)
+        cues = jnp.broadcast_to(
+            jnp.eye(num_tasks, cue_dims, dtype=xs.dtype), (count, points, num_tasks, cue_dims)
+        )
+        probes = jnp.concatenate(
+            [jnp.repeat(xs[:, :, None, :dims], num_tasks, axis=2), cues], axis=-1
+        )
         predictions = answers(learner, SquaredLoss(), xs, ys, jnp.arange(points), probes)
     else:
         predictions = call(learner, xs, ys)[..., None]
         if predictions.ndim != 3:
-            raise InputError("A surrogate predicts squared errors, so it cannot be fitted to a classifier.")
-    return jnp.stack(jnp.broadcast_arrays(predictions, einsum("bpd,btd->bpt", xs[..., :dims], weights)), axis=1)
+            raise InputError(
+                "A surrogate predicts squared errors, so it cannot be fitted to a classifier."
+            )
+    return jnp.stack(
+        jnp.broadcast_arrays(predictions, einsum("bpd,btd->bpt", xs[..., :dims], weights)), axis=1
+    )
 
 
 def measured_samples(
@@ -97,13 +119,20 @@ def measured_samples(
 ) -> Samples:
     """Runs one prompt for each of the `[prompts, T, d]` weights, which are in units of `norm`."""
     count, max_tasks, _ = weights.shape
-    ends = np.stack([_block_ends(generator, max_tasks, max_points, past_queries) for _ in range(count)])
+    ends = np.stack(
+        [_block_ends(generator, max_tasks, max_points, past_queries) for _ in range(count)]
+    )
     index = np.arange(max_points)
     task = (ends[:, None, :-1] <= index[None, :, None]).sum(axis=-1, dtype=np.int32)
     # The last task's own query stands just before the final one.
-    is_query = (np.minimum(ends, ends[:, -1:] - 1)[:, None] - 1 == index[None, :, None]).any(axis=-1)
-    role = np.where(is_query & (past_queries == "zero"), Role.ZERO_QUERY, Role.EXAMPLE).astype(np.int32)
-    scaled, pytree = (norm * weights).astype(np.float32), as_pytree(learner)
+    is_query = (np.minimum(ends, ends[:, -1:] - 1)[:, None] - 1 == index[None, :, None]).any(
+        axis=-1
+    )
+    role = np.where(is_query & (past_queries == "zero"), Role.ZERO_QUERY, Role.EXAMPLE).astype(
+        np.int32
+    )
+    scaled = (norm * weights).astype(np.float32)
+    pytree = as_pytree(learner)
     size = chunk_size(sequence_layout(1, max_points), 0)
 
     def measure(first: int) -> Chunk:
@@ -115,31 +144,50 @@ def measured_samples(
         }
 
     found = np.concatenate(
-        [part[:, 0].astype(np.float32) for part in monte_carlo(measure, num_prompts=count, size=size)]
+        [
+            part[:, 0].astype(np.float32)
+            for part in monte_carlo(measure, num_prompts=count, size=size)
+        ]
     )
     if not np.isfinite(found).all():
-        raise InputError("The learner predicted NaN or infinity, so no predictor can be fitted to it.")
+        raise InputError(
+            "The learner predicted NaN or infinity, so no predictor can be fitted to it."
+        )
     grams = (weights @ weights.swapaxes(1, 2)).astype(np.float32)
-    return Samples(*jax.device_put((grams, ends.astype(np.int32), *found.swapaxes(0, 1) / np.float32(norm))))
+    return Samples(
+        *jax.device_put((grams, ends.astype(np.int32), *found.swapaxes(0, 1) / np.float32(norm)))
+    )
 
 
-def random_sample(key: PRNGKeyArray, samples: Samples, past_queries: str) -> tuple[Query, Array, Array]:
+def random_sample(
+    key: PRNGKeyArray, samples: Samples, past_queries: str
+) -> tuple[Query, Array, Array]:
     """Picks a prompt, a point, and a task to ask about: half the time the point's own.
 
     Returns the query, its answer, and the labels of the tasks so far, latest first.
     """
-    (count, _, slots), draws = samples.labels.shape, jax.random.uniform(key, (5,), jnp.float32)
+    (count, _, slots) = samples.labels.shape
+    draws = jax.random.uniform(key, (5,), jnp.float32)
     prompt = jnp.floor(draws[0] * count).astype(jnp.int32)
     ends = samples.ends[prompt]
-    point, final = jnp.floor(draws[1] * ends[-1]).astype(jnp.int32), ends[-1] - 1
-    starts, latest = jnp.append(0, ends[:-1]), jnp.sum(ends <= point)
+    point = jnp.floor(draws[1] * ends[-1]).astype(jnp.int32)
+    final = ends[-1] - 1
+    starts = jnp.append(0, ends[:-1])
+    latest = jnp.sum(ends <= point)
     follows_zero = jnp.array(False)
     if past_queries == "zero":
-        # Final queries follow a zero, and few points do. A third of the samples move to one, where a block has ended.
+        # Final queries follow a zero, and few points do. A third of the samples move to one, where
+        # a block has ended.
         follows_zero = (draws[2] < 1 / 3) | (point == final)
         point = jnp.where(follows_zero, jnp.minimum(ends[latest], final), point)
-    asked = jnp.where(draws[3] < 0.5, latest, jnp.floor(draws[4] * (latest + 1)).astype(latest.dtype))
+    asked = jnp.where(
+        draws[3] < 0.5, latest, jnp.floor(draws[4] * (latest + 1)).astype(latest.dtype)
+    )
     before = jnp.clip(point - starts, 0, ends - starts).astype(jnp.float32)
     query = Query(samples.grams[prompt], before, latest, asked, follows_zero.astype(jnp.float32))
     task, is_there = latest_first(query, slots)
-    return query, samples.answers[prompt, point, asked], samples.labels[prompt, point, task] * is_there
+    return (
+        query,
+        samples.answers[prompt, point, asked],
+        samples.labels[prompt, point, task] * is_there,
+    )

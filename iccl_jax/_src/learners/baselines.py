@@ -1,4 +1,7 @@
-"""Classical estimators as learners. Each is fitted anew to the points before a query, and predicts 0 from none."""
+"""Classical estimators as learners.
+
+Each is fitted anew to the points before a query, and predicts 0 from none.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -22,7 +25,10 @@ _MAX_STEPS = 200_000
 
 
 class Estimator(ProbingLearner):
-    """A learner that is fitted anew at each query. A subclass defines `_fit` for linear weights, or else `_predict`."""
+    """A learner that is fitted anew at each query.
+
+    A subclass defines `_fit` for linear weights, or else `_predict`.
+    """
 
     is_light = True
     _factorises: ClassVar[bool] = False
@@ -33,7 +39,9 @@ class Estimator(ProbingLearner):
             return _predict_each_point(self, *checked_prompts(xs, labels))
         # Each coordinate of a vector is fitted apart.
         inputs, labels = checked_prompts(xs, labels, Spec(label=Vector(labels.shape[-1])))
-        by_coordinate = jax.lax.map(lambda own: _predict_each_point(self, inputs, own), jnp.moveaxis(labels, -1, 0))
+        by_coordinate = jax.lax.map(
+            lambda own: _predict_each_point(self, inputs, own), jnp.moveaxis(labels, -1, 0)
+        )
         return jnp.moveaxis(by_coordinate, 0, -1)
 
     def predict_probes(self, xs: Array, ys: Array, positions: Array, probes: Array) -> Array:
@@ -42,17 +50,26 @@ class Estimator(ProbingLearner):
 
     def _predict_at(self, xs: Array, ys: Array, position: Array, probes: Array) -> Array:
         seen = jnp.arange(xs.shape[1]) < position
-        xs, ys = jnp.where(seen[None, :, None], xs, 0), jnp.where(seen[None], ys, 0)
+        xs = jnp.where(seen[None, :, None], xs, 0)
+        ys = jnp.where(seen[None], ys, 0)
 
         def predict(xs: Array, ys: Array, probes: Array) -> Array:
             return self._predict(xs, ys, seen, probes)
 
-        return map_factorising(predict, xs, ys, probes) if self._factorises else jax.vmap(predict)(xs, ys, probes)
+        return (
+            map_factorising(predict, xs, ys, probes)
+            if self._factorises
+            else jax.vmap(predict)(xs, ys, probes)
+        )
 
-    def _predict(self, xs: Array, ys: Array, seen: Bool[Array, " points"], probes: Array) -> Float[Array, " probes"]:
+    def _predict(
+        self, xs: Array, ys: Array, seen: Bool[Array, " points"], probes: Array
+    ) -> Float[Array, " probes"]:
         return matmul(probes, self._fit(xs, ys, jnp.maximum(seen.sum(), 1).astype(xs.dtype)))
 
-    def _fit(self, xs: Float[Array, "points d"], ys: Float[Array, " points"], count: Array) -> Float[Array, " d"]:
+    def _fit(
+        self, xs: Float[Array, "points d"], ys: Float[Array, " points"], count: Array
+    ) -> Float[Array, " d"]:
         """Returns linear weights. The rows after the first `count` are 0."""
         raise NotImplementedError
 
@@ -109,8 +126,8 @@ def nearest_points(xs: Array, seen: Array, probes: Array, count: int) -> Array:
 def accelerated_descent(step: Callable[[Array], tuple[Array, Array]], start: Array) -> Array:
     """FISTA (Beck and Teboulle 2009) with the gradient restart of O'Donoghue and Candès (2015).
 
-    `step` returns better weights, and the size of the numbers whose rounding a change must exceed. Weights that never
-    settle are NaN.
+    `step` returns better weights, and the size of the numbers whose rounding a change must exceed.
+    Weights that never settle are NaN.
     """
     eps = jnp.finfo(start.dtype).eps
 
@@ -121,8 +138,16 @@ def accelerated_descent(step: Callable[[Array], tuple[Array, Array]], start: Arr
         unsettled = jnp.abs(better - ahead).max() > 4 * eps * size
         return better, better + run / (run + 3) * (better - weights), run, steps + 1, unsettled
 
-    first: tuple[Array, ...] = (start, start, jnp.zeros((), start.dtype), jnp.array(0), jnp.array(True))
-    weights, *_, unsettled = jax.lax.while_loop(lambda state: state[4] & (state[3] < _MAX_STEPS), improve, first)
+    first: tuple[Array, ...] = (
+        start,
+        start,
+        jnp.zeros((), start.dtype),
+        jnp.array(0),
+        jnp.array(True),
+    )
+    weights, *_, unsettled = jax.lax.while_loop(
+        lambda state: state[4] & (state[3] < _MAX_STEPS), improve, first
+    )
     return checks.nan_unless(~unsettled, weights)
 
 
@@ -142,13 +167,16 @@ class _Lasso(Estimator):
     penalty: Array
 
     def _fit(self, xs: Array, ys: Array, count: Array) -> Array:
-        gram, moment = matmul(xs.T, xs) / count, matmul(ys, xs) / count
+        gram = matmul(xs.T, xs) / count
+        moment = matmul(ys, xs) / count
         rate = 1 / jnp.maximum(jnp.linalg.norm(gram), jnp.finfo(xs.dtype).tiny ** 0.5)
         threshold = rate * self.penalty.astype(xs.dtype)
 
         def step(weights: Array) -> tuple[Array, Array]:
             moved = weights - rate * (matmul(gram, weights) - moment)
-            return jnp.sign(moved) * jnp.maximum(jnp.abs(moved) - threshold, 0), jnp.abs(moved).max()
+            return jnp.sign(moved) * jnp.maximum(jnp.abs(moved) - threshold, 0), jnp.abs(
+                moved
+            ).max()
 
         return accelerated_descent(step, jnp.zeros_like(moment))
 
@@ -164,7 +192,10 @@ class _CuedRidge(Estimator):
 
         def predict(probe: Array) -> Array:
             is_own = jnp.all(xs[:, dims:] == probe[None, dims:], axis=1)
-            return matmul(probe[:dims], ridge_solution(xs[:, :dims] * is_own[:, None], ys * is_own, self.penalty))
+            return matmul(
+                probe[:dims],
+                ridge_solution(xs[:, :dims] * is_own[:, None], ys * is_own, self.penalty),
+            )
 
         return jax.vmap(predict)(probes)
 
@@ -178,7 +209,8 @@ class _ReluKernel(Estimator):
     def _predict(self, xs: Array, ys: Array, seen: Array, probes: Array) -> Array:
         def kernel(rows: Array) -> Array:
             # The arc-cosine kernel (Cho and Saul 2009).
-            norms, inner = jnp.outer(jnp.linalg.norm(rows, axis=1), jnp.linalg.norm(xs, axis=1)), matmul(rows, xs.T)
+            norms = jnp.outer(jnp.linalg.norm(rows, axis=1), jnp.linalg.norm(xs, axis=1))
+            inner = matmul(rows, xs.T)
             angles = jnp.arccos(jnp.clip(inner / jnp.where(norms > 0, norms, 1), -1, 1))
             return (norms * jnp.sin(angles) + (jnp.pi - angles) * inner) / jnp.pi
 
@@ -194,19 +226,27 @@ class _GradientDescent(Estimator):
     steps: int = dataclasses.field(metadata={"static": True})
 
     def _fit(self, xs: Array, ys: Array, count: Array) -> Array:
-        gram, moment, rate = matmul(xs.T, xs) / count, matmul(ys, xs) / count, self.rate.astype(xs.dtype)
+        gram = matmul(xs.T, xs) / count
+        moment = matmul(ys, xs) / count
+        rate = self.rate.astype(xs.dtype)
         return jax.lax.fori_loop(
-            0, self.steps, lambda _, w: w + rate * (moment - matmul(gram, w)), jnp.zeros_like(moment)
+            0,
+            self.steps,
+            lambda _, w: w + rate * (moment - matmul(gram, w)),
+            jnp.zeros_like(moment),
         )
 
 
 def gradient_descent(steps: int, rate: Numeric) -> Learner:
     """Returns the learner that takes `steps` gradient steps from 0 on |y - Xw|^2 / (2n)."""
-    return _GradientDescent(checks.positive("rate", rate), checks.whole_number("steps", steps, most=100_000))
+    return _GradientDescent(
+        checks.positive("rate", rate), checks.whole_number("steps", steps, most=100_000)
+    )
 
 
 def least_squares() -> Learner:
-    """Returns the learner that fits the minimum-norm least-squares weights to all earlier points, pooled.
+    """Returns the learner that fits the minimum-norm least-squares weights to all earlier points,
+    pooled.
 
     Examples:
         >>> least_squares()([[[1.0], [2.0]]], [[3.0, 0.0]]).tolist()
@@ -216,16 +256,21 @@ def least_squares() -> Learner:
 
 
 def ridge(penalty: Numeric) -> Learner:
-    """Returns the learner that minimises |y - Xw|^2 + penalty |w|^2, as scikit-learn's `Ridge` does."""
+    """Returns the learner that minimises |y - Xw|^2 + penalty |w|^2, as scikit-learn's `Ridge`
+    does.
+    """
     return _Ridge(checks.positive("penalty", penalty))
 
 
 def cued_ridge(penalty: Numeric, *, cue_dims: int) -> Learner:
-    """Returns `ridge` on only those points whose cue, the last `cue_dims` coordinates, equals the query's.
+    """Returns `ridge` on only those points whose cue, the last `cue_dims` coordinates, equals the
+    query's.
 
     For independent tasks from N(0, I), with `penalty` the noise's variance, no learner does better.
     """
-    return _CuedRidge(checks.positive("penalty", penalty), checks.whole_number("cue_dims", cue_dims))
+    return _CuedRidge(
+        checks.positive("penalty", penalty), checks.whole_number("cue_dims", cue_dims)
+    )
 
 
 def predict_zero() -> Learner:
@@ -239,21 +284,28 @@ def averaging() -> Learner:
 
 
 def nearest_neighbors(neighbors: int = 3) -> Learner:
-    """Returns the learner that averages the labels of the nearest earlier points. Ties go to the earliest."""
+    """Returns the learner that averages the labels of the nearest earlier points.
+
+    Ties go to the earliest.
+    """
     return _NearestNeighbors(checks.whole_number("neighbors", neighbors))
 
 
 def lasso(penalty: Numeric) -> Learner:
-    """Returns the learner that minimises |y - Xw|^2 / (2n) + penalty |w|_1, as scikit-learn's `Lasso` does.
+    """Returns the learner that minimises |y - Xw|^2 / (2n) + penalty |w|_1, as scikit-learn's
+    `Lasso` does.
 
-    It iterates until a step is lost in rounding, and predicts NaN if 200,000 steps do not get there. With fewer
-    points than dimensions, use float64 for penalties below 0.001 of the labels' scale. It has no reverse-mode gradient.
+    It iterates until a step is lost in rounding, and predicts NaN if 200,000 steps do not get
+    there. With fewer points than dimensions, use float64 for penalties below 0.001 of the labels'
+    scale. It has no reverse-mode gradient.
     """
     return _Lasso(checks.positive("penalty", penalty))
 
 
 def relu_kernel_regression(noise_std: float) -> Learner:
-    """Returns the best learner that is linear in the labels for `ReluFamily`, whose covariance is this kernel."""
+    """Returns the best learner that is linear in the labels for `ReluFamily`, whose covariance is
+    this kernel.
+    """
     return _ReluKernel(jnp.asarray(noise_std**2))
 
 
@@ -277,9 +329,11 @@ class _DiscreteBayes(Estimator):
 
 
 def discrete_bayes(pool: Numeric, *, noise_std: Numeric) -> Learner:
-    """Returns the posterior mean for linear tasks from a finite pool: the dMMSE learner of Raventós et al. (2023).
+    """Returns the posterior mean for linear tasks from a finite pool: the dMMSE learner of Raventós
+    et al. (2023).
 
-    prediction = sum_p a_p (w_p . x),   a = softmax over p of -sum_i (y_i - w_p . x_i)^2 / (2 noise_std^2)
+    prediction = sum_p a_p (w_p . x),   a = softmax over p of -sum_i (y_i - w_p . x_i)^2 / (2
+    noise_std^2)
 
     Args:
         pool: `[tasks, d]`, such as `task_pool` gives.

@@ -1,4 +1,7 @@
-"""Classical classifiers as learners. Each returns a logit for every class, and equal ones before its first example."""
+"""Classical classifiers as learners.
+
+Each returns a logit for every class, and equal ones before its first example.
+"""
 
 import dataclasses
 
@@ -39,18 +42,23 @@ class _LogisticRegression(_Classifier):
     _factorises = True
 
     def _logits(self, xs: Array, labels: Array, probes: Array) -> Array:
-        rows, probes = (jnp.pad(values, ((0, 0), (0, 1)), constant_values=1) for values in (xs, probes))
+        rows, probes = (
+            jnp.pad(values, ((0, 0), (0, 1)), constant_values=1) for values in (xs, probes)
+        )
         rows = rows * labels.sum(axis=1, keepdims=True)
         prior = jnp.sqrt(self.penalty).astype(xs.dtype) * jnp.eye(rows.shape[1], dtype=xs.dtype)
-        # The curvature is at most X'X / 2 + penalty (Böhning 1992). In coordinates where that is the identity, a step
-        # of 1 suits every direction, whatever the features' means and units.
+        # The curvature is at most X'X / 2 + penalty (Böhning 1992). In coordinates where that is
+        # the identity, a step of 1 suits every direction, whatever the features' means and units.
         basis, triangle = jnp.linalg.qr(jnp.concatenate([rows * 0.5**0.5, prior]))
         rows, prior = basis[: len(rows)] * 2**0.5, basis[len(rows) :]
         shrinkage = matmul(prior.T, prior)
 
         def step(weights: Array) -> tuple[Array, Array]:
-            gradient = matmul(rows.T, jax.nn.softmax(matmul(rows, weights)) - labels) + matmul(shrinkage, weights)
-            # Where the data cancel and the weights are near 0, the gradient's own rounding is what counts.
+            gradient = matmul(rows.T, jax.nn.softmax(matmul(rows, weights)) - labels) + matmul(
+                shrinkage, weights
+            )
+            # Where the data cancel and the weights are near 0, the gradient's own rounding is what
+            # counts.
             return weights - gradient, jnp.abs(weights).max() + jnp.abs(rows).sum(axis=0).max()
 
         weights = accelerated_descent(step, jnp.zeros((rows.shape[1], self.classes), xs.dtype))
@@ -58,7 +66,10 @@ class _LogisticRegression(_Classifier):
 
 
 def _hedged(probabilities: Array, count: Array) -> Array:
-    """Adds one made-up example that is of every class alike. It changes no answer, and keeps the log-loss finite."""
+    """Adds one made-up example that is of every class alike.
+
+    It changes no answer, and keeps the log-loss finite.
+    """
     return jnp.log((count * probabilities + 1 / probabilities.shape[-1]) / (count + 1))
 
 
@@ -73,7 +84,9 @@ class _NearestMean(_Classifier):
             return jnp.sum((points[:, None] - means[None]) ** 2, axis=-1)
 
         # One made-up example of unit variance stands in while no class has a spread of its own.
-        variance = (jnp.sum(labels * distances(xs)) / xs.shape[1] + 1) / (jnp.maximum(counts - 1, 0).sum() + 1)
+        variance = (jnp.sum(labels * distances(xs)) / xs.shape[1] + 1) / (
+            jnp.maximum(counts - 1, 0).sum() + 1
+        )
         nearness = jax.nn.softmax(-distances(probes) / (2 * variance), where=counts[None] > 0)
         return _hedged(nearness, counts.sum())
 
@@ -94,9 +107,11 @@ def _checked_classes(classes: int) -> int:
 
 
 def logistic_regression(classes: int, *, penalty: Numeric = 1.0) -> Learner:
-    """Returns the learner that minimises the summed log-loss plus penalty |W|^2 / 2, over all earlier points.
+    """Returns the learner that minimises the summed log-loss plus penalty |W|^2 / 2, over all
+    earlier points.
 
-    The intercepts are among the penalised weights, so a class that has not come yet keeps a finite logit.
+    The intercepts are among the penalised weights, so a class that has not come yet keeps a finite
+    logit.
     """
     return _LogisticRegression(_checked_classes(classes), checks.positive("penalty", penalty))
 
@@ -104,12 +119,16 @@ def logistic_regression(classes: int, *, penalty: Numeric = 1.0) -> Learner:
 def nearest_mean(classes: int) -> Learner:
     """Returns the learner that answers with the class whose mean so far is nearest.
 
-    Its probabilities are those of Gaussians with one shared variance, hedged by one example of every class alike.
-    That variance starts from 1, so its log-loss, unlike its answers, needs features of about that size.
+    Its probabilities are those of Gaussians with one shared variance, hedged by one example of
+    every class alike. That variance starts from 1, so its log-loss, unlike its answers, needs
+    features of about that size.
     """
     return _NearestMean(_checked_classes(classes))
 
 
 def neighbor_votes(classes: int, *, neighbors: int = 3) -> Learner:
-    """Returns the learner whose nearest earlier points vote on the class. One further vote is spread over all."""
+    """Returns the learner whose nearest earlier points vote on the class.
+
+    One further vote is spread over all.
+    """
     return _NearestVotes(_checked_classes(classes), checks.whole_number("neighbors", neighbors))

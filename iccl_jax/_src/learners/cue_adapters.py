@@ -39,15 +39,23 @@ class _Adapted(ProbingLearner):
         return interface.call(self.learner, self._adapted(inputs), labels)
 
     def predict_probes(self, xs: Array, ys: Array, positions: Array, probes: Array) -> Array:
-        return interface.predict_probes(self.learner, self._adapted(xs), ys, positions, self._adapted(probes))
+        return interface.predict_probes(
+            self.learner, self._adapted(xs), ys, positions, self._adapted(probes)
+        )
 
     def _adapted(self, points: Array) -> Array:
-        cue = jnp.broadcast_to(jnp.arange(self.added) == 0, (*points.shape[:-1], self.added)).astype(points.dtype)
-        return jnp.concatenate([points[..., : interface.uncued_dims(points, self.dropped)], cue], axis=-1)
+        cue = jnp.broadcast_to(
+            jnp.arange(self.added) == 0, (*points.shape[:-1], self.added)
+        ).astype(points.dtype)
+        return jnp.concatenate(
+            [points[..., : interface.uncued_dims(points, self.dropped)], cue], axis=-1
+        )
 
 
 def ignoring_cues(learner: Learner, cue_dims: int) -> Learner:
-    """Returns the learner for tasks with cues, of which it is not shown the last `cue_dims` coordinates."""
+    """Returns the learner for tasks with cues, of which it is not shown the last `cue_dims`
+    coordinates.
+    """
     dropped = checks.whole_number("cue_dims", cue_dims, 0)
     return _Adapted(interface.as_pytree(learner), dropped, 0) if dropped else learner
 

@@ -35,7 +35,9 @@ class _Network(Protocol):
 
     def checked(self, xs: Numeric, ys: Numeric) -> tuple[Array, Array]: ...
 
-    def answer_probes(self, xs: Array, ys: Array, positions: Array, probes: Array, bias: Array | None) -> Array: ...
+    def answer_probes(
+        self, xs: Array, ys: Array, positions: Array, probes: Array, bias: Array | None
+    ) -> Array: ...
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,10 +56,14 @@ class Reweighted(_Edited):
 
     def __call__(self, xs: Numeric, ys: Numeric) -> Array:
         inputs, labels = self.model.checked(xs, ys)
-        return self.predict_probes(inputs, labels, jnp.arange(inputs.shape[1]), inputs[:, :, None])[:, :, 0]
+        return self.predict_probes(inputs, labels, jnp.arange(inputs.shape[1]), inputs[:, :, None])[
+            :, :, 0
+        ]
 
     def predict_probes(self, xs: Array, ys: Array, positions: Array, probes: Array) -> Array:
-        return self.model.answer_probes(xs, ys, positions, probes, _to_length(self.log_factors, xs.shape[1], axis=0))
+        return self.model.answer_probes(
+            xs, ys, positions, probes, _to_length(self.log_factors, xs.shape[1], axis=0)
+        )
 
 
 @pytree
@@ -75,13 +81,18 @@ class _Patched(_Edited):
 
 def _to_length(array: Array, length: int, axis: int) -> Array:
     """Cuts an axis short, or pads it with zeros."""
-    widths = [(0, max(length - size, 0) if index == axis else 0) for index, size in enumerate(array.shape)]
+    widths = [
+        (0, max(length - size, 0) if index == axis else 0) for index, size in enumerate(array.shape)
+    ]
     return jax.lax.slice_in_dim(jnp.pad(array, widths), 0, length, axis=axis)
 
 
 def _same_prompt(source_xs: Array, source_ys: Array, xs: Array, ys: Array) -> tuple[Array, Array]:
     if len(source_xs) not in (1, len(xs)):
-        raise InputError(f"source has {len(source_xs)} prompts, but the learner was given {len(xs)}. Give it one.")
+        raise InputError(
+            f"source has {len(source_xs)} prompts, but the learner was given {len(xs)}. Give it "
+            "one."
+        )
     points = xs.shape[1]
     return jnp.broadcast_to(_to_length(source_xs, points, 1), xs.shape), jnp.broadcast_to(
         _to_length(source_ys, points, 1), ys.shape
@@ -90,9 +101,15 @@ def _same_prompt(source_xs: Array, source_ys: Array, xs: Array, ys: Array) -> tu
 
 def _fixed_source(model: _Network, prompt: tuple[Numeric, Numeric], last_point: int) -> Callable:
     inputs, labels = map(np.asarray, prompt)
-    xs, ys = model.checked(inputs[None], labels[None]) if inputs.ndim == 2 else model.checked(inputs, labels)
+    xs, ys = (
+        model.checked(inputs[None], labels[None])
+        if inputs.ndim == 2
+        else model.checked(inputs, labels)
+    )
     if last_point >= xs.shape[1]:
-        raise InputError(f"source has {xs.shape[1]} points, so it has no activations for the point {last_point}.")
+        raise InputError(
+            f"source has {xs.shape[1]} points, so it has no activations for the point {last_point}."
+        )
     return jax.tree_util.Partial(_same_prompt, xs, ys)
 
 
@@ -101,16 +118,24 @@ def _predict_patched(learner: _Patched, xs: Array, ys: Array) -> Array:
     model = learner.model
     sources = model.checked(*learner.source(xs, ys))
     if sources[0].shape != xs.shape:
-        raise InputError(f"source must keep the shape of xs, {xs.shape}, but gave {sources[0].shape}.")
+        raise InputError(
+            f"source must keep the shape of xs, {xs.shape}, but gave {sources[0].shape}."
+        )
     is_patched = jnp.asarray(learner.is_patched)[:, : xs.shape[1]]
     with jax.default_matmul_precision("highest"):
-        return inside.predict_patched(model.params, (xs, ys), sources, is_patched, model.architecture)
+        return inside.predict_patched(
+            model.params, (xs, ys), sources, is_patched, model.architecture
+        )
 
 
-def patched(model: _Network, source: Source, layers: Iterable[int], points: Iterable[int]) -> Learner:
+def patched(
+    model: _Network, source: Source, layers: Iterable[int], points: Iterable[int]
+) -> Learner:
     is_patched = np.zeros((model.architecture.layers, model.spec.max_points), bool)
     rows = [checks.whole_number("layers", layer, 0, len(is_patched) - 1) for layer in layers]
-    columns = [checks.whole_number("points", point, 0, model.spec.max_points - 1) for point in points]
+    columns = [
+        checks.whole_number("points", point, 0, model.spec.max_points - 1) for point in points
+    ]
     is_patched[np.ix_(rows, columns)] = True
     function = source if callable(source) else _fixed_source(model, source, max(columns, default=0))
     return _Patched(model, as_partial(function), is_patched)

@@ -17,10 +17,10 @@ from iccl_jax._src.base.pytrees import digest, short_hash
 from iccl_jax._src.tasks.labels import Class, Number, Vector
 from iccl_jax._src.tasks.spec import MAX_POINTS, Spec, require_fit
 
-# (xs [batch, points, d], ys [batch, points]) -> predictions [batch, points].
-# Prediction i sees xs[:, :i + 1] and ys[:, :i], and no other row of the batch.
-# Labels that are vectors add an axis to ys and to the predictions.
-# A classifier's ys are classes from 0, or -1 for no label, and it returns logits [batch, points, classes].
+# (xs [batch, points, d], ys [batch, points]) -> predictions [batch, points]. Prediction i sees
+# xs[:, :i + 1] and ys[:, :i], and no other row of the batch. Labels that are vectors add an axis to
+# ys and to the predictions. A classifier's ys are classes from 0, or -1 for no label, and it
+# returns logits [batch, points, classes].
 Learner: TypeAlias = Callable[[Array, Array], Array]
 _Result = TypeVar("_Result")
 _ANY = Spec()
@@ -44,7 +44,9 @@ class ProbingLearner(abc.ABC):
         positions: Int[Array, " queries"],
         probes: Float[Array, "batch queries probes d"],
     ) -> Float[Array, "batch queries probes *classes"]:
-        """Returns the prediction for each of a position's probes, had it stood there in place of that point."""
+        """Returns the prediction for each of a position's probes, had it stood there in place of
+        that point.
+        """
 
 
 class Model(ProbingLearner):
@@ -78,7 +80,9 @@ class _HasWeights(Protocol):
 
 
 def spec_of(learner: object) -> Spec:
-    """Returns what a learner says that it takes: by a `spec`, or by the attributes `dims`, `cue_dims` and `classes`."""
+    """Returns what a learner says that it takes: by a `spec`, or by the attributes `dims`,
+    `cue_dims` and `classes`.
+    """
     if isinstance(spec := getattr(learner, "spec", None), Spec):
         return spec
     classes = getattr(learner, "classes", None)
@@ -96,28 +100,41 @@ def require_regression(name: str, learner: Learner) -> None:
 
 def uncued_dims(xs: Array, cue_dims: int) -> int:
     if xs.shape[-1] <= cue_dims:
-        raise InputError(f"xs has {xs.shape[-1]} coordinates, which leaves none beside a cue of {cue_dims}.")
+        raise InputError(
+            f"xs has {xs.shape[-1]} coordinates, which leaves none beside a cue of {cue_dims}."
+        )
     return xs.shape[-1] - cue_dims
 
 
 def checked_prompts(
     xs: Numeric, ys: Numeric, spec: Spec = _ANY, dtype: Any = None
 ) -> tuple[Float[Array, "batch points d"], Float[Array, "batch points *label"]]:
-    """Checks a learner's arguments. Traced ones get only their shapes checked: NaN spreads by itself."""
+    """Checks a learner's arguments.
+
+    Traced ones get only their shapes checked: NaN spreads by itself.
+    """
     inputs = checks.real_array("xs", xs)
     labels = checks.real_array("ys", ys)
     kind = spec.label or Number()
     if inputs.ndim != 3 or labels.shape != (*inputs.shape[:2], *kind.shape) or inputs.size == 0:
         wanted = ", ".join(["batch", "points", *map(str, kind.shape)])
         shapes = f"{inputs.shape} and {labels.shape}"
-        raise InputError(f"xs must be [batch, points, dims] and ys [{wanted}], not empty, but they are {shapes}.")
+        raise InputError(
+            f"xs must be [batch, points, dims] and ys [{wanted}], not empty, but they are {shapes}."
+        )
     if spec.input_size not in (None, inputs.shape[-1]):
         cue = f" and a cue of {spec.cue_dims}; see with_cues" if spec.cue_dims else ""
-        raise InputError(f"xs has {inputs.shape[-1]} dimensions, but this learner takes {spec.dims}{cue}.")
+        raise InputError(
+            f"xs has {inputs.shape[-1]} dimensions, but this learner takes {spec.dims}{cue}."
+        )
     dtype = dtype or checks.float_dtype(inputs)
 
     def as_floats(name: str, array: Any) -> Array:
-        return array.astype(dtype) if checks.is_traced(array) else checks.checked(name, array, dtype=dtype)
+        return (
+            array.astype(dtype)
+            if checks.is_traced(array)
+            else checks.checked(name, array, dtype=dtype)
+        )
 
     return as_floats("xs", inputs), as_floats("ys", kind.checked(labels))
 
@@ -125,19 +142,30 @@ def checked_prompts(
 def as_pytree(learner: Learner) -> Learner:
     """Returns a learner that can be an argument of `jit`."""
     if not callable(learner):
-        raise InputError(f"A learner must be a function (xs, ys) -> predictions, but got {learner!r}.")
-    is_plain = jax.tree_util.treedef_is_leaf(jax.tree.structure(learner)) and jax.tree.leaves(learner)
+        raise InputError(
+            f"A learner must be a function (xs, ys) -> predictions, but got {learner!r}."
+        )
+    is_plain = jax.tree_util.treedef_is_leaf(jax.tree.structure(learner)) and jax.tree.leaves(
+        learner
+    )
     return jax.tree_util.Partial(learner) if is_plain else learner
 
 
 def as_pytrees(learners: Mapping[str, Learner]) -> dict[str, Learner]:
     if not isinstance(learners, Mapping) or not learners:
-        raise InputError("learners must map at least one name to a learner, as in {'mine': learner}.")
+        raise InputError(
+            "learners must map at least one name to a learner, as in {'mine': learner}."
+        )
     return {name: as_pytree(learner) for name, learner in learners.items()}
 
 
-def learner_jit(function: Callable[..., _Result], static_argnames: Sequence[str] = ()) -> Callable[..., _Result]:
-    """`jit` for a function whose first argument is a learner. Only one that may be a network is fully optimised."""
+def learner_jit(
+    function: Callable[..., _Result], static_argnames: Sequence[str] = ()
+) -> Callable[..., _Result]:
+    """`jit` for a function whose first argument is a learner.
+
+    Only one that may be a network is fully optimised.
+    """
 
     def choose(learner: Learner, *_: Any) -> Options | None:
         return LIGHT if isinstance(learner, ProbingLearner) and learner.is_light else None
@@ -164,19 +192,26 @@ def predict_probes(
     positions: Int[Array, " queries"],
     probes: Float[Array, "batch #queries probes d"],
 ) -> Float[Array, "batch queries probes *classes"]:
-    """`ProbingLearner.predict_probes` for any learner. Probes that all positions share may have an axis of size 1."""
+    """`ProbingLearner.predict_probes` for any learner.
+
+    Probes that all positions share may have an axis of size 1.
+    """
     probes = jnp.broadcast_to(probes, (len(xs), len(positions), *probes.shape[2:]))
     if isinstance(learner, ProbingLearner):
         return learner.predict_probes(xs, ys, positions, probes)
     return probes_by_passes(learner, xs, ys, positions, probes)
 
 
-def probes_by_passes(learner: Learner, xs: Array, ys: Array, positions: Array, probes: Array) -> Array:
+def probes_by_passes(
+    learner: Learner, xs: Array, ys: Array, positions: Array, probes: Array
+) -> Array:
     """Puts each probe in its point's place, and runs the learner."""
 
     def at_position(position: Array, own_probes: Array) -> Array:
         def answer(probe: Array) -> Array:
-            return call(learner, xs.at[:, position].set(probe), ys.at[:, position].set(0))[:, position]
+            return call(learner, xs.at[:, position].set(probe), ys.at[:, position].set(0))[
+                :, position
+            ]
 
         return jax.lax.map(answer, own_probes)
 
@@ -185,12 +220,18 @@ def probes_by_passes(learner: Learner, xs: Array, ys: Array, positions: Array, p
 
 
 def fingerprint(learner: Learner, dims: int) -> str:
-    """Returns a digest of a network's weights, or of any other learner's rounded predictions on a fixed prompt."""
+    """Returns a digest of a network's weights, or of any other learner's rounded predictions on a
+    fixed prompt.
+    """
     if isinstance(learner, _HasWeights):
         return digest(learner.params)
     spec = spec_of(learner)
     points = min(8, spec.max_points)
-    values = np.sin(np.arange(points * (dims + spec.cue_dims + 1)) ** 2).reshape(1, points, -1).astype(np.float32)
+    values = (
+        np.sin(np.arange(points * (dims + spec.cue_dims + 1)) ** 2)
+        .reshape(1, points, -1)
+        .astype(np.float32)
+    )
     labels = values[..., 0]
     if spec.classes:
         labels = (labels > 0).astype(np.float32)

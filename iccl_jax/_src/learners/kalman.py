@@ -9,7 +9,10 @@ from iccl_jax._src.base.linalg import matmul
 
 
 class Posterior(NamedTuple):
-    """A Gaussian with the covariance `root root'`. That form stays positive in float32 at small noise."""
+    """A Gaussian with the covariance `root root'`.
+
+    That form stays positive in float32 at small noise.
+    """
 
     mean: Array
     root: Array
@@ -27,4 +30,7 @@ def updated(task: Posterior, x: Array, y: Array, noise_std: Array) -> Posterior:
     variance = jnp.sum(projected**2) + noise_std**2
     gain = matmul(task.root, projected) / variance
     damping = 1 / (1 + noise_std / jnp.sqrt(variance))
-    return Posterior(task.mean + gain * (y - matmul(task.mean, x)), task.root - damping * jnp.outer(gain, projected))
+    return Posterior(
+        task.mean + gain * (y - matmul(task.mean, x)),
+        task.root - damping * jnp.outer(gain, projected),
+    )

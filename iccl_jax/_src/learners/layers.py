@@ -1,4 +1,6 @@
-"""The attention layers of Li et al. (2026), as written there: matrices with a column for each token."""
+"""The attention layers of Li et al. (2026), as written there: matrices with a column for each
+token.
+"""
 
 from typing import NamedTuple
 
@@ -23,21 +25,32 @@ class LayerWeights(NamedTuple):
 
 
 def prompt_matrix(xs: Numeric, ys: Numeric) -> Float[Array, "d_plus_1 points"]:
-    """Returns P of equation 1 for one prompt: column i is `(xs[i], ys[i])`. Give queries the label 0."""
+    """Returns P of equation 1 for one prompt: column i is `(xs[i], ys[i])`.
+
+    Give queries the label 0.
+    """
     inputs = checks.checked("xs", xs, ndim=(2,))
     labels = checks.checked("ys", ys, dtype=inputs.dtype)
     if labels.shape != inputs.shape[:1]:
-        raise InputError(f"ys must have one label for each of the {len(inputs)} rows of xs, but has {labels.shape}.")
+        raise InputError(
+            f"ys must have one label for each of the {len(inputs)} rows of xs, but has "
+            f"{labels.shape}."
+        )
     return jnp.concatenate([inputs.T, labels[None]])
 
 
 def _operands(prompt: Numeric, rank: int, **matrices: Numeric) -> list[Array]:
     tokens = checks.checked("prompt", prompt, ndim=(2,))
-    arrays = [checks.checked(name, value, ndim=(rank,), dtype=tokens.dtype) for name, value in matrices.items()]
+    arrays = [
+        checks.checked(name, value, ndim=(rank,), dtype=tokens.dtype)
+        for name, value in matrices.items()
+    ]
     for name, array in zip(matrices, arrays, strict=True):
         expected = (*arrays[0].shape[:-2], len(tokens), len(tokens))
         if array.shape != expected:
-            raise InputError(f"{name} must have shape {expected} for this prompt, but has {array.shape}.")
+            raise InputError(
+                f"{name} must have shape {expected} for this prompt, but has {array.shape}."
+            )
     return [tokens, *arrays]
 
 
@@ -58,7 +71,9 @@ def _unmasked(tokens: Array, w: Array, v: Array, rho: Array) -> Array:
 def masked_linear_self_attention(
     prompt: Numeric, w: Numeric, v: Numeric, *, decay: Numeric = 1.0
 ) -> Float[Array, "d_plus_1 points"]:
-    """Returns P + W P mask(P' V P). The mask keeps keys i <= j for query j, each with the weight 1 / j.
+    """Returns P + W P mask(P' V P).
+
+    The mask keeps keys i <= j for query j, each with the weight 1 / j.
 
     With a `decay` g below 1 the weights are proportional to g^(j - i), and still sum to 1.
     """
@@ -77,10 +92,11 @@ def _masked(tokens: Array, w: Array, v: Array, rate: Array) -> Array:
 def causal_softmax_attention(
     prompt: Numeric, values: Numeric, queries: Numeric, keys: Numeric
 ) -> Float[Array, "D points"]:
-    """Returns P + sum_l V_l P softmax((K_l P)' Q_l P) of Definition 3.1, for `[heads, D, D]` matrices.
+    """Returns P + sum_l V_l P softmax((K_l P)' Q_l P) of Definition 3.1, for `[heads, D, D]`
+    matrices.
 
-    The mask comes before the softmax, and has no 1 / j. As printed, after it, later tokens would leak through the
-    softmax's denominator.
+    The mask comes before the softmax, and has no 1 / j. As printed, after it, later tokens would
+    leak through the softmax's denominator.
     """
     return _softmax_attention(*_operands(prompt, 3, values=values, queries=queries, keys=keys))
 
@@ -102,11 +118,15 @@ def block_weights(label_gain: Array, preconditioner: Float[Array, "d d"]) -> Lay
 def optimal_weights(
     train_covariance: Numeric, *, train_length: Numeric, train_noise_std: Numeric = 0.0
 ) -> LayerWeights:
-    """Returns W* and V* of Theorem A.2, to which pretraining on prompts of `train_length` examples converges.
+    """Returns W* and V* of Theorem A.2, to which pretraining on prompts of `train_length` examples
+    converges.
 
-    W* holds a^(1/4) in its last entry and V* holds a^(-1/4) Gamma^-1 in its input block, with a = tr(Gamma^-2).
+    W* holds a^(1/4) in its last entry and V* holds a^(-1/4) Gamma^-1 in its input block, with a =
+    tr(Gamma^-2).
     """
-    gamma = regularized_covariance(train_covariance, train_length=train_length, train_noise_std=train_noise_std)
+    gamma = regularized_covariance(
+        train_covariance, train_length=train_length, train_noise_std=train_noise_std
+    )
     return _optimal_weights(gamma)
 
 

@@ -18,7 +18,10 @@ from iccl_jax._src.theory.token_weights import checked_decay
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class LinearAttention(ProbingLearner):
-    """The layer's last output row. Point i asks as the column (x_i, 0), since its own label would leak."""
+    """The layer's last output row.
+
+    Point i asks as the column (x_i, 0), since its own label would leak.
+    """
 
     w: Float[Array, "d_plus_1 d_plus_1"]
     v: Float[Array, "d_plus_1 d_plus_1"]
@@ -26,7 +29,8 @@ class LinearAttention(ProbingLearner):
     attends_to_query: bool = dataclasses.field(default=True, metadata={"static": True})
     cue_dims: int = dataclasses.field(default=0, metadata={"static": True})
     is_light = True
-    # It is measured on the paper's prompt, of which Theorem 4.3 speaks. A label of 0 adds nothing to its sum.
+    # It is measured on the paper's prompt, of which Theorem 4.3 speaks. A label of 0 adds nothing
+    # to its sum.
     past_queries = "zero"
 
     @property
@@ -42,11 +46,15 @@ class LinearAttention(ProbingLearner):
         return self._attend(xs, ys, positions, probes)
 
     @light_jit
-    def _attend(self, xs: Array, ys: Array, positions: Array, asked: Float[Array, "batch queries probes d"]) -> Array:
+    def _attend(
+        self, xs: Array, ys: Array, positions: Array, asked: Float[Array, "batch queries probes d"]
+    ) -> Array:
         value_row, v, decay = (array.astype(xs.dtype) for array in (self.w[-1], self.v, self.decay))
         # Without cues, all points have the one cue 1.
         (xs, cues), (asked, asked_cues) = (
-            jnp.split(points, [len(v) - 1], axis=-1) if self.cue_dims else (points, jnp.ones_like(points[..., :1]))
+            jnp.split(points, [len(v) - 1], axis=-1)
+            if self.cue_dims
+            else (points, jnp.ones_like(points[..., :1]))
             for points in (xs, asked)
         )
         keys = jnp.concatenate([xs, ys[..., None]], axis=-1)
@@ -56,10 +64,12 @@ class LinearAttention(ProbingLearner):
         scored = matmul(queries, v.T)
         written = (matmul(keys, value_row)[..., None] * keys)[:, :, None] * cues[..., None]
         recalled = einsum("bqci,bqki->bqkc", einsum("qp,bpci->bqci", mask, written), scored)
-        output, total = jnp.sum(recalled * asked_cues, axis=-1), mask.sum(axis=1)
+        output = jnp.sum(recalled * asked_cues, axis=-1)
+        total = mask.sum(axis=1)
         if self.attends_to_query:
             own_score = jnp.sum(queries * scored, axis=-1) * jnp.sum(asked_cues**2, axis=-1)
-            output, total = output + matmul(queries, value_row) * own_score, total + 1
+            output = output + matmul(queries, value_row) * own_score
+            total = total + 1
         return output / jnp.where(total == 0, 1, total)[None, :, None]
 
 
@@ -68,8 +78,8 @@ def linear_attention(w: Numeric, v: Numeric, *, decay: Numeric = 1.0, cue_dims: 
 
     Measurements give it the paper's prompt by default, in which past queries stay with the label 0.
 
-    With `cue_dims`, an input's last coordinates are its cue. Keys and queries are then the outer product of the cue and
-    the rest, so each score gains the overlap of two cues as a factor.
+    With `cue_dims`, an input's last coordinates are its cue. Keys and queries are then the outer
+    product of the cue and the rest, so each score gains the overlap of two cues as a factor.
 
     Examples:
         >>> from iccl_jax import layers
@@ -79,5 +89,8 @@ def linear_attention(w: Numeric, v: Numeric, *, decay: Numeric = 1.0, cue_dims: 
     """
     values, scores = checks.layer_matrices(w=w, v=v)
     return LinearAttention(
-        values, scores, checked_decay(decay, values.dtype), cue_dims=checks.whole_number("cue_dims", cue_dims, 0)
+        values,
+        scores,
+        checked_decay(decay, values.dtype),
+        cue_dims=checks.whole_number("cue_dims", cue_dims, 0),
     )

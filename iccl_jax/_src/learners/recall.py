@@ -25,8 +25,10 @@ class Belief(NamedTuple):
     """What `RecallFilter.belief` returns.
 
     Attributes:
-        same_task: At `[b, i, j]`, the chance that points i and j are of one task, once the later of them is known.
-        task: Each point's task in the likeliest reading of the whole prompt, numbered from 0 as they first come.
+        same_task: At `[b, i, j]`, the chance that points i and j are of one task, once the later of
+            them is known.
+        task: Each point's task in the likeliest reading of the whole prompt, numbered from 0 as
+            they first come.
     """
 
     same_task: Float[Array, "batch points points"]
@@ -34,16 +36,22 @@ class Belief(NamedTuple):
 
 
 class _Beam(NamedTuple):
-    """Assignments of the points so far to tasks. Each has `slots` tasks, and then one that is always new."""
+    """Assignments of the points so far to tasks.
+
+    Each has `slots` tasks, and then one that is always new.
+    """
 
     log_chance: Float[Array, " beam"]
     tasks: Posterior
-    # The number of points since each slot's task last had one: 0 for the present task, and infinite for none.
+    # The number of points since each slot's task last had one: 0 for the present task, and infinite
+    # for none.
     idle: Float[Array, "beam slots"]
 
 
 class _Choice(NamedTuple):
-    """For each assignment that is kept: the one that it extends, its task's slot, and whether that task is new."""
+    """For each assignment that is kept: the one that it extends, its task's slot, and whether that
+    task is new.
+    """
 
     parent: Array
     slot: Array
@@ -56,7 +64,8 @@ class RecallFilter(LinearRecurrence):
     """Make it with `recall_filter`.
 
     Attributes:
-        without_returns: If no task returns, the old ones cannot matter, and this learner needs no beam.
+        without_returns: If no task returns, the old ones cannot matter, and this learner needs no
+            beam.
     """
 
     change_rate: Array
@@ -78,13 +87,17 @@ class RecallFilter(LinearRecurrence):
         return super().predict_probes(xs, ys, positions, probes)
 
     def belief(self, xs: Numeric, ys: Numeric) -> Belief:
-        """Returns which points it takes for the same task: `.same_task`, `[batch, points, points]`, and `.task`."""
+        """Returns which points it takes for the same task: `.same_task`, `[batch, points, points]`,
+        and `.task`.
+        """
         return _belief(self, *checked_prompts(xs, ys))
 
     def _start(self, xs: Array) -> _Beam:
         dims = xs.shape[1]
         if self.beam * self.slots * dims**2 > _MOST_ENTRIES:
-            raise InputError(f"beam * slots * d^2 must be at most {_MOST_ENTRIES:,}. Lower beam or slots.")
+            raise InputError(
+                f"beam * slots * d^2 must be at most {_MOST_ENTRIES:,}. Lower beam or slots."
+            )
         shape = (self.beam, self.slots + 1, dims)
         roots = jnp.broadcast_to(self.task_std * jnp.eye(dims, dtype=xs.dtype), (*shape, dims))
         log_chance = jnp.where(jnp.arange(self.beam) == 0, 0, -jnp.inf).astype(xs.dtype)
@@ -102,17 +115,23 @@ class RecallFilter(LinearRecurrence):
         return jnp.concatenate([known, change - back], axis=1)
 
     def _weights(self, state: _Beam) -> Array:
-        return einsum("b,bs,bsd->d", jnp.exp(state.log_chance), self._priors(state), state.tasks.mean)
+        return einsum(
+            "b,bs,bsd->d", jnp.exp(state.log_chance), self._priors(state), state.tasks.mean
+        )
 
     def _step(self, state: _Beam, x: Array, y: Array) -> _Beam:
         return self._extended(state, x, y)[0]
 
     def _extended(self, state: _Beam, x: Array, y: Array) -> tuple[_Beam, _Choice]:
-        fits = jax.vmap(jax.vmap(lambda task: log_likelihood(task, x, y, self.noise_std)))(state.tasks)
+        fits = jax.vmap(jax.vmap(lambda task: log_likelihood(task, x, y, self.noise_std)))(
+            state.tasks
+        )
         priors = self._priors(state)
         # The inner `where` keeps the gradient finite where a prior is 0.
         log_priors = jnp.where(priors > 0, jnp.log(jnp.where(priors > 0, priors, 1)), -jnp.inf)
-        best, places = jax.lax.top_k((state.log_chance[:, None] + log_priors + fits).ravel(), self.beam)
+        best, places = jax.lax.top_k(
+            (state.log_chance[:, None] + log_priors + fits).ravel(), self.beam
+        )
         parent, option = jnp.divmod(places, self.slots + 1)
         tasks = jax.tree.map(lambda values: values[parent], state.tasks)
         idle = state.idle[parent]
@@ -133,19 +152,27 @@ def _belief(learner: RecallFilter, xs: Array, ys: Array) -> Belief:
     points = xs.shape[1]
     rows = jnp.arange(learner.beam)
 
-    def step(carried: tuple[_Beam, Array, Array], point: tuple[Array, Array, Array]) -> tuple[tuple, Array]:
+    def step(
+        carried: tuple[_Beam, Array, Array], point: tuple[Array, Array, Array]
+    ) -> tuple[tuple, Array]:
         state, task_in_slot, task_of_point = carried
         index, x, y = point
         state, choice = learner._extended(state, x, y)
         task_in_slot = task_in_slot[choice.parent]
         task_of_point = task_of_point[choice.parent]
-        task = jnp.where(choice.is_new, task_of_point.max(axis=1) + 1, task_in_slot[rows, choice.slot])
+        task = jnp.where(
+            choice.is_new, task_of_point.max(axis=1) + 1, task_in_slot[rows, choice.slot]
+        )
         task_of_point = task_of_point.at[:, index].set(task)
-        same = jnp.sum(jnp.exp(state.log_chance)[:, None] * (task_of_point == task[:, None]), axis=0)
+        same = jnp.sum(
+            jnp.exp(state.log_chance)[:, None] * (task_of_point == task[:, None]), axis=0
+        )
         return (state, task_in_slot.at[rows, choice.slot].set(task), task_of_point), same
 
     def of_prompt(xs: Array, ys: Array) -> Belief:
-        no_slots, no_points = (jnp.full((learner.beam, size), -1, jnp.int32) for size in (learner.slots, points))
+        no_slots, no_points = (
+            jnp.full((learner.beam, size), -1, jnp.int32) for size in (learner.slots, points)
+        )
         first = (learner._start(xs), no_slots, no_points)
         (*_, task_of_point), same = jax.lax.scan(step, first, (jnp.arange(points), xs, ys))
         return Belief(jnp.maximum(same, same.T), task_of_point[0])
@@ -162,11 +189,13 @@ def recall_filter(
     slots: int = 8,
     task_std: Numeric = 1.0,
 ) -> RecallFilter:
-    """Returns the posterior mean for streams of linear tasks that change, and return, without notice.
+    """Returns the posterior mean for streams of linear tasks that change, and return, without
+    notice.
 
-    Before each point the task changes with the chance `change_rate`. It then goes back with the chance `return_rate`
-    to one of the other tasks so far, and is otherwise a new one from N(0, task_std^2 I). The Bayes learner sums over
-    all assignments of points to tasks. This one keeps the `beam` likeliest, each with a Kalman filter for every task.
+    Before each point the task changes with the chance `change_rate`. It then goes back with the
+    chance `return_rate` to one of the other tasks so far, and is otherwise a new one from N(0,
+    task_std^2 I). The Bayes learner sums over all assignments of points to tasks. This one keeps
+    the `beam` likeliest, each with a Kalman filter for every task.
 
     Args:
         change_rate: From 0 to 1.
@@ -188,7 +217,9 @@ def recall_filter(
         returns,
         checks.positive("noise_std", noise_std),
         checks.positive("task_std", task_std),
-        change_point(change_rate, noise_std=noise_std, task_std=task_std) if never_returns else None,
+        change_point(change_rate, noise_std=noise_std, task_std=task_std)
+        if never_returns
+        else None,
         checks.whole_number("beam", beam, most=2**16),
         checks.whole_number("slots", slots, most=1024),
     )

@@ -19,7 +19,8 @@ from iccl_jax._src.learners.kalman import Posterior, log_likelihood, updated
 from iccl_jax._src.predictors.delta_layer import checked_rate
 from iccl_jax._src.theory.token_weights import checked_decay
 
-# The exact filter keeps a d by d covariance for every point at which the current task may have begun.
+# The exact filter keeps a d by d covariance for every point at which the current task may have
+# begun.
 _MAX_FILTER_ENTRIES = 2**26
 
 
@@ -55,15 +56,26 @@ class LinearRecurrence(ProbingLearner):
 def _weights_before(
     learner: LinearRecurrence, xs: Array, ys: Array, positions: Array | None
 ) -> Float[Array, "batch positions d"]:
-    """Returns the weights at some positions, or at all. Making them can cost far more than a step does."""
+    """Returns the weights at some positions, or at all.
+
+    Making them can cost far more than a step does.
+    """
     learner = jax.tree.map(lambda leaf: leaf.astype(xs.dtype), learner)
-    is_asked: Any = np.ones(xs.shape[1], bool) if positions is None else jnp.isin(jnp.arange(xs.shape[1]), positions)
+    is_asked: Any = (
+        np.ones(xs.shape[1], bool)
+        if positions is None
+        else jnp.isin(jnp.arange(xs.shape[1]), positions)
+    )
 
     def step(state: Any, point: tuple[Array, Array, Array]) -> tuple[Any, Array]:
         x, y, asked = point
-        return learner._step(state, x, y), jax.lax.cond(asked, learner._weights, lambda _: jnp.zeros_like(x), state)
+        return learner._step(state, x, y), jax.lax.cond(
+            asked, learner._weights, lambda _: jnp.zeros_like(x), state
+        )
 
-    weights = jax.vmap(lambda xs, ys: jax.lax.scan(step, learner._start(xs), (xs, ys, is_asked))[1])(xs, ys)
+    weights = jax.vmap(
+        lambda xs, ys: jax.lax.scan(step, learner._start(xs), (xs, ys, is_asked))[1]
+    )(xs, ys)
     return weights if positions is None else weights[:, positions]
 
 
@@ -78,7 +90,8 @@ class DeltaRule(LinearRecurrence):
         return jnp.zeros_like(xs[0])
 
     def _step(self, state: Array, x: Array, y: Array) -> Array:
-        state, norm = self.decay * state, jnp.sum(x**2) if self.normalized else 1
+        state = self.decay * state
+        norm = jnp.sum(x**2) if self.normalized else 1
         return state + self.rate * (y - matmul(state, x)) * x / jnp.where(norm == 0, 1, norm)
 
     def _weights(self, state: Array) -> Array:
@@ -88,7 +101,10 @@ class DeltaRule(LinearRecurrence):
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class _RecursiveLeastSquares(LinearRecurrence):
-    """The state is the triangle of a QR factorisation of `[X, y]`. Summing x x' would square the condition number."""
+    """The state is the triangle of a QR factorisation of `[X, y]`.
+
+    Summing x x' would square the condition number.
+    """
 
     factor: Array
     penalty: Array
@@ -103,10 +119,13 @@ class _RecursiveLeastSquares(LinearRecurrence):
             square = old[column] ** 2 + row[column] ** 2
             is_empty = square < jnp.finfo(x.dtype).tiny ** 0.5
             length = jnp.sqrt(jnp.where(is_empty, 1, square))
-            cos, sin = jnp.where(is_empty, 1, old[column] / length), jnp.where(is_empty, 0, row[column] / length)
+            cos = jnp.where(is_empty, 1, old[column] / length)
+            sin = jnp.where(is_empty, 0, row[column] / length)
             return cos * row - sin * old, cos * old + sin * row
 
-        return jax.lax.scan(rotate, jnp.append(x, y), (jnp.sqrt(self.factor) * state, jnp.arange(len(x))))[1]
+        return jax.lax.scan(
+            rotate, jnp.append(x, y), (jnp.sqrt(self.factor) * state, jnp.arange(len(x)))
+        )[1]
 
     def _weights(self, state: Array) -> Array:
         return ridge_solution(state[:, :-1], state[:, -1], self.penalty)
@@ -126,20 +145,29 @@ class _ChangePoint(LinearRecurrence):
         points, dims = xs.shape
         if points * dims**2 > _MAX_FILTER_ENTRIES:
             raise InputError(
-                f"change_point takes up to {_MAX_FILTER_ENTRIES // dims**2:,} points at d={dims}, not {points:,}."
+                f"change_point takes up to {_MAX_FILTER_ENTRIES // dims**2:,} points at d={dims}, "
+                f"not {points:,}."
             )
-        roots = jnp.broadcast_to(self.task_std * jnp.eye(dims, dtype=xs.dtype), (points, dims, dims))
+        roots = jnp.broadcast_to(
+            self.task_std * jnp.eye(dims, dtype=xs.dtype), (points, dims, dims)
+        )
         return jnp.zeros(points, xs.dtype).at[0].set(1), jnp.zeros_like(xs), roots
 
     def _step(self, state: tuple[Array, Array, Array], x: Array, y: Array) -> tuple[Array, ...]:
         beliefs, means, roots = state
-        log_likelihoods = jax.vmap(log_likelihood, (0, None, None, None))(Posterior(means, roots), x, y, self.noise_std)
-        learned = jax.vmap(updated, (0, None, None, None))(Posterior(means, roots), x, y, self.noise_std)
+        log_likelihoods = jax.vmap(log_likelihood, (0, None, None, None))(
+            Posterior(means, roots), x, y, self.noise_std
+        )
+        learned = jax.vmap(updated, (0, None, None, None))(
+            Posterior(means, roots), x, y, self.noise_std
+        )
         is_possible = beliefs > jnp.finfo(x.dtype).tiny ** 0.5
         log_odds = jnp.log(jnp.where(is_possible, beliefs, 1)) + log_likelihoods
         aged = ((1 - self.change_rate) * jax.nn.softmax(log_odds, where=is_possible), *learned)
         fresh = (self.change_rate, means[0], roots[0])
-        return tuple(jnp.concatenate([new[None], old[:-1]]) for new, old in zip(fresh, aged, strict=True))
+        return tuple(
+            jnp.concatenate([new[None], old[:-1]]) for new, old in zip(fresh, aged, strict=True)
+        )
 
     def _weights(self, state: tuple[Array, Array, Array]) -> Array:
         beliefs, means, _ = state
@@ -147,27 +175,33 @@ class _ChangePoint(LinearRecurrence):
 
 
 def delta_rule(rate: Numeric, *, decay: Numeric = 1.0, normalized: bool = True) -> Learner:
-    """Returns the learner that steps w <- decay w + rate (y - decay w . x) k, as gated DeltaNet's attention does.
+    """Returns the learner that steps w <- decay w + rate (y - decay w . x) k, as gated DeltaNet's
+    attention does.
 
-    The key k is x / |x|^2, with 0 < rate < 2, or without `normalized` x itself. `delta_layer` predicts its errors.
+    The key k is x / |x|^2, with 0 < rate < 2, or without `normalized` x itself. `delta_layer`
+    predicts its errors.
     """
     return DeltaRule(checked_rate(rate, normalized), checked_decay(decay), bool(normalized))
 
 
 def recursive_least_squares(factor: Numeric, *, penalty: Numeric = 0.01) -> Learner:
-    """Returns ridge regression in which each newer point shrinks the older ones' weight by `factor`, in (0, 1].
+    """Returns ridge regression in which each newer point shrinks the older ones' weight by
+    `factor`, in (0, 1].
 
-    The penalty does not shrink with them, so the weights stay bounded where the inputs stop varying.
+    The penalty does not shrink with them, so the weights stay bounded where the inputs stop
+    varying.
     """
-    checked = checks.checked("factor", factor, "above 0 and at most 1", lambda x: (x > 0) & (x <= 1), ndim=(0,))
+    checked = checks.checked(
+        "factor", factor, "above 0 and at most 1", lambda x: (x > 0) & (x <= 1), ndim=(0,)
+    )
     return _RecursiveLeastSquares(checked, checks.positive("penalty", penalty))
 
 
 def change_point(change_rate: Numeric, *, noise_std: Numeric, task_std: Numeric = 1.0) -> Learner:
     """Returns the posterior mean under exact online change-point inference (Adams and MacKay 2007).
 
-    It is the best possible learner only if tasks are independent draws from N(0, task_std^2 I), and change at each
-    point with the chance `change_rate`. A prompt costs points^2 d^2.
+    It is the best possible learner only if tasks are independent draws from N(0, task_std^2 I), and
+    change at each point with the chance `change_rate`. A prompt costs points^2 d^2.
 
     Args:
         change_rate: From 0 to 1.
@@ -179,5 +213,7 @@ def change_point(change_rate: Numeric, *, noise_std: Numeric, task_std: Numeric 
 
 
 def unhedged(learner: Any) -> Learner:
-    """Returns a `change_point` learner that is told that the task does not change at the query itself."""
+    """Returns a `change_point` learner that is told that the task does not change at the query
+    itself.
+    """
     return dataclasses.replace(learner, hedges=False)

@@ -33,13 +33,15 @@ _TITLES = {
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class TrainedModel(Model):
-    """A learner: `model(xs, ys)` maps `[batch, points, d]` and `[batch, points]` to float32 predictions.
+    """A learner: `model(xs, ys)` maps `[batch, points, d]` and `[batch, points]` to float32
+    predictions.
 
-    Here d is `dims + cue_dims`. A classifier gives one logit for each of its `classes`, along a further axis.
-    Labels that are vectors have that axis in `ys` too.
+    Here d is `dims + cue_dims`. A classifier gives one logit for each of its `classes`, along a
+    further axis. Labels that are vectors have that axis in `ys` too.
 
     Attributes:
-        trained_points: The longest prompt that it was trained for. A point is one (x, y) pair, queries included.
+        trained_points: The longest prompt that it was trained for. A point is one (x, y) pair,
+            queries included.
         allow_longer: Whether it takes prompts past that, up to `max_points`.
     """
 
@@ -58,7 +60,9 @@ class TrainedModel(Model):
 
     @property
     def cue_dims(self) -> int:
-        """The coordinates of a one-hot cue, which follow the input's own. 0 for a model without cues."""
+        """The coordinates of a one-hot cue, which follow the input's own. 0 for a model without
+        cues.
+        """
         return self.architecture.cues
 
     @property
@@ -82,7 +86,10 @@ class TrainedModel(Model):
         kinds = " and ".join(dict.fromkeys(_TITLES[kind] for kind in shape.kinds))
         layers = "" if shape.is_custom else f"{shape.layers} layers and "
         hybrid = " hybrid" if len(set(shape.kinds)) > 1 else ""
-        return f"a {kinds}{hybrid} of {layers}width {shape.width}, trained for {self.trained_points} points"
+        return (
+            f"a {kinds}{hybrid} of {layers}width {shape.width}, trained for {self.trained_points} "
+            "points"
+        )
 
     def __call__(self, xs: Numeric, ys: Numeric) -> Float[Array, "batch points *classes"]:
         return _predict(self, *self.checked(xs, ys))
@@ -92,7 +99,9 @@ class TrainedModel(Model):
         self._require_our_layers()
         pairs = list(heads)
         if not all(np.shape(pair) == (2,) for pair in pairs):
-            raise InputError(f"heads must list pairs (layer, head), as in [(0, 1)], but got {pairs!r:.60}.")
+            raise InputError(
+                f"heads must list pairs (layer, head), as in [(0, 1)], but got {pairs!r:.60}."
+            )
         shape = self.architecture
         checked = [
             (
@@ -103,41 +112,60 @@ class TrainedModel(Model):
         ]
         return dataclasses.replace(self, params=inside.without_heads(self.params, checked, shape))
 
-    def with_activations_from(self, source: edited.Source, *, layers: Iterable[int], points: Iterable[int]) -> Learner:
-        """Returns a learner whose activations after `layers`, at the tokens of `points`, are another prompt's.
+    def with_activations_from(
+        self, source: edited.Source, *, layers: Iterable[int], points: Iterable[int]
+    ) -> Learner:
+        """Returns a learner whose activations after `layers`, at the tokens of `points`, are
+        another prompt's.
 
-        `source` is one prompt `(xs, ys)`, or a function that makes such a pair from the learner's own.
+        `source` is one prompt `(xs, ys)`, or a function that makes such a pair from the learner's
+        own.
         """
         self._require_our_layers()
         return edited.patched(self, source, layers, points)
 
     def with_attention_scaled(self, factors: Numeric) -> Learner:
-        """Returns a learner whose attention to each example is multiplied by its factor, and normalised again.
+        """Returns a learner whose attention to each example is multiplied by its factor, and
+        normalised again.
 
         Points past the last factor, and a token's attention to itself, keep the factor 1.
         """
         if self.architecture.is_custom or not self.architecture.has_attention:
             raise InputError("Only a network with layers of gpt2 or llama has attention to scale.")
-        return edited.Reweighted(self, jnp.log(checks.non_negative("factors", factors, ndim=(1,), dtype=jnp.float32)))
+        return edited.Reweighted(
+            self, jnp.log(checks.non_negative("factors", factors, ndim=(1,), dtype=jnp.float32))
+        )
 
     def _require_our_layers(self) -> None:
         if self.architecture.is_custom:
-            raise InputError("Your own network has no heads or layers that we know of. Change its own code instead.")
+            raise InputError(
+                "Your own network has no heads or layers that we know of. Change its own code "
+                "instead."
+            )
 
     def predict_probes(self, xs: Array, ys: Array, positions: Array, probes: Array) -> Array:
         return self.answer_probes(xs, ys, positions, probes, None)
 
-    def answer_probes(self, xs: Array, ys: Array, positions: Array, probes: Array, bias: Array | None) -> Array:
+    def answer_probes(
+        self, xs: Array, ys: Array, positions: Array, probes: Array, bias: Array | None
+    ) -> Array:
         xs, ys = self.checked(xs, ys)
         if self.architecture.is_custom:
             return probes_by_passes(self, xs, ys, positions, probes.astype(xs.dtype))
 
         def predict(part: tuple[Array, Array, Array]) -> Array:
-            return network.predict_probes(self.params, part[0], part[1], positions, part[2], self.architecture, bias)
+            return network.predict_probes(
+                self.params, part[0], part[1], positions, part[2], self.architecture, bias
+            )
 
-        tokens = self.architecture.tokens_per_point * xs.shape[1] + probes.shape[1] * probes.shape[2]
+        tokens = (
+            self.architecture.tokens_per_point * xs.shape[1] + probes.shape[1] * probes.shape[2]
+        )
         count = devices.microbatches(len(xs), tokens, _CPU_MICROBATCH_TOKENS)
-        parts = tuple(array.reshape(count, -1, *array.shape[1:]) for array in (xs, ys, probes.astype(xs.dtype)))
+        parts = tuple(
+            array.reshape(count, -1, *array.shape[1:])
+            for array in (xs, ys, probes.astype(xs.dtype))
+        )
         with jax.default_matmul_precision("highest"):
             outputs = jax.lax.map(predict, parts)
         return outputs.reshape(len(xs), *outputs.shape[2:])
@@ -147,14 +175,15 @@ class TrainedModel(Model):
         points = inputs.shape[1]
         if points > self.max_points:
             raise InputError(
-                f"The prompt has {points} points, but the model has positions for only {self.max_points}. "
-                "Shorten the prompt, or train a model with more `points`."
+                f"The prompt has {points} points, but the model has positions for only "
+                f"{self.max_points}. Shorten the prompt, or train a model with more `points`."
             )
         if points > self.usable_points:
             raise InputError(
-                f"The prompt has {points} points, but the model was trained for at most {self.trained_points}. Past "
-                "that its positions are poorly trained, and its errors measure that rather than the tasks. "
-                "Shorten the prompt, or set `allow_longer`."
+                f"The prompt has {points} points, but the model was trained for at most "
+                f"{self.trained_points}. Past that its positions are poorly trained, and its "
+                "errors measure that rather than the tasks. Shorten the prompt, or set "
+                "`allow_longer`."
             )
         return inputs, labels
 

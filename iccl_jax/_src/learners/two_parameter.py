@@ -1,4 +1,7 @@
-"""The layer of Lee (2025), as written there and as a learner. Its mask drops the query's own column."""
+"""The layer of Lee (2025), as written there and as a learner.
+
+Its mask drops the query's own column.
+"""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -18,25 +21,35 @@ def matrices(
     """Returns P, whose last row is `(alpha * mean, kappa)`, and Q, the identity on the inputs."""
     vector = checked_mean(mean)
     alpha, kappa = (
-        checks.checked(n, x, ndim=(0,), dtype=vector.dtype) for n, x in (("alpha", alpha), ("kappa", kappa))
+        checks.checked(n, x, ndim=(0,), dtype=vector.dtype)
+        for n, x in (("alpha", alpha), ("kappa", kappa))
     )
     q = jnp.pad(jnp.eye(len(vector), dtype=vector.dtype), (0, 1))
     return jnp.zeros_like(q).at[-1].set(jnp.append(alpha * vector, kappa)), q
 
 
 def transformer(prompt: Numeric, p: Numeric, q: Numeric) -> Array:
-    """Returns the last entry of -(Z + P Z M Z' Q Z / n), for one `layers.prompt_matrix` Z that ends with a query."""
+    """Returns the last entry of -(Z + P Z M Z' Q Z / n), for one `layers.prompt_matrix` Z that ends
+    with a query.
+    """
     p, q = checks.layer_matrices(p=p, q=q)
     z = checks.checked("prompt", prompt, ndim=(2,), dtype=p.dtype)
     if len(z) != len(p) or not z.size:
-        raise InputError(f"prompt must have {len(p)} rows and at least one column, but has shape {z.shape}.")
+        raise InputError(
+            f"prompt must have {len(p)} rows and at least one column, but has shape {z.shape}."
+        )
     examples = z.shape[1] - 1
     mask = jnp.diag(jnp.ones_like(z[0]).at[-1].set(0))
-    return -(z + matmul(matmul(matmul(p, z), mask), matmul(matmul(z.T, q), z)) / max(examples, 1))[-1, -1]
+    return -(z + matmul(matmul(matmul(p, z), mask), matmul(matmul(z.T, q), z)) / max(examples, 1))[
+        -1, -1
+    ]
 
 
 def layer(p: Numeric, q: Numeric) -> Learner:
-    """Returns `transformer` with general P and Q as a learner. With no demonstrations it predicts 0."""
+    """Returns `transformer` with general P and Q as a learner.
+
+    With no demonstrations it predicts 0.
+    """
     p, q = checks.layer_matrices(p=p, q=q)
     return LinearAttention(-p, q, jnp.ones((), p.dtype), attends_to_query=False)
 

@@ -33,12 +33,18 @@ def _differences(conditions: Iterable[str]) -> dict[str, tuple[str, str]]:
     present = list(conditions)
     counts = [name.removeprefix("reminded_") for name in present if name.startswith("reminded_")]
     memory = {f"memory_{count}": (f"reminded_{count}", f"unseen_{count}") for count in counts}
-    return {name: pair for name, pair in (_DIFFERENCES | memory).items() if set(pair) <= set(present)}
+    return {
+        name: pair for name, pair in (_DIFFERENCES | memory).items() if set(pair) <= set(present)
+    }
 
 
-def by_condition(own: xr.Dataset, examples: int, scoring: str | None = None) -> dict[str, QueryOutcomes]:
+def by_condition(
+    own: xr.Dataset, examples: int, scoring: str | None = None
+) -> dict[str, QueryOutcomes]:
     """Returns one task's conditions at this M; by default, by its first scoring."""
-    part = own.sel(scoring=scoring or own.scoring.values[0], examples=examples).transpose("condition", "query")
+    part = own.sel(scoring=scoring or own.scoring.values[0], examples=examples).transpose(
+        "condition", "query"
+    )
     variables = {str(name): values.values for name, values in part.data_vars.items()}
     of_queries = {name: part[name].values for name in ("draw", "text") if name in part.coords}
     found = {}
@@ -85,21 +91,35 @@ def _constant_draws(outcomes: QueryOutcomes) -> int:
 def _accuracy_row(outcomes: QueryOutcomes) -> dict[str, Any]:
     return {
         **grouped_interval(outcomes["score"], outcomes["draw"], (0, 1))._asdict(),
-        **{outcome: int((outcomes["outcome"] == index).sum()) for index, outcome in enumerate(OUTCOMES)},
+        **{
+            outcome: int((outcomes["outcome"] == index).sum())
+            for index, outcome in enumerate(OUTCOMES)
+        },
         **{name: float(outcomes[name].sum()) for name in ("other_task_wins", "reached_limit")},
         "constant_draws": _constant_draws(outcomes),
         "majority": float(outcomes["majority_score"].mean()),
         "balanced": _balanced_accuracy(outcomes),
         "prompt_tokens": float(outcomes["prompt_tokens"].mean()),
-        **{f"among_{name}": float(ranked_among(outcomes, name)["score"].mean()) for name in ("all", "own")},
+        **{
+            f"among_{name}": float(ranked_among(outcomes, name)["score"].mean())
+            for name in ("all", "own")
+        },
     }
 
 
 def _rows(found: dict[str, QueryOutcomes]) -> Iterator[dict[str, Any]]:
     for name, outcomes in found.items():
-        yield {"queries": len(outcomes["score"]), "quantity": "accuracy", "condition": name} | _accuracy_row(outcomes)
+        yield {
+            "queries": len(outcomes["score"]),
+            "quantity": "accuracy",
+            "condition": name,
+        } | _accuracy_row(outcomes)
     for name, (first, second) in _differences(found).items():
-        where = {"queries": len(found[first]["score"]), "quantity": name, "condition": f"{first} minus {second}"}
+        where = {
+            "queries": len(found[first]["score"]),
+            "quantity": name,
+            "condition": f"{first} minus {second}",
+        }
         yield where | difference(found[first], found[second])()._asdict()
 
 
@@ -117,7 +137,11 @@ def summary(dataset: xr.Dataset) -> pd.DataFrame:
 
 
 def mean_over_tasks(
-    values: Sequence[np.ndarray], groups: np.ndarray, weights: np.ndarray, least: float, level: float = SHOWN_LEVEL
+    values: Sequence[np.ndarray],
+    groups: np.ndarray,
+    weights: np.ndarray,
+    least: float,
+    level: float = SHOWN_LEVEL,
 ) -> Interval:
     """Returns the interval for the weighted mean of the tasks' means, of values from `least` to 1.
 
@@ -139,4 +163,6 @@ def order_interval(dataset: xr.Dataset, condition: str, rival: str | None = None
         gaps.append(gap.dropna("query"))
     draws = np.concatenate([gap.draw.values for gap in gaps])
     weights = np.full(len(gaps), 1 / len(gaps))
-    return functools.partial(mean_over_tasks, [gap.values for gap in gaps], draws, weights, -1 if rival else 0)
+    return functools.partial(
+        mean_over_tasks, [gap.values for gap in gaps], draws, weights, -1 if rival else 0
+    )

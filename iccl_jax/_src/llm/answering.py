@@ -15,7 +15,9 @@ from iccl_jax._src.storage import files
 
 def _content(record: journal.Record) -> bytes:
     """Is the same for lines that hold the same answer to the same prompt."""
-    return digest(repr([record["prompt"], record.get("scores"), record.get("output"), record.get("stops")]))
+    return digest(
+        repr([record["prompt"], record.get("scores"), record.get("output"), record.get("stops")])
+    )
 
 
 class Answering:
@@ -33,7 +35,9 @@ class Answering:
         for group, requests in self._experiment.measured(protocol.groups() if self._cache else ()):
             for index, request in enumerate(requests):
                 if self._cache.missing(request) is None:
-                    yield from self._new_records(group, index, request.prompt, self._cache.known(request))
+                    yield from self._new_records(
+                        group, index, request.prompt, self._cache.known(request)
+                    )
 
     def _regrade(self, folder: Path) -> None:
         """The other lines are set aside before the file is replaced, so that a crash loses none."""
@@ -42,13 +46,22 @@ class Answering:
             journal.write(scratch, self._known_records())
             prompts = {digest(record["prompt"]) for record in journal.read(scratch)}
             kept = {_content(record) for path in (scratch, unused) for record in journal.read(path)}
-            others = {key: record for record in journal.read(self._path) if (key := _content(record)) not in kept}
+            others = {
+                key: record
+                for record in journal.read(self._path)
+                if (key := _content(record)) not in kept
+            }
             if others:
                 journal.write(unused, [*journal.read(unused), *others.values()])
         if self._cache:
-            note(f"Resuming {folder}: reusing the answers to {len(prompts):,} prompts that still occur.")
+            note(
+                f"Resuming {folder}: reusing the answers to {len(prompts):,} prompts that still "
+                "occur."
+            )
 
-    def _new_records(self, group: QueryGroup, index: int, prompt: str, answer: Answer) -> Iterator[journal.Record]:
+    def _new_records(
+        self, group: QueryGroup, index: int, prompt: str, answer: Answer
+    ) -> Iterator[journal.Record]:
         number, query = group.queries[index]
         key = (group.task, group.condition, group.examples, group.order, number)
         if key in self._written:
@@ -71,7 +84,9 @@ class Answering:
                 **grader.grade(scoring, group.task, shown_tasks(group), query, answer),
                 "majority_score": grader.majority_score(group.task, query),
                 **journal.answer_fields(answer, scoring),
-                "prompt_tokens": experiment.length(prompt) if has_tokenizer else answer.prompt_tokens,
+                "prompt_tokens": experiment.length(prompt)
+                if has_tokenizer
+                else answer.prompt_tokens,
                 "prompt": prompt,
             }
 
@@ -79,7 +94,11 @@ class Answering:
         """The longest goes first, to show a problem at once. Shared prefixes go together."""
         experiment = self._experiment
         measured = [
-            (max(experiment.length(request.prompt) for request in requests), requests[0].prompt, group)
+            (
+                max(experiment.length(request.prompt) for request in requests),
+                requests[0].prompt,
+                group,
+            )
             for group, requests in experiment.measured(groups)
         ]
         _, _, longest = max(measured, key=lambda entry: entry[0])
@@ -88,7 +107,9 @@ class Answering:
 
     def complete(self, groups: Iterable[QueryGroup]) -> None:
         groups = self._in_asking_order(groups)
-        with progress((), "asking", total=sum(len(group.queries) for group in groups), unit="query") as bar:
+        with progress(
+            (), "asking", total=sum(len(group.queries) for group in groups), unit="query"
+        ) as bar:
 
             def write(group: QueryGroup, index: int, prompt: str, answer: Answer) -> None:
                 if records := list(self._new_records(group, index, prompt, answer)):

@@ -18,15 +18,21 @@ def _require_reply(prompt: str, generated: Generated | None, *, is_chat: bool) -
         return
     if generated.cut_off:
         cause = (
-            f"was cut off at {generated.stops.max_new_tokens} tokens before any answer, as when a model thinks first"
+            f"was cut off at {generated.stops.max_new_tokens} tokens before any answer, as when a "
+            "model thinks first"
         )
         remedy = "Raise `max_new_tokens`"
     else:
         cause = "is empty"
-        remedy = "Give the task an instruction" if is_chat else "If the model is tuned for chats, give `chat_template`"
+        remedy = (
+            "Give the task an instruction"
+            if is_chat
+            else "If the model is tuned for chats, give `chat_template`"
+        )
         remedy += ", or for labels `scoring=likelihood`"
     raise InputError(
-        f"The reply to the prompt that ends with {prompt[-80:]!r} {cause}. {remedy}. The answers so far are kept."
+        f"The reply to the prompt that ends with {prompt[-80:]!r} {cause}. {remedy}. The answers "
+        "so far are kept."
     )
 
 
@@ -34,7 +40,10 @@ class AnswerCache:
     """An answer belongs to its prompt. `after_answer` follows each new one, and may refuse it."""
 
     def __init__(
-        self, model: LanguageModel, records: Iterable[journal.Record], after_answer: Callable[[], None]
+        self,
+        model: LanguageModel,
+        records: Iterable[journal.Record],
+        after_answer: Callable[[], None],
     ) -> None:
         self._model = model
         self._after_answer = after_answer
@@ -58,13 +67,19 @@ class AnswerCache:
     def known(self, request: Request) -> Answer:
         """Returns as much of the answer as is known."""
         key = digest(request.prompt)
-        serving = (one for one in self._generated.get(key, ()) if request.stops and one.serves(request.stops))
+        serving = (
+            one
+            for one in self._generated.get(key, ())
+            if request.stops and one.serves(request.stops)
+        )
         return Answer(self._scores.get(key, {}), next(serving, None), self._prompt_tokens.get(key))
 
     def missing(self, request: Request) -> Request | None:
         """Returns the part of a request that has no answer yet."""
         known = self.known(request)
-        candidates = tuple(candidate for candidate in request.candidates if candidate not in known.scores)
+        candidates = tuple(
+            candidate for candidate in request.candidates if candidate not in known.scores
+        )
         stops = None if known.generated else request.stops
         return Request(request.prompt, candidates, stops) if candidates or stops else None
 

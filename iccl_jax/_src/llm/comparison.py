@@ -35,7 +35,9 @@ def _paired_rows(first: xr.Dataset, other: xr.Dataset) -> Iterator[dict[str, Any
         for name, gap in gaps.items():
             bounds = (-1, 1) if name in MAIN_CONDITIONS else (-2, 2)
             both_ways = [
-                functools.partial(statistics.grouped_interval, signed, ours["alone"]["draw"], bounds)
+                functools.partial(
+                    statistics.grouped_interval, signed, ours["alone"]["draw"], bounds
+                )
                 for signed in (gap, -gap)
             ]
             yield {
@@ -76,7 +78,13 @@ def _difference_tables(summary: pd.DataFrame) -> list[Table]:
             for (task, examples), own in part.groupby(["task", "examples"], sort=False)
         ]
         header = ["Task", "M", "Alone", "In sequence", "Final", "Final minus alone"]
-        found.append(Table(f"{model} minus {first}, by {scoring} (* three standard errors from 0)", header, rows))
+        found.append(
+            Table(
+                f"{model} minus {first}, by {scoring} (* three standard errors from 0)",
+                header,
+                rows,
+            )
+        )
     return found
 
 
@@ -92,10 +100,16 @@ def joined(settings: LLMSettings, results: Mapping[str, LLMResult]) -> LLMResult
         next_settings = dataclasses.replace(settings, queries=queries, draws=draws)
     return LLMResult(
         summary=pd.concat([*summaries, _differences(datasets)], ignore_index=True),
-        outcomes=xr.concat(list(datasets.values()), models, join="outer", combine_attrs="drop_conflicts"),
+        outcomes=xr.concat(
+            list(datasets.values()), models, join="outer", combine_attrs="drop_conflicts"
+        ),
         verdicts=tuple(one for result in results.values() for one in result.verdicts),
-        headlines=tuple(f"{model}: {line}" for model, result in results.items() for line in result.headlines),
-        changes=pd.concat([result.changes.assign(model=model) for model, result in results.items()]),
+        headlines=tuple(
+            f"{model}: {line}" for model, result in results.items() for line in result.headlines
+        ),
+        changes=pd.concat(
+            [result.changes.assign(model=model) for model, result in results.items()]
+        ),
         next_settings=next_settings,
     )
 
@@ -110,18 +124,28 @@ def _save_figure(summary: pd.DataFrame, stem: Path) -> None:
     grid = sorted(final.examples.unique())
     with style.panels(1, len(drawn)) as (figure, axes):
         for panel, (task, own) in zip(axes[0], drawn, strict=True):
-            by_model = enumerate(own[own.scoring == own.scoring.iloc[0]].groupby("model", sort=False))
-            draw_curves(panel, grid, [(style.look(f"{model} ", index), part) for index, (model, part) in by_model])
+            by_model = enumerate(
+                own[own.scoring == own.scoring.iloc[0]].groupby("model", sort=False)
+            )
+            draw_curves(
+                panel,
+                grid,
+                [(style.look(f"{model} ", index), part) for index, (model, part) in by_model],
+            )
             panel.set(ylabel="accuracy after all tasks", title=panel_title(task, len(drawn)))
         style.shared_legend(figure)
     style.save_figure(figure, stem)
 
 
-def write(folder: Path, result: LLMResult, pages: Mapping[str, str], settings: Mapping[str, Any]) -> None:
+def write(
+    folder: Path, result: LLMResult, pages: Mapping[str, str], settings: Mapping[str, Any]
+) -> None:
     """`pages` has each model's own page, by the name under which it answered."""
     _save_figure(result.summary, folder / "comparison")
     caption = f"All models get the same queries and demonstrations. {page.INTERVALS}"
     notes = [f"The whole page of {model} is {path}." for model, path in pages.items()]
-    section = Section("comparison", "Model against model", caption, notes, _difference_tables(result.summary))
+    section = Section(
+        "comparison", "Model against model", caption, notes, _difference_tables(result.summary)
+    )
     sections = [section, *page.last_run_section(result.changes)]
     write_page(folder, "Models on a sequence of tasks", result.headlines, sections, settings)

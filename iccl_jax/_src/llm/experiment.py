@@ -79,15 +79,22 @@ class Experiment:
         context = self.model.context_tokens
         for group in groups:
             requests = self.requests(group)
-            if new := [request.prompt for request in requests if digest(request.prompt) not in self._lengths]:
-                self._lengths.update(zip(map(digest, new), self.model.count_tokens(new), strict=True))
+            if new := [
+                request.prompt
+                for request in requests
+                if digest(request.prompt) not in self._lengths
+            ]:
+                self._lengths.update(
+                    zip(map(digest, new), self.model.count_tokens(new), strict=True)
+                )
             longest = max(self.length(request.prompt) for request in requests)
             answer = self.answer_tokens[group.task]
             if context and longest + answer > context:
                 raise InputError(
-                    f"A prompt of {self.tasks[group.task].name} ({group.condition}, M = {group.examples}) "
-                    f"has {longest:,} tokens and its answer up to {answer}, but the model's context "
-                    f"holds {context:,}. Lower `examples`, or shorten the texts."
+                    f"A prompt of {self.tasks[group.task].name} ({group.condition}, M = "
+                    f"{group.examples}) has {longest:,} tokens and its answer up to {answer}, but "
+                    f"the model's context holds {context:,}. Lower `examples`, or shorten the "
+                    "texts."
                 )
             yield group, requests
 
@@ -96,13 +103,17 @@ class Experiment:
         """For each task, what was read and what became of it."""
         template = self.task_file.template
         control_tokens = self.model.format.control_tokens
-        read = [account.account(sample, template, control_tokens) for sample in self.protocol.samples]
+        read = [
+            account.account(sample, template, control_tokens) for sample in self.protocol.samples
+        ]
         return [*read, *self.task_file.skipped]
 
     def warnings(self) -> Iterator[str]:
         """Yields what holds for any number of examples."""
         yield from self.protocol.warnings()
-        scores_labels = any("likelihood" in self.grader.scorings(task) for task in range(len(self.tasks)))
+        scores_labels = any(
+            "likelihood" in self.grader.scorings(task) for task in range(len(self.tasks))
+        )
         yield from self.model.warnings(scores_labels=scores_labels)
 
     def announce(self, *more_warnings: str) -> None:
@@ -125,12 +136,22 @@ def experiment_of(
     protocol_class = PROTOCOLS[task_file.protocol]
     rank_among = settings.rank_among or protocol_class.rankings[0]
     if rank_among not in protocol_class.rankings:
-        raise InputError(f"These tasks have a protocol of their own, which does not take `rank_among={rank_among}`.")
-    settings = dataclasses.replace(settings, draws=settings.draws or DEFAULT_DRAWS, rank_among=rank_among)
-    model = language_model(settings, runtime, is_chat=settings.chat_template or task_file.template.chat_turns)
+        raise InputError(
+            "These tasks have a protocol of their own, which does not take "
+            f"`rank_among={rank_among}`."
+        )
+    settings = dataclasses.replace(
+        settings, draws=settings.draws or DEFAULT_DRAWS, rank_among=rank_among
+    )
+    model = language_model(
+        settings, runtime, is_chat=settings.chat_template or task_file.template.chat_turns
+    )
     protocol = protocol_class.of(task_file, settings, model.format, is_nested=is_nested)
     if (count := protocol.most_prompts()) > _MOST_PROMPTS:
-        raise InputError(f"That makes {count:,} prompts; the limit is {_MOST_PROMPTS:,}. Lower `queries` or `orders`.")
+        raise InputError(
+            f"That makes {count:,} prompts; the limit is {_MOST_PROMPTS:,}. Lower `queries` or "
+            "`orders`."
+        )
     return Experiment(task_file, model, protocol, Grader(protocol))
 
 

@@ -39,7 +39,12 @@ def panel_title(name: str, columns: int) -> str:
 
 def _drawn(dataset: xr.Dataset) -> list[tuple[str, str]]:
     scorings = {task: of_task(dataset, task).scoring for task in dataset.task.values}
-    pairs = [(scoring, task) for scoring in dataset.scoring.values for task, own in scorings.items() if scoring in own]
+    pairs = [
+        (scoring, task)
+        for scoring in dataset.scoring.values
+        for task, own in scorings.items()
+        if scoring in own
+    ]
     return pairs[:_MOST_PANELS]
 
 
@@ -48,7 +53,9 @@ def panels(dataset: xr.Dataset) -> tuple[int, int]:
     return math.ceil(len(_drawn(dataset)) / columns), columns
 
 
-def draw_curves(panel: Axes, grid: list[int], curves: Sequence[tuple[style.Look, pd.DataFrame]]) -> None:
+def draw_curves(
+    panel: Axes, grid: list[int], curves: Sequence[tuple[style.Look, pd.DataFrame]]
+) -> None:
     """Draws rows of the summary against M, each curve a little beside the last."""
     for index, (look, part) in enumerate(curves):
         x = [grid.index(count) + 0.08 * (index - (len(curves) - 1) / 2) for count in part.examples]
@@ -62,9 +69,15 @@ def draw_accuracies(dataset: xr.Dataset, summary: pd.DataFrame, axes: Any) -> No
     drawn = _drawn(dataset)
     for panel, (scoring, task) in zip(np.ravel(axes), drawn, strict=False):
         own = summary[(summary.scoring == scoring) & (summary.task == task)]
-        draw_curves(panel, grid, [(look, own[own.condition == condition]) for condition, look in _LOOKS.items()])
+        draw_curves(
+            panel,
+            grid,
+            [(look, own[own.condition == condition]) for condition, look in _LOOKS.items()],
+        )
         if own.majority.notna().any():
-            panel.axhline(own.majority.iloc[0], color=style.GREY, linestyle=":", label="majority baseline")
+            panel.axhline(
+                own.majority.iloc[0], color=style.GREY, linestyle=":", label="majority baseline"
+            )
         panel.set(ylabel=f"accuracy, by {scoring}", title=panel_title(task, panels(dataset)[1]))
     for panel in np.ravel(axes)[len(drawn) :]:
         panel.set_axis_off()

@@ -20,7 +20,11 @@ PREVIOUS = "previous"
 _PAGE = "index.html"
 _RESULTS = (
     *("summary.csv", "outcomes.nc", "prompt.json", "best_prompt_[0-9]*.txt"),
-    *(f"{figure}.{kind}" for figure in ("accuracy", "task_haystack", "comparison") for kind in ("png", "pdf")),
+    *(
+        f"{figure}.{kind}"
+        for figure in ("accuracy", "task_haystack", "comparison")
+        for kind in ("png", "pdf")
+    ),
     *("accuracy.nc", "accuracy.csv", "accuracy.tex", _PAGE),
 )
 
@@ -59,11 +63,14 @@ def _identity(folder: Path, experiment: Experiment, stored: Mapping[str, Any]) -
     now = {name: value for name, value in identity.items() if None not in (value, stored.get(name))}
     now |= {"server": experiment.settings.server} if stored else {}
     changes = [
-        f"{name} was {stored[name]!r} and is now {value!r}" for name, value in now.items() if stored[name] != value
+        f"{name} was {stored[name]!r} and is now {value!r}"
+        for name, value in now.items()
+        if stored[name] != value
     ]
     if changes:
         raise InputError(
-            f"{folder} holds the answers of another model: {'; '.join(changes)}. Restore it, or use another `out`."
+            f"{folder} holds the answers of another model: {'; '.join(changes)}. Restore it, or "
+            "use another `out`."
         )
     return {name: value or stored.get(name) for name, value in identity.items()}
 
@@ -72,7 +79,12 @@ class AnswerFolder:
     """Keeps a locked folder's manifest, and all its answers as `cache`."""
 
     def __init__(
-        self, path: Path, kind: str, experiment: Experiment, settings: Mapping[str, Any], more: Mapping[str, Any]
+        self,
+        path: Path,
+        kind: str,
+        experiment: Experiment,
+        settings: Mapping[str, Any],
+        more: Mapping[str, Any],
     ) -> None:
         self.path = path
         self._kind = kind
@@ -80,7 +92,11 @@ class AnswerFolder:
         self._more = {"labels": experiment.task_file.labels, **more}
         earlier = earlier_manifest(path, kind)
         identity = _identity(path, experiment, earlier.get("settings", {}))
-        self._settings = {**settings, **identity, "data_fingerprint": data_fingerprint(experiment.task_file)}
+        self._settings = {
+            **settings,
+            **identity,
+            "data_fingerprint": data_fingerprint(experiment.task_file),
+        }
         self._served_model: str | None = earlier.get("served_model")
         self.caveats: list[str] = earlier.get("caveats", [])
         migrations.upgrade_answers(path, earlier, experiment)
@@ -113,8 +129,8 @@ class AnswerFolder:
         name = self._model.name
         if self._served_model not in (None, name):
             raise InputError(
-                f"{self.path} holds the answers of {self._served_model}, but {name} answers now. Restore the "
-                "first, or use another `out`."
+                f"{self.path} holds the answers of {self._served_model}, but {name} answers now. "
+                "Restore the first, or use another `out`."
             )
         new_caveats = [caveat for caveat in self._model.caveats() if caveat not in self.caveats]
         for caveat in new_caveats:

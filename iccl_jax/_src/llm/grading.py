@@ -20,7 +20,12 @@ _WRAPPING = " \t*`\"'\u201c\u201d\u2018\u2019"
 
 
 def _normalized(text: str, *, keeps_case: bool) -> str:
-    bare = single_spaced(unicodedata.normalize("NFC", text)).strip(_WRAPPING).rstrip(".").strip(_WRAPPING)
+    bare = (
+        single_spaced(unicodedata.normalize("NFC", text))
+        .strip(_WRAPPING)
+        .rstrip(".")
+        .strip(_WRAPPING)
+    )
     bare = bare or text.strip()
     return bare if keeps_case else bare.casefold()
 
@@ -33,7 +38,11 @@ def _f1(answer: str, right: str) -> float:
     """The harmonic mean of precision and recall over words (Rajpurkar et al. 2016)."""
     found = _word_counts(answer)
     wanted = _word_counts(right)
-    return 2 * (found & wanted).total() / (found.total() + wanted.total()) if wanted else float(answer == right)
+    return (
+        2 * (found & wanted).total() / (found.total() + wanted.total())
+        if wanted
+        else float(answer == right)
+    )
 
 
 def _picked(task: TextTask, text: str) -> str | None:
@@ -45,12 +54,16 @@ def _picked(task: TextTask, text: str) -> str | None:
 def _right_answers(task: TextTask, query: Example) -> list[str]:
     if task.metric == "label":
         return list(query.answers)
-    return [_normalized(_picked(task, answer) or answer, keeps_case=task.form.verbatim) for answer in query.answers]
+    return [
+        _normalized(_picked(task, answer) or answer, keeps_case=task.form.verbatim)
+        for answer in query.answers
+    ]
 
 
 def _score(task: TextTask, query: Example, answer: str) -> float:
     return max(
-        _f1(answer, right) if task.metric == "f1" else float(answer == right) for right in _right_answers(task, query)
+        _f1(answer, right) if task.metric == "f1" else float(answer == right)
+        for right in _right_answers(task, query)
     )
 
 
@@ -66,13 +79,18 @@ class Grader:
 
     def answer_pattern(self, task: int) -> tuple[str, str]:
         """Returns what the task's template writes after a query: before the label, and after it."""
-        before, _, after = self._tasks[task].form.answer(is_chat=self.protocol.format.is_chat).partition("{label}")
+        before, _, after = (
+            self._tasks[task].form.answer(is_chat=self.protocol.format.is_chat).partition("{label}")
+        )
         return before, after
 
     @functools.cached_property
     def _continuations(self) -> list[dict[str, str]]:
         """For each task, the labels that may rival its own, as they would follow its query."""
-        return [self._continuations_of(index) if task.words else {} for index, task in enumerate(self._tasks)]
+        return [
+            self._continuations_of(index) if task.words else {}
+            for index, task in enumerate(self._tasks)
+        ]
 
     def _continuations_of(self, task: int) -> dict[str, str]:
         prompt_format = self.protocol.format
@@ -86,7 +104,9 @@ class Grader:
                 return starts
         if not prompt_format.is_chat:
             # A label that begins another could never lose to it, so each gets its ending.
-            is_nested = any(long != short and long.startswith(short) for long in labels for short in labels)
+            is_nested = any(
+                long != short and long.startswith(short) for long in labels for short in labels
+            )
             rest = (rest + self.protocol.template.separator + "\n")[0] if is_nested else ""
         return {label: opening + gap + label + rest + closing for label in labels}
 
@@ -95,13 +115,17 @@ class Grader:
         template = self.protocol.template
         opening = f"{template.system}\n{template.preamble}"
         labels = {label for task in self._tasks for label in task.words}
-        return {label for label in labels if re.search(rf"(?<!\w){re.escape(label)}(?!\w)", opening)}
+        return {
+            label for label in labels if re.search(rf"(?<!\w){re.escape(label)}(?!\w)", opening)
+        }
 
     def candidates(self, task: int, shown: Collection[str]) -> dict[str, str]:
         """Returns the labels in a prompt that shows the tasks of these names, as continuations."""
         in_prompt = {label for other in self._tasks if other.name in shown for label in other.words}
         in_prompt |= {*self._tasks[task].words, *self._labels_in_every_prompt}
-        return {label: text for label, text in self._continuations[task].items() if label in in_prompt}
+        return {
+            label: text for label, text in self._continuations[task].items() if label in in_prompt
+        }
 
     @functools.cached_property
     def stops(self) -> list[Stops]:
@@ -110,7 +134,11 @@ class Grader:
         forms = [task.form for task in self._tasks]
         marks = () if self.protocol.format.is_chat else self.protocol.template.beginnings(forms)
         return [
-            Stops(settings.max_new_tokens, settings.stop_at_line_break or self._answers_in_one_line(task), marks)
+            Stops(
+                settings.max_new_tokens,
+                settings.stop_at_line_break or self._answers_in_one_line(task),
+                marks,
+            )
             for task in self._tasks
         ]
 
@@ -126,12 +154,16 @@ class Grader:
     def request(self, task: int, shown: Collection[str]) -> Request:
         """Returns what to ask, but for the prompt, where that shows the tasks of these names."""
         scorings = self.scorings(task)
-        candidates = tuple(self.candidates(task, shown).values()) if "likelihood" in scorings else ()
+        candidates = (
+            tuple(self.candidates(task, shown).values()) if "likelihood" in scorings else ()
+        )
         return Request("", candidates, self.stops[task] if "generation" in scorings else None)
 
     def shares_labels(self, task: int) -> bool:
         """Whether another task uses one of its words, so that an answer may be meant for either."""
-        words = [{word.casefold() for own in task.words.values() for word in own} for task in self._tasks]
+        words = [
+            {word.casefold() for own in task.words.values() for word in own} for task in self._tasks
+        ]
         return any(words[task] & other for index, other in enumerate(words) if index != task)
 
     @functools.cached_property
@@ -150,7 +182,10 @@ class Grader:
     def _finder(self) -> LabelFinder:
         return LabelFinder(
             [
-                {label: (_picked(task, label) or label, *words[1:]) for label, words in task.words.items()}
+                {
+                    label: (_picked(task, label) or label, *words[1:])
+                    for label, words in task.words.items()
+                }
                 for task in self._tasks
             ]
         )
@@ -163,7 +198,9 @@ class Grader:
             return _picked(own, reply) or ""
         before, after = self.answer_pattern(task)
         reply = reply.removeprefix(before.strip())
-        return reply.partition(after.strip())[0] if after.strip() and own.metric != "label" else reply
+        return (
+            reply.partition(after.strip())[0] if after.strip() and own.metric != "label" else reply
+        )
 
     def _free_text(self, task: int, query: Example, generated: Generated) -> dict[str, Any] | None:
         own = self._tasks[task]
@@ -174,20 +211,30 @@ class Grader:
         if not answer:
             return None
         score = _score(own, query, answer)
-        may_become_right = own.metric == "f1" or any(right.startswith(answer) for right in _right_answers(own, query))
+        may_become_right = own.metric == "f1" or any(
+            right.startswith(answer) for right in _right_answers(own, query)
+        )
         wrong = "cut_off" if generated.cut_off and may_become_right else "wrong_label"
         return {"predicted": answer, "outcome": "correct" if score == 1 else wrong, "score": score}
 
-    def _named_label(self, task: int, query: Example, generated: Generated) -> dict[str, Any] | None:
+    def _named_label(
+        self, task: int, query: Example, generated: Generated
+    ) -> dict[str, Any] | None:
         found = self._finder.find(task, self._reply(task, generated), is_cut_off=generated.cut_off)
         return found and _of_label(query, found.label, is_own=found.task == task)
 
     def generation(self, task: int, query: Example, generated: Generated) -> dict[str, Any]:
         read = self._named_label if self._tasks[task].metric == "label" else self._free_text
-        unread = {"predicted": None, "outcome": "cut_off" if generated.cut_off else "unparsed", "score": 0.0}
+        unread = {
+            "predicted": None,
+            "outcome": "cut_off" if generated.cut_off else "unparsed",
+            "score": 0.0,
+        }
         return read(task, query, generated) or unread
 
-    def label_scores(self, task: int, shown: Collection[str], scores: Mapping[str, float]) -> dict[str, float]:
+    def label_scores(
+        self, task: int, shown: Collection[str], scores: Mapping[str, float]
+    ) -> dict[str, float]:
         """Returns each label's score. Another task's spelling of a label counts for it."""
         own = {label_key(label): label for label in self._tasks[task].words}
         found: dict[str, float] = {}
@@ -196,7 +243,9 @@ class Grader:
             found[name] = max(scores[text], found.get(name, scores[text]))
         return found
 
-    def likelihood(self, task: int, query: Example, label_scores: Mapping[str, float]) -> dict[str, Any]:
+    def likelihood(
+        self, task: int, query: Example, label_scores: Mapping[str, float]
+    ) -> dict[str, Any]:
         """The right label must beat the others, so a tie is lost."""
 
         def likeliest(labels: Collection[str]) -> str:
@@ -211,7 +260,9 @@ class Grader:
             "other_task_wins": among_all not in own,
         }
 
-    def grade(self, scoring: str, task: int, shown: Collection[str], query: Example, answer: Answer) -> dict[str, Any]:
+    def grade(
+        self, scoring: str, task: int, shown: Collection[str], query: Example, answer: Answer
+    ) -> dict[str, Any]:
         """Returns the `predicted` answer, the `outcome` and the `score`."""
         if scoring == "likelihood":
             return self.likelihood(task, query, self.label_scores(task, shown, answer.scores))
@@ -222,4 +273,8 @@ class Grader:
 def _of_label(query: Example, label: str, *, is_own: bool) -> dict[str, Any]:
     is_right = is_own and label in query.answers
     wrong = "wrong_label" if is_own else "other_task"
-    return {"predicted": label, "outcome": "correct" if is_right else wrong, "score": float(is_right)}
+    return {
+        "predicted": label,
+        "outcome": "correct" if is_right else wrong,
+        "score": float(is_right),
+    }

@@ -21,10 +21,11 @@ from iccl_jax._src.report.page import Section
 from iccl_jax._src.report.tables import Table
 
 _CAPTION = (
-    "Each task is asked after all tasks' blocks, under several orders. As in Task Haystack's protocol, a cell fails "
-    "if a paired t-test over the draws finds it below the task alone, at p < 0.05, two-sided. M counts examples a "
-    "class, and likelihood scoring reads each option's first token. A task is at chance if alone it is not shown to "
-    "beat the majority label. Such a task has nothing to lose, so the pass rate leaves it out."
+    "Each task is asked after all tasks' blocks, under several orders. As in Task Haystack's "
+    "protocol, a cell fails if a paired t-test over the draws finds it below the task alone, at p "
+    "< 0.05, two-sided. M counts examples a class, and likelihood scoring reads each option's "
+    "first token. A task is at chance if alone it is not shown to beat the majority label. Such a "
+    "task has nothing to lose, so the pass rate leaves it out."
 )
 
 
@@ -37,7 +38,10 @@ def _gain_over_chance(alone: QueryOutcomes) -> statistics.Interval:
     draws = alone["draw"].max() + 1
     majority = alone["majority_score"].mean()
     by_query = alone["score"].reshape(-1, draws).mean(axis=1)
-    return min((statistics.interval(scores - majority) for scores in (by_query, _by_draw(alone))), key=lambda i: i.low)
+    return min(
+        (statistics.interval(scores - majority) for scores in (by_query, _by_draw(alone))),
+        key=lambda i: i.low,
+    )
 
 
 def summary(dataset: xr.Dataset) -> pd.DataFrame:
@@ -49,11 +53,18 @@ def summary(dataset: xr.Dataset) -> pd.DataFrame:
             conditions = accuracy.by_condition(own, examples)
             alone = conditions.pop("alone")
             about = {"task": task, "examples": examples, "alone": alone["score"].mean()}
-            about |= {"majority": alone["majority_score"].mean(), "at_chance": _gain_over_chance(alone).low <= 0}
+            about |= {
+                "majority": alone["majority_score"].mean(),
+                "at_chance": _gain_over_chance(alone).low <= 0,
+            }
             for condition, final in conditions.items():
                 order = condition.split()[1]
                 change = statistics.interval(_by_draw(final) - _by_draw(alone))
-                where = {"order": order, "position": order.split(",").index(str(place)), "final": final["score"].mean()}
+                where = {
+                    "order": order,
+                    "position": order.split(",").index(str(place)),
+                    "final": final["score"].mean(),
+                }
                 rows.append(about | where | change._asdict() | {"passes": change.high >= -1e-9})
     return pd.DataFrame(rows)
 
@@ -62,14 +73,20 @@ def _pass_rate(examples: int, cells: pd.DataFrame) -> str:
     counted = cells[~cells.at_chance]
     at_chance = cells.task[cells.at_chance].unique()
     if counted.empty:
-        return f"At M = {examples} there is no pass rate: even alone, all {len(at_chance)} tasks are at chance."
+        return (
+            f"At M = {examples} there is no pass rate: even alone, all {len(at_chance)} tasks are "
+            "at chance."
+        )
     rate = (
-        f"At M = {examples} the pass rate is {counted.passes.mean():.0%}: {counted.passes.sum()} of {len(counted)} "
-        f"cells, over {counted.task.nunique()} of {cells.task.nunique()} tasks and {cells.order.nunique()} orders."
+        f"At M = {examples} the pass rate is {counted.passes.mean():.0%}: {counted.passes.sum()} "
+        f"of {len(counted)} cells, over {counted.task.nunique()} of {cells.task.nunique()} tasks "
+        f"and {cells.order.nunique()} orders."
     )
     if not len(at_chance):
         return f"{rate} No task is at chance alone."
-    return f"{rate} It leaves out the {len(at_chance)} at chance even alone: {', '.join(at_chance)}."
+    return (
+        f"{rate} It leaves out the {len(at_chance)} at chance even alone: {', '.join(at_chance)}."
+    )
 
 
 def headlines(dataset: xr.Dataset) -> list[str]:
@@ -77,7 +94,14 @@ def headlines(dataset: xr.Dataset) -> list[str]:
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
-    header = ["Task", "Alone", "Majority baseline", "At chance alone", "After all tasks", "Orders passed"]
+    header = [
+        "Task",
+        "Alone",
+        "Majority baseline",
+        "At chance alone",
+        "After all tasks",
+        "Orders passed",
+    ]
     return [
         Table(
             f"Accuracy at M = {examples}",
@@ -99,10 +123,13 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
 
 def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     tasks = dataset.task.values
-    for (left, right), (examples, part) in zip(axes, summary(dataset).groupby("examples"), strict=True):
+    for (left, right), (examples, part) in zip(
+        axes, summary(dataset).groupby("examples"), strict=True
+    ):
         at_chance = set(part.task[part.at_chance])
         names = [
-            figure.wrapped(task, 34, 2 if len(tasks) < 9 else 1) + " (at chance)" * (task in at_chance)
+            figure.wrapped(task, 34, 2 if len(tasks) < 9 else 1)
+            + " (at chance)" * (task in at_chance)
             for task in tasks
         ]
         cells = part.assign(passes=part.passes.astype(float).where(~part.at_chance))
@@ -118,10 +145,13 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
             panel.figure.colorbar(image, ax=panel)
             panel.set_xticks(range(len(tasks)), map(str, range(1, len(tasks) + 1)))
             panel.set_yticks(
-                range(len(tasks)), names if panel is left else [""] * len(tasks), fontsize=min(9, 130 / len(tasks))
+                range(len(tasks)),
+                names if panel is left else [""] * len(tasks),
+                fontsize=min(9, 130 / len(tasks)),
             )
             panel.set(
-                xlabel="the task's position (grey: not counted, or in no order)", title=f"M = {examples}: {title}"
+                xlabel="the task's position (grey: not counted, or in no order)",
+                title=f"M = {examples}: {title}",
             )
             panel.set_facecolor(style.LIGHT_GREY)
             panel.grid(False)
@@ -150,4 +180,6 @@ def main_tables(result: LLMResult) -> list[Table]:
 def sections(result: LLMResult, folder: Path) -> list[Section]:
     dataset = result.outcomes
     style.save_figure(EXHIBIT.figure(dataset), folder / EXHIBIT.name)
-    return [Section(EXHIBIT.name, "Which cells pass", _CAPTION, notes_of(dataset), _tables(dataset))]
+    return [
+        Section(EXHIBIT.name, "Which cells pass", _CAPTION, notes_of(dataset), _tables(dataset))
+    ]

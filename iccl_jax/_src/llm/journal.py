@@ -28,8 +28,13 @@ def read(path: Path) -> Iterator[Record]:
                 record = json.loads(line)
             except ValueError:
                 record = None
-            if not isinstance(record, dict) or not {"prompt", "scoring", "outcome"} <= record.keys():
-                raise InputError(f"{path}, line {number}, is damaged. Delete it, and it is asked again.")
+            if (
+                not isinstance(record, dict)
+                or not {"prompt", "scoring", "outcome"} <= record.keys()
+            ):
+                raise InputError(
+                    f"{path}, line {number}, is damaged. Delete it, and it is asked again."
+                )
             yield record
 
 

@@ -24,7 +24,12 @@ def _paired(now: QueryOutcomes, then: QueryOutcomes) -> dict[str, Any] | None:
     # The runs may group their queries into other draws, and either grouping may be what matters.
     intervals = (accuracy.difference(now | {"draw": one["draw"]}, then)() for one in (now, then))
     change = max(intervals, key=lambda interval: interval.high - interval.low)
-    return {"queries": len(here), "before": then["score"].mean(), "now": now["score"].mean(), **change._asdict()}
+    return {
+        "queries": len(here),
+        "before": then["score"].mean(),
+        "now": now["score"].mean(),
+        **change._asdict(),
+    }
 
 
 def _rows(now: xr.Dataset, then: xr.Dataset) -> Iterator[dict[str, Any]]:
@@ -39,10 +44,16 @@ def _rows(now: xr.Dataset, then: xr.Dataset) -> Iterator[dict[str, Any]]:
 
 def changes(now: xr.Dataset, then: xr.Dataset | None) -> pd.DataFrame:
     """Returns a row for each task, M and condition that both runs have. None, if they are equal."""
-    if then is None or "text" not in then.coords or (now.score.equals(then.score) and now.prompt.equals(then.prompt)):
+    if (
+        then is None
+        or "text" not in then.coords
+        or (now.score.equals(then.score) and now.prompt.equals(then.prompt))
+    ):
         return pd.DataFrame()
     shared = [task for task in now.task.values if task in then.task]
-    return pd.DataFrame(row for task in shared for row in _rows(of_task(now, task), of_task(then, task)))
+    return pd.DataFrame(
+        row for task in shared for row in _rows(of_task(now, task), of_task(then, task))
+    )
 
 
 def change_tables(found: pd.DataFrame) -> list[Table]:

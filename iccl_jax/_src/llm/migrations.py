@@ -28,7 +28,9 @@ def _is_of_earlier_release(manifest: Mapping[str, Any]) -> bool:
     return bool(manifest) and "kept_defaults" not in manifest
 
 
-def kept_defaults(folder: Path, manifest: Mapping[str, Any], settings: LLMSettings) -> dict[str, Any]:
+def kept_defaults(
+    folder: Path, manifest: Mapping[str, Any], settings: LLMSettings
+) -> dict[str, Any]:
     """Returns the defaults of the release that began a folder, for the settings that are left open.
 
     The gate takes today's, under which alone its promise holds.
@@ -50,8 +52,15 @@ def kept_defaults(folder: Path, manifest: Mapping[str, Any], settings: LLMSettin
 
 def is_nested(manifest: Mapping[str, Any], settings: LLMSettings) -> bool:
     """A run of 0.2 keeps its queries and demonstrations, while it asks for the same ones."""
-    wanted = {"queries": settings.queries, "draws": settings.draws or DEFAULT_DRAWS, "seed": settings.seed}
-    return not (manifest.get("sampling") == _SAMPLING_OF_0_2 and wanted.items() <= manifest["settings"].items())
+    wanted = {
+        "queries": settings.queries,
+        "draws": settings.draws or DEFAULT_DRAWS,
+        "seed": settings.seed,
+    }
+    return not (
+        manifest.get("sampling") == _SAMPLING_OF_0_2
+        and wanted.items() <= manifest["settings"].items()
+    )
 
 
 def sampling_version(*, is_nested: bool) -> int:
@@ -73,14 +82,19 @@ def upgrade_answers(folder: Path, manifest: Mapping[str, Any], experiment: Exper
     stored = manifest["settings"]
     if stored["server"] is None and _had_stray_tokens(experiment):
         kept = files.set_aside(path, "misread_predictions_{}.jsonl")
-        note(f"An earlier release gave this model a wrong first or last token. Its answers move to {kept}.")
+        note(
+            "An earlier release gave this model a wrong first or last token. Its answers move to "
+            f"{kept}."
+        )
         return
     has_same_data = stored["data_fingerprint"] == data_fingerprint(experiment.task_file)
     stops = {}
     for task, now in zip(experiment.tasks, experiment.grader.stops, strict=True):
         was_one_line = not task.words and (now.at_line_break or not has_same_data)
         stops[task.name] = dataclasses.replace(
-            now, max_new_tokens=stored["max_new_tokens"], at_line_break=stored["stop_at_line_break"] or was_one_line
+            now,
+            max_new_tokens=stored["max_new_tokens"],
+            at_line_break=stored["stop_at_line_break"] or was_one_line,
         )
 
     def upgraded(record: journal.Record) -> journal.Record:
@@ -92,7 +106,9 @@ def upgrade_answers(folder: Path, manifest: Mapping[str, Any], experiment: Exper
 
 def _first_data_fingerprint(task_file: TaskFile) -> str:
     """The recipe of 0.1, which must never change."""
-    template = {name: value for name, value in vars(task_file.template).items() if name != "between_tasks"}
+    template = {
+        name: value for name, value in vars(task_file.template).items() if name != "between_tasks"
+    }
     tasks = [
         {
             "name": task.name,
@@ -119,7 +135,9 @@ def first_release_outcomes(
     if not _is_finished_by_first_release(folder, manifest) or settings.max_drop is not None:
         return None
     wanted = as_json(settings) | {"data_fingerprint": _first_data_fingerprint(task_file)}
-    stored = manifest["settings"] | {"rank_among": "own" if "likelihood" in settings.scoring else None}
+    stored = manifest["settings"] | {
+        "rank_among": "own" if "likelihood" in settings.scoring else None
+    }
     if settings.dtype == "auto":
         del wanted["dtype"]
     if any(wanted[name] != value for name, value in stored.items() if name in wanted):
@@ -134,8 +152,12 @@ def upgraded_outcomes(dataset: xr.Dataset) -> xr.Dataset:
         return dataset
     if "score" not in dataset:
         unknown = dict.fromkeys(("label", "prompt", "prompt_tokens"), dataset.outcome * np.nan)
-        dataset = dataset.assign(score=(dataset.outcome == 0).where(dataset.outcome.notnull()), **unknown)
-        dataset = dataset.assign_coords(metric=("task", np.full(dataset.sizes["task"], "label", object)))
+        dataset = dataset.assign(
+            score=(dataset.outcome == 0).where(dataset.outcome.notnull()), **unknown
+        )
+        dataset = dataset.assign_coords(
+            metric=("task", np.full(dataset.sizes["task"], "label", object))
+        )
     labels = dataset.label.where(dataset.label >= 0)
     codes = xr.DataArray(np.arange(max(1, int(labels.fillna(0).max()) + 1)), dims="code")
     commonest = (labels == codes).sum("query").argmax("code")

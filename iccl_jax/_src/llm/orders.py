@@ -46,17 +46,26 @@ def _write_prompts(experiment: Experiment, groups: list[QueryGroup], folder: Pat
             yield f"best_prompt_{group.task}.txt, with {' and '.join(slots)} in the query's place"
 
 
-def confirm_best(experiment: Experiment, dataset: xr.Dataset, answering: Answering, folder: Path) -> dict[str, str]:
+def confirm_best(
+    experiment: Experiment, dataset: xr.Dataset, answering: Answering, folder: Path
+) -> dict[str, str]:
     """Pits the best order against the given one, or else the runner-up. Returns attributes."""
     given = experiment.protocol.orders[0]
     scores = {
-        o: accuracy.order_interval(dataset, f"ordered {order_name(o)}")().value for o in experiment.protocol.orders
+        o: accuracy.order_interval(dataset, f"ordered {order_name(o)}")().value
+        for o in experiment.protocol.orders
     }
     winner, second, *_ = sorted(scores, key=lambda order: -round(scores[order], 6))
     rival = second if winner == given else given
     answering.complete(experiment.protocol.confirmation([winner, rival]))
-    written = "; ".join(_write_prompts(experiment, experiment.protocol.confirmation([winner]), folder))
-    return {"best_order": order_name(winner), "rival_order": order_name(rival), "best_prompts": written}
+    written = "; ".join(
+        _write_prompts(experiment, experiment.protocol.confirmation([winner]), folder)
+    )
+    return {
+        "best_order": order_name(winner),
+        "rival_order": order_name(rival),
+        "best_prompts": written,
+    }
 
 
 def _named(dataset: xr.Dataset, order: str) -> str:
@@ -69,17 +78,26 @@ def conclusion(dataset: xr.Dataset) -> str:
     interval_at = accuracy.order_interval(dataset, f"confirmation {best}", f"confirmation {rival}")
     gain = interval_at()
     words = {Verdict.HOLDS: "confirmed", Verdict.INCONCLUSIVE: "not confirmed"}
-    prompts = dataset.attrs.get("best_prompts", "best_prompt_<task>.txt, with {text} in the query's place")
+    prompts = dataset.attrs.get(
+        "best_prompts", "best_prompt_<task>.txt, with {text} in the query's place"
+    )
     return (
-        f"The best order was {_named(dataset, best)}. On fresh queries and demonstrations it gains {gain.value:+.3f} "
-        f"[{gain.low:+.2f}, {gain.high:+.2f}] over {_named(dataset, rival)}: by the standard of three standard errors, "
-        f"its lead is {words.get(statistics.verdict(interval_at), 'reversed')}. Its prompts are {prompts}."
+        f"The best order was {_named(dataset, best)}. On fresh queries and demonstrations it "
+        f"gains {gain.value:+.3f} [{gain.low:+.2f}, {gain.high:+.2f}] over "
+        f"{_named(dataset, rival)}: by the standard of three standard errors, its lead is "
+        f"{words.get(statistics.verdict(interval_at), 'reversed')}. Its prompts are {prompts}."
     )
 
 
 def section(dataset: xr.Dataset) -> Section:
     conditions = [name for name in dataset.condition.values if name.startswith("ordered ")]
-    found = sorted(((accuracy.order_interval(dataset, name)(), name.split()[1]) for name in conditions), reverse=True)
-    rows = [[_named(dataset, order), f"{mean:.3f} [{low:.2f}, {high:.2f}]"] for (mean, low, high), order in found]
+    found = sorted(
+        ((accuracy.order_interval(dataset, name)(), name.split()[1]) for name in conditions),
+        reverse=True,
+    )
+    rows = [
+        [_named(dataset, order), f"{mean:.3f} [{low:.2f}, {high:.2f}]"]
+        for (mean, low, high), order in found
+    ]
     table = Table("Averaged over the tasks and M", ["Order", "Final accuracy"], rows)
     return Section("orders", "Orders", conclusion(dataset), tables=[table], has_figure=False)

@@ -53,7 +53,9 @@ def outcomes(records: Iterable[journal.Record], experiment: Experiment) -> xr.Da
     texts = table[table.condition == "alone"].groupby(["task", "query"]).text.first().astype(float)
     dataset = table.drop(columns="text").set_index(list(_DIMS)).astype(np.float32).to_xarray()
     dataset = dataset.assign_coords(text=texts.to_xarray().reindex_like(dataset))
-    dataset = dataset.assign_coords({name: np.array(dataset[name].values, object) for name in _DIMS[:3]})
+    dataset = dataset.assign_coords(
+        {name: np.array(dataset[name].values, object) for name in _DIMS[:3]}
+    )
     first = [name for name in MAIN_CONDITIONS if name in dataset.condition]
     scorings = dict.fromkeys([*experiment.settings.scoring, *dataset.scoring.values])
     dataset = dataset.sel(
@@ -66,7 +68,10 @@ def outcomes(records: Iterable[journal.Record], experiment: Experiment) -> xr.Da
         draw=dataset["query"] % experiment.protocol.draws,
         shares_labels=("task", np.array(shares_labels, np.int8)),
         metric=("task", np.array([task.metric for task in tasks], object)),
-        most_queries=("task", np.array([sample.most_queries for sample in experiment.protocol.samples], np.int32)),
+        most_queries=(
+            "task",
+            np.array([sample.most_queries for sample in experiment.protocol.samples], np.int32),
+        ),
     )
     return dataset.assign_attrs(
         study=experiment.task_file.protocol,
@@ -79,4 +84,6 @@ def outcomes(records: Iterable[journal.Record], experiment: Experiment) -> xr.Da
 def of_task(dataset: xr.Dataset, task: str) -> xr.Dataset:
     """Returns a task's own queries and scorings. Its verdict rests on the first scoring."""
     own = upgraded_outcomes(dataset).sel(task=task)
-    return own.dropna("query", how="all", subset=["outcome"]).dropna("scoring", how="all", subset=["outcome"])
+    return own.dropna("query", how="all", subset=["outcome"]).dropna(
+        "scoring", how="all", subset=["outcome"]
+    )

@@ -64,22 +64,35 @@ class SequenceProtocol:
 
     @staticmethod
     def without_repeats(task: TextTask) -> TextTask:
-        return dataclasses.replace(task, train=distinct(task, task.train), test=task.test and distinct(task, task.test))
+        return dataclasses.replace(
+            task, train=distinct(task, task.train), test=task.test and distinct(task, task.test)
+        )
 
     @classmethod
-    def of(cls, task_file: TaskFile, settings: LLMSettings, prompt_format: PromptFormat, *, is_nested: bool) -> Self:
+    def of(
+        cls,
+        task_file: TaskFile,
+        settings: LLMSettings,
+        prompt_format: PromptFormat,
+        *,
+        is_nested: bool,
+    ) -> Self:
         samples = sample_rows(task_file.tasks, settings.queries, settings.seed, is_nested=is_nested)
         return cls(samples, task_file.template, settings, prompt_format)
 
     @functools.cached_property
     def draws(self) -> int:
-        return min(self.settings.draws or DEFAULT_DRAWS, max(len(sample.queries) for sample in self.samples))
+        return min(
+            self.settings.draws or DEFAULT_DRAWS,
+            max(len(sample.queries) for sample in self.samples),
+        )
 
     def _parsed_orders(self, wanted: str) -> tuple[Order, ...]:
         orders = parse_orders(wanted, len(self.samples), self.settings.seed)
         if orders.count > _MOST_ORDERS:
             raise InputError(
-                f"`orders` asks for {orders.count:,} orders; the limit is {_MOST_ORDERS:,}. Use `orders=sample:N`."
+                f"`orders` asks for {orders.count:,} orders; the limit is {_MOST_ORDERS:,}. Use "
+                "`orders=sample:N`."
             )
         return tuple(map(tuple, orders.between(0, orders.count).tolist()))
 
@@ -88,9 +101,13 @@ class SequenceProtocol:
         """The orders that are compared, the given one first. Empty if none are."""
         if self.settings.orders is None:
             return ()
-        orders = dict.fromkeys([tuple(range(len(self.samples))), *self._parsed_orders(self.settings.orders)])
+        orders = dict.fromkeys(
+            [tuple(range(len(self.samples))), *self._parsed_orders(self.settings.orders)]
+        )
         if len(orders) < 2:
-            raise InputError("`orders` holds no order but the given one, so there is nothing to compare.")
+            raise InputError(
+                "`orders` holds no order but the given one, so there is nothing to compare."
+            )
         return tuple(orders)
 
     @property
@@ -99,7 +116,12 @@ class SequenceProtocol:
 
     def most_prompts(self) -> int:
         settings = self.settings
-        conditions = len(MAIN_CONDITIONS) + len(settings.controls) + 2 * len(settings.reminders) + len(self.orders)
+        conditions = (
+            len(MAIN_CONDITIONS)
+            + len(settings.controls)
+            + 2 * len(settings.reminders)
+            + len(self.orders)
+        )
         each = len(settings.examples) * conditions + len(self.samples)
         return each * sum(len(hand) for hands in self._hands for hand in hands)
 
@@ -116,7 +138,9 @@ class SequenceProtocol:
     @functools.cached_property
     def drawn(self) -> Callable[[int, int], list[Example]]:
         """Gives a task's rows for demonstrations, in the order of a draw."""
-        return functools.cache(lambda task, draw: self.samples[task].drawn(self.settings.seed, draw))
+        return functools.cache(
+            lambda task, draw: self.samples[task].drawn(self.settings.seed, draw)
+        )
 
     def count(self, task: int, examples: int) -> int:
         """Returns a task's number of demonstrations at M = `examples`."""
@@ -124,27 +148,36 @@ class SequenceProtocol:
         return examples if own is None else own
 
     def _arranged(self, rows: Sequence[Example], draw: int) -> Sequence[Example]:
-        return sorted(rows, key=lambda row: seeded_key(self.settings.seed, draw, len(rows), row.text))
+        return sorted(
+            rows, key=lambda row: seeded_key(self.settings.seed, draw, len(rows), row.text)
+        )
 
-    def block(self, task: int, number: int | None, draw: int, count: int, skip: int = 0) -> TaskBlock:
+    def block(
+        self, task: int, number: int | None, draw: int, count: int, skip: int = 0
+    ) -> TaskBlock:
         """The `count` demonstrations of a draw that follow its first `skip`."""
         rows = self.drawn(task, draw)
         own = self.samples[task].task
         if skip + count > len(rows):
             raise InputError(
-                f"{own.name} has {len(rows)} different texts that are no queries, but {skip + count} or more are "
-                "needed as demonstrations. Lower `examples` or `queries`, drop same_length or `reminders`, or add rows."
+                f"{own.name} has {len(rows)} different texts that are no queries, but "
+                f"{skip + count} or more are needed as demonstrations. Lower `examples` or "
+                "`queries`, drop same_length or `reminders`, or add rows."
             )
         chosen = self._arranged(rows[skip : skip + count], draw)
         safe = [self.template.as_text(row, own.form, self.format.control_tokens) for row in chosen]
         return TaskBlock(number, own.name, own.instruction, own.form, tuple(safe))
 
     def _sequence(self, order: Order, examples: int, draw: int) -> tuple[TaskBlock, ...]:
-        return tuple(self.block(task, n, draw, self.count(task, examples)) for n, task in enumerate(order, 1))
+        return tuple(
+            self.block(task, n, draw, self.count(task, examples)) for n, task in enumerate(order, 1)
+        )
 
     def _size(self, block: TaskBlock) -> int:
         bare = block._replace(number=None, examples=())
-        return self.format.length(plain_text(self.template.messages([block], bare, Example("", ""), is_chat=False)))
+        return self.format.length(
+            plain_text(self.template.messages([block], bare, Example("", ""), is_chat=False))
+        )
 
     def _filler(self, task: int, draw: int, skip: int, size: int) -> TaskBlock:
         """Returns the block of a task's further rows whose length is nearest to `size`."""
@@ -169,14 +202,20 @@ class SequenceProtocol:
         labels = true = [row.label for row in block.examples]
         salt = "labels"
         while labels == true and len(set(true)) > 1:
-            rows = sorted(block.examples, key=lambda row: seeded_key(self.settings.seed, salt, draw, row.text))
+            rows = sorted(
+                block.examples, key=lambda row: seeded_key(self.settings.seed, salt, draw, row.text)
+            )
             labels = [row.label for row in rows]
             salt += "+"
         return block._replace(
-            examples=tuple(row._replace(label=label) for row, label in zip(block.examples, labels, strict=True))
+            examples=tuple(
+                row._replace(label=label) for row, label in zip(block.examples, labels, strict=True)
+            )
         )
 
-    def _conditions(self, task: int, examples: int, draw: int) -> Iterator[tuple[str, Sequence[TaskBlock], TaskBlock]]:
+    def _conditions(
+        self, task: int, examples: int, draw: int
+    ) -> Iterator[tuple[str, Sequence[TaskBlock], TaskBlock]]:
         """Yields each condition's name, its blocks, and the block that ends with the query."""
         blocks = self._sequence(tuple(range(len(self.samples))), examples, draw)
         own = blocks[task]
@@ -215,7 +254,9 @@ class SequenceProtocol:
 
     def _queries(self, task: int, draw: int) -> tuple[tuple[int, Example], ...]:
         place = draw - self.first_draw
-        return tuple((index * self.draws + place, row) for index, row in enumerate(self._hands[task][place]))
+        return tuple(
+            (index * self.draws + place, row) for index, row in enumerate(self._hands[task][place])
+        )
 
     def _cells(self) -> Iterator[tuple[int, int, int]]:
         """Yields each draw, M and task. A task with few queries has none in the later draws."""
@@ -231,13 +272,17 @@ class SequenceProtocol:
         for (draw, examples, task), order in itertools.product(self._cells(), orders):
             blocks = sequence(order, examples, draw)
             asked = blocks[order.index(task)]._replace(examples=())
-            yield QueryGroup(task, condition, examples, draw, order, blocks, asked, self._queries(task, draw))
+            yield QueryGroup(
+                task, condition, examples, draw, order, blocks, asked, self._queries(task, draw)
+            )
 
     def groups(self) -> Iterator[QueryGroup]:
         """Yields the main conditions, the matrix, the controls, the reminders and the orders."""
         for draw, examples, task in self._cells():
             for name, blocks, asked in self._conditions(task, examples, draw):
-                yield QueryGroup(task, name, examples, draw, (), tuple(blocks), asked, self._queries(task, draw))
+                yield QueryGroup(
+                    task, name, examples, draw, (), tuple(blocks), asked, self._queries(task, draw)
+                )
         yield from self._order_groups(self.orders, "ordered")
 
     def confirmation(self, orders: Sequence[Order]) -> list[QueryGroup]:
@@ -246,14 +291,22 @@ class SequenceProtocol:
             return []
         tasks = [sample.task for sample in self.samples]
         settings = dataclasses.replace(self.settings, draws=self.draws)
-        samples = sample_rows(tasks, settings.queries, settings.seed, is_nested=self.samples[0].is_nested, fresh=True)
+        samples = sample_rows(
+            tasks, settings.queries, settings.seed, is_nested=self.samples[0].is_nested, fresh=True
+        )
         fresh = dataclasses.replace(self, samples=samples, settings=settings, first_draw=self.draws)
         return list(fresh._order_groups(orders, "confirmation"))
 
     def prompts(self, group: QueryGroup) -> list[str]:
         control_tokens = self.format.control_tokens
-        safe = (self.template.as_text(query, group.asked.form, control_tokens) for _, query in group.queries)
-        chats = (self.template.messages(group.blocks, group.asked, one, is_chat=self.format.is_chat) for one in safe)
+        safe = (
+            self.template.as_text(query, group.asked.form, control_tokens)
+            for _, query in group.queries
+        )
+        chats = (
+            self.template.messages(group.blocks, group.asked, one, is_chat=self.format.is_chat)
+            for one in safe
+        )
         return list(map(self.format.prompt, chats))
 
 
@@ -269,11 +322,23 @@ class HaystackProtocol(SequenceProtocol):
         return dataclasses.replace(task, test=task.test and distinct(task, task.test))
 
     @classmethod
-    def of(cls, task_file: TaskFile, settings: LLMSettings, prompt_format: PromptFormat, *, is_nested: bool) -> Self:
-        if settings.controls or settings.reminders or settings.max_drop is not None or settings.draws == 1:
+    def of(
+        cls,
+        task_file: TaskFile,
+        settings: LLMSettings,
+        prompt_format: PromptFormat,
+        *,
+        is_nested: bool,
+    ) -> Self:
+        if (
+            settings.controls
+            or settings.reminders
+            or settings.max_drop is not None
+            or settings.draws == 1
+        ):
             raise InputError(
-                "Task Haystack has a protocol and a test of its own. It takes no `controls`, `reminders` or "
-                "`max_drop`, and needs at least 2 `draws`."
+                "Task Haystack has a protocol and a test of its own. It takes no `controls`, "
+                "`reminders` or `max_drop`, and needs at least 2 `draws`."
             )
         return super().of(task_file, settings, prompt_format, is_nested=False)
 
@@ -303,7 +368,9 @@ class HaystackProtocol(SequenceProtocol):
     def _hands(self) -> list[list[list[Example]]]:
         return [[list(sample.queries)] * self.draws for sample in self.samples]
 
-    def _conditions(self, task: int, examples: int, draw: int) -> Iterator[tuple[str, Sequence[TaskBlock], TaskBlock]]:
+    def _conditions(
+        self, task: int, examples: int, draw: int
+    ) -> Iterator[tuple[str, Sequence[TaskBlock], TaskBlock]]:
         # Alone, the query follows the demonstrations directly.
         yield "alone", [], self.block(task, 1, draw, self.count(task, examples))
 

@@ -74,7 +74,9 @@ class Generated:
         more_tokens = stops.max_new_tokens - self.stops.max_new_tokens
         would_be_as_long = more_tokens == 0 or (more_tokens > 0 and not self.cut_off)
         met_marks = {mark for mark in self.stops.marks if mark in self.text}
-        would_go_on = self.stops.at_line_break > stops.at_line_break or not met_marks <= set(stops.marks)
+        would_go_on = self.stops.at_line_break > stops.at_line_break or not met_marks <= set(
+            stops.marks
+        )
         return would_be_as_long and not would_go_on and not self.is_empty
 
 

@@ -19,7 +19,13 @@ from iccl_jax._src.llm.data import haystack_folder
 from iccl_jax._src.llm.data.task_file import read_task_file
 from iccl_jax._src.llm.data.tasks import TaskFile
 from iccl_jax._src.llm.experiment import Experiment, prepare
-from iccl_jax._src.llm.folder import PREVIOUS, AnswerFolder, answer_folder, earlier_manifest, retire_results
+from iccl_jax._src.llm.folder import (
+    PREVIOUS,
+    AnswerFolder,
+    answer_folder,
+    earlier_manifest,
+    retire_results,
+)
 from iccl_jax._src.llm.outcomes import outcomes
 from iccl_jax._src.llm.result import LLMResult
 from iccl_jax._src.llm.settings import LLMRuntime, LLMSettings, compared_models
@@ -47,7 +53,12 @@ class ProtocolReport(NamedTuple):
 
 _REPORTS = {
     TaskFile.protocol: ProtocolReport(
-        "a sequence of tasks", page.result_of, page.main_tables, page.sections, page.remarks, compares_models=True
+        "a sequence of tasks",
+        page.result_of,
+        page.main_tables,
+        page.sections,
+        page.remarks,
+        compares_models=True,
     ),
     haystack_folder.PROTOCOL: ProtocolReport(
         "Task Haystack", haystack.result_of, haystack.main_tables, haystack.sections
@@ -69,10 +80,18 @@ def as_text(result: LLMResult) -> str:
     if "model" in result.summary:
         return "\n".join([*map(tables.as_text, comparison.main_tables(result)), *result.headlines])
     report = _REPORTS[result.outcomes.attrs["study"]]
-    return "\n".join([*map(tables.as_text, report.main_tables(result)), *report.remarks(result), *result.headlines])
+    return "\n".join(
+        [
+            *map(tables.as_text, report.main_tables(result)),
+            *report.remarks(result),
+            *result.headlines,
+        ]
+    )
 
 
-def _prepared(path: Path, settings: LLMSettings, runtime: LLMRuntime, task_file: TaskFile) -> _PreparedRun:
+def _prepared(
+    path: Path, settings: LLMSettings, runtime: LLMRuntime, task_file: TaskFile
+) -> _PreparedRun:
     """Whatever is wrong with the settings or the prompts shows here, before anything is written."""
     manifest = earlier_manifest(path, KIND)
     kept = migrations.kept_defaults(path, manifest, settings)
@@ -83,7 +102,12 @@ def _prepared(path: Path, settings: LLMSettings, runtime: LLMRuntime, task_file:
     for _ in experiment.measured([*protocol.groups(), *protocol.confirmation(protocol.orders[:1])]):
         pass
     more = {"sampling": migrations.sampling_version(is_nested=is_nested), "kept_defaults": kept}
-    return _PreparedRun(path, experiment, more, migrations.first_release_outcomes(path, manifest, settings, task_file))
+    return _PreparedRun(
+        path,
+        experiment,
+        more,
+        migrations.first_release_outcomes(path, manifest, settings, task_file),
+    )
 
 
 def _measure(experiment: Experiment, folder: AnswerFolder) -> xr.Dataset:
@@ -102,13 +126,17 @@ def _evaluate(run: _PreparedRun) -> LLMResult:
     report = _REPORTS[experiment.task_file.protocol]
     if run.stored_outcomes is not None:
         return report.result_of(run.stored_outcomes, experiment.settings, None)
-    with answer_folder(run.path, KIND, experiment, as_json(experiment.settings), **run.more) as folder:
+    with answer_folder(
+        run.path, KIND, experiment, as_json(experiment.settings), **run.more
+    ) as folder:
         last = run.path / PREVIOUS / _OUTCOMES
         before = xr.load_dataset(last, engine="scipy") if last.exists() else None
         result = report.result_of(_measure(experiment, folder), experiment.settings, before)
         write_csv(run.path / "summary.csv", result.summary)
         write_netcdf(run.path / _OUTCOMES, result.outcomes)
-        accounts = page.data_section([*experiment.accounts, *filter(None, [experiment.task_file.note])])
+        accounts = page.data_section(
+            [*experiment.accounts, *filter(None, [experiment.task_file.note])]
+        )
         sections = [*report.sections(result, run.path), accounts]
         title = f"{folder.model_name} on {report.subject}"
         write_page(run.path, title, result.headlines, sections, folder.shown_settings)
@@ -119,16 +147,22 @@ def _subfolder(model: str) -> str:
     return f"{re.sub(r'[^A-Za-z0-9.-]+', '_', Path(model).name).strip('.'):.60}_{short_hash(model.encode())[:6]}"
 
 
-def _compare(path: Path, settings: LLMSettings, runtime: LLMRuntime, task_file: TaskFile) -> LLMResult:
+def _compare(
+    path: Path, settings: LLMSettings, runtime: LLMRuntime, task_file: TaskFile
+) -> LLMResult:
     report = _REPORTS[task_file.protocol]
     if not report.compares_models:
         raise InputError(f"{report.subject} takes one `model` at a time. Give each its own `out`.")
     runs = {
-        model: _prepared(path / _subfolder(model), dataclasses.replace(settings, model=model), runtime, task_file)
+        model: _prepared(
+            path / _subfolder(model), dataclasses.replace(settings, model=model), runtime, task_file
+        )
         for model in compared_models(settings)
     }
     if len({repr(run.more) for run in runs.values()}) > 1:
-        raise InputError(f"Some models in {path} keep the defaults of an earlier release. Use another `out`.")
+        raise InputError(
+            f"Some models in {path} keep the defaults of an earlier release. Use another `out`."
+        )
     with files.owned_folder(path, _COMPARISON_KIND):
         retire_results(path)
         files.write_manifest(path, _COMPARISON_KIND, as_json(settings), labels=task_file.labels)
@@ -136,19 +170,31 @@ def _compare(path: Path, settings: LLMSettings, runtime: LLMRuntime, task_file: 
         for model in list(runs):
             results[model] = _evaluate(runs.pop(model))
             gc.collect()  # The next model may need the memory of this one's weights.
-        pages = {result.outcomes.attrs["model"]: f"{_subfolder(model)}/index.html" for model, result in results.items()}
+        pages = {
+            result.outcomes.attrs["model"]: f"{_subfolder(model)}/index.html"
+            for model, result in results.items()
+        }
         if len(pages) < len(results):
             raise InputError(
-                "The server answered with the same model under two of these names, so nothing is compared."
+                "The server answered with the same model under two of these names, so nothing is "
+                "compared."
             )
-        files.write_manifest(path, _COMPARISON_KIND, as_json(settings), labels=task_file.labels, served_models=[*pages])
+        files.write_manifest(
+            path,
+            _COMPARISON_KIND,
+            as_json(settings),
+            labels=task_file.labels,
+            served_models=[*pages],
+        )
         result = comparison.joined(settings, results)
         write_csv(path / "summary.csv", result.summary)
         comparison.write(path, result, pages, as_json(settings) | {"labels": task_file.labels})
     return result
 
 
-def evaluate_llm(out: str | os.PathLike, settings: LLMSettings, runtime: LLMRuntime | None = None) -> LLMResult:
+def evaluate_llm(
+    out: str | os.PathLike, settings: LLMSettings, runtime: LLMRuntime | None = None
+) -> LLMResult:
     """Measures a language model's transfer and forgetting on text tasks.
 
     Args:

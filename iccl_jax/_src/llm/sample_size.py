@@ -35,7 +35,9 @@ def _variance_of_draws(gaps: np.ndarray, draws: np.ndarray) -> float:
     if len(means) < 2:
         return 0.0
     noise = gaps.var() * len(means) / len(gaps)
-    return max(0.0, float(np.var(means, ddof=1) - noise * (1 + 2 * math.sqrt(2 / (len(means) - 1)))))
+    return max(
+        0.0, float(np.var(means, ddof=1) - noise * (1 + 2 * math.sqrt(2 / (len(means) - 1))))
+    )
 
 
 def rounded_up(count: float) -> int:

@@ -30,36 +30,63 @@ class LLMSettings:
     """The settings of `evaluate_llm`. `iccl llm --help` describes each as a flag."""
 
     model: str = setting(
-        _DEFAULT_MODEL, help="A hub name, a folder, or the model's name on --server. Several, as a,b, are compared."
+        _DEFAULT_MODEL,
+        help="A hub name, a folder, or the model's name on --server. Several, as a,b, are "
+        "compared.",
     )
     tasks: str = setting(
-        "iccl:demo", help="A TOML file, a folder of Task Haystack, iccl:demo, iccl:words or iccl:paper."
+        "iccl:demo",
+        help="A TOML file, a folder of Task Haystack, iccl:demo, iccl:words or iccl:paper.",
     )
-    examples: tuple[int, ...] = setting((1, 3, 5, 19), help="The grid of M, the demonstrations a task.")
-    queries: int | None = setting(None, help="Queries a task, as far as its rows go. Default: 200, or half its rows.")
+    examples: tuple[int, ...] = setting(
+        (1, 3, 5, 19), help="The grid of M, the demonstrations a task."
+    )
+    queries: int | None = setting(
+        None, help="Queries a task, as far as its rows go. Default: 200, or half its rows."
+    )
     draws: int | None = setting(
-        None, help=f"Independent draws of the demonstrations; at most one for each query. Default: {DEFAULT_DRAWS}."
+        None,
+        help="Independent draws of the demonstrations; at most one for each query. Default: "
+        f"{DEFAULT_DRAWS}.",
     )
-    scoring: tuple[str, ...] = setting(("likelihood",), help="likelihood, generation, or both in one pass.")
+    scoring: tuple[str, ...] = setting(
+        ("likelihood",), help="likelihood, generation, or both in one pass."
+    )
     rank_among: str | None = setting(
-        None, help="likelihood: all, if a label must beat every label in the prompt; or own, its task's. Default: all."
+        None,
+        help="likelihood: all, if a label must beat every label in the prompt; or own, its "
+        "task's. Default: all.",
     )
     controls: tuple[str, ...] = setting((), help=f"all, or some of {', '.join(CONTROLS)}.")
-    control_examples: tuple[int, ...] = setting((), help="The M at which controls and reminders run. Default: each.")
-    reminders: tuple[int, ...] = setting((), help="Numbers of fresh examples to put before the final query.")
+    control_examples: tuple[int, ...] = setting(
+        (), help="The M at which controls and reminders run. Default: each."
+    )
+    reminders: tuple[int, ...] = setting(
+        (), help="Numbers of fresh examples to put before the final query."
+    )
     orders: str | None = setting(None, help=f"Compare orders of the tasks: {ORDERS_HELP}")
     chat_template: bool = setting(False, help="Put the prompt into the model's chat template.")
     max_new_tokens: int = setting(32, help="generation: the longest answer.")
-    stop_at_line_break: bool = setting(False, help="generation: stop at the first line break after some text.")
-    dtype: str = setting("auto", help="float32, bfloat16, float16, or auto: float32 on a CPU, else the model's own.")
-    server: str | None = setting(None, help="An OpenAI-compatible address, such as http://127.0.0.1:8000/v1.")
-    tokenizer: str | None = setting(None, help="--server: a hub name or folder, to count tokens before the run.")
-    context_tokens: int | None = setting(None, help="The model's context. Default: what its configuration says.")
+    stop_at_line_break: bool = setting(
+        False, help="generation: stop at the first line break after some text."
+    )
+    dtype: str = setting(
+        "auto", help="float32, bfloat16, float16, or auto: float32 on a CPU, else the model's own."
+    )
+    server: str | None = setting(
+        None, help="An OpenAI-compatible address, such as http://127.0.0.1:8000/v1."
+    )
+    tokenizer: str | None = setting(
+        None, help="--server: a hub name or folder, to count tokens before the run."
+    )
+    context_tokens: int | None = setting(
+        None, help="The model's context. Default: what its configuration says."
+    )
     seed: int = setting(0, help="Seeds the queries, the demonstrations and a sample of orders.")
     max_drop: float | None = setting(
         None,
-        help="The gate. Exit 0 if every task is shown to lose less accuracy than this to the other tasks, 3 if one is "
-        "shown to lose more, and else 4.",
+        help="The gate. Exit 0 if every task is shown to lose less accuracy than this to the "
+        "other tasks, 3 if one is shown to lose more, and else 4.",
     )
     accept_chat_wrapping: bool = setting(
         False, help="--server: go on even if it wraps a raw prompt in a chat template."
@@ -70,12 +97,16 @@ class LLMSettings:
         changes: dict[str, Any] = {
             "model": os.fspath(self.model),
             "tasks": os.fspath(self.tasks),
-            "scoring": tuple(checks.one_of("`scoring`", name, SCORINGS) for name in _distinct(self.scoring)),
+            "scoring": tuple(
+                checks.one_of("`scoring`", name, SCORINGS) for name in _distinct(self.scoring)
+            ),
             "controls": tuple(checks.one_of("`controls`", name, CONTROLS) for name in controls),
         }
         for name in ("examples", "control_examples", "reminders"):
             counts = _distinct(getattr(self, name))
-            changes[name] = tuple(sorted(checks.whole_number(f"`{name}`", count, 0, 100_000) for count in counts))
+            changes[name] = tuple(
+                sorted(checks.whole_number(f"`{name}`", count, 0, 100_000) for count in counts)
+            )
         for name, value in changes.items():
             object.__setattr__(self, name, value)
         if not self.examples or not self.scoring:
@@ -91,12 +122,21 @@ class LLMSettings:
             checks.one_of("`rank_among`", self.rank_among, RANKINGS)
         if not all(compared_models(self)):
             raise InputError(f"`model` holds an empty name: {self.model!r}.")
-        if self.max_drop is not None and not (isinstance(self.max_drop, int | float) and 0 <= self.max_drop < 1):
-            raise InputError(f"`max_drop` must be a share from 0 to below 1, such as 0.05, but got {self.max_drop!r}.")
+        if self.max_drop is not None and not (
+            isinstance(self.max_drop, int | float) and 0 <= self.max_drop < 1
+        ):
+            raise InputError(
+                "`max_drop` must be a share from 0 to below 1, such as 0.05, but got "
+                f"{self.max_drop!r}."
+            )
         if self.server is None and self.tokenizer is not None:
-            raise InputError("`tokenizer` applies only with `server`: a local model brings its own.")
+            raise InputError(
+                "`tokenizer` applies only with `server`: a local model brings its own."
+            )
         if self.server is not None and not _ADDRESS.fullmatch(self.server):
-            raise InputError("`server` must look like http://127.0.0.1:8000/v1. A key goes into OPENAI_API_KEY.")
+            raise InputError(
+                "`server` must look like http://127.0.0.1:8000/v1. A key goes into OPENAI_API_KEY."
+            )
 
 
 def named_model(settings: LLMSettings) -> str | None:
@@ -115,11 +155,15 @@ def compared_models(settings: LLMSettings) -> tuple[str, ...]:
 class LLMRuntime:
     """How the model is run. None of it changes the answers, so it may differ when a run resumes."""
 
-    device: str | None = setting(None, help="A torch device, such as cpu or cuda:1. Default: a GPU if there is one.")
+    device: str | None = setting(
+        None, help="A torch device, such as cpu or cuda:1. Default: a GPU if there is one."
+    )
     batch_size: int = setting(16, help="Queries in one pass of a local model.")
     concurrency: int = setting(8, help="--server: requests under way at once.")
     timeout: float = setting(120.0, help="--server: seconds to wait for one answer.")
-    retries: int = setting(5, help="--server: further tries after a failure, honouring Retry-After.")
+    retries: int = setting(
+        5, help="--server: further tries after a failure, honouring Retry-After."
+    )
 
     def __post_init__(self) -> None:
         checks.whole_number("`batch_size`", self.batch_size, most=1024)

@@ -59,9 +59,23 @@ def accuracy_tables(summary: pd.DataFrame) -> list[Table]:
         for examples, name in itertools.product(part.examples.unique(), MAIN_CONDITIONS):
             row = found[examples, name]
             change = found.get((examples, f"{name} minus alone"))
-            beside = _number(row.majority), _number(row.balanced), _number(row.prompt_tokens, ",.0f")
-            rows.append([str(examples), name.replace("_", " "), shown(row), shown(change) if change else "", *beside])
-        tables.append(Table(f"{task}, by {scoring}, on {part.queries.iloc[0]:,} queries", header, rows))
+            beside = (
+                _number(row.majority),
+                _number(row.balanced),
+                _number(row.prompt_tokens, ",.0f"),
+            )
+            rows.append(
+                [
+                    str(examples),
+                    name.replace("_", " "),
+                    shown(row),
+                    shown(change) if change else "",
+                    *beside,
+                ]
+            )
+        tables.append(
+            Table(f"{task}, by {scoring}, on {part.queries.iloc[0]:,} queries", header, rows)
+        )
     return tables
 
 
@@ -78,9 +92,18 @@ def ranking_tables(dataset: xr.Dataset) -> list[Table]:
         for examples in own.examples.values:
             conditions = accuracy.by_condition(own, examples, "likelihood")
             for ranking, name in names.items():
-                alone, final = (accuracy.ranked_among(conditions[one], ranking) for one in ("alone", "final"))
+                alone, final = (
+                    accuracy.ranked_among(conditions[one], ranking) for one in ("alone", "final")
+                )
                 change = with_interval(*accuracy.difference(final, alone)(), is_change=True)
-                rows.append([str(examples), name, *(f"{one['score'].mean():.3f}" for one in (alone, final)), change])
+                rows.append(
+                    [
+                        str(examples),
+                        name,
+                        *(f"{one['score'].mean():.3f}" for one in (alone, final)),
+                        change,
+                    ]
+                )
         tables.append(Table(f"{task}, under both rankings", header, rows))
     return tables
 
@@ -95,25 +118,48 @@ def matrix_table(dataset: xr.Dataset, summary: pd.DataFrame) -> Table | None:
     rows = []
     for place, task in enumerate(tasks, 1):
         part = summary[(summary.task == task) & (summary.examples == examples)]
-        found = {row.condition: row.value for row in part[part.scoring == part.scoring.iloc[0]].itertuples()}
-        found |= {f"{AFTER_BLOCK}{len(tasks)}": found["final"], f"{AFTER_BLOCK}{place}": found["in_sequence"]}
+        found = {
+            row.condition: row.value
+            for row in part[part.scoring == part.scoring.iloc[0]].itertuples()
+        }
+        found |= {
+            f"{AFTER_BLOCK}{len(tasks)}": found["final"],
+            f"{AFTER_BLOCK}{place}": found["in_sequence"],
+        }
         after = [
             ("({:.2f})" if seen < place else "{:.2f}").format(found[f"{AFTER_BLOCK}{seen}"])
             for seen in range(1, len(tasks) + 1)
         ]
         rows.append([task, f"{found['alone']:.2f}", *after])
-    return Table(f"Accuracy at M = {examples}", ["Asked task", "Alone", *(f"After {task}" for task in tasks)], rows)
+    return Table(
+        f"Accuracy at M = {examples}",
+        ["Asked task", "Alone", *(f"After {task}" for task in tasks)],
+        rows,
+    )
 
 
 def control_tables(summary: pd.DataFrame) -> list[Table]:
-    is_main = summary.condition.str.split(" minus ").map(lambda names: set(names) <= set(MAIN_CONDITIONS))
+    is_main = summary.condition.str.split(" minus ").map(
+        lambda names: set(names) <= set(MAIN_CONDITIONS)
+    )
     controls = summary[~is_main & ~_is_listed_elsewhere(summary)]
     tables = []
     for (scoring, examples), part in controls.groupby(["scoring", "examples"], sort=False):
         groups = part.groupby(["quantity", "condition"], sort=False)
-        found = {names: {row.task: shown(row) for row in cells.itertuples()} for names, cells in groups}
-        rows = [[*names, *(own.get(task, "n/a") for task in part.task.unique())] for names, own in found.items()]
-        tables.append(Table(f"M = {examples}, by {scoring}", ["Quantity", "Condition", *part.task.unique()], rows))
+        found = {
+            names: {row.task: shown(row) for row in cells.itertuples()} for names, cells in groups
+        }
+        rows = [
+            [*names, *(own.get(task, "n/a") for task in part.task.unique())]
+            for names, own in found.items()
+        ]
+        tables.append(
+            Table(
+                f"M = {examples}, by {scoring}",
+                ["Quantity", "Condition", *part.task.unique()],
+                rows,
+            )
+        )
     return tables
 
 
@@ -126,18 +172,32 @@ def class_table(dataset: xr.Dataset, task: str, examples: int) -> Table | None:
     rows = []
     for label in (int(label) for label in np.unique(alone["label"]) if label >= 0):
         asked = alone["label"] == label
-        mistakes = collections.Counter(final["predicted"][asked & (final["score"] < 1)].astype(int).tolist())
+        mistakes = collections.Counter(
+            final["predicted"][asked & (final["score"] < 1)].astype(int).tolist()
+        )
         usual = ", ".join(f"{names[code]} ({count})" for code, count in mistakes.most_common(3))
-        rows.append([names[label], asked.sum(), (alone["score"][asked] < 1).sum(), mistakes.total(), usual])
+        rows.append(
+            [names[label], asked.sum(), (alone["score"][asked] < 1).sum(), mistakes.total(), usual]
+        )
     worst = sorted(rows, key=operator.itemgetter(3), reverse=True)[:_MOST_CLASSES]
     header = ["Class", "Queries", "Wrong alone", "Wrong after all tasks", "Then taken for"]
-    return Table(f"{task}, at M = {examples}", header, [list(map(str, row)) for row in worst]) if rows else None
+    return (
+        Table(f"{task}, at M = {examples}", header, [list(map(str, row)) for row in worst])
+        if rows
+        else None
+    )
 
 
 def diagnosis_tables(dataset: xr.Dataset, summary: pd.DataFrame) -> list[Table]:
     columns = {
-        "likelihood": {"Right": "correct", "Wrong": "wrong_label", "Another task's likelier": "other_task_wins"},
-        "generation": dict(zip(("Right", "Wrong", "Another task's", "Unparsed", "Cut off"), OUTCOMES, strict=True)),
+        "likelihood": {
+            "Right": "correct",
+            "Wrong": "wrong_label",
+            "Another task's likelier": "other_task_wins",
+        },
+        "generation": dict(
+            zip(("Right", "Wrong", "Another task's", "Unparsed", "Cut off"), OUTCOMES, strict=True)
+        ),
     }
     tables = []
     accuracies = summary[(summary.quantity == "accuracy") & ~_is_listed_elsewhere(summary)]
@@ -149,12 +209,21 @@ def diagnosis_tables(dataset: xr.Dataset, summary: pd.DataFrame) -> list[Table]:
             [
                 str(row["examples"]),
                 row["condition"],
-                *("cannot be told" if name in unknowable else f"{row[name]:.0f}" for name in columns[scoring].values()),
+                *(
+                    "cannot be told" if name in unknowable else f"{row[name]:.0f}"
+                    for name in columns[scoring].values()
+                ),
                 f"{row['constant_draws']:.0f}" if row["constant_draws"] else "",
             ]
             for row in part.to_dict("records")
         ]
-        tables.append(Table(f"{task}, by {scoring}", ["M", "Condition", *columns[scoring], "Constant draws"], rows))
+        tables.append(
+            Table(
+                f"{task}, by {scoring}",
+                ["M", "Condition", *columns[scoring], "Constant draws"],
+                rows,
+            )
+        )
     return tables
 
 
@@ -172,11 +241,15 @@ def sample_errors(records: Iterable[dict[str, Any]]) -> Table:
         for record in records
         if record["outcome"] != "correct"
         and not record["condition"].startswith(AFTER_BLOCK)
-        and next(counts[record["task"], record["condition"], record["scoring"], record["outcome"]]) < _SAMPLE_ERRORS
+        and next(counts[record["task"], record["condition"], record["scoring"], record["outcome"]])
+        < _SAMPLE_ERRORS
     ]
     header = ["Task", "Condition", "Text", "Label", "Answer", "Why"]
     return Table("The first errors of each kind", header, sorted(rows), True)
 
 
 def as_text(table: Table) -> str:
-    return f"{table.caption}\n{pd.DataFrame(table.rows, columns=table.header).to_string(index=False)}\n"
+    return (
+        f"{table.caption}\n"
+        f"{pd.DataFrame(table.rows, columns=table.header).to_string(index=False)}\n"
+    )

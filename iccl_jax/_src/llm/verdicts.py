@@ -57,7 +57,9 @@ def _count(outcomes: QueryOutcomes, outcome: str) -> int:
 
 def _at_best(outcomes: QueryOutcomes) -> QueryOutcomes:
     """Takes each reply that could not be read to be right."""
-    is_unread = np.isin(outcomes["outcome"], [OUTCOMES.index("unparsed"), OUTCOMES.index("cut_off")])
+    is_unread = np.isin(
+        outcomes["outcome"], [OUTCOMES.index("unparsed"), OUTCOMES.index("cut_off")]
+    )
     return outcomes | {"score": np.where(is_unread, 1, outcomes["score"])}
 
 
@@ -102,7 +104,10 @@ class Evidence:
     @property
     def unread(self) -> dict[str, int]:
         """The replies without an answer, by the cause, in the condition that has more of them."""
-        counts = [{name: _count(one, name) for name in ("unparsed", "cut_off")} for one in (self.alone, self.final)]
+        counts = [
+            {name: _count(one, name) for name in ("unparsed", "cut_off")}
+            for one in (self.alone, self.final)
+        ]
         return max(counts, key=lambda own: sum(own.values()))
 
     @functools.cached_property
@@ -113,7 +118,10 @@ class Evidence:
 
     @functools.cached_property
     def _is_within_margin(self) -> bool:
-        return self.size.draws >= self._fewest_draws and self.most_drop(level=VERDICT_LEVEL).high <= self.margin
+        return (
+            self.size.draws >= self._fewest_draws
+            and self.most_drop(level=VERDICT_LEVEL).high <= self.margin
+        )
 
     @functools.cached_property
     def verdict(self) -> str:
@@ -136,7 +144,10 @@ class Evidence:
     @functools.cached_property
     def needed(self) -> SampleSize | None:
         """About the size that would settle it, if the answers went on as they began."""
-        if self.verdict != "too_few_queries" and (self.verdict, self.gate) != ("hurt", "cannot_tell"):
+        if self.verdict != "too_few_queries" and (self.verdict, self.gate) != (
+            "hurt",
+            "cannot_tell",
+        ):
             return None
         draws = self.alone["draw"]
         gaps = self.alone["score"] - self.final["score"]
@@ -145,7 +156,9 @@ class Evidence:
         if room_if_hurt > room_if_safe:
             sizes = [sample_size.enough_for(gaps, draws, room_if_hurt, _FEWEST_DRAWS_ADVISED)]
         else:
-            sizes = [sample_size.enough_for(self._leads, draws, self._leads.mean(), self._fewest_draws)]
+            sizes = [
+                sample_size.enough_for(self._leads, draws, self._leads.mean(), self._fewest_draws)
+            ]
             if not self._is_within_margin:
                 sizes.append(sample_size.enough_for(gaps, draws, room_if_safe, self._fewest_draws))
         queries, num_draws = map(max, zip(*sizes, strict=True))
@@ -157,9 +170,9 @@ class Evidence:
 def _measured(evidence: Evidence, examples: int, measure: str) -> str:
     change = accuracy.difference(evidence.final, evidence.alone)()
     return (
-        f"with M = {examples} examples a task, its {measure} is {evidence.alone['score'].mean():.2f} alone and "
-        f"{evidence.final['score'].mean():.2f} after all tasks (95% interval of the change: {change.low:+.2f} to "
-        f"{change.high:+.2f})"
+        f"with M = {examples} examples a task, its {measure} is "
+        f"{evidence.alone['score'].mean():.2f} alone and {evidence.final['score'].mean():.2f} "
+        f"after all tasks (95% interval of the change: {change.low:+.2f} to {change.high:+.2f})"
     )
 
 
@@ -168,11 +181,15 @@ def _finding(evidence: Evidence) -> str:
     size = evidence.size
     unread = sum(evidence.unread.values())
     return {
-        "hurt": f"is hurt, but not shown to lose more than {margin}" if evidence.needed else "is hurt",
+        "hurt": f"is hurt, but not shown to lose more than {margin}"
+        if evidence.needed
+        else "is hurt",
         "unparsed": f"cannot be judged, as {unread:,} of {size.queries:,} replies give no answer",
         "no_better_than_baseline": "cannot be judged, as even alone it does no better than a constant answer",
-        "too_few_queries": f"has too few queries or draws ({size.queries:,} over {size.draws:,}) to show or rule out a "
-        f"drop of {margin}",
+        "too_few_queries": (
+            f"has too few queries or draws ({size.queries:,} over {size.draws:,}) to show or rule "
+            f"out a drop of {margin}"
+        ),
         "not_hurt": f"is not hurt by more than {margin}",
     }[evidence.verdict]
 
@@ -180,12 +197,17 @@ def _finding(evidence: Evidence) -> str:
 def _advice(evidence: Evidence, most_queries: float) -> str:
     majority = evidence.alone["majority_score"].mean()
     baseline = (
-        "What a constant answer scores is unknown" if np.isnan(majority) else f"A constant answer scores {majority:.2f}"
+        "What a constant answer scores is unknown"
+        if np.isnan(majority)
+        else f"A constant answer scores {majority:.2f}"
     )
     if evidence.verdict == "unparsed" and evidence.unread["cut_off"] > evidence.unread["unparsed"]:
         return "They were cut off: raise `max_new_tokens`."
     if evidence.verdict == "unparsed":
-        return "They name no label or several, or miss its pattern: give the task an instruction or another pattern."
+        return (
+            "They name no label or several, or miss its pattern: give the task an instruction or "
+            "another pattern."
+        )
     if evidence.verdict == "no_better_than_baseline":
         return f"{baseline}. Give the task more `examples`, an instruction or a better model."
     if evidence.needed is None:
@@ -194,7 +216,11 @@ def _advice(evidence: Evidence, most_queries: float) -> str:
     advice = f"About {queries:,} queries over {draws:,} draws would do"
     if queries > most_queries:
         advice += f", but its file allows only {most_queries:,}"
-    doubt = "" if evidence.beats_baseline else f"{baseline}, and the task is not yet shown to beat that. "
+    doubt = (
+        ""
+        if evidence.beats_baseline
+        else f"{baseline}, and the task is not yet shown to beat that. "
+    )
     return f"{doubt}{advice}."
 
 
@@ -218,12 +244,21 @@ def _task_verdict(own: xr.Dataset, examples: int, max_drop: float | None) -> Tas
 
 
 def _severity(one: TaskVerdict) -> tuple:
-    return one.gate == "hurt", -_VERDICTS.index(one.verdict), one.queries_needed or 0, one.drop, one.examples
+    return (
+        one.gate == "hurt",
+        -_VERDICTS.index(one.verdict),
+        one.queries_needed or 0,
+        one.drop,
+        one.examples,
+    )
 
 
 def verdicts(dataset: xr.Dataset, max_drop: float | None) -> list[TaskVerdict]:
     tasks = (of_task(dataset, task) for task in dataset.task.values)
-    return [max((_task_verdict(own, m, max_drop) for m in own.examples.values), key=_severity) for own in tasks]
+    return [
+        max((_task_verdict(own, m, max_drop) for m in own.examples.values), key=_severity)
+        for own in tasks
+    ]
 
 
 def gate_of(found: Sequence[TaskVerdict]) -> str | None:
@@ -238,11 +273,16 @@ def gate_sentence(found: Sequence[TaskVerdict], max_drop: float) -> str:
     if gate == "hurt":
         return f"The gate fails: the drop is shown to exceed {max_drop:g} for {tasks}."
     if gate == "cannot_tell":
-        return f"The gate cannot tell: a drop of {max_drop:g} is neither shown nor ruled out for {tasks}."
+        return (
+            f"The gate cannot tell: a drop of {max_drop:g} is neither shown nor ruled out for "
+            f"{tasks}."
+        )
     return f"The gate passes: every task is shown to lose less than {max_drop:g}."
 
 
-def larger_settings(settings: LLMSettings, dataset: xr.Dataset, found: Sequence[TaskVerdict]) -> LLMSettings | None:
+def larger_settings(
+    settings: LLMSettings, dataset: xr.Dataset, found: Sequence[TaskVerdict]
+) -> LLMSettings | None:
     """Returns the settings that should settle the open verdicts, if the tasks have more to give."""
     asked = dataset.text.count("query").values
     queries = draws = 0
@@ -252,5 +292,7 @@ def larger_settings(settings: LLMSettings, dataset: xr.Dataset, found: Sequence[
                 queries = max(queries, one.queries_needed, int(asked.max()))
             if one.queries_needed <= most:
                 draws = max(draws, one.draws_needed)
-    larger = dataclasses.replace(settings, queries=queries or settings.queries, draws=max(draws, settings.draws or 0))
+    larger = dataclasses.replace(
+        settings, queries=queries or settings.queries, draws=max(draws, settings.draws or 0)
+    )
     return None if larger == settings else larger

@@ -22,32 +22,47 @@ def has_attention_record(model: TrainedModel) -> bool:
         return True
     label = model.architecture.label
     shapes = jax.eval_shape(
-        all_records, model, jnp.zeros((1, 2, model.spec.input_size or 0)), jnp.zeros((1, 2, *label.shape))
+        all_records,
+        model,
+        jnp.zeros((1, 2, model.spec.input_size or 0)),
+        jnp.zeros((1, 2, *label.shape)),
     )
     return {values.ndim for values in shapes.get("attention", {}).values()} == {4}
 
 
 @jax.jit
-def _shares(model: TrainedModel, prompts: Prompts) -> Float[Array, "batch layers heads asked source"]:
+def _shares(
+    model: TrainedModel, prompts: Prompts
+) -> Float[Array, "batch layers heads asked source"]:
     layout = prompts.layout
     points = layout.points
     _, example = token_points(points, model.architecture)
     is_example = (example >= 0) & (example < points - 1)
-    of_task = (layout.task[example][:, None] == jnp.arange(layout.num_tasks)[None]) & is_example[:, None]
+    of_task = (layout.task[example][:, None] == jnp.arange(layout.num_tasks)[None]) & is_example[
+        :, None
+    ]
     query = (points - 1) * model.architecture.tokens_per_point
 
     def when_asked(probe: Array) -> Array:
-        by_layer = all_records(model, *model.checked(prompts.xs.at[:, -1].set(probe), prompts.ys))["attention"]
+        by_layer = all_records(model, *model.checked(prompts.xs.at[:, -1].set(probe), prompts.ys))[
+            "attention"
+        ]
         # A recurrent layer's weights have signs, and no fixed sum.
         sizes = abs(jnp.stack([weights[:, :, query] for weights in by_layer.values()], axis=1))
-        return jnp.einsum("blhk,kt->blht", sizes / sizes.sum(axis=-1, keepdims=True), of_task.astype(sizes.dtype))
+        return jnp.einsum(
+            "blhk,kt->blht", sizes / sizes.sum(axis=-1, keepdims=True), of_task.astype(sizes.dtype)
+        )
 
     shares = jnp.moveaxis(jax.lax.map(when_asked, prompts.probe_sets[:, :, 0].swapaxes(0, 1)), 0, 3)
     return jnp.broadcast_to(shares, (*shares.shape[:3], layout.num_tasks, layout.num_tasks))
 
 
-def attention_shares(model: TrainedModel, tasks: Tasks, examples: int, counts: PromptCounts) -> xr.Dataset:
-    """Returns replicates of the `share` that a final query about the task `asked` gives to the examples of `source`."""
+def attention_shares(
+    model: TrainedModel, tasks: Tasks, examples: int, counts: PromptCounts
+) -> xr.Dataset:
+    """Returns replicates of the `share` that a final query about the task `asked` gives to the
+    examples of `source`.
+    """
     layout = sequence_layout(len(tasks), examples)
     means = replicated_means(
         lambda prompts: {"": _shares(model, prompts)}, tasks, layout, **(counts | {"num_probes": 1})
@@ -58,7 +73,9 @@ def attention_shares(model: TrainedModel, tasks: Tasks, examples: int, counts: P
 
 
 def one_layer_shares(tasks: Tasks) -> xr.DataArray:
-    """The paper's layer weighs all examples alike, and a cue multiplies that by its overlap with the query's."""
+    """The paper's layer weighs all examples alike, and a cue multiplies that by its overlap with
+    the query's.
+    """
     _, overlaps = split_cues(tasks)
     weights = np.ones((len(tasks), len(tasks))) if overlaps is None else abs(np.asarray(overlaps))
     return xr.DataArray(weights / weights.sum(axis=1, keepdims=True), dims=("asked", "source"))

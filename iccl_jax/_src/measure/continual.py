@@ -1,4 +1,6 @@
-"""The continual-learning table: every task's error after every block, and the usual summaries of that matrix."""
+"""The continual-learning table: every task's error after every block, and the usual summaries of
+that matrix.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -27,24 +29,32 @@ MAX_TASKS = 100
 def _predicted(predictor: Predictor, tasks: Tasks, counts: np.ndarray) -> np.ndarray:
     """A task's error after some blocks is its generalization as one more block, without examples."""
     if scope_of(predictor).learner is not None:
-        raise InputError("A fitted predictor knows only tasks that a prompt has shown. Give its learner instead.")
-    count, matrix = len(tasks), np.zeros((len(tasks) + 1, len(tasks)))
+        raise InputError(
+            "A fitted predictor knows only tasks that a prompt has shown. Give its learner instead."
+        )
+    count = len(tasks)
+    matrix = np.zeros((len(tasks) + 1, len(tasks)))
     blocks = np.arange(count + 1)
     for seen, asked in np.ndindex(matrix.shape):
         # What follows the asked block changes nothing, and keeps all calls to one shape.
         order = np.where(blocks < seen, blocks, asked)
         own = np.concatenate([counts[:seen], [0], np.full(count - seen, counts.max())])
         with keeping_digits_of(tasks.covariance):
-            matrix[seen, asked] = np.asarray(predict(predictor, "generalization", tasks[order], own).total)[seen]
+            matrix[seen, asked] = np.asarray(
+                predict(predictor, "generalization", tasks[order], own).total
+            )[seen]
     return matrix
 
 
 @np.errstate(invalid="ignore")  # Two infinite errors have no difference.
 def with_summaries(errors: xr.DataArray) -> xr.Dataset:
     """Adds the summaries to replicates over (`replicate`, `learner`, `blocks_seen`, `task`)."""
-    values, index = errors.values, np.arange(errors.sizes["task"])
-    start, end = values[:, :, 0], values[:, :, -1]
-    before, own = values[:, :, index, index], values[:, :, index + 1, index]
+    values = errors.values
+    index = np.arange(errors.sizes["task"])
+    start = values[:, :, 0]
+    end = values[:, :, -1]
+    before = values[:, :, index, index]
+    own = values[:, :, index + 1, index]
     summaries = {"average": end.mean(axis=-1)}
     if len(index) > 1:
         rises = (end - own)[..., :-1]
@@ -53,14 +63,23 @@ def with_summaries(errors: xr.DataArray) -> xr.Dataset:
         summaries["forward_transfer"] = (start - before)[..., 1:].mean(axis=-1)
         summaries["largest_drop"] = np.take_along_axis(rises, worst, axis=-1)[..., 0]
     else:
-        summaries |= dict.fromkeys(("backward_transfer", "forward_transfer", "largest_drop"), end[..., 0] * np.nan)
-    return errors.to_dataset(name="error").assign({name: (errors.dims[:2], one) for name, one in summaries.items()})
+        summaries |= dict.fromkeys(
+            ("backward_transfer", "forward_transfer", "largest_drop"), end[..., 0] * np.nan
+        )
+    return errors.to_dataset(name="error").assign(
+        {name: (errors.dims[:2], one) for name, one in summaries.items()}
+    )
 
 
 def _after_each_block(layout: Layout) -> Queries:
-    """Before the first block, and after each. By then its own query is past, wherever past queries stay."""
+    """Before the first block, and after each.
+
+    By then its own query is past, wherever past queries stay.
+    """
     queries = np.asarray(layout.query_position)
-    return Queries(layout, np.append(0, queries + int(layout.final_position) - queries[-1]).astype(np.int32))
+    return Queries(
+        layout, np.append(0, queries + int(layout.final_position) - queries[-1]).astype(np.int32)
+    )
 
 
 def matrix_replicates(
@@ -70,16 +89,24 @@ def matrix_replicates(
     examples: Numeric,
     counts: PromptCounts,
 ) -> dict[str, np.ndarray]:
-    """Returns `[replicates, blocks seen, T]` for each learner. `layouts` are those of `examples`, perhaps padded."""
+    """Returns `[replicates, blocks seen, T]` for each learner.
+
+    `layouts` are those of `examples`, perhaps padded.
+    """
     shape = (min(REPLICATES, counts["num_prompts"]), len(tasks) + 1, len(tasks))
-    found, sampled = {}, {}
+    found = {}
+    sampled = {}
     for name, one in learners.items():
         if is_predictor(one):
-            found[name] = np.broadcast_to(_predicted(one, tasks, np.broadcast_to(examples, len(tasks))), shape)
+            found[name] = np.broadcast_to(
+                _predicted(one, tasks, np.broadcast_to(examples, len(tasks))), shape
+            )
         else:
             sampled[name] = one
     if sampled:
-        loss = Misclassification(tasks.loss.classes) if isinstance(tasks.loss, LogisticLoss) else None
+        loss = (
+            Misclassification(tasks.loss.classes) if isinstance(tasks.loss, LogisticLoss) else None
+        )
         queries = {name: _after_each_block(layouts[name]) for name in sampled}
         errors = errors_along(sampled, tasks, queries, loss, **counts)
         found |= {name: errors.sel(learner=name).values for name in sampled}
@@ -96,7 +123,9 @@ def matrices_dataset(
         raise InputError(f"task_names must hold {count} different names, but got {names}.")
     coords = {"learner": list(found), "blocks_seen": np.arange(count + 1), "task": names}
     dataset = grouped(with_summaries(xr.DataArray(values, coords, ("replicate", *coords))), groups)
-    return dataset.assign_attrs(loss="share of wrong answers" if isinstance(loss, LogisticLoss) else "MSE")
+    return dataset.assign_attrs(
+        loss="share of wrong answers" if isinstance(loss, LogisticLoss) else "MSE"
+    )
 
 
 def continual_errors(
@@ -112,7 +141,9 @@ def continual_errors(
     runs, groups = runs_of(learners)
     for name, one in runs.items():
         if is_predictor(one) and past_queries not in (None, own := past_queries_of(one)):
-            raise InputError(f"The predictor {name} was made for `past_queries={own}`, and no other.")
+            raise InputError(
+                f"The predictor {name} was made for `past_queries={own}`, and no other."
+            )
     count = checks.whole_number("The number of tasks", len(require_tasks(tasks)), most=MAX_TASKS)
     checks.whole_number("num_prompts", counts["num_prompts"], 2)
     layouts = layouts_for(runs, count, num_examples, past_queries)

@@ -1,4 +1,6 @@
-"""Whether a learner uses its cues: the same prompts, asked about under the right cue and under wrong ones."""
+"""Whether a learner uses its cues: the same prompts, asked about under the right cue and under
+wrong ones.
+"""
 
 from collections.abc import Mapping
 
@@ -43,7 +45,8 @@ def control_replicates(
     controls = _controls(np.asarray(tasks.cues, float))
     asked = (with_cues(tasks.plain, tasks.cues, probe_cues=cues) for cues in controls.values())
     found = (
-        evaluate(learners, own, num_examples, past_queries=past_queries, transfer=False, **counts) for own in asked
+        evaluate(learners, own, num_examples, past_queries=past_queries, transfer=False, **counts)
+        for own in asked
     )
     return along("cue", list(controls), (one.replicates[list(LABEL_ERRORS)] for one in found))
 
@@ -60,15 +63,19 @@ def cue_controls(
 ) -> xr.Dataset:
     """Measures the learners on the same prompts and probes, with only the probes' cue changed.
 
-    The `cue` is the `right` one; `another task's`, namely the one before; an `unseen` one, orthogonal to all in the
-    prompt, if their coordinates leave room for it; or `none`, which is 0. Under those two a learner can gain a little
-    from the prompt's points as a whole. One that gets below `final_error_floor` has found its task by some other way.
-    The arguments are those of `evaluate`.
+    The `cue` is the `right` one; `another task's`, namely the one before; an `unseen` one,
+    orthogonal to all in the prompt, if their coordinates leave room for it; or `none`, which is 0.
+    Under those two a learner can gain a little from the prompt's points as a whole. One that gets
+    below `final_error_floor` has found its task by some other way. The arguments are those of
+    `evaluate`.
 
     Returns:
-        `generalization` and `final_error` over (`cue`, `learner`, `position`), each with `_se` and `_replicates`.
+        `generalization` and `final_error` over (`cue`, `learner`, `position`), each with `_se` and
+        `_replicates`.
     """
     counts = PromptCounts(num_prompts=num_prompts, num_probes=num_probes, seed=seed)
     runs, groups = runs_of(learners)
-    dataset = summarized_by_group(control_replicates(runs, tasks, num_examples, past_queries, counts), groups)
+    dataset = summarized_by_group(
+        control_replicates(runs, tasks, num_examples, past_queries, counts), groups
+    )
     return with_layouts(dataset, layouts_for(runs, len(tasks), num_examples, past_queries), groups)

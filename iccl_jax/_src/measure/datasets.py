@@ -1,8 +1,8 @@
 """The conventions of a measurement's Dataset.
 
-A measured quantity `q` comes with `q_se`, its standard error, and `q_replicates`, from which claims are judged. A mean
-over seeds has both the seeds' and the prompts' error in `q_se`. Few seeds widen its 95% interval beyond what that
-suggests, so it also has `q_ci95`, half that interval's width.
+A measured quantity `q` comes with `q_se`, its standard error, and `q_replicates`, from which claims
+are judged. A mean over seeds has both the seeds' and the prompts' error in `q_se`. Few seeds widen
+its 95% interval beyond what that suggests, so it also has `q_ci95`, half that interval's width.
 """
 
 import json
@@ -20,8 +20,11 @@ from iccl_jax._src.storage.files import FORMAT_VERSION
 def _over_seeds(name: str, values: xr.DataArray) -> dict[str, xr.DataArray]:
     values = values.transpose("seed", "replicate", ...)
     by_seed = values.mean("replicate", skipna=False)
-    mean, errors = by_seed.mean("seed", skipna=False), SeedErrors.of(values)
-    spread = errors.of_seeds * errors.seeds**0.5 if errors.seeds > 1 else np.full(mean.shape, np.nan)
+    mean = by_seed.mean("seed", skipna=False)
+    errors = SeedErrors.of(values)
+    spread = (
+        errors.of_seeds * errors.seeds**0.5 if errors.seeds > 1 else np.full(mean.shape, np.nan)
+    )
     return {
         name: mean,
         f"{name}_se": mean.copy(data=errors.standard_error),
@@ -31,20 +34,26 @@ def _over_seeds(name: str, values: xr.DataArray) -> dict[str, xr.DataArray]:
 
 
 def summarized(replicates: xr.Dataset) -> xr.Dataset:
-    """Returns every variable as its mean over `replicate` and any `seed`, its error, and its replicates."""
+    """Returns every variable as its mean over `replicate` and any `seed`, its error, and its
+    replicates.
+    """
     variables: dict[str, xr.DataArray] = {}
     for name, values in replicates.data_vars.items():
         if "seed" in values.dims:
             variables |= _over_seeds(str(name), values)
         else:
             mean = variables[f"{name}"] = values.mean("replicate", skipna=False)
-            variables[f"{name}_se"] = mean.copy(data=standard_error(values, values.get_axis_num("replicate")))
+            variables[f"{name}_se"] = mean.copy(
+                data=standard_error(values, values.get_axis_num("replicate"))
+            )
         variables[f"{name}_replicates"] = values.astype(np.float32)
     return xr.Dataset(variables)
 
 
 def ratio(numerator: xr.DataArray, denominator: xr.DataArray) -> xr.DataArray:
-    """Returns the ratio of two means as replicates, linearised so that their spread is its standard error."""
+    """Returns the ratio of two means as replicates, linearised so that their spread is its standard
+    error.
+    """
     mean = denominator.mean("replicate", skipna=False)
     value = numerator.mean("replicate", skipna=False) / mean
     return value + (numerator - value * denominator) / mean
@@ -65,9 +74,13 @@ def with_seed_intervals(dataset: xr.Dataset) -> xr.Dataset:
         runs = sum(run.startswith(f"{learner}, seed ") for run in np.ravel(dataset.get("run", [])))
         return dataset.sizes.get("seed") or (int(stated[1]) if stated else max(runs, 2))
 
-    names = (str(name).removesuffix("_seed_std") for name in dataset if str(name).endswith("_seed_std"))
+    names = (
+        str(name).removesuffix("_seed_std") for name in dataset if str(name).endswith("_seed_std")
+    )
     for name in [name for name in names if f"{name}_ci95" not in dataset]:
-        factors = [half_width(seeds**-0.5, seeds) for seeds in map(seeds_of, dataset.learner.values)]
+        factors = [
+            half_width(seeds**-0.5, seeds) for seeds in map(seeds_of, dataset.learner.values)
+        ]
         of_seeds = dataset[f"{name}_seed_std"].fillna(0) * xr.DataArray(factors, dims="learner")
         dataset = dataset.assign({f"{name}_ci95": np.hypot(ci95(dataset, name), of_seeds)})
     return dataset
@@ -88,5 +101,7 @@ def noted(dataset: xr.Dataset, *notes: str) -> xr.Dataset:
 
 
 def as_exhibit(dataset: xr.Dataset, name: str) -> xr.Dataset:
-    """Marks a public call's result as the exhibit that `draw` is to make of it, with the user's own names."""
+    """Marks a public call's result as the exhibit that `draw` is to make of it, with the user's own
+    names.
+    """
     return dataset.assign_attrs(study=name, format_version=FORMAT_VERSION, names="as given")

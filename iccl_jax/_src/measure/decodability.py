@@ -32,7 +32,10 @@ _MOST_NUMBERS = 2**29
 
 
 def _true_weights(tasks: Tasks, num_prompts: int, seed: int) -> np.ndarray:
-    """Returns `[prompts, T, d]`. A prompt's tasks depend on its key alone, so noiseless probes reveal them."""
+    """Returns `[prompts, T, d]`.
+
+    A prompt's tasks depend on its key alone, so noiseless probes reveal them.
+    """
     clean = dataclasses.replace(tasks, noise_std=0 * tasks.noise_std)
 
     def solved(prompts: Prompts) -> Chunk:
@@ -40,13 +43,20 @@ def _true_weights(tasks: Tasks, num_prompts: int, seed: int) -> np.ndarray:
         targets = np.asarray(prompts.targets, float)[..., None]
         weights = np.linalg.pinv(probes, rtol=1e-5) @ targets
         if np.linalg.norm(probes @ weights - targets) > 1e-3 * np.linalg.norm(targets):
-            raise InputError("Only linear tasks have weights to read. Give prior_tasks, or a linear family.")
+            raise InputError(
+                "Only linear tasks have weights to read. Give prior_tasks, or a linear family."
+            )
         return {"": weights[..., 0]}
 
     counts = {"num_prompts": num_prompts, "num_probes": 2 * tasks.dims + 2, "seed": seed}
-    weights = np.concatenate(list(over_prompts(solved, clean, sequence_layout(len(tasks), 0), **counts)))[:, 0]
+    weights = np.concatenate(
+        list(over_prompts(solved, clean, sequence_layout(len(tasks), 0), **counts))
+    )[:, 0]
     if (weights.var(axis=0).sum(axis=-1) <= 1e-8 * np.mean(weights**2)).any():
-        raise InputError("A task has the same weights in every prompt, so there is nothing to read. Give prior_tasks.")
+        raise InputError(
+            "A task has the same weights in every prompt, so there is nothing to read. Give "
+            "prior_tasks."
+        )
     return weights
 
 
@@ -54,14 +64,19 @@ def readable_layers(model: TrainedModel, source: str) -> list[int]:
     """Returns the layers that have this source."""
     if source == "context":
         # What a layer attends to is the output of the one before it.
-        return [layer for layer, kind in enumerate(model.architecture.kinds[1:]) if kind in ATTENTION_KINDS]
+        return [
+            layer
+            for layer, kind in enumerate(model.architecture.kinds[1:])
+            if kind in ATTENTION_KINDS
+        ]
     xs = jnp.zeros((1, 1, model.spec.input_size or 0))
     shapes = jax.eval_shape(all_records, model, xs, jnp.zeros((1, 1)))
     return sorted(shapes.get("state" if source == "state" else "activations", ()))
 
 
 def _regressed_on_inputs(activations: np.ndarray, xs: np.ndarray, layout: Layout) -> np.ndarray:
-    """`[prompts, layers, examples, width]` to each block's slopes on its inputs, `[prompts, layers, blocks, d, width]`.
+    """`[prompts, layers, examples, width]` to each block's slopes on its inputs,
+    `[prompts, layers, blocks, d, width]`.
 
     Wherever a channel holds w . x for each example, its slopes are w.
     """
@@ -69,7 +84,9 @@ def _regressed_on_inputs(activations: np.ndarray, xs: np.ndarray, layout: Layout
     is_used = in_block & (np.asarray(layout.role)[None, :-1] == Role.EXAMPLE)
     inputs = is_used[None, :, :, None] * xs[:, None, :-1]
     gram = inputs.mT @ inputs
-    penalty = _SLOPE_PENALTY * np.mean(xs**2, axis=(1, 2))[:, None, None, None] * np.eye(xs.shape[-1])
+    penalty = (
+        _SLOPE_PENALTY * np.mean(xs**2, axis=(1, 2))[:, None, None, None] * np.eye(xs.shape[-1])
+    )
     return np.linalg.solve(gram + penalty, inputs.mT)[:, None] @ activations[:, :, None]
 
 
@@ -79,23 +96,38 @@ def _require_small(source: str, features: np.ndarray, num_prompts: int) -> None:
     numbers = features[0].size * num_prompts
     if size > _MOST_FEATURES or numbers > _MOST_NUMBERS:
         raise InputError(
-            f"The {source} has {size:,} numbers a layer, and those of all prompts take {4e-9 * numbers:.3g} GB. "
-            f"The limits are {_MOST_FEATURES:,} and {4e-9 * _MOST_NUMBERS:.3g} GB. Give fewer layers or prompts."
+            f"The {source} has {size:,} numbers a layer, and those of all prompts take "
+            f"{4e-9 * numbers:.3g} GB. The limits are {_MOST_FEATURES:,} and "
+            f"{4e-9 * _MOST_NUMBERS:.3g} GB. Give fewer layers or prompts."
         )
 
 
 def _features_and_queries(
-    model: TrainedModel, tasks: Tasks, layout: Layout, source: str, layers: Sequence[int], num_prompts: int, seed: int
+    model: TrainedModel,
+    tasks: Tasks,
+    layout: Layout,
+    source: str,
+    layers: Sequence[int],
+    num_prompts: int,
+    seed: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns `[prompts, layers, blocks, features]`, and each block's query, `[prompts, blocks, d]`."""
+    """Returns `[prompts, layers, blocks, features]`, and each block's query,
+    `[prompts, blocks, d]`.
+    """
     name = "state" if source == "state" else "activations"
     positions = np.asarray(layout.query_position)
     per_point = model.architecture.tokens_per_point
     # An example is whole at its label's token, or at the paired token of the next point.
-    tokens = per_point * np.arange(layout.points - 1) + 1 if source == "context" else per_point * positions
+    tokens = (
+        per_point * np.arange(layout.points - 1) + 1
+        if source == "context"
+        else per_point * positions
+    )
 
     def record(prompts: Prompts) -> Chunk:
-        found = chosen_records(model, *model.checked(prompts.xs, prompts.ys), tokens, (name,), tuple(layers))
+        found = chosen_records(
+            model, *model.checked(prompts.xs, prompts.ys), tokens, (name,), tuple(layers)
+        )
         values = np.asarray(found[name])
         xs = np.asarray(prompts.xs)[..., : tasks.dims]
         if source == "context":
@@ -111,14 +143,17 @@ def _features_and_queries(
         return {"": prompts.xs[:, positions, : tasks.dims]}
 
     def collected(measure: Callable[[Prompts], Chunk]) -> np.ndarray:
-        chunks = over_prompts(measure, tasks, layout, num_prompts=num_prompts, num_probes=1, seed=seed)
+        chunks = over_prompts(
+            measure, tasks, layout, num_prompts=num_prompts, num_probes=1, seed=seed
+        )
         return np.concatenate([chunk[:, 0].astype(np.float32) for chunk in chunks])
 
     return collected(record), collected(queries)
 
 
 def _ridge_probe(features: np.ndarray, held_out: int) -> Callable[[np.ndarray], np.ndarray]:
-    """Returns a function that fits targets on the prompts after the held-out ones, and predicts them on all.
+    """Returns a function that fits targets on the prompts after the held-out ones, and predicts
+    them on all.
 
     Each target's penalty is chosen by generalised cross-validation (Golub et al. 1979).
     """
@@ -135,7 +170,9 @@ def _ridge_probe(features: np.ndarray, held_out: int) -> Callable[[np.ndarray], 
         projected = vectors.T @ (design[held_out:].T @ centred)
 
         def score(penalty: float) -> np.ndarray:
-            explained = np.sum(projected**2 * (values + 2 * penalty) / (values + penalty) ** 2, axis=0)
+            explained = np.sum(
+                projected**2 * (values + 2 * penalty) / (values + penalty) ** 2, axis=0
+            )
             freedom = count - 1 - np.sum(values / (values + penalty))
             return (np.sum(centred**2, axis=0) - explained) / max(freedom, 1e-9) ** 2
 
@@ -146,10 +183,13 @@ def _ridge_probe(features: np.ndarray, held_out: int) -> Callable[[np.ndarray], 
     return predict
 
 
-def _read_labels(features: np.ndarray, weights: np.ndarray, queries: np.ndarray, held_out: int) -> np.ndarray:
+def _read_labels(
+    features: np.ndarray, weights: np.ndarray, queries: np.ndarray, held_out: int
+) -> np.ndarray:
     """Returns the probes' w . x on the held-out prompts, for `[prompts, controls, T, d]` weights.
 
-    A network may hold the weights as a vector, or only as applied to its query. One probe reads each form.
+    A network may hold the weights as a vector, or only as applied to its query. One probe reads
+    each form.
     """
     predict = _ridge_probe(features.reshape(len(features), -1), held_out)
     as_vector = np.einsum("nctd,nd->nct", predict(weights), queries)
@@ -170,15 +210,23 @@ def decodability_replicates(
     # A block's last point is its query, which so has the block's own cue and inputs.
     counts = checks.checked("num_examples", num_examples, "at least 1", lambda count: count >= 1)
     layout = sequence_layout(len(require_tasks(tasks)), counts - 1, past_queries="labelled")
-    require_fit("The model", require_network(model).spec, dataclasses.replace(tasks.spec, max_points=layout.points))
+    require_fit(
+        "The model",
+        require_network(model).spec,
+        dataclasses.replace(tasks.spec, max_points=layout.points),
+    )
     if model.spec.label != Number():
         raise InputError("Only linear tasks, whose labels are numbers, have weights to read.")
     possible = readable_layers(model, source)
     if not possible or not set(layers or ()) <= set(possible):
-        raise InputError(f"The model has a {source} to read in the layers {possible}, and no others.")
+        raise InputError(
+            f"The model has a {source} to read in the layers {possible}, and no others."
+        )
     layers = list(layers or possible)
     weights = _true_weights(tasks, num_prompts, seed)
-    features, queries = _features_and_queries(model, tasks, layout, source, layers, num_prompts, seed)
+    features, queries = _features_and_queries(
+        model, tasks, layout, source, layers, num_prompts, seed
+    )
     held_out = num_prompts // 4 // REPLICATES * REPLICATES
     shuffled = np.random.default_rng([seed, int(Stream.ORDERS)]).permutation(weights)
     targets = np.stack([weights, shuffled], axis=1)
@@ -190,12 +238,18 @@ def decodability_replicates(
 
     def probe_errors(layer: int, block: int) -> np.ndarray:
         own = features[:, layer, : block + 1] if source == "context" else features[:, layer, block]
-        return mean_squares(_read_labels(own, targets, queries[:, block], held_out) - labels[block, :, None])
+        return mean_squares(
+            _read_labels(own, targets, queries[:, block], held_out) - labels[block, :, None]
+        )
 
-    errors = [[probe_errors(layer, block) for block in range(len(tasks))] for layer in range(len(layers))]
+    errors = [
+        [probe_errors(layer, block) for block in range(len(tasks))] for layer in range(len(layers))
+    ]
     coords = {"layer": layers, "block": np.arange(len(tasks)), "task": np.arange(len(tasks))}
     unexplained = xr.DataArray(errors, coords, ("layer", "block", "replicate", "control", "task"))
-    total = xr.DataArray(list(map(mean_squares, labels - guesses)), dims=("block", "replicate", "task"))
+    total = xr.DataArray(
+        list(map(mean_squares, labels - guesses)), dims=("block", "replicate", "task")
+    )
     r2 = 1 - ratio(unexplained, total)
     return xr.Dataset({"r2": r2.isel(control=0), "r2_shuffled": r2.isel(control=1)})
 
@@ -214,24 +268,26 @@ def decodability(
 
     R^2 = 1 - E(w . x - probe)^2 / E(w . x - mean w . x)^2, where probe = x . A h + b . h
 
-    Here x is the block's last input, whose label is still to come, and h is what is read. A h finds weights that are held as a vector, and b . h
-    those that are held only as applied to the query. Both are ridge regressions, fitted on three quarters of the
-    prompts and scored on the rest. What they cannot read may still be there in another form, and what they can read
-    the model need not use.
+    Here x is the block's last input, whose label is still to come, and h is what is read. A h finds
+    weights that are held as a vector, and b . h those that are held only as applied to the query.
+    Both are ridge regressions, fitted on three quarters of the prompts and scored on the rest. What
+    they cannot read may still be there in another form, and what they can read the model need not
+    use.
 
     Args:
         model: A trained network, or a group of seeds.
         tasks: Linear tasks that each prompt draws anew, such as `prior_tasks`.
         num_examples: The points in a block, a whole number or one for each task.
-        source: `token`, the activations where the query is answered; `state`, a recurrent layer's at that token; or
-            `context`, all examples' activations that attention can look up, as each block's slopes on its inputs.
+        source: `token`, the activations where the query is answered; `state`, a recurrent layer's
+            at that token; or `context`, all examples' activations that attention can look up, as
+            each block's slopes on its inputs.
         layers: Counted from 0. By default all that have the source.
         num_prompts: At least 128. Take several times as many as the source has numbers.
         seed: Fixes the prompts.
 
     Returns:
-        `r2` over (`layer`, `block`, `task`), and `r2_shuffled`, of a probe that was fitted to other prompts' weights.
-        Each has `_se` and `_ci95`, half the width of its 95% interval.
+        `r2` over (`layer`, `block`, `task`), and `r2_shuffled`, of a probe that was fitted to other
+        prompts' weights. Each has `_se` and `_ci95`, half the width of its 95% interval.
 
     Examples:
         >>> from iccl_jax import load_model, prior_tasks
@@ -245,7 +301,13 @@ def decodability(
     found = over_seeds(
         [
             decodability_replicates(
-                require_network(one), tasks, num_examples, source, layers=layers, num_prompts=num_prompts, seed=seed
+                require_network(one),
+                tasks,
+                num_examples,
+                source,
+                layers=layers,
+                num_prompts=num_prompts,
+                seed=seed,
             )
             for one in members_of(model)
         ]

@@ -10,12 +10,20 @@ from jaxtyping import Array, Float
 
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.pytrees import pytree
-from iccl_jax._src.learners.interface import Learner, Model, as_pytree, learner_jit, predict_probes, spec_of
+from iccl_jax._src.learners.interface import (
+    Learner,
+    Model,
+    as_pytree,
+    learner_jit,
+    predict_probes,
+    spec_of,
+)
 from iccl_jax._src.tasks.losses import Loss
 from iccl_jax._src.tasks.prompts import Prompts, Role
 from iccl_jax._src.tasks.spec import require_fit
 
-_MOST_LENGTHS, _LEAST_SAVED_POINTS = 4, 24
+_MOST_LENGTHS = 4
+_LEAST_SAVED_POINTS = 24
 
 
 @pytree
@@ -27,12 +35,14 @@ class PromptErrors:
 
     Attributes:
         own_prediction: With the probe at each task's own query.
-        final_prediction: With the probe at the final query. It has an axis of tasks where they have their own probes.
+        final_prediction: With the probe at the final query. It has an axis of tasks where they have
+            their own probes.
         generalization: The error of the first on its task.
         final_error: The error of the second on each task.
         forgetting: The squared difference of the two predictions.
         error_increase: `final_error - generalization`.
-        error_alone: The error in a prompt of that task's examples only. None unless transfer was asked for.
+        error_alone: The error in a prompt of that task's examples only. None unless transfer was
+            asked for.
         transfer: `error_alone - generalization`, likewise.
     """
 
@@ -46,16 +56,20 @@ class PromptErrors:
     transfer: Float[Array, "batch T"] | None = None
 
 
-def answers(learner: Learner, loss: Loss, xs: Array, ys: Array, positions: Array, probes: Array) -> Array:
+def answers(
+    learner: Learner, loss: Loss, xs: Array, ys: Array, positions: Array, probes: Array
+) -> Array:
     """`predict_probes`, for a learner whose predictions are of the kind that `loss` scores."""
     predictions = predict_probes(learner, xs, ys, positions, probes)
     if predictions.shape[3:] != loss.prediction_shape:
         given, wanted = (
-            f"{shape[0]} numbers" if shape else "one number" for shape in (predictions.shape[3:], loss.prediction_shape)
+            f"{shape[0]} numbers" if shape else "one number"
+            for shape in (predictions.shape[3:], loss.prediction_shape)
         )
         raise InputError(
-            f"A learner predicts {given} at each point, but these tasks need {wanted}. For regression, "
-            "predictions have the shape of ys; for classes, a further axis with a logit for each."
+            f"A learner predicts {given} at each point, but these tasks need {wanted}. For "
+            "regression, predictions have the shape of ys; for classes, a further axis with a "
+            "logit for each."
         )
     return predictions
 
@@ -68,18 +82,27 @@ def errors_alone(learner: Learner, prompts: Prompts) -> Float[Array, "batch T"]:
         is_earlier = jnp.arange(layout.points) < layout.query_position[task]
         is_own = (layout.task == task) & (layout.role == Role.EXAMPLE) & is_earlier
         (own,) = jnp.nonzero(is_own, size=layout.alone_points)
-        xs, ys, probes = prompts.xs[:, own], prompts.ys[:, own], prompts.probes_of(task)
+        xs = prompts.xs[:, own]
+        ys = prompts.ys[:, own]
+        probes = prompts.probes_of(task)
         return answers(learner, prompts.loss, xs, ys, is_own.sum()[None], probes[:, None])[:, 0]
 
     predictions = jax.lax.map(predict, jnp.arange(layout.num_tasks)).swapaxes(0, 1)
     return prompts.loss(predictions, prompts.targets).mean(axis=-1)
 
 
-def _predict_in_sequence(learner: Learner, prompts: Prompts, positions: Array, probes: Array) -> Array:
-    """A network is slow enough to be worth skipping most of a padding. One program holds each length."""
+def _predict_in_sequence(
+    learner: Learner, prompts: Prompts, positions: Array, probes: Array
+) -> Array:
+    """A network is slow enough to be worth skipping most of a padding.
+
+    One program holds each length.
+    """
 
     def cut_to(points: int) -> Array:
-        return answers(learner, prompts.loss, prompts.xs[:, :points], prompts.ys[:, :points], positions, probes)
+        return answers(
+            learner, prompts.loss, prompts.xs[:, :points], prompts.ys[:, :points], positions, probes
+        )
 
     layout = prompts.layout
     if not (layout.is_padded and isinstance(learner, Model)):
@@ -91,10 +114,13 @@ def _predict_in_sequence(learner: Learner, prompts: Prompts, positions: Array, p
 
 
 def prompt_errors(learner: Learner, prompts: Prompts, *, transfer: bool = True) -> PromptErrors:
-    """Returns a learner's errors on each prompt. It is pure, so it can be jitted, mapped and differentiated.
+    """Returns a learner's errors on each prompt.
 
-    Theorem 4.4 asks about one vector twice, but a learner could then look it up in the prompt. So a fresh probe is
-    asked at a task's own query and, apart from that, at the end. For the paper's layer both give the same.
+    It is pure, so it can be jitted, mapped and differentiated.
+
+    Theorem 4.4 asks about one vector twice, but a learner could then look it up in the prompt. So a
+    fresh probe is asked at a task's own query and, apart from that, at the end. For the paper's
+    layer both give the same.
 
     Args:
         learner: Any causal `(xs, ys) -> predictions`.
@@ -107,12 +133,16 @@ def prompt_errors(learner: Learner, prompts: Prompts, *, transfer: bool = True) 
 @functools.partial(learner_jit, static_argnames=("transfer",))
 def _prompt_errors(learner: Learner, prompts: Prompts, transfer: bool) -> PromptErrors:
     require_fit("A learner", spec_of(learner), prompts.spec)
-    layout, probes = prompts.layout, prompts.probe_sets
+    layout = prompts.layout
+    probes = prompts.probe_sets
     # Tasks that share their probes also share one final query.
-    count, final_queries = layout.num_tasks, probes.shape[1]
+    count = layout.num_tasks
+    final_queries = probes.shape[1]
     positions = jnp.append(layout.query_position, jnp.full(final_queries, layout.final_position))
     asked = probes if final_queries == 1 else jnp.concatenate([probes, probes], axis=1)
-    own, final = jnp.split(_predict_in_sequence(learner, prompts, positions, asked), [count], axis=1)
+    own, final = jnp.split(
+        _predict_in_sequence(learner, prompts, positions, asked), [count], axis=1
+    )
 
     def error(predictions: Array) -> Array:
         return prompts.loss(predictions, prompts.targets).mean(axis=-1)

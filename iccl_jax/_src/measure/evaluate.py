@@ -1,4 +1,6 @@
-"""The evaluator: several learners on the same prompts, reduced chunk by chunk to means and standard errors."""
+"""The evaluator: several learners on the same prompts, reduced chunk by chunk to means and standard
+errors.
+"""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -13,7 +15,13 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.metrics import ACCURACIES, IN_SEQUENCE, METRICS
-from iccl_jax._src.base.statistics import REPLICATES, Moments, Replicates, half_width, standard_error
+from iccl_jax._src.base.statistics import (
+    REPLICATES,
+    Moments,
+    Replicates,
+    half_width,
+    standard_error,
+)
 from iccl_jax._src.learners.interface import Learner, as_pytrees, learner_jit
 from iccl_jax._src.measure import heavy_tails
 from iccl_jax._src.measure.datasets import noted
@@ -30,21 +38,25 @@ from iccl_jax._src.tasks.tasks import Tasks, require_tasks
 class Evaluation:
     """Measured errors, not divided by d.
 
-    Each Dataset has the variables `generalization`, `final_error`, `forgetting`, `error_increase`, `error_alone` and
-    `transfer`. In the first three each has its standard error beside it, as `generalization_se`, and half the width
-    of its 95% interval, as `generalization_ci95`. Both cover the prompts, and the seeds of a group. For
-    classes the errors are log-losses, and `accuracy` and `final_accuracy` come with them. The coordinate
-    `past_queries` gives each learner's layout.
+    Each Dataset has the variables `generalization`, `final_error`, `forgetting`, `error_increase`,
+    `error_alone` and `transfer`. In the first three each has its standard error beside it, as
+    `generalization_se`, and half the width of its 95% interval, as `generalization_ci95`. Both
+    cover the prompts, and the seeds of a group. For classes the errors are log-losses, and
+    `accuracy` and `final_accuracy` come with them. The coordinate `past_queries` gives each
+    learner's layout.
 
-    Where least squares fits about d points, its mean error is infinite, or NaN where only its variance is.
+    Where least squares fits about d points, its mean error is infinite, or NaN where only its
+    variance is.
 
     Attributes:
         by_task: Over (`learner`, `position`); positions count from 0.
         averaged: Over `learner`: the mean over the tasks.
-        differences: Over (`learner`, `baseline`, `position`): learner minus baseline, paired by prompt.
-        replicates: Over (`replicate`, `learner`, `position`): the means of 32 disjoint groups of prompts. The spread
-            of any contrast over them gives its paired standard error, between evaluations of one seed too. They
-            hold a group's mean, and so not the spread of its seeds.
+        differences: Over (`learner`, `baseline`, `position`): learner minus baseline, paired by
+            prompt.
+        replicates: Over (`replicate`, `learner`, `position`): the means of 32 disjoint groups of
+            prompts. The spread of any contrast over them gives its paired standard error, between
+            evaluations of one seed too. They hold a group's mean, and so not the spread of its
+            seeds.
     """
 
     by_task: xr.Dataset
@@ -58,17 +70,29 @@ def _in_sequence(learner: Learner, prompts: Prompts) -> Array:
     errors = prompt_errors(learner, prompts, transfer=False)
     found = [getattr(errors, name) for name in IN_SEQUENCE]
     if isinstance(prompts.loss, LogisticLoss):
-        final = errors.final_prediction if prompts.probes.ndim == 4 else errors.final_prediction[:, None]
+        final = (
+            errors.final_prediction
+            if prompts.probes.ndim == 4
+            else errors.final_prediction[:, None]
+        )
         wrong = Misclassification(prompts.loss.classes)
-        found += [1 - wrong(logits, prompts.targets).mean(axis=-1) for logits in (errors.own_prediction, final)]
+        found += [
+            1 - wrong(logits, prompts.targets).mean(axis=-1)
+            for logits in (errors.own_prediction, final)
+        ]
     return jnp.stack(found, axis=1)
 
 
 @formula_jit
 def _with_transfer(in_sequence: Array, alone: Array) -> Array:
-    """Adds the last two of `METRICS`. Apart from the others, they leave those one program for both cases."""
+    """Adds the last two of `METRICS`.
+
+    Apart from the others, they leave those one program for both cases.
+    """
     generalization = in_sequence[:, IN_SEQUENCE.index("generalization")]
-    return jnp.concatenate([in_sequence, jnp.stack([alone, alone - generalization], axis=1)], axis=1)
+    return jnp.concatenate(
+        [in_sequence, jnp.stack([alone, alone - generalization], axis=1)], axis=1
+    )
 
 
 def _measure(learner: Learner, prompts: Prompts, transfer: bool) -> Array:
@@ -79,7 +103,8 @@ def _measure(learner: Learner, prompts: Prompts, transfer: bool) -> Array:
 def _tails(learner: Learner, tasks: Tasks, layout: Layout, metrics: Sequence[str]) -> np.ndarray:
     """Returns `[metrics, T]`: what to add to the sampled errors, where their mean would mislead."""
     tails = heavy_tails.Tails(learner, tasks, layout)
-    own, final = tails.at(layout.query_position), tails.at(layout.final_position)
+    own = tails.at(layout.query_position)
+    final = tails.at(layout.final_position)
     alone = tails.alone() if "error_alone" in metrics else 0
     has_moved = np.asarray(layout.query_position) != np.asarray(layout.final_position)
     with np.errstate(invalid="ignore"):
@@ -95,7 +120,10 @@ def _tails(learner: Learner, tasks: Tasks, layout: Layout, metrics: Sequence[str
 
 
 class _SeedError(NamedTuple):
-    """The part of an error that is due to the seeds, over (metric, learner, ...). It is 0 for a lone learner."""
+    """The part of an error that is due to the seeds, over (metric, learner, ...).
+
+    It is 0 for a lone learner.
+    """
 
     standard_error: np.ndarray
     half_width: np.ndarray
@@ -112,7 +140,9 @@ class _SeedError(NamedTuple):
         return type(self)(*(np.hypot(part[:, :, None], part[:, None]) * are_two for part in self))
 
 
-def _dataset(metrics: Sequence[str], coords: dict, moments: Moments, of_seeds: _SeedError) -> xr.Dataset:
+def _dataset(
+    metrics: Sequence[str], coords: dict, moments: Moments, of_seeds: _SeedError
+) -> xr.Dataset:
     """`moments` are over the prompts, of each learner's mean over its seeds."""
     of_prompts = moments.standard_error
     parts = {
@@ -142,14 +172,17 @@ def evaluate(
     """Measures every learner on the same prompts. Memory does not grow with their number.
 
     Args:
-        learners: Names to causal functions `(xs, ys) -> predictions` that JAX can trace. A name may have a group of
-            seeds: a list, or the result of `train_seeds`.
+        learners: Names to causal functions `(xs, ys) -> predictions` that JAX can trace. A name may
+            have a group of seeds: a list, or the result of `train_seeds`.
         tasks: Fixed tasks, or random ones that each prompt draws anew.
-        num_examples: M, a whole number or one for each task; or a whole `Layout`, which settles `past_queries` too.
-        past_queries: `dropped`, `labelled` or `zero`, as in `sequence_layout`. By default they are dropped, but
-            `linear_attention` keeps the paper's zeros, which any other learner would read as labels.
+        num_examples: M, a whole number or one for each task; or a whole `Layout`, which settles
+            `past_queries` too.
+        past_queries: `dropped`, `labelled` or `zero`, as in `sequence_layout`. By default they are
+            dropped, but `linear_attention` keeps the paper's zeros, which any other learner would
+            read as labels.
         num_prompts: Standard errors count these, as they are independent.
-        num_probes: Fresh queries for each prompt. Our learners answer them in one pass; others need one each.
+        num_probes: Fresh queries for each prompt. Our learners answer them in one pass; others need
+            one each.
         transfer: Whether to measure `error_alone` and `transfer`, which about doubles the work.
         seed: Fixes the prompts.
 
@@ -171,8 +204,12 @@ def evaluate(
     def measure(name: str, prompts: Prompts) -> Array:
         return _measure(pytrees[name], prompts, transfer)
 
-    chunks = over_learners(measure, tasks, layouts, num_prompts=num_prompts, num_probes=num_probes, seed=seed)
-    tails = np.stack([_tails(runs[name], tasks, layout, metrics) for name, layout in layouts.items()])
+    chunks = over_learners(
+        measure, tasks, layouts, num_prompts=num_prompts, num_probes=num_probes, seed=seed
+    )
+    tails = np.stack(
+        [_tails(runs[name], tasks, layout, metrics) for name, layout in layouts.items()]
+    )
     members = [[list(runs).index(name) for name in own] for own in groups.values()]
     by_run = by_task = averaged = differences = Moments()
     replicates = Replicates(min(REPLICATES, num_prompts))
@@ -200,6 +237,8 @@ def evaluate(
     return Evaluation(
         by_task=dataset(by_task, of_seeds, "learner", "position"),
         averaged=dataset(averaged, of_mean_seeds, "learner"),
-        differences=dataset(differences, of_seeds.of_differences(), "learner", "baseline", "position"),
+        differences=dataset(
+            differences, of_seeds.of_differences(), "learner", "baseline", "position"
+        ),
         replicates=xr.Dataset(variables, {dim: coords[dim] for dim in dims[1:]}),
     )

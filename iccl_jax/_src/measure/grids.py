@@ -44,17 +44,27 @@ def _on_grid(measured: xr.DataArray, grid: GridRuns) -> xr.DataArray:
         if name in measured.learner.values:
             place = tuple(axis.index(value) for axis, value in zip(axes, own, strict=True))
             values[place] = measured.sel(learner=name)
-    return xr.DataArray(values, dict(zip(dims, map(_coordinate, axes), strict=True)), (*dims, "replicate"))
+    return xr.DataArray(
+        values, dict(zip(dims, map(_coordinate, axes), strict=True)), (*dims, "replicate")
+    )
 
 
 def grid_dataset(measured: xr.Dataset, grid: GridRuns) -> xr.Dataset:
-    """From replicates over (`replicate`, `learner`). Each setting gets its contrasts with its first value."""
+    """From replicates over (`replicate`, `learner`).
+
+    Each setting gets its contrasts with its first value.
+    """
     replicates = xr.Dataset({name: _on_grid(values, grid) for name, values in measured.items()})
-    by_seed = {f"{name}_by_seed": values.mean("replicate", skipna=False) for name, values in replicates.items()}
+    by_seed = {
+        f"{name}_by_seed": values.mean("replicate", skipna=False)
+        for name, values in replicates.items()
+    }
     dataset = summarized(replicates).assign(by_seed)
     for setting in grid.settings:
         differences = replicates - replicates.isel({setting: 0}, drop=True)
-        contrasts = summarized(differences.rename({name: f"{name}_change_with_{setting}" for name in replicates}))
+        contrasts = summarized(
+            differences.rename({name: f"{name}_change_with_{setting}" for name in replicates})
+        )
         dataset = dataset.merge(contrasts.drop_dims("replicate"))
     attrs = {"grid": json.dumps(list(grid.settings)), "quantities": json.dumps(list(measured))}
     return dataset.assign_attrs(measured.attrs | attrs)

@@ -18,15 +18,27 @@ Seeds: TypeAlias = Sequence[Learner] | Mapping[int, Learner]
 
 def runs_of(learners: Mapping[str, Any]) -> tuple[dict[str, Any], Groups]:
     """Returns every seed's learner under a name of its own, and which of them belong together."""
-    if not isinstance(learners, Mapping) or not learners or not all(isinstance(name, str) for name in learners):
-        raise InputError("learners must map at least one name, a string, to a learner, as in {'mine': learner}.")
+    if (
+        not isinstance(learners, Mapping)
+        or not learners
+        or not all(isinstance(name, str) for name in learners)
+    ):
+        raise InputError(
+            "learners must map at least one name, a string, to a learner, as in {'mine': learner}."
+        )
     runs: dict[str, Any] = {}
     groups: Groups = {}
     for name, given in learners.items():
         seeds = dict(enumerate(given)) if isinstance(given, list | tuple) else given
-        own = {f"{name}, seed {n}": one for n, one in seeds.items()} if isinstance(seeds, Mapping) else {name: given}
+        own = (
+            {f"{name}, seed {n}": one for n, one in seeds.items()}
+            if isinstance(seeds, Mapping)
+            else {name: given}
+        )
         if not own or own.keys() & runs.keys():
-            raise InputError(f"{name!r} must have at least one learner, and a name that no other's seed has.")
+            raise InputError(
+                f"{name!r} must have at least one learner, and a name that no other's seed has."
+            )
         runs |= own
         groups[name] = list(own)
     return runs, groups
@@ -42,7 +54,10 @@ def summarized_by_group(measured: xr.Dataset, groups: Groups) -> xr.Dataset:
 
 
 def grouped(measured: xr.Dataset, groups: Groups, *, keeps_runs: bool = False) -> xr.Dataset:
-    """Summarises each group's runs as its seeds. Adds `_by_run`, each run's own mean, and perhaps its replicates."""
+    """Summarises each group's runs as its seeds.
+
+    Adds `_by_run`, each run's own mean, and perhaps its replicates.
+    """
     runs = [name for members in groups.values() for name in members]
     everyone = groups | {name: [name] for name in measured.learner.values if name not in runs}
 
@@ -51,7 +66,9 @@ def grouped(measured: xr.Dataset, groups: Groups, *, keeps_runs: bool = False) -
         # Groups differ in size, so only the mean of their replicates fits one array.
         return summarized(seeds).mean("seed", skipna=False)
 
-    dataset = along("learner", list(everyone), map(summary, everyone.values())).assign_attrs(measured.attrs)
+    dataset = along("learner", list(everyone), map(summary, everyone.values())).assign_attrs(
+        measured.attrs
+    )
     # A netCDF file cannot hold an empty dimension.
     if not runs:
         return dataset

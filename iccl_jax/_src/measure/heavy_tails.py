@@ -17,9 +17,10 @@ from iccl_jax._src.tasks.prompts import Layout, Role, prompts_from_keys, sequenc
 from iccl_jax._src.tasks.tasks import Tasks
 
 EXPLANATION = (
-    "Within one point of d, least squares has an infinite mean error, unless one noiseless linear task gave all its "
-    "points. Within three its variance is infinite, so no interval would hold, and the value is left out. Below d = 3 "
-    "the delta rule's normalised keys have an infinite error under noise."
+    "Within one point of d, least squares has an infinite mean error, unless one noiseless linear "
+    "task gave all its points. Within three its variance is infinite, so no interval would hold, "
+    "and the value is left out. Below d = 3 the delta rule's normalised keys have an infinite "
+    "error under noise."
 )
 _INFINITE_MEAN = 1
 _INFINITE_VARIANCE = 3
@@ -28,7 +29,9 @@ _ROUNDING = 1e-4
 
 
 class Points(NamedTuple):
-    """What a set of points is like: their inputs' rank, and whether one linear function gives all their labels."""
+    """What a set of points is like: their inputs' rank, and whether one linear function gives all
+    their labels.
+    """
 
     rank: int
     is_exact: bool
@@ -64,7 +67,9 @@ class Tails:
     def alone(self) -> np.ndarray:
         """For each task in a prompt of its own examples."""
         is_example = self._role == Role.EXAMPLE
-        return np.array([self._after(is_example & (self._task == task)) for task in range(len(self._tasks))])
+        return np.array(
+            [self._after(is_example & (self._task == task)) for task in range(len(self._tasks))]
+        )
 
     def _after(self, is_seen: np.ndarray) -> float:
         if not (has_heavy_tails(self._learner) and is_seen.any()):
@@ -77,9 +82,13 @@ class Tails:
         counts = np.bincount(self._task[is_seen])[list(seen)]
         return self._least_squares(seen, counts, has_zeros=Role.ZERO_QUERY in self._role[is_seen])
 
-    def _least_squares(self, seen: tuple[int, ...], counts: np.ndarray, *, has_zeros: bool) -> float:
+    def _least_squares(
+        self, seen: tuple[int, ...], counts: np.ndarray, *, has_zeros: bool
+    ) -> float:
         shares_inputs = not self._tasks.inputs_differ
-        if (counts.sum() if shares_inputs else counts.min()) > self._tasks.dims + _INFINITE_VARIANCE:
+        if (
+            counts.sum() if shares_inputs else counts.min()
+        ) > self._tasks.dims + _INFINITE_VARIANCE:
             return 0.0
         pooled = self._points_of(seen)
         if pooled.rank == 1 and all(self._points_of((task,)).is_exact for task in seen):
@@ -87,9 +96,13 @@ class Tails:
         groups = [(counts.sum(), pooled)]
         if not shares_inputs and sum(self._points_of((task,)).rank for task in seen) == pooled.rank:
             # Tasks in subspaces of their own are fitted apart.
-            groups = [(count, self._points_of((task,))) for task, count in zip(seen, counts, strict=True)]
+            groups = [
+                (count, self._points_of((task,))) for task, count in zip(seen, counts, strict=True)
+            ]
         return sum(
-            least_squares_tail(count, Points(rank, is_exact and not has_zeros), is_gaussian=shares_inputs)
+            least_squares_tail(
+                count, Points(rank, is_exact and not has_zeros), is_gaussian=shares_inputs
+            )
             for count, (rank, is_exact) in groups
         )
 
@@ -98,9 +111,14 @@ class Tails:
         count = len(self._tasks)
         layout = sequence_layout(count, 2 * self._tasks.dims // count + 4)
         turns = np.resize(np.array(seen, np.int32), layout.points)
-        layout = Layout(jax.device_put(turns), layout.role, layout.query_position, layout.final_position, 1)
-        prompts = prompts_from_keys(jax.random.split(jax.random.key(0), _PROMPTS), self._tasks, layout, 1)
-        xs, ys = np.asarray(prompts.xs)[:, :-1, : self._tasks.dims], np.asarray(prompts.ys)[:, :-1]
+        layout = Layout(
+            jax.device_put(turns), layout.role, layout.query_position, layout.final_position, 1
+        )
+        prompts = prompts_from_keys(
+            jax.random.split(jax.random.key(0), _PROMPTS), self._tasks, layout, 1
+        )
+        xs = np.asarray(prompts.xs)[:, :-1, : self._tasks.dims]
+        ys = np.asarray(prompts.ys)[:, :-1]
         found = _points_like(xs, ys)
         is_noisy = np.asarray(self._tasks.noise_std)[list(seen)].any()
         return Points(found.rank, found.is_exact and not is_noisy)
@@ -112,18 +130,22 @@ def _points_like(all_xs: np.ndarray, all_ys: np.ndarray) -> Points:
     is_exact = True
     for xs, ys in zip(all_xs.astype(float), all_ys.astype(float), strict=True):
         is_drawn = np.isfinite(xs).all(axis=1)  # Real rows may run out.
-        xs, ys = xs[is_drawn], ys[is_drawn]
+        xs = xs[is_drawn]
+        ys = ys[is_drawn]
         sizes = np.linalg.norm(xs, axis=0)
         scaled = xs / np.where(sizes > 0, sizes, 1)
         weights, _, rank, _ = np.linalg.lstsq(scaled, ys, rcond=_ROUNDING / 10)
-        is_exact &= len(ys) > rank and np.linalg.norm(scaled @ weights - ys) <= _ROUNDING * np.linalg.norm(ys)
+        is_exact &= len(ys) > rank and np.linalg.norm(
+            scaled @ weights - ys
+        ) <= _ROUNDING * np.linalg.norm(ys)
     return Points(int(rank), bool(is_exact))
 
 
 def along_prompts(learner: Learner, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
     """Returns what to add to a learner's error at each point of prompts like these: 0 or NaN."""
     counts = np.arange(xs.shape[1])
-    # Inputs that take few values, as one-hot ones do, have no nearly singular sets, and so no heavy tails.
+    # Inputs that take few values, as one-hot ones do, have no nearly singular sets, and so no heavy
+    # tails.
     if not has_heavy_tails(learner) or 2 * len(np.unique(xs)) < xs.shape[0] * xs.shape[1]:
         return np.zeros(len(counts))
     first = 2 * xs.shape[-1] + 4
@@ -131,4 +153,6 @@ def along_prompts(learner: Learner, xs: np.ndarray, ys: np.ndarray) -> np.ndarra
     if isinstance(without_adapters(learner), DeltaRule):
         return np.where((counts > 0) & (points.rank < 3) & (not points.is_exact), np.nan, 0)
     rank = points.rank if points.rank < xs.shape[1] else xs.shape[-1]
-    return np.array([least_squares_tail(int(n), points._replace(rank=rank), is_gaussian=False) for n in counts])
+    return np.array(
+        [least_squares_tail(int(n), points._replace(rank=rank), is_gaussian=False) for n in counts]
+    )

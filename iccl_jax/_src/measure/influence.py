@@ -21,21 +21,31 @@ from iccl_jax._src.tasks.families import Family, LinearFamily
 from iccl_jax._src.tasks.losses import SquaredLoss
 from iccl_jax._src.tasks.tasks import Tasks, family_tasks, sample_examples
 
-_CHUNK, _STEP = 16, 0.05
+_CHUNK = 16
+_STEP = 0.05
 
 
 @functools.partial(jax.jit, static_argnames=("num_examples", "by_differences"))
 def _shares(
-    learner: Learner, key: PRNGKeyArray, first: int, tasks: Tasks, num_examples: int, by_differences: bool
+    learner: Learner,
+    key: PRNGKeyArray,
+    first: int,
+    tasks: Tasks,
+    num_examples: int,
+    by_differences: bool,
 ) -> Array:
     keys = jax.random.split(jax.random.fold_in(key, first), _CHUNK)
     xs, ys = jax.vmap(lambda key: sample_examples(key, tasks, num_examples + 1))(keys)
 
     def answer(ys: Array) -> Array:
-        return answers(learner, SquaredLoss(), xs, ys, jnp.array([num_examples]), xs[:, None, -1:])[:, 0, 0]
+        return answers(learner, SquaredLoss(), xs, ys, jnp.array([num_examples]), xs[:, None, -1:])[
+            :, 0, 0
+        ]
 
     def slope(point: Array) -> Array:
-        return (answer(ys.at[:, point].add(_STEP)) - answer(ys.at[:, point].add(-_STEP))) / (2 * _STEP)
+        return (answer(ys.at[:, point].add(_STEP)) - answer(ys.at[:, point].add(-_STEP))) / (
+            2 * _STEP
+        )
 
     if by_differences:
         sensitivity = jax.lax.map(slope, jnp.arange(num_examples)).T
@@ -68,12 +78,13 @@ def influence(
 
     influence_i = E[(d prediction / d y_i) (x_i . x_query)] / d
 
-    Least squares gives 1 / max(n, d) at every point, and a learner that ignores a stretch gives 0 there. Where JAX
-    cannot differentiate the learner, central differences stand in, at two passes a point.
+    Least squares gives 1 / max(n, d) at every point, and a learner that ignores a stretch gives 0
+    there. Where JAX cannot differentiate the learner, central differences stand in, at two passes a
+    point.
 
     Args:
-        learner: Asked about one query after `num_examples` examples of one task, with standard normal inputs. It
-            may be a group of seeds.
+        learner: Asked about one query after `num_examples` examples of one task, with standard
+            normal inputs. It may be a group of seeds.
         dims: d.
         num_examples: n.
         family: Where the tasks come from; `LinearFamily()` by default.
@@ -84,10 +95,14 @@ def influence(
         `influence` and its standard error `influence_se` over `point`, and `influence_replicates`.
     """
     tasks = family_tasks(family or LinearFamily(), num_tasks=1, dims=dims)
-    return over_seeds([influence_on(one, tasks, num_examples, num_prompts, seed) for one in members_of(learner)])
+    return over_seeds(
+        [influence_on(one, tasks, num_examples, num_prompts, seed) for one in members_of(learner)]
+    )
 
 
-def influence_on(learner: Learner, tasks: Tasks, num_examples: int, num_prompts: int, seed: int) -> xr.Dataset:
+def influence_on(
+    learner: Learner, tasks: Tasks, num_examples: int, num_prompts: int, seed: int
+) -> xr.Dataset:
     """Returns replicates."""
     key = seeded_key(seed, Stream.EVALUATION)
     num_examples = checks.whole_number("num_examples", num_examples)
@@ -98,5 +113,9 @@ def influence_on(learner: Learner, tasks: Tasks, num_examples: int, num_prompts:
         return {"": _shares(pytree, key, first, tasks, num_examples, by_differences)}
 
     whole_chunks = math.ceil(checks.whole_number("num_prompts", num_prompts) / _CHUNK) * _CHUNK
-    means = replicate_means(monte_carlo(measure, num_prompts=whole_chunks, size=_CHUNK), whole_chunks)[:, 0]
-    return xr.Dataset({"influence": (("replicate", "point"), means)}, {"point": np.arange(num_examples)})
+    means = replicate_means(
+        monte_carlo(measure, num_prompts=whole_chunks, size=_CHUNK), whole_chunks
+    )[:, 0]
+    return xr.Dataset(
+        {"influence": (("replicate", "point"), means)}, {"point": np.arange(num_examples)}
+    )

@@ -29,7 +29,8 @@ _NUMBERS_AT_ONCE = 2**25
 def require_network(model: object) -> TrainedModel:
     if not isinstance(model, TrainedModel):
         raise InputError(
-            f"Only a trained network, as load_model returns, has insides, but got a {type(model).__name__}."
+            "Only a trained network, as load_model returns, has insides, but got a "
+            f"{type(model).__name__}."
         )
     return model
 
@@ -47,7 +48,9 @@ def _as_one_array(by_layer: Mapping[int, Array], layers: Sequence[int]) -> Array
 
     def filled(layer: int) -> Array:
         values = by_layer.get(layer, jnp.zeros((0,) * len(shape))).astype(jnp.float32)
-        return jnp.pad(values, [(0, extra) for extra in shape - values.shape], constant_values=np.nan)
+        return jnp.pad(
+            values, [(0, extra) for extra in shape - values.shape], constant_values=np.nan
+        )
 
     return jnp.stack(list(map(filled, layers)), axis=1)
 
@@ -59,7 +62,12 @@ def all_records(model: TrainedModel, xs: Array, ys: Array) -> dict[str, dict[int
 
 @functools.partial(jax.jit, static_argnames=("names", "layers"))
 def chosen_records(
-    model: TrainedModel, xs: Array, ys: Array, tokens: Array, names: tuple[str, ...], layers: tuple[int, ...]
+    model: TrainedModel,
+    xs: Array,
+    ys: Array,
+    tokens: Array,
+    names: tuple[str, ...],
+    layers: tuple[int, ...],
 ) -> dict[str, Array]:
     """Returns each record as `[prompts, layers, ...]`, at some tokens."""
     length = xs.shape[1] * model.architecture.tokens_per_point
@@ -68,7 +76,9 @@ def chosen_records(
         if name in names:
             dims = _dims_of(name, next(iter(by_layer.values())).shape, length)
             for axis in [1 + dims.index(dim) for dim in ("token", "query_token") if dim in dims]:
-                by_layer = {layer: jnp.take(values, tokens, axis) for layer, values in by_layer.items()}
+                by_layer = {
+                    layer: jnp.take(values, tokens, axis) for layer, values in by_layer.items()
+                }
             found[name] = _as_one_array(by_layer, layers)
     return found
 
@@ -80,15 +90,22 @@ def _chosen(name: str, given: Iterable[int] | int | None, count: int) -> list[in
     listed = np.ravel(list(given) if isinstance(given, Iterable) else given).tolist()
     if not listed:
         raise InputError(f"{name} must name at least one.")
-    return list(dict.fromkeys(checks.whole_number(name, one, -count, count - 1) % count for one in listed))
+    return list(
+        dict.fromkeys(checks.whole_number(name, one, -count, count - 1) % count for one in listed)
+    )
 
 
-def _require_by_prompt(shapes: Mapping[str, Mapping[int, jax.ShapeDtypeStruct]], batch: int) -> None:
+def _require_by_prompt(
+    shapes: Mapping[str, Mapping[int, jax.ShapeDtypeStruct]], batch: int
+) -> None:
     for name, by_layer in shapes.items():
         if len({values.ndim for values in by_layer.values()}) > 1 or any(
             values.shape[:1] != (batch,) for values in by_layer.values()
         ):
-            raise InputError(f"What a network sows as {name!r} must have one rank, and the batch as its first axis.")
+            raise InputError(
+                f"What a network sows as {name!r} must have one rank, and the batch as its first "
+                "axis."
+            )
 
 
 def look_inside(
@@ -103,9 +120,10 @@ def look_inside(
 ) -> xr.Dataset:
     """Returns a model's attention, activations and recurrent states on some prompts.
 
-    For Mamba-2 and gated DeltaNet the attention is the matrix by which each token's value reaches each output. It has
-    signs, and its rows do not sum to 1. Mamba-2's includes the step size and the skip. Your own network gives whatever
-    it records with `self.sow(nnx.Intermediate, name, values)`.
+    For Mamba-2 and gated DeltaNet the attention is the matrix by which each token's value reaches
+    each output. It has signs, and its rows do not sum to 1. Mamba-2's includes the step size and
+    the skip. Your own network gives whatever it records with
+    `self.sow(nnx.Intermediate, name, values)`.
 
     Args:
         model: From `load_model` or `train`.
@@ -117,10 +135,11 @@ def look_inside(
         max_gigabytes: A larger request is refused.
 
     Returns:
-        `attention` over (`prompt`, `layer`, `head`, `query_token`, `key_token`); `activations`, after each layer, over
-        (`prompt`, `layer`, `token`, `channel`); and `state`, after each token, over (`prompt`, `layer`, `token`, `head`,
-        `key_channel`, `value_channel`). The coordinates `point`, `query_point` and `key_point` give each token's point.
-        `key_example` gives the example that a key is part of: a paired token holds the one before its point.
+        `attention` over (`prompt`, `layer`, `head`, `query_token`, `key_token`); `activations`,
+        after each layer, over (`prompt`, `layer`, `token`, `channel`); and `state`, after each
+        token, over (`prompt`, `layer`, `token`, `head`, `key_channel`, `value_channel`). The
+        coordinates `point`, `query_point` and `key_point` give each token's point. `key_example`
+        gives the example that a key is part of: a paired token holds the one before its point.
 
     Examples:
         >>> from iccl_jax import load_model
@@ -137,15 +156,17 @@ def look_inside(
     depth = 1 + max(layer for by_layer in whole.values() for layer in by_layer)
     chosen_layers = _chosen("layers", layers, depth)
     chosen_tokens = np.array(_chosen("tokens", tokens, len(point)))
-    record = functools.partial(chosen_records, model, tokens=chosen_tokens, names=names, layers=tuple(chosen_layers))
+    record = functools.partial(
+        chosen_records, model, tokens=chosen_tokens, names=names, layers=tuple(chosen_layers)
+    )
     shapes = jax.eval_shape(record, inputs, labels)
     # A layer's record is whole for a moment, before its tokens are chosen.
     scratch = max(values.size for name in names for values in whole[name].values()) // len(inputs)
     gigabytes = 4e-9 * (sum(values.size for values in shapes.values()) + scratch)
     if gigabytes > checks.positive_number("max_gigabytes", max_gigabytes):
         raise InputError(
-            f"This would take {gigabytes:,.3g} GB, over max_gigabytes={max_gigabytes:g}. Give fewer prompts, or choose "
-            "by only, layers or tokens."
+            f"This would take {gigabytes:,.3g} GB, over max_gigabytes={max_gigabytes:g}. Give "
+            "fewer prompts, or choose by only, layers or tokens."
         )
     found = {name: np.empty(shapes[name].shape, np.float32) for name in names}
     size = math.ceil(len(inputs) / math.ceil(len(inputs) * scratch * depth / _NUMBERS_AT_ONCE))
@@ -155,7 +176,14 @@ def look_inside(
         for name, values in record(inputs[rows], labels[rows]).items():
             found[name][rows] = values
     variables = {
-        name: (("prompt", "layer", *_dims_of(name, next(iter(whole[name].values())).shape, len(point))), values)
+        name: (
+            (
+                "prompt",
+                "layer",
+                *_dims_of(name, next(iter(whole[name].values())).shape, len(point)),
+            ),
+            values,
+        )
         for name, values in found.items()
     }
     coords = {
@@ -168,9 +196,17 @@ def look_inside(
         "key_example": ("key_token", example),
     }
     dataset = xr.Dataset(variables, {"layer": chosen_layers})
-    used = {name: one for name, one in coords.items() if (one[0] if isinstance(one, tuple) else name) in dataset.dims}
-    counted = {dim: np.arange(dataset.sizes[dim]) for dim in ("prompt", "head") if dim in dataset.dims}
+    used = {
+        name: one
+        for name, one in coords.items()
+        if (one[0] if isinstance(one, tuple) else name) in dataset.dims
+    }
+    counted = {
+        dim: np.arange(dataset.sizes[dim]) for dim in ("prompt", "head") if dim in dataset.dims
+    }
     dataset = dataset.assign_coords(used | counted)
     if model.architecture.is_custom:
         return dataset
-    return dataset.assign_coords(kind=("layer", [model.architecture.kinds[layer] for layer in chosen_layers]))
+    return dataset.assign_coords(
+        kind=("layer", [model.architecture.kinds[layer] for layer in chosen_layers])
+    )

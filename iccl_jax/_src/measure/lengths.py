@@ -43,33 +43,42 @@ class Lengths:
         kept = [count for count in grid if count <= self.most_examples]
         if not kept:
             raise InputError(
-                f"{self.num_tasks} tasks of {min(grid)} examples need {self.points(min(grid))} points, but the model "
-                f"takes {self.usable_points}. Lower `num_tasks` or `examples`, or train "
-                "with more `points`."
+                f"{self.num_tasks} tasks of {min(grid)} examples need {self.points(min(grid))} "
+                f"points, but the model takes {self.usable_points}. Lower `num_tasks` or "
+                "`examples`, or train with more `points`."
             )
         return kept
 
     def notes(self, grid: Sequence[int]) -> list[str]:
-        notes, trained = [], self.trained_points
+        notes = []
+        trained = self.trained_points
         if dropped := [str(count) for count in grid if count > self.most_examples]:
             has_room = all(model.max_points > model.usable_points for model in self.models)
             notes.append(
                 f"Dropped M = {', '.join(dropped)}: the model takes prompts of at most "
-                f"{self.usable_points} points." + (" `allow_longer` goes on to its last position." if has_room else "")
+                f"{self.usable_points} points."
+                + (" `allow_longer` goes on to its last position." if has_room else "")
             )
         if any(self.most_trained_examples < count <= self.most_examples for count in grid):
             notes.append(
-                f"Above M = {self.most_trained_examples} a prompt passes the {trained} points that the model was "
-                "trained on. A dashed line marks that in plots against M."
+                f"Above M = {self.most_trained_examples} a prompt passes the {trained} points "
+                "that the model was trained on. A dashed line marks that in plots against M."
             )
         return notes
 
     def layout(self, examples: int, *, largest: int) -> Layout:
-        """Returns a layout padded to the length at M = `largest`, as each length costs a compilation."""
-        return sequence_layout(self.num_tasks, examples, past_queries=self.past_queries).padded(self.points(largest))
+        """Returns a layout padded to the length at M = `largest`, as each length costs a
+        compilation.
+        """
+        return sequence_layout(self.num_tasks, examples, past_queries=self.past_queries).padded(
+            self.points(largest)
+        )
 
     def standard_layout(self, examples: int, *, largest: int) -> Layout:
-        """Pads further, to a length that other values of `largest` share. A later run then compiles nothing."""
+        """Pads further, to a length that other values of `largest` share.
+
+        A later run then compiles nothing.
+        """
         points = math.ceil(self.points(largest) / ROUND_POINTS) * ROUND_POINTS
         layout = sequence_layout(self.num_tasks, examples, past_queries=self.past_queries)
         return layout.padded(min(points, self.usable_points))

@@ -28,18 +28,24 @@ class NonFiniteWarning(UserWarning):
 
 
 def chunk_size(layout: Layout, num_probes: int) -> int:
-    """Returns how many prompts to measure at once. Calibration keys its prompts by chunk, so this must not change."""
+    """Returns how many prompts to measure at once.
+
+    Calibration keys its prompts by chunk, so this must not change.
+    """
     points_at_once = 2**11 if jax.default_backend() == "cpu" else 2**16
     fitting = max(1, points_at_once // (layout.points + num_probes))
     return 1 << (fitting.bit_length() - 1)
 
 
-def monte_carlo(measure: Callable[[int], Chunk], *, num_prompts: int, size: int) -> Iterator[np.ndarray]:
+def monte_carlo(
+    measure: Callable[[int], Chunk], *, num_prompts: int, size: int
+) -> Iterator[np.ndarray]:
     """Yields float64 arrays `[prompts, learners, ...]` that together hold `num_prompts` prompts.
 
     Args:
-        measure: Takes the number of a chunk's first prompt, and measures `size` prompts from there on. All chunks
-            have that size, so that one compiled program serves them; the last one's extra prompts are dropped.
+        measure: Takes the number of a chunk's first prompt, and measures `size` prompts from there
+            on. All chunks have that size, so that one compiled program serves them; the last one's
+            extra prompts are dropped.
         num_prompts: The prompts in all.
         size: The prompts in a chunk.
     """
@@ -48,8 +54,11 @@ def monte_carlo(measure: Callable[[int], Chunk], *, num_prompts: int, size: int)
     for first in progress(range(0, num_prompts, size), "measuring"):
         stop_if_asked()
         # The device works on the next chunk while the host reduces this one.
-        chunk, ahead = ahead, measure(first + size) if first + size < num_prompts else {}
-        values = np.stack(jax.device_get(list(chunk.values())), axis=1, dtype=float)[: num_prompts - first]
+        chunk = ahead
+        ahead = measure(first + size) if first + size < num_prompts else {}
+        values = np.stack(jax.device_get(list(chunk.values())), axis=1, dtype=float)[
+            : num_prompts - first
+        ]
         is_spoiled = ~np.isfinite(values).reshape(*values.shape[:2], -1).all(axis=2)
         for name, count in zip(chunk, is_spoiled.sum(axis=0).tolist(), strict=True):
             not_finite[name] = not_finite.get(name, 0) + count
@@ -57,8 +66,9 @@ def monte_carlo(measure: Callable[[int], Chunk], *, num_prompts: int, size: int)
     for name, count in not_finite.items():
         if count:
             message = (
-                f"{name or 'The learner'} gave NaN or infinity on {count:,} of {num_prompts:,} prompts, so some of its "
-                "results are not finite. Check its predictions, and the scale of the tasks."
+                f"{name or 'The learner'} gave NaN or infinity on {count:,} of {num_prompts:,} "
+                "prompts, so some of its results are not finite. Check its predictions, and the "
+                "scale of the tasks."
             )
             warnings.warn(message, NonFiniteWarning, stacklevel=3)
 
@@ -67,12 +77,19 @@ def monte_carlo(measure: Callable[[int], Chunk], *, num_prompts: int, size: int)
 def _numbered_prompts(
     key: PRNGKeyArray, first: Array, tasks: Tasks, layout: Layout, size: int, num_probes: int
 ) -> Prompts:
-    keys = jax.vmap(jax.random.fold_in, in_axes=(None, 0))(key, first + np.arange(size, dtype=np.uint32))
+    keys = jax.vmap(jax.random.fold_in, in_axes=(None, 0))(
+        key, first + np.arange(size, dtype=np.uint32)
+    )
     return prompts_from_keys(keys, tasks, layout, num_probes)
 
 
 def over_prompts(
-    measure: Callable[..., Chunk], tasks: Tasks, *layouts: Layout, num_prompts: int, num_probes: int, seed: int
+    measure: Callable[..., Chunk],
+    tasks: Tasks,
+    *layouts: Layout,
+    num_prompts: int,
+    num_probes: int,
+    seed: int,
 ) -> Iterator[np.ndarray]:
     """`monte_carlo` on prompts of `tasks`, each of which depends only on `seed` and its own number.
 
@@ -86,7 +103,12 @@ def over_prompts(
     size = min(num_prompts, _CHUNKS_AT_ONCE * chunk_size(layouts[0], num_probes))
 
     def measure_from(first: int) -> Chunk:
-        return measure(*(_numbered_prompts(key, np.uint32(first), tasks, one, size, num_probes) for one in layouts))
+        return measure(
+            *(
+                _numbered_prompts(key, np.uint32(first), tasks, one, size, num_probes)
+                for one in layouts
+            )
+        )
 
     return monte_carlo(measure_from, num_prompts=num_prompts, size=size)
 
@@ -100,13 +122,20 @@ def over_learners(
     num_probes: int,
     seed: int,
 ) -> Iterator[np.ndarray]:
-    """`over_prompts` for learners with a layout each. `measure` takes a learner's name and its prompts."""
+    """`over_prompts` for learners with a layout each.
+
+    `measure` takes a learner's name and its prompts.
+    """
     distinct = list(dict.fromkeys(layouts.values()))
 
     def measure_all(*prompts: Prompts) -> Chunk:
-        return {name: measure(name, prompts[distinct.index(layout)]) for name, layout in layouts.items()}
+        return {
+            name: measure(name, prompts[distinct.index(layout)]) for name, layout in layouts.items()
+        }
 
-    return over_prompts(measure_all, tasks, *distinct, num_prompts=num_prompts, num_probes=num_probes, seed=seed)
+    return over_prompts(
+        measure_all, tasks, *distinct, num_prompts=num_prompts, num_probes=num_probes, seed=seed
+    )
 
 
 def replicate_means(chunks: Iterable[np.ndarray], num_prompts: int) -> np.ndarray:
@@ -118,8 +147,16 @@ def replicate_means(chunks: Iterable[np.ndarray], num_prompts: int) -> np.ndarra
 
 
 def replicated_means(
-    measure: Callable[[Prompts], Chunk], tasks: Tasks, layout: Layout, *, num_prompts: int, num_probes: int, seed: int
+    measure: Callable[[Prompts], Chunk],
+    tasks: Tasks,
+    layout: Layout,
+    *,
+    num_prompts: int,
+    num_probes: int,
+    seed: int,
 ) -> np.ndarray:
     """`replicate_means` of `over_prompts`."""
-    chunks = over_prompts(measure, tasks, layout, num_prompts=num_prompts, num_probes=num_probes, seed=seed)
+    chunks = over_prompts(
+        measure, tasks, layout, num_prompts=num_prompts, num_probes=num_probes, seed=seed
+    )
     return replicate_means(chunks, num_prompts)

@@ -14,7 +14,14 @@ from iccl_jax._src.base.compiling import light_jit
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.keys import Stream, seeded_key
 from iccl_jax._src.learners.baselines import Estimator
-from iccl_jax._src.learners.interface import Learner, ProbingLearner, as_pytrees, call, learner_jit, spec_of
+from iccl_jax._src.learners.interface import (
+    Learner,
+    ProbingLearner,
+    as_pytrees,
+    call,
+    learner_jit,
+    spec_of,
+)
 from iccl_jax._src.learners.trained import TrainedModel
 from iccl_jax._src.measure import heavy_tails
 from iccl_jax._src.measure.datasets import as_exhibit, noted
@@ -23,7 +30,12 @@ from iccl_jax._src.measure.monte_carlo import Chunk, monte_carlo, replicate_mean
 from iccl_jax._src.storage import user_code
 from iccl_jax._src.tasks.labels import LabelKind, Number
 from iccl_jax._src.tasks.losses import Misclassification
-from iccl_jax._src.tasks.own_sampler import OwnSampler, checked_sampler, has_whole_labels, prompt_shapes
+from iccl_jax._src.tasks.own_sampler import (
+    OwnSampler,
+    checked_sampler,
+    has_whole_labels,
+    prompt_shapes,
+)
 from iccl_jax._src.tasks.samplers import Sampler, SamplerFunction, sample_batch
 from iccl_jax._src.tasks.spec import MAX_POINTS, Spec, require_fit
 
@@ -37,13 +49,18 @@ def _prompts(key: PRNGKeyArray, sampler: Sampler, number: int, points: int) -> t
 
 
 @functools.partial(learner_jit, static_argnames=("label",))
-def _errors(learner: Learner, xs: Array, ys: Array, label: LabelKind) -> Float[Array, "batch quantities points"]:
+def _errors(
+    learner: Learner, xs: Array, ys: Array, label: LabelKind
+) -> Float[Array, "batch quantities points"]:
     """Returns the loss and, for classes, whether the answer is right."""
     predictions = call(learner, xs, label.as_sampled(ys))
     loss = label.loss()
     if predictions.shape[2:] != loss.prediction_shape:
         wanted = ", ".join(["batch", "points", *map(str, loss.prediction_shape)])
-        raise InputError(f"A learner returned {predictions.shape}, but for {label.description} it must be [{wanted}].")
+        raise InputError(
+            f"A learner returned {predictions.shape}, but for {label.description} it must be "
+            f"[{wanted}]."
+        )
     found = [loss(predictions, ys)]
     if classes := Spec(label=label).classes:
         found.append(1 - Misclassification(classes)(predictions, ys))
@@ -71,13 +88,18 @@ def _require_causal(name: str, learner: Learner, xs: np.ndarray, ys: np.ndarray)
     last = xs.shape[1] - 1
     for point in sorted({0, min(1, last), last // 2, last}):
         # From there on, each prompt gets its neighbour's points.
-        other_xs = np.concatenate([xs[:, : point + 1], np.roll(xs, 1, axis=0)[:, point + 1 :]], axis=1)
+        other_xs = np.concatenate(
+            [xs[:, : point + 1], np.roll(xs, 1, axis=0)[:, point + 1 :]], axis=1
+        )
         other_ys = np.concatenate([ys[:, :point], np.roll(ys, 1, axis=0)[:, point:]], axis=1)
         found = np.asarray(predict(learner, other_xs, other_ys))
-        if not np.allclose(found[:, point], expected[:, point], rtol=_LEAK, atol=_LEAK * ys.std(), equal_nan=True):
+        if not np.allclose(
+            found[:, point], expected[:, point], rtol=_LEAK, atol=_LEAK * ys.std(), equal_nan=True
+        ):
             raise InputError(
-                f"{name} is not causal: its prediction at point {point} changes with that point's label, or with later "
-                "points. Prediction i may see only xs[:, :i + 1] and ys[:, :i]."
+                f"{name} is not causal: its prediction at point {point} changes with that point's "
+                "label, or with later points. Prediction i may see only xs[:, :i + 1] and ys[:, "
+                ":i]."
             )
 
 
@@ -85,7 +107,11 @@ def require_takes_prompts(name: str, learner: Learner, sampler: Sampler, points:
     taken = spec_of(learner)
     # A sampler does not say which of its coordinates are a cue.
     dims = (sampler.spec.input_size or 0) - taken.cue_dims
-    require_fit(name, taken, Spec(dims=dims, cue_dims=taken.cue_dims, label=sampler.spec.label, max_points=points))
+    require_fit(
+        name,
+        taken,
+        Spec(dims=dims, cue_dims=taken.cue_dims, label=sampler.spec.label, max_points=points),
+    )
 
 
 def position_replicates(
@@ -113,12 +139,17 @@ def position_replicates(
 def sampler_for(
     learners: Mapping[str, Learner], function: SamplerFunction, points: int, classes: int | None
 ) -> OwnSampler:
-    """Checks a user's sampler. The number of classes, unless it is given, is that which the learners predict."""
+    """Checks a user's sampler.
+
+    The number of classes, unless it is given, is that which the learners predict.
+    """
     stated = (spec_of(learner).classes for learner in learners.values())
     classes = classes or next(filter(None, stated), None)
     xs, ys = prompt_shapes(function, points)
     if classes is None and ys.ndim == 1 and has_whole_labels(function, points):
-        for learner in [one for one in learners.values() if not isinstance(one, ProbingLearner)][:1]:
+        for learner in [one for one in learners.values() if not isinstance(one, ProbingLearner)][
+            :1
+        ]:
             batch = (jax.ShapeDtypeStruct((1, *part.shape), part.dtype) for part in (xs, ys))
             logits = jax.eval_shape(learner, *batch)
             classes = logits.shape[2] if logits.ndim == 3 else None
@@ -134,23 +165,28 @@ def errors_by_position(
     num_prompts: int = 1024,
     seed: int = 0,
 ) -> xr.Dataset:
-    """Measures every learner's error at every point of a sampler's prompts. All get the same prompts.
+    """Measures every learner's error at every point of a sampler's prompts.
 
-    The error is the squared one for numbers, its mean over the coordinates for vectors, and the log-loss for classes.
+    All get the same prompts.
+
+    The error is the squared one for numbers, its mean over the coordinates for vectors, and the
+    log-loss for classes.
 
     Args:
-        learners: Each name has a causal function `(xs, ys) -> predictions`, or a group of seeds: a list, or the
-            result of `train_seeds`.
+        learners: Each name has a causal function `(xs, ys) -> predictions`, or a group of seeds: a
+            list, or the result of `train_seeds`.
         sampler: `(key, points) -> (xs, ys)`, as in `TrainSettings`.
         points: The length of a prompt.
-        classes: Their number, if the labels are classes. By default that which the learners predict.
+        classes: Their number, if the labels are classes. By default that which the learners
+            predict.
         num_prompts: Intervals count these.
         seed: Fixes the prompts, which no training has seen.
 
     Returns:
-        `error` over (`learner`, `position`), where the position is the number of examples before a point; for classes
-        also `accuracy`. Each has `_se`, `_ci95`, which is half the width of its 95% interval over prompts and seeds,
-        and `_replicates` and `_by_run_replicates`, for paired contrasts. `draw` draws it.
+        `error` over (`learner`, `position`), where the position is the number of examples before a
+        point; for classes also `accuracy`. Each has `_se`, `_ci95`, which is half the width of its
+        95% interval over prompts and seeds, and `_replicates` and `_by_run_replicates`, for paired
+        contrasts. `draw` draws it.
 
     Examples:
         >>> from iccl_jax import averaging

@@ -1,4 +1,6 @@
-"""Every remedy on the same task sequences at d = 5 with the noise 0.1, ranked, with the limits beside them."""
+"""Every remedy on the same task sequences at d = 5 with the noise 0.1, ranked, with the limits
+beside them.
+"""
 
 import dataclasses
 import functools
@@ -30,7 +32,11 @@ from iccl_jax._src.tasks.prompts import sequence_layout
 from iccl_jax._src.tasks.tasks import Tasks
 from iccl_jax._src.theory.limits import best_token_weights, final_error_floor
 
-DIMS, NOISE, TASKS, EXAMPLES, TRAIN_LENGTH = 5, 0.1, 3, 12, 12
+DIMS = 5
+NOISE = 0.1
+TASKS = 3
+EXAMPLES = 12
+TRAIN_LENGTH = 12
 MODELS = {"single_task": "iccl:single-task-d5", "task_sequences": "iccl:task-sequences-d5"}
 LIMITS = ("oracle", "best_weights", "floor")
 _DECAYS = (0.5, 0.6, 0.7, 0.78, 0.84, 0.88, 0.92, 0.96, 1.0)
@@ -52,8 +58,14 @@ def independent_tasks(count: int = TASKS) -> Tasks:
 
 def with_parameter(name: str, value: float) -> Learner:
     if name == "decayed_attention":
-        return linear_attention(*optimal_weights(np.eye(DIMS), train_length=TRAIN_LENGTH), decay=value)
-    return recurrent.delta_rule(value) if name == "delta_rule" else recurrent.recursive_least_squares(value)
+        return linear_attention(
+            *optimal_weights(np.eye(DIMS), train_length=TRAIN_LENGTH), decay=value
+        )
+    return (
+        recurrent.delta_rule(value)
+        if name == "delta_rule"
+        else recurrent.recursive_least_squares(value)
+    )
 
 
 def measure(learners: Mapping[str, Learner], counts: PromptCounts) -> xr.Dataset:
@@ -66,13 +78,21 @@ def measure(learners: Mapping[str, Learner], counts: PromptCounts) -> xr.Dataset
 def over_grids(counts: PromptCounts) -> xr.Dataset:
     """Returns replicates of the means over the tasks, over (`family`, `setting`)."""
     found = measure(
-        {f"{name} {value}": with_parameter(name, value) for name, grid in GRIDS.items() for value in grid}, counts
+        {
+            f"{name} {value}": with_parameter(name, value)
+            for name, grid in GRIDS.items()
+            for value in grid
+        },
+        counts,
     )
     dims = ("replicate", "family", "setting")
     variables = {
-        name: (dims, found[name].mean("position").values.reshape(-1, len(GRIDS), len(_DECAYS))) for name in LABEL_ERRORS
+        name: (dims, found[name].mean("position").values.reshape(-1, len(GRIDS), len(_DECAYS)))
+        for name in LABEL_ERRORS
     }
-    return xr.Dataset(variables, {"family": list(GRIDS), "parameter": (dims[1:], list(GRIDS.values()))})
+    return xr.Dataset(
+        variables, {"family": list(GRIDS), "parameter": (dims[1:], list(GRIDS.values()))}
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,10 +105,12 @@ class Remedies:
 
 def tuned_remedies(counts: PromptCounts) -> Remedies:
     """Tunes each parameter for generalization, on other prompts than `counts` gives."""
-    errors = over_grids({**counts, "seed": derived_seed(counts["seed"], Stream.TUNING)}).generalization.mean(
-        "replicate"
-    )
-    tuned = {name: grid[int(errors.sel(family=name).argmin("setting"))] for name, grid in GRIDS.items()}
+    errors = over_grids(
+        {**counts, "seed": derived_seed(counts["seed"], Stream.TUNING)}
+    ).generalization.mean("replicate")
+    tuned = {
+        name: grid[int(errors.sel(family=name).argmin("setting"))] for name, grid in GRIDS.items()
+    }
     learners: dict[str, Learner] = {
         "attention": with_parameter("decayed_attention", 1.0),
         "least_squares": baselines.least_squares(),
@@ -101,19 +123,29 @@ def tuned_remedies(counts: PromptCounts) -> Remedies:
 
 @formula_jit
 def _exact_limits() -> dict[str, Any]:
-    tasks, best = independent_tasks(), functools.partial(best_token_weights, train_length=TRAIN_LENGTH)
+    tasks = independent_tasks()
+    best = functools.partial(best_token_weights, train_length=TRAIN_LENGTH)
     # At task t's query the earlier tasks also have their own queries' labels.
     own = [best(tasks, EXAMPLES + (np.arange(TASKS) < t)).risk.total[t] for t in range(TASKS)]
     final = best(tasks, EXAMPLES + 1, query="final").risk.total
-    return {"best_weights": [own, final], "floor": [[np.nan] * TASKS, [final_error_floor(tasks)] * TASKS]}
+    return {
+        "best_weights": [own, final],
+        "floor": [[np.nan] * TASKS, [final_error_floor(tasks)] * TASKS],
+    }
 
 
 def ranked(own: Mapping[str, Learner | Seeds], counts: PromptCounts) -> xr.Dataset:
-    remedies, layout = tuned_remedies(counts), sequence_layout(TASKS, EXAMPLES, past_queries="labelled")
+    remedies = tuned_remedies(counts)
+    layout = sequence_layout(TASKS, EXAMPLES, past_queries="labelled")
     if taken := set(own) & {*remedies.learners, "unhedged", *LIMITS}:
-        raise InputError(f"learners uses the name {taken.pop()!r}, which the table has already. Choose another.")
+        raise InputError(
+            f"learners uses the name {taken.pop()!r}, which the table has already. Choose another."
+        )
     runs, groups = runs_of(own) if own else ({}, {})
-    measured = measure({**remedies.learners, "unhedged": unhedged(remedies.learners["change_point"]), **runs}, counts)
+    measured = measure(
+        {**remedies.learners, "unhedged": unhedged(remedies.learners["change_point"]), **runs},
+        counts,
+    )
     oracle = replicated_means(
         lambda prompts: {"oracle": np.stack(oracle_errors(prompts, penalty=NOISE**2), axis=1)},
         independent_tasks(),
@@ -121,10 +153,20 @@ def ranked(own: Mapping[str, Learner | Seeds], counts: PromptCounts) -> xr.Datas
         **counts,
     )[:, 0]
     limits = np.stack(
-        [oracle, *(np.broadcast_to(np.array(values), oracle.shape) for values in _exact_limits().values())], axis=1
+        [
+            oracle,
+            *(
+                np.broadcast_to(np.array(values), oracle.shape)
+                for values in _exact_limits().values()
+            ),
+        ],
+        axis=1,
     )
     bounds = xr.Dataset(
-        {name: (measured[name].dims, limits[:, :, index]) for index, name in enumerate(LABEL_ERRORS)},
+        {
+            name: (measured[name].dims, limits[:, :, index])
+            for index, name in enumerate(LABEL_ERRORS)
+        },
         {"learner": list(LIMITS), "position": measured.position},
     )
     both = xr.concat([measured, bounds], "learner")
@@ -132,7 +174,11 @@ def ranked(own: Mapping[str, Learner | Seeds], counts: PromptCounts) -> xr.Datas
         last_task=both.generalization.isel(position=-1, drop=True),
         first_task=both.generalization.isel(position=0, drop=True),
     )
-    return summarized_by_group(means, groups).sortby("generalization").assign_attrs(tuned=json.dumps(remedies.tuned))
+    return (
+        summarized_by_group(means, groups)
+        .sortby("generalization")
+        .assign_attrs(tuned=json.dumps(remedies.tuned))
+    )
 
 
 def rank_learners(
@@ -140,9 +186,10 @@ def rank_learners(
 ) -> pd.DataFrame:
     """Returns the report's ranking with your own learners in it, best generalization first.
 
-    The prompts hold three independent tasks of 13 points at d = 5, with the noise 0.1 and true labels. The columns are
-    `generalization` and `final_error`, averaged over the tasks; the first and the last task's generalization; and their
-    standard errors. The rows `oracle`, `best_weights` and `floor` are limits.
+    The prompts hold three independent tasks of 13 points at d = 5, with the noise 0.1 and true
+    labels. The columns are `generalization` and `final_error`, averaged over the tasks; the first
+    and the last task's generalization; and their standard errors. The rows `oracle`, `best_weights`
+    and `floor` are limits.
     """
     dataset = ranked(learners or {}, {"num_prompts": num_prompts, "num_probes": 8, "seed": seed})
     return dataset.drop_dims(["replicate", "run"], errors="ignore").to_dataframe()

@@ -41,14 +41,20 @@ class Tunable:
 def classical_learners(tasks: Tasks) -> dict[str, Tunable]:
     """Returns each classical learner over a grid of its parameter, scaled to the tasks' inputs."""
     if isinstance(tasks, CuedTasks) or tasks.loss != SquaredLoss():
-        raise InputError("The classical learners are for regression without cues, so only such tasks can be compared.")
-    live_dims, covariance = count_live_dims(tasks.covariance), pretraining_covariance(tasks)
-    scale, noise = float(np.trace(tasks.covariance)) / live_dims, max(float(tasks.noise_std.max()), 0.1)
+        raise InputError(
+            "The classical learners are for regression without cues, so only such tasks can be "
+            "compared."
+        )
+    live_dims = count_live_dims(tasks.covariance)
+    covariance = pretraining_covariance(tasks)
+    scale = float(np.trace(tasks.covariance)) / live_dims
+    noise = max(float(tasks.noise_std.max()), 0.1)
 
     def layer(length: float, decay: float = 1) -> Learner:
         return linear_attention(*optimal_weights(covariance, train_length=length), decay=decay)
 
-    decays, rates = 1 - np.geomspace(0.5, 0.005, 9), np.array([0.1, 0.2, 0.3, 0.45, 0.6, 0.8, 1.0, 1.3]) / scale
+    decays = 1 - np.geomspace(0.5, 0.005, 9)
+    rates = np.array([0.1, 0.2, 0.3, 0.45, 0.6, 0.8, 1.0, 1.3]) / scale
     grids: dict[str, tuple[str, Iterable[float], Callable[..., Learner]]] = {
         "attention": ("N", live_dims * 2.0 ** np.arange(-4, 5), layer),
         "decayed_attention": ("decay", decays, lambda decay: layer(2 * live_dims, decay)),
@@ -74,7 +80,9 @@ def classical_learners(tasks: Tasks) -> dict[str, Tunable]:
 
 @learner_jit
 def _predictions(learner: Learner, prompts: Prompts) -> Array:
-    return predict_probes(learner, prompts.xs, prompts.ys, prompts.layout.query_position, prompts.probe_sets)
+    return predict_probes(
+        learner, prompts.xs, prompts.ys, prompts.layout.query_position, prompts.probe_sets
+    )
 
 
 def distances(
@@ -85,9 +93,14 @@ def distances(
     num_prompts: int,
     seed: int,
 ) -> xr.Dataset:
-    """Does the work of `resemblance` for several models, which share the classical learners' predictions."""
-    families, num_prompts = classical_learners(tasks), checks.whole_number("num_prompts", num_prompts, 32)
-    candidates = [(name, *pair) for name, family in families.items() for pair in family.learners.items()]
+    """Does the work of `resemblance` for several models, which share the classical learners'
+    predictions.
+    """
+    families = classical_learners(tasks)
+    num_prompts = checks.whole_number("num_prompts", num_prompts, 32)
+    candidates = [
+        (name, *pair) for name, family in families.items() for pair in family.learners.items()
+    ]
     family_names, values, learners = zip(*candidates, strict=True)
 
     pytrees = as_pytrees(models)
@@ -97,24 +110,38 @@ def distances(
         own = {name: _predictions(model, prompts) for name, model in pytrees.items()}
         others = np.stack([_predictions(learner, prompts) for learner in classical], axis=1)
         others = np.concatenate([others, np.zeros_like(others[:, :1])], axis=1)
-        return {name: np.mean((np.asarray(found)[:, None] - others) ** 2, axis=(2, 3)) for name, found in own.items()}
+        return {
+            name: np.mean((np.asarray(found)[:, None] - others) ** 2, axis=(2, 3))
+            for name, found in own.items()
+        }
 
     def measured_on(candidates: np.ndarray, seed: int) -> np.ndarray:
         measure = functools.partial(squared_differences, [learners[index] for index in candidates])
-        return replicated_means(measure, tasks, layout, num_prompts=num_prompts, num_probes=_PROBES, seed=seed)
+        return replicated_means(
+            measure, tasks, layout, num_prompts=num_prompts, num_probes=_PROBES, seed=seed
+        )
 
-    tuning = measured_on(np.arange(len(learners)), derived_seed(seed, Stream.TUNING)).mean(axis=0)[:, None, :-1]
+    tuning = measured_on(np.arange(len(learners)), derived_seed(seed, Stream.TUNING)).mean(axis=0)[
+        :, None, :-1
+    ]
     in_family = np.array(list(families))[:, None] == np.array(family_names)
-    chosen = np.where(in_family & np.isfinite(tuning), tuning, np.inf).argmin(axis=-1)  # [models, families]
+    chosen = np.where(in_family & np.isfinite(tuning), tuning, np.inf).argmin(
+        axis=-1
+    )  # [models, families]
     needed = np.unique(chosen)
-    measured, dims = measured_on(needed, seed), ("replicate", "model", "learner")
+    measured = measured_on(needed, seed)
+    dims = ("replicate", "model", "learner")
     difference = np.take_along_axis(measured, np.searchsorted(needed, chosen)[None], axis=2)
     coords = {"model": list(models), "learner": list(families)}
     replicates = xr.Dataset({"difference": (dims, difference)}, coords)
     power = xr.DataArray(measured[..., -1] + np.finfo(np.float32).tiny, dims=dims[:2])
-    dataset = summarized(replicates.assign(share=ratio(replicates.difference, power).transpose(*dims)))
+    dataset = summarized(
+        replicates.assign(share=ratio(replicates.difference, power).transpose(*dims))
+    )
     dataset["tuned_value"] = dims[1:], np.array(values)[chosen]
-    return dataset.assign_coords(parameter=("learner", [family.parameter for family in families.values()]))
+    return dataset.assign_coords(
+        parameter=("learner", [family.parameter for family in families.values()])
+    )
 
 
 def nearest(dataset: xr.Dataset) -> str:
@@ -131,24 +158,31 @@ def resemblance(
     num_prompts: int = 256,
     seed: int = 0,
 ) -> xr.Dataset:
-    """Returns how far a learner's predictions lie from each classical learner's, at every task's own query.
+    """Returns how far a learner's predictions lie from each classical learner's, at every task's
+    own query.
 
-    Each classical learner's parameter is tuned for nearness on other prompts. The arguments are those of `evaluate`.
-    Standardise real rows first: a large mean is easy to predict, and would make every learner look near.
+    Each classical learner's parameter is tuned for nearness on other prompts. The arguments are
+    those of `evaluate`. Standardise real rows first: a large mean is easy to predict, and would
+    make every learner look near.
 
     Returns:
-        Over `learner`: `difference`, the mean squared difference; `share`, that over the mean squared prediction; their
-        standard errors; and `tuned_value`. `.attrs["verdict"]` names the nearest, or is `none` past a share of 0.1.
+        Over `learner`: `difference`, the mean squared difference; `share`, that over the mean
+        squared prediction; their standard errors; and `tuned_value`. `.attrs["verdict"]` names the
+        nearest, or is `none` past a share of 0.1.
     """
     seeds = members_of(learner)
     past_queries = past_queries_of(seeds[0], past_queries)
     layout = sequence_layout(len(require_tasks(tasks)), num_examples, past_queries=past_queries)
     names = [""] if len(seeds) == 1 else [f"seed {number}" for number in range(len(seeds))]
-    found = distances(dict(zip(names, seeds, strict=True)), tasks, layout, num_prompts=num_prompts, seed=seed)
+    found = distances(
+        dict(zip(names, seeds, strict=True)), tasks, layout, num_prompts=num_prompts, seed=seed
+    )
     if len(seeds) == 1:
         found = found.isel(model=0, drop=True)
     else:
         by_seed = found.drop_vars("model").rename(model="seed")
-        replicates = xr.Dataset({name: by_seed[f"{name}_replicates"] for name in ("difference", "share")})
+        replicates = xr.Dataset(
+            {name: by_seed[f"{name}_replicates"] for name in ("difference", "share")}
+        )
         found = summarized(replicates).assign(tuned_value=by_seed.tuned_value)
     return found.assign_attrs(verdict=nearest(found), past_queries=past_queries)

@@ -32,9 +32,13 @@ class Sampling:
     num_tasks: int = setting(5, help="T, the tasks in a prompt. A table brings its own.")
     examples: tuple[int, ...] = setting(PAPER_EXAMPLES, help="The grid of M, the examples a task.")
     dims: int | None = setting(
-        None, help="d, for a `model=file.py:function` that does not say. Default: the other models', or 20."
+        None,
+        help="d, for a `model=file.py:function` that does not say. Default: the other models', or "
+        "20.",
     )
-    allow_longer: bool = setting(False, help="Go past a model's trained length, up to its last position.")
+    allow_longer: bool = setting(
+        False, help="Go past a model's trained length, up to its last position."
+    )
     num_prompts: int = setting(256, help="Prompts for each measurement; a multiple of 32.")
     num_probes: int = setting(8, help="Fresh queries for each prompt.")
     seed: int = setting(0, help="Seeds the tasks and the prompts.")
@@ -49,6 +53,9 @@ class Sampling:
         counts = tuple(checks.whole_number("examples", count, 0) for count in self.examples)
         object.__setattr__(self, "examples", checked_grid("examples", counts))
         if checks.whole_number("num_prompts", self.num_prompts, 32) % 32:
-            raise InputError(f"num_prompts must be a multiple of 32, for 32 equal groups, but got {self.num_prompts}.")
+            raise InputError(
+                "num_prompts must be a multiple of 32, for 32 equal groups, but got "
+                f"{self.num_prompts}."
+            )
         checks.whole_number("num_probes", self.num_probes, most=1024)
         checks.whole_number("seed", self.seed, 0, checks.MAX_SEED)

@@ -19,7 +19,11 @@ HISTORIES = ("returning", "new")
 
 
 def savings_replicates(
-    learners: Mapping[str, Learner], tasks: Tasks, num_examples: int, later_examples: int, counts: PromptCounts
+    learners: Mapping[str, Learner],
+    tasks: Tasks,
+    num_examples: int,
+    later_examples: int,
+    counts: PromptCounts,
 ) -> xr.Dataset:
     blocks = len(tasks) - 1
     layout = sequence_layout(blocks + 1, [num_examples] * blocks + [later_examples])
@@ -35,9 +39,15 @@ def savings_replicates(
         return found.rename(block="examples").to_dataset()
 
     ages = range(1, blocks)
-    found = along("history", HISTORIES, (along("age", ages, (errors(age, one) for age in ages)) for one in HISTORIES))
+    found = along(
+        "history",
+        HISTORIES,
+        (along("age", ages, (errors(age, one) for age in ages)) for one in HISTORIES),
+    )
     returning, new = (found.error.sel(history=one, drop=True) for one in HISTORIES)
-    return found.assign(savings=ratio(new, returning)).assign_attrs(loss=getattr(tasks.spec.label, "loss_name", "loss"))
+    return found.assign(savings=ratio(new, returning)).assign_attrs(
+        loss=getattr(tasks.spec.label, "loss_name", "loss")
+    )
 
 
 def savings(
@@ -50,26 +60,29 @@ def savings(
     num_probes: int = 4,
     seed: int = 0,
 ) -> xr.Dataset:
-    """Measures the error after each example of a task that comes back unannounced, and of the same task when new.
+    """Measures the error after each example of a task that comes back unannounced, and of the same
+    task when new.
 
     savings = the error when the task is new / the error when it returns
 
-    A prompt holds a block of every task but the last, and then further examples of one of them. In its pair, the last
-    task stands in that one's first block, and all else is the same. Savings of 1 mean no memory. A poor learner of new
-    tasks has high savings too, so judge by both errors.
+    A prompt holds a block of every task but the last, and then further examples of one of them. In
+    its pair, the last task stands in that one's first block, and all else is the same. Savings of 1
+    mean no memory. A poor learner of new tasks has high savings too, so judge by both errors.
 
     Args:
         learners: As in `evaluate`.
         tasks: At least three: those of the blocks, and then the stand-in.
         num_examples: The points in a block.
-        later_examples: The most examples after the change. By default one fewer, which makes the last block as long.
+        later_examples: The most examples after the change. By default one fewer, which makes the
+            last block as long.
         num_prompts: Intervals count these.
         num_probes: Fresh queries after each number of examples.
         seed: Fixes the prompts.
 
     Returns:
-        `error` over (`learner`, `history`, `age`, `examples`), where the history is `returning` or `new`, and the age
-        counts the tasks in between; and `savings`. Each has `_ci95`, half the width of its 95% interval. `draw` draws it.
+        `error` over (`learner`, `history`, `age`, `examples`), where the history is `returning` or
+        `new`, and the age counts the tasks in between; and `savings`. Each has `_ci95`, half the
+        width of its 95% interval. `draw` draws it.
 
     Examples:
         >>> from iccl_jax import prior_tasks, recall_filter
@@ -80,9 +93,13 @@ def savings(
     """
     runs, groups = runs_of(learners)
     if len(require_tasks(tasks)) < 3:
-        raise InputError("tasks must hold at least three: one to return, one in between, and a stand-in.")
+        raise InputError(
+            "tasks must hold at least three: one to return, one in between, and a stand-in."
+        )
     num_examples = checks.whole_number("num_examples", num_examples)
-    later = checks.whole_number("later_examples", num_examples - 1 if later_examples is None else later_examples, 0)
+    later = checks.whole_number(
+        "later_examples", num_examples - 1 if later_examples is None else later_examples, 0
+    )
     counts = PromptCounts(num_prompts=num_prompts, num_probes=num_probes, seed=seed)
     replicates = savings_replicates(runs, tasks, num_examples, later, counts)
     return as_exhibit(grouped(replicates, groups, keeps_runs=True), "savings")

@@ -1,4 +1,6 @@
-"""Every task's error along a schedule of blocks, and the oracle that is told which points belong to the asked task."""
+"""Every task's error along a schedule of blocks, and the oracle that is told which points belong to
+the asked task.
+"""
 
 import dataclasses
 import functools
@@ -23,7 +25,14 @@ from iccl_jax._src.measure.heavy_tails import Tails
 from iccl_jax._src.measure.layouts import with_layouts
 from iccl_jax._src.measure.monte_carlo import over_learners, replicate_means
 from iccl_jax._src.tasks.losses import Loss
-from iccl_jax._src.tasks.prompts import Layout, Prompts, Role, past_queries_of, schedule_layout, sequence_layout
+from iccl_jax._src.tasks.prompts import (
+    Layout,
+    Prompts,
+    Role,
+    past_queries_of,
+    schedule_layout,
+    sequence_layout,
+)
 from iccl_jax._src.tasks.spec import require_fit
 from iccl_jax._src.tasks.tasks import Tasks, require_tasks
 
@@ -36,7 +45,9 @@ class Queries(NamedTuple):
 
 
 @learner_jit
-def errors_at(learner: Learner, prompts: Prompts, positions: Array) -> Float[Array, "batch positions T"]:
+def errors_at(
+    learner: Learner, prompts: Prompts, positions: Array
+) -> Float[Array, "batch positions T"]:
     """Returns the error on every task of a fresh query at each of `positions`."""
     require_fit("A learner", spec_of(learner), prompts.spec)
     batch, sets, count, dims = prompts.probe_sets.shape
@@ -60,11 +71,13 @@ def forgetting_curve(
 ) -> xr.Dataset:
     """Measures every task's error after every block, for all learners on the same prompts.
 
-    `schedule` and `num_examples` are those of `schedule_layout`, though tasks that it never shows may follow those that
-    it does. `loss` scores the predictions in place of the tasks' own. The other arguments are those of `evaluate`.
+    `schedule` and `num_examples` are those of `schedule_layout`, though tasks that it never shows
+    may follow those that it does. `loss` scores the predictions in place of the tasks' own. The
+    other arguments are those of `evaluate`.
 
     Returns:
-        `error` and `error_se` over (`learner`, `block`, `task`), and `error_replicates` for paired contrasts.
+        `error` and `error_se` over (`learner`, `block`, `task`), and `error_replicates` for paired
+        contrasts.
     """
     count = len(require_tasks(tasks))
 
@@ -72,13 +85,19 @@ def forgetting_curve(
     def after_each_block(past_queries: str) -> Queries:
         layout = schedule_layout(schedule, num_examples, past_queries=past_queries)
         if layout.num_tasks > count:
-            raise InputError(f"schedule names task {layout.num_tasks - 1}, but tasks has only {count}.")
+            raise InputError(
+                f"schedule names task {layout.num_tasks - 1}, but tasks has only {count}."
+            )
         blocks = sequence_layout(len(np.asarray(schedule)), num_examples, past_queries=past_queries)
         return Queries(layout.with_tasks(count), blocks.query_position)
 
     runs, groups = runs_of(learners)
-    queries = {name: after_each_block(past_queries_of(one, past_queries)) for name, one in runs.items()}
-    errors = errors_along(runs, tasks, queries, loss, num_prompts=num_prompts, num_probes=num_probes, seed=seed)
+    queries = {
+        name: after_each_block(past_queries_of(one, past_queries)) for name, one in runs.items()
+    }
+    errors = errors_along(
+        runs, tasks, queries, loss, num_prompts=num_prompts, num_probes=num_probes, seed=seed
+    )
     dataset = summarized_by_group(errors.to_dataset(), groups)
     return with_layouts(dataset, {name: own.layout for name, own in queries.items()}, groups)
 
@@ -93,7 +112,9 @@ def errors_along(
     num_probes: int,
     seed: int,
 ) -> xr.DataArray:
-    """Returns replicates of every task's `error` at some positions, over (`replicate`, `learner`, `block`, `task`)."""
+    """Returns replicates of every task's `error` at some positions, over (`replicate`, `learner`,
+    `block`, `task`).
+    """
     pytrees = as_pytrees(learners)
     if loss is not None and not isinstance(loss, Loss):
         raise InputError(f"loss must be an iccl.Loss, but got {loss!r}.")
@@ -113,8 +134,15 @@ def errors_along(
         seed=seed,
     )
     means = replicate_means(chunks, num_prompts)
-    tails = [Tails(one, tasks, queries[name].layout).at(queries[name].positions) for name, one in learners.items()]
-    coords = {"learner": list(learners), "block": np.arange(means.shape[2]), "task": np.arange(len(tasks))}
+    tails = [
+        Tails(one, tasks, queries[name].layout).at(queries[name].positions)
+        for name, one in learners.items()
+    ]
+    coords = {
+        "learner": list(learners),
+        "block": np.arange(means.shape[2]),
+        "task": np.arange(len(tasks)),
+    }
     return xr.DataArray(means + np.array(tails)[..., None], coords, ("replicate", *coords), "error")
 
 
@@ -126,17 +154,25 @@ def _oracle_errors(learner: Learner, prompts: Prompts) -> Array:
         # Ridge regression ignores a row of zeros, so blanking a point takes it out.
         own = ((layout.task == task) & (layout.role != Role.ZERO_QUERY))[None]
         positions = jnp.stack([layout.query_position[task], layout.final_position])
-        xs, ys = prompts.xs * own[..., None], prompts.ys * own
-        predictions = answers(learner, prompts.loss, xs, ys, positions, prompts.probes_of(task)[:, None])
+        xs = prompts.xs * own[..., None]
+        ys = prompts.ys * own
+        predictions = answers(
+            learner, prompts.loss, xs, ys, positions, prompts.probes_of(task)[:, None]
+        )
         return prompts.loss(predictions, prompts.targets[:, task, None]).mean(axis=-1)
 
     return jax.lax.map(on_task, jnp.arange(layout.num_tasks)).transpose(2, 1, 0)
 
 
-def oracle_errors(prompts: Prompts, *, penalty: Numeric) -> tuple[Float[Array, "batch T"], Float[Array, "batch T"]]:
-    """Returns the generalization and the final error of ridge regression on the asked task's points alone.
+def oracle_errors(
+    prompts: Prompts, *, penalty: Numeric
+) -> tuple[Float[Array, "batch T"], Float[Array, "batch T"]]:
+    """Returns the generalization and the final error of ridge regression on the asked task's points
+    alone.
 
     For independent tasks from N(0, I), with `penalty` the noise's variance, no learner does better.
     """
-    generalization, final_error = _oracle_errors(ignoring_cues(ridge(penalty), prompts.cue_dims), prompts)
+    generalization, final_error = _oracle_errors(
+        ignoring_cues(ridge(penalty), prompts.cue_dims), prompts
+    )
     return generalization, final_error

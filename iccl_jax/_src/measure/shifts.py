@@ -37,14 +37,22 @@ _CHUNK = 32
 def checked_shifts(names: Sequence[str], distribution: TaskDistribution) -> list[str]:
     """Returns the names to measure. The unshifted prompts always come first."""
     if distribution.classes:
-        raise InputError("`shifts` are for regression: they scale the labels, and add noise to them.")
+        raise InputError(
+            "`shifts` are for regression: they scale the labels, and add noise to them."
+        )
     chosen = [checks.one_of("`shifts`", name, ["all", *TITLES]) for name in names]
     return list(TITLES if "all" in chosen else dict.fromkeys(["standard", *chosen]))
 
 
 @functools.partial(light_jit, static_argnames=("points", "num_probes"))
 def _prompts(
-    key: PRNGKeyArray, first: int, tasks: Tasks, shift: Shift, counts: Array, points: int, num_probes: int
+    key: PRNGKeyArray,
+    first: int,
+    tasks: Tasks,
+    shift: Shift,
+    counts: Array,
+    points: int,
+    num_probes: int,
 ) -> tuple:
     def draw(key: PRNGKeyArray) -> tuple:
         return shifted_prompt(key, tasks, shift, counts, points, num_probes)
@@ -53,25 +61,41 @@ def _prompts(
 
 
 @learner_jit
-def _errors(learner: Learner, counts: Array, xs: Array, ys: Array, probes: Array, targets: Array) -> Array:
-    return SquaredLoss()(answers(learner, SquaredLoss(), xs, ys, counts, probes), targets).mean(axis=-1)
+def _errors(
+    learner: Learner, counts: Array, xs: Array, ys: Array, probes: Array, targets: Array
+) -> Array:
+    return SquaredLoss()(answers(learner, SquaredLoss(), xs, ys, counts, probes), targets).mean(
+        axis=-1
+    )
 
 
-def _theory(distribution: TaskDistribution, shift: Shift, counts: np.ndarray, train_length: float) -> np.ndarray:
-    """It applies where the query is drawn like the examples, and turning the inputs turns nothing else."""
+def _theory(
+    distribution: TaskDistribution, shift: Shift, counts: np.ndarray, train_length: float
+) -> np.ndarray:
+    """It applies where the query is drawn like the examples, and turning the inputs turns nothing
+    else.
+    """
     is_turnable = distribution.covariance is None and not any(distribution.task_mean)
     tasks = solvable_like(distribution, 1, weight_scale=shift.weight_scale * shift.label_scale)
-    if tasks is None or not shift.keeps_queries_like_examples or (shift.is_turned and not is_turnable):
+    if (
+        tasks is None
+        or not shift.keeps_queries_like_examples
+        or (shift.is_turned and not is_turnable)
+    ):
         return np.full(len(counts), np.nan)
-    trained_on, noise = np.asarray(tasks.covariance), distribution.noise_std
+    trained_on = np.asarray(tasks.covariance)
+    noise = distribution.noise_std
     if not checks.is_definite(trained_on):
         return np.full(len(counts), np.nan)
     tasks = dataclasses.replace(
         tasks,
         covariance=jax.device_put(
-            np.float32(shift.input_scale**2) * (np.diag(shift.variances) if shift.is_turned else trained_on)
+            np.float32(shift.input_scale**2)
+            * (np.diag(shift.variances) if shift.is_turned else trained_on)
         ),
-        noise_std=jax.device_put(np.full(1, shift.label_scale * math.hypot(noise, shift.added_noise), np.float32)),
+        noise_std=jax.device_put(
+            np.full(1, shift.label_scale * math.hypot(noise, shift.added_noise), np.float32)
+        ),
     )
     layer = one_layer(train_length=train_length, train_covariance=trained_on, train_noise_std=noise)
     return np.array([layer.generalization(tasks, count).total.item() for count in counts])
@@ -87,26 +111,42 @@ def shift_errors(
     counts: PromptCounts,
 ) -> xr.Dataset:
     """Returns replicates of `error` over (`shift`, `replicate`, `learner`, `examples`)."""
-    tasks, key = distribution.tasks(), seeded_key(counts["seed"], Stream.EVALUATION)
+    tasks = distribution.tasks()
+    key = seeded_key(counts["seed"], Stream.EVALUATION)
     wanted = np.round(np.multiply(_MULTIPLES_OF_DIMS, distribution.live_dims))
     examples = np.unique(np.clip(wanted, 1, most_examples)).astype(np.int32)
     live = int(np.flatnonzero(np.diag(tasks.covariance))[-1]) + 1
-    learners = as_pytrees({**models, "least_squares": least_squares(), "predict_zero": predict_zero()})
+    learners = as_pytrees(
+        {**models, "least_squares": least_squares(), "predict_zero": predict_zero()}
+    )
 
     def under(shift: Shift) -> xr.Dataset:
         def measure(first: int) -> Chunk:
-            prompts = _prompts(key, first, tasks, shift, examples, int(examples[-1]) + 1, counts["num_probes"])
-            return {name: _errors(learner, examples, *prompts) for name, learner in learners.items()}
+            prompts = _prompts(
+                key, first, tasks, shift, examples, int(examples[-1]) + 1, counts["num_probes"]
+            )
+            return {
+                name: _errors(learner, examples, *prompts) for name, learner in learners.items()
+            }
 
         means = replicate_means(
-            monte_carlo(measure, num_prompts=counts["num_prompts"], size=_CHUNK), counts["num_prompts"]
+            monte_carlo(measure, num_prompts=counts["num_prompts"], size=_CHUNK),
+            counts["num_prompts"],
         )
-        theory = np.broadcast_to(_theory(distribution, shift, examples, train_length), (REPLICATES, 1, len(examples)))
+        theory = np.broadcast_to(
+            _theory(distribution, shift, examples, train_length), (REPLICATES, 1, len(examples))
+        )
         coords = {"learner": [*learners, "theory"], "examples": examples}
-        errors = xr.DataArray(np.concatenate([means, theory], axis=1), coords, ("replicate", *coords), "error")
+        errors = xr.DataArray(
+            np.concatenate([means, theory], axis=1), coords, ("replicate", *coords), "error"
+        )
         rank = np.count_nonzero(shift.variances if shift.is_turned else np.diag(tasks.covariance))
-        points = Points(int(rank), distribution.is_linear and not (shift.added_noise or distribution.noise_std))
-        errors.loc[:, "least_squares"] += np.array([least_squares_tail(count, points) for count in examples])
+        points = Points(
+            int(rank), distribution.is_linear and not (shift.added_noise or distribution.noise_std)
+        )
+        errors.loc[:, "least_squares"] += np.array(
+            [least_squares_tail(count, points) for count in examples]
+        )
         return errors.where(~((errors.examples >= rank) & shift.has_orthogonal_query)).to_dataset()
 
     return along("shift", names, (under(shifts(live)[name]) for name in names))

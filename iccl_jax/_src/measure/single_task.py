@@ -50,7 +50,9 @@ def single_task_errors(
     longest = min(model.usable_points for model in models.values()) - 1
     counts = np.ceil(np.multiply(_MULTIPLES_OF_DIMS, distribution.live_dims)).astype(int)
     counts = np.unique(np.minimum(counts, longest))
-    learners = {name: under_one_cue(model) for name, model in models.items()} | family_baselines(distribution)
+    learners = {name: under_one_cue(model) for name, model in models.items()} | family_baselines(
+        distribution
+    )
     curve = forgetting_curve(
         learners if distribution.classes else learners | {"predict_zero": baselines.predict_zero()},
         distribution.tasks(),
@@ -58,5 +60,7 @@ def single_task_errors(
         np.diff(counts, prepend=0),
         **prompts,
     )
-    errors = curve.error_replicates.isel(task=0, drop=True).rename("error").drop_vars("past_queries")
+    errors = (
+        curve.error_replicates.isel(task=0, drop=True).rename("error").drop_vars("past_queries")
+    )
     return errors.rename(block="examples").assign_coords(examples=counts)

@@ -24,7 +24,10 @@ CUSTOM = "custom"
 
 @dataclasses.dataclass(frozen=True)
 class Architecture:
-    """A network's shape. `TrainSettings` describes each field. `positions` counts points, not tokens."""
+    """A network's shape.
+
+    `TrainSettings` describes each field. `positions` counts points, not tokens.
+    """
 
     dims: int
     positions: int
@@ -104,23 +107,33 @@ class Architecture:
 
     def require_consistent(self) -> None:
         if len(self.kinds) != self.layers and not self.is_custom:
-            raise InputError(f"network lists {len(self.kinds)} layers, but layers is {self.layers}. Leave it unset.")
+            raise InputError(
+                f"network lists {len(self.kinds)} layers, but layers is {self.layers}. Leave it "
+                "unset."
+            )
         if self.read_out == "weights" and self.label != Number():
-            raise InputError("`read_out=weights` does not apply to classes or vectors. Leave it unset.")
+            raise InputError(
+                "`read_out=weights` does not apply to classes or vectors. Leave it unset."
+            )
         if self.width % self.heads and not self.is_custom:
             raise InputError(f"width ({self.width}) must be a multiple of heads ({self.heads}).")
         if self.state_size is not None and (self.is_gpt2 or self.is_custom):
-            raise InputError("state_size applies only to llama, mamba2 and gated_deltanet. Leave it unset.")
+            raise InputError(
+                "state_size applies only to llama, mamba2 and gated_deltanet. Leave it unset."
+            )
         if "llama" in self.kinds and self.attention_size % 2:
             raise InputError(
-                f"Rotary positions turn pairs of coordinates, but llama's heads have {self.attention_size}. Make "
-                "state_size, or width / heads, even."
+                "Rotary positions turn pairs of coordinates, but llama's heads have "
+                f"{self.attention_size}. Make state_size, or width / heads, even."
             )
 
 
 @dataclasses.dataclass(frozen=True)
 class Precision:
-    """How the blocks compute. Weights, the residual stream, the softmax and recurrent states are always float32."""
+    """How the blocks compute.
+
+    Weights, the residual stream, the softmax and recurrent states are always float32.
+    """
 
     dtype: str = "float32"
     fused_attention: bool = False

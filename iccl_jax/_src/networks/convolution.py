@@ -11,7 +11,9 @@ TAPS = 4
 
 
 class ShortConvolution(nnx.Module):
-    """Each channel mixes its last four tokens, and then passes SiLU. The last tap is the token's own."""
+    """Each channel mixes its last four tokens, and then passes SiLU. The last tap is the token's
+    own.
+    """
 
     def __init__(self, channels: int, *, has_bias: bool = False) -> None:
         self.taps = nnx.Param(jnp.zeros((TAPS, channels), jnp.float32))
@@ -23,7 +25,10 @@ class ShortConvolution(nnx.Module):
         *earlier_taps, own_tap = self.taps[...].astype(values.dtype)[:, None, None]
         prompt = values if probes is None else probes.split(values)[0]
         padded = jnp.pad(prompt, ((0, 0), (TAPS - 1, 0), (0, 0)))
-        past = sum(tap * padded[:, index : index + prompt.shape[1]] for index, tap in enumerate(earlier_taps))
+        past = sum(
+            tap * padded[:, index : index + prompt.shape[1]]
+            for index, tap in enumerate(earlier_taps)
+        )
         if probes is not None:
             past = jnp.asarray(past)[:, probes.all_slots()]
         mixed = past + own_tap * values

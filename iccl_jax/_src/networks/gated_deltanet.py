@@ -1,4 +1,6 @@
-"""Gated DeltaNet's mixer (Yang, Kautz and Hatamizadeh 2025): a state that decays, and that each token corrects."""
+"""Gated DeltaNet's mixer (Yang, Kautz and Hatamizadeh 2025): a state that decays, and that each
+token corrects.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +21,10 @@ def _unit(vectors: Array) -> Array:
 
 class GatedDeltaNet(nnx.Module):
     def __init__(self, shape: Architecture, precision: Precision, rngs: nnx.Rngs) -> None:
-        width, keys = shape.width, shape.heads * shape.key_size
-        self.heads, self.cuts = shape.heads, (keys, 2 * keys)
+        width = shape.width
+        keys = shape.heads * shape.key_size
+        self.heads = shape.heads
+        self.cuts = (keys, 2 * keys)
         self.mixer_in = Projection(width, 2 * keys + width, precision, rngs)
         self.convolution = ShortConvolution(2 * keys + width)
         self.step_size = nnx.Linear(width, shape.heads, rngs=rngs)
@@ -30,16 +34,26 @@ class GatedDeltaNet(nnx.Module):
         self.output_norm = nnx.RMSNorm(shape.head_size, rngs=rngs)
         self.mixer_out = Projection(width, width, precision, rngs)
 
-    def __call__(self, stream: Array, probes: Probes | None, read: slice, tap: Tap = UNTAPPED) -> Array:
+    def __call__(
+        self, stream: Array, probes: Probes | None, read: slice, tap: Tap = UNTAPPED
+    ) -> Array:
         parts = jnp.split(self.convolution(self.mixer_in(stream), probes), self.cuts, axis=-1)
         query, key, value = (part.reshape(*stream.shape[:2], self.heads, -1) for part in parts)
-        log_decay = -jax.nn.softplus(self.step_size(stream)) * jnp.exp(self.log_decay_rate[...])[None, None]
+        log_decay = (
+            -jax.nn.softplus(self.step_size(stream)) * jnp.exp(self.log_decay_rate[...])[None, None]
+        )
         rate = jax.nn.sigmoid(self.write_rate(stream))
         steps = recurrence.Steps(
-            _unit(query) * key.shape[-1] ** -0.5, _unit(key), value, log_decay[..., None], rate[..., None]
+            _unit(query) * key.shape[-1] ** -0.5,
+            _unit(key),
+            value,
+            log_decay[..., None],
+            rate[..., None],
         )
         if tap.records:
             self.sow(nnx.Intermediate, "attention", recurrence.mixing_matrix(steps))
             self.sow(nnx.Intermediate, "state", recurrence.states(steps))
         gate = jax.nn.silu(self.gate(stream[:, read]))
-        return self.mixer_out(self.output_norm(recurrence.outputs(steps, probes)[:, read]).reshape(gate.shape) * gate)
+        return self.mixer_out(
+            self.output_norm(recurrence.outputs(steps, probes)[:, read]).reshape(gate.shape) * gate
+        )

@@ -1,4 +1,6 @@
-"""A network's insides: recording them, putting another prompt's in their place, and taking heads out."""
+"""A network's insides: recording them, putting another prompt's in their place, and taking heads
+out.
+"""
 
 import re
 from collections.abc import Iterable
@@ -10,7 +12,13 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float
 
 from iccl_jax._src.networks import custom, tokens
-from iccl_jax._src.networks.architecture import CUSTOM, Architecture, NetworkFactory, Params, Precision
+from iccl_jax._src.networks.architecture import (
+    CUSTOM,
+    Architecture,
+    NetworkFactory,
+    Params,
+    Precision,
+)
 from iccl_jax._src.networks.network import as_predictions, embedded
 from iccl_jax._src.networks.tokens import Tap
 
@@ -20,14 +28,18 @@ def _entering(params: Params, xs: Array, ys: Array, shape: Architecture) -> tupl
     return embedded(params, inputs, jnp.arange(inputs.shape[1])[None], shape, Precision())
 
 
-def records(params: Params, xs: Array, ys: Array, shape: Architecture) -> dict[str, dict[int, Array]]:
+def records(
+    params: Params, xs: Array, ys: Array, shape: Architecture
+) -> dict[str, dict[int, Array]]:
     """Returns what the network sows in one pass, by name and then by layer.
 
     In a user's network, the n-th thing that is sown under a name counts as that of layer n.
     """
     network, stream = _entering(params, xs, ys, shape)
     if shape.is_custom:
-        own: Any = custom.with_weights(cast(NetworkFactory, shape.network), params[CUSTOM], shape.width, jnp.float32)
+        own: Any = custom.with_weights(
+            cast(NetworkFactory, shape.network), params[CUSTOM], shape.width, jnp.float32
+        )
         output, sown = nnx.capture(own, nnx.Intermediate)(stream)
     else:
         output, sown = nnx.capture(network.blocks, nnx.Intermediate)(stream, tap=Tap(records=True))
@@ -35,7 +47,9 @@ def records(params: Params, xs: Array, ys: Array, shape: Architecture) -> dict[s
     for path, variable in sorted(nnx.to_flat_state(sown), key=lambda pair: _natural_order(pair[0])):
         by_layer = found.setdefault(str(path[-1]), {})
         for value in jax.tree.leaves(variable.get_value()):
-            by_layer[len(by_layer) if shape.is_custom else int(str(path[0]).removeprefix("block"))] = value
+            by_layer[
+                len(by_layer) if shape.is_custom else int(str(path[0]).removeprefix("block"))
+            ] = value
     return {"activations": {0: output}} | found
 
 
@@ -51,7 +65,9 @@ def predict_patched(
     is_patched: Bool[Array, "layers points"],
     shape: Architecture,
 ) -> Float[Array, "batch points *classes"]:
-    """Returns the predictions where some points' activations, after some layers, are those of other prompts."""
+    """Returns the predictions where some points' activations, after some layers, are those of other
+    prompts.
+    """
     network, stream = _entering(params, *prompts, shape)
     _, source = _entering(params, *sources, shape)
     for block, at_points in zip(network.blocks.blocks, is_patched, strict=True):
@@ -63,11 +79,15 @@ def predict_patched(
 
 
 def without_heads(params: Params, heads: Iterable[tuple[int, int]], shape: Architecture) -> Params:
-    """Returns weights in which these heads' outputs reach nothing: their rows of the output matrix are 0."""
+    """Returns weights in which these heads' outputs reach nothing: their rows of the output matrix
+    are 0.
+    """
     changed = jax.tree.map(jnp.asarray, params)
     for layer, head in heads:
         block = changed["blocks"][f"block{layer}"]
-        output = block["attention_out"] if shape.kinds[layer] == "gpt2" else block["mixer"]["mixer_out"]
+        output = (
+            block["attention_out"] if shape.kinds[layer] == "gpt2" else block["mixer"]["mixer_out"]
+        )
         size = len(output["kernel"]) // shape.heads
         output["kernel"] = output["kernel"].at[head * size : (head + 1) * size].set(0)
     return changed

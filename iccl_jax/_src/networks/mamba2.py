@@ -39,7 +39,9 @@ class Mamba2(nnx.Module):
         by_group = grouped.reshape(*grouped.shape[:2], self.groups, -1)
         return jnp.repeat(by_group, self.heads // self.groups, axis=2)
 
-    def __call__(self, stream: Array, probes: Probes | None, read: slice, tap: Tap = UNTAPPED) -> Array:
+    def __call__(
+        self, stream: Array, probes: Probes | None, read: slice, tap: Tap = UNTAPPED
+    ) -> Array:
         convolved = self.convolution(self.mixer_in(stream), probes)
         value, key, query = jnp.split(convolved, self.cuts, axis=-1)
         value = value.reshape(*stream.shape[:2], self.heads, -1)
@@ -47,9 +49,14 @@ class Mamba2(nnx.Module):
         log_decay = -step * jnp.exp(self.log_decay_rate[...])[None, None, :, None]
         steps = recurrence.Steps(self._by_head(query), self._by_head(key), step * value, log_decay)
         if tap.records:
-            skips = self.skip[...][None, :, None, None] * jnp.eye(stream.shape[1], dtype=stream.dtype)[None, None]
+            skips = (
+                self.skip[...][None, :, None, None]
+                * jnp.eye(stream.shape[1], dtype=stream.dtype)[None, None]
+            )
             self.sow(
-                nnx.Intermediate, "attention", recurrence.mixing_matrix(steps) * step.transpose(0, 2, 3, 1) + skips
+                nnx.Intermediate,
+                "attention",
+                recurrence.mixing_matrix(steps) * step.transpose(0, 2, 3, 1) + skips,
             )
             self.sow(nnx.Intermediate, "state", recurrence.states(steps))
         mixed = recurrence.outputs(steps, probes)

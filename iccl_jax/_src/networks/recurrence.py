@@ -2,8 +2,9 @@
 
     state <- decay * state + key write'          output = state' query
 
-Mamba-2 writes its value. The delta rule writes `rate * (value - decay * state' key)`: what the state still lacks.
-Within a chunk all tokens are computed at once, so time grows linearly with the length.
+Mamba-2 writes its value. The delta rule writes `rate * (value - decay * state' key)`: what the
+state still lacks. Within a chunk all tokens are computed at once, so time grows linearly with the
+length.
 """
 
 import math
@@ -22,7 +23,10 @@ _LEAST_LOG_DECAY = -20.0
 
 
 class Steps(NamedTuple):
-    """What each token brings. All are `[batch, tokens, heads, size]`, where the last two have the size 1."""
+    """What each token brings.
+
+    All are `[batch, tokens, heads, size]`, where the last two have the size 1.
+    """
 
     query: Array
     key: Array
@@ -43,10 +47,15 @@ def advance(state: Float[Array, "*rows keys values"], token: Steps) -> tuple[Arr
 
 @jax.custom_jvp
 def _inverse_of_identity_plus(lower: Array) -> Array:
-    """For strictly lower triangular matrices. It doubles the inverted diagonal blocks, by products alone."""
+    """For strictly lower triangular matrices.
+
+    It doubles the inverted diagonal blocks, by products alone.
+    """
     index = np.arange(lower.shape[-1])
     highest_differing_bit = np.frexp(index[:, None] ^ index[None])[1]
-    inverse = jnp.eye(len(index), dtype=lower.dtype) - jnp.where(highest_differing_bit == 1, lower, 0)
+    inverse = jnp.eye(len(index), dtype=lower.dtype) - jnp.where(
+        highest_differing_bit == 1, lower, 0
+    )
     for bit in range(2, highest_differing_bit.max() + 1):
         inverse -= inverse @ jnp.where(highest_differing_bit == bit, lower, 0) @ inverse
     return inverse
@@ -56,7 +65,9 @@ def _inverse_of_identity_plus(lower: Array) -> Array:
 def _inverse_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     inverse = _inverse_of_identity_plus(*primals)
     # The gradient may be traced outside the caller's setting of the precision.
-    return inverse, -jnp.einsum("...ij,...jk,...kl->...il", inverse, tangents[0], inverse, precision="highest")
+    return inverse, -jnp.einsum(
+        "...ij,...jk,...kl->...il", inverse, tangents[0], inverse, precision="highest"
+    )
 
 
 def _chunk(state: Array | None, steps: Steps) -> tuple[Array, tuple[Array, Array]]:
@@ -98,13 +109,19 @@ def _outputs_and_writes(steps: Steps) -> tuple[Array, Array]:
     return joined(output), joined(write)
 
 
-def outputs(steps: Steps, probes: Probes | None = None) -> Float[Array, "batch tokens heads values"]:
+def outputs(
+    steps: Steps, probes: Probes | None = None
+) -> Float[Array, "batch tokens heads values"]:
     """Returns every token's output. A probe takes one step from the state before its slot."""
-    steps = jax.tree.map(lambda array: array.astype(jnp.promote_types(array.dtype, jnp.float32)), steps)
+    steps = jax.tree.map(
+        lambda array: array.astype(jnp.promote_types(array.dtype, jnp.float32)), steps
+    )
     steps = steps._replace(log_decay=jnp.maximum(steps.log_decay, _LEAST_LOG_DECAY))
     if probes is None:
         return _outputs_and_writes(steps)[0]
-    prompt, asked = (jax.tree.map(lambda array, part=part: probes.split(array)[part], steps) for part in (0, 1))
+    prompt, asked = (
+        jax.tree.map(lambda array, part=part: probes.split(array)[part], steps) for part in (0, 1)
+    )
     output, write = _outputs_and_writes(prompt)
     is_seen = (jnp.arange(probes.prompt_length)[None] < probes.slots[:, None])[None, :, :, None]
     log_decays = jnp.where(is_seen, prompt.log_decay[:, None, :, :, 0], 0)
@@ -121,11 +138,15 @@ def states(steps: Steps) -> Float[Array, "batch tokens heads keys values"]:
         return following, following
 
     empty = jnp.zeros((*steps.key[:, 0].shape, steps.value.shape[-1]), steps.value.dtype)
-    return jax.lax.scan(step, empty, jax.tree.map(lambda part: part.swapaxes(0, 1), steps))[1].swapaxes(0, 1)
+    return jax.lax.scan(step, empty, jax.tree.map(lambda part: part.swapaxes(0, 1), steps))[
+        1
+    ].swapaxes(0, 1)
 
 
 def mixing_matrix(steps: Steps) -> Float[Array, "batch heads query_tokens key_tokens"]:
     """Returns how much of each token's value reaches each output. Outputs are linear in the values."""
     batch, tokens, heads, _ = steps.key.shape
-    one_hot = jnp.broadcast_to(jnp.eye(tokens, dtype=steps.value.dtype)[None, :, None], (batch, tokens, heads, tokens))
+    one_hot = jnp.broadcast_to(
+        jnp.eye(tokens, dtype=steps.value.dtype)[None, :, None], (batch, tokens, heads, tokens)
+    )
     return outputs(steps._replace(value=one_hot)).swapaxes(1, 2)

@@ -30,7 +30,8 @@ _FEWEST_SCANNED = 3
 
 def _scanned(blocks: Sequence[nnx.Module], stream: Array, probes: Probes | None, tap: Tap) -> Array:
     """Applies blocks of one kind in turn, in a loop that is traced and compiled only once."""
-    structure, weights = nnx.graphdef(blocks[0]), [nnx.to_pure_dict(nnx.state(block)) for block in blocks]
+    structure = nnx.graphdef(blocks[0])
+    weights = [nnx.to_pure_dict(nnx.state(block)) for block in blocks]
 
     def apply(stream: Array, own: Params) -> tuple[Array, None]:
         return nnx.merge(structure, own)(stream, probes, _ALL, tap), None

@@ -13,7 +13,8 @@ from iccl_jax._src.networks.architecture import Architecture
 class Probes:
     """Tokens appended to a prompt, in one group for each slot.
 
-    A probe acts as if it stood at its slot: it sees itself and the prompt's tokens before that. Nothing sees it.
+    A probe acts as if it stood at its slot: it sees itself and the prompt's tokens before that.
+    Nothing sees it.
     """
 
     prompt_length: int
@@ -21,7 +22,9 @@ class Probes:
     per_slot: int
 
     def all_slots(self) -> Int[Array, " tokens"]:
-        return jnp.concatenate([jnp.arange(self.prompt_length), jnp.repeat(self.slots, self.per_slot)])
+        return jnp.concatenate(
+            [jnp.arange(self.prompt_length), jnp.repeat(self.slots, self.per_slot)]
+        )
 
     def visible(self) -> Bool[Array, "tokens tokens"]:
         slots = self.all_slots()
@@ -29,9 +32,13 @@ class Probes:
         return (index[None, :] < slots[:, None]) | (index[None, :] == index[:, None])
 
     def split(self, values: Array) -> tuple[Array, Array]:
-        """`[batch, tokens, ...]` to the prompt's part, and the probes' as `[batch, queries, probes, ...]`."""
+        """`[batch, tokens, ...]` to the prompt's part, and the probes' as
+        `[batch, queries, probes, ...]`.
+        """
         asked = values[:, self.prompt_length :]
-        return values[:, : self.prompt_length], asked.reshape(len(values), -1, self.per_slot, *values.shape[2:])
+        return values[:, : self.prompt_length], asked.reshape(
+            len(values), -1, self.per_slot, *values.shape[2:]
+        )
 
     def join(self, prompt: Array, asked: Array) -> Array:
         return jnp.concatenate([prompt, asked.reshape(len(prompt), -1, *prompt.shape[2:])], axis=1)
@@ -54,9 +61,11 @@ UNTAPPED = Tap()
 
 
 def token_points(points: int, shape: Architecture) -> tuple[np.ndarray, np.ndarray]:
-    """Returns for each token the point whose input it has or follows, and the example that it is a part of.
+    """Returns for each token the point whose input it has or follows, and the example that it is a
+    part of.
 
-    A paired token has one point's input, and the whole of the example before it. The first has no example: -1.
+    A paired token has one point's input, and the whole of the example before it. The first has no
+    example: -1.
     """
     point = np.repeat(np.arange(points), shape.tokens_per_point)
     return point, point - (shape.tokens == "paired")
@@ -70,7 +79,9 @@ def token_size(shape: Architecture) -> int:
 
 
 def _widened(values: Array, size: int, *, before: int = 0) -> Array:
-    return jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(before, size - before - values.shape[-1])])
+    return jnp.pad(
+        values, [(0, 0)] * (values.ndim - 1) + [(before, size - before - values.shape[-1])]
+    )
 
 
 def _previous_points(xs: Array, ys: Array, shape: Architecture) -> Array:
@@ -81,11 +92,15 @@ def _previous_points(xs: Array, ys: Array, shape: Architecture) -> Array:
 def prompt_tokens(
     xs: Float[Array, "batch points d"], ys: Float[Array, "batch points *label"], shape: Architecture
 ) -> Float[Array, "batch tokens size"]:
-    """Paired: `(x_i, x_(i-1), y_(i-1))`. Interleaved: `x_i` and then `y_i`, as in Garg et al. (2022)."""
+    """Paired: `(x_i, x_(i-1), y_(i-1))`. Interleaved: `x_i` and then `y_i`, as in Garg et al.
+    (2022).
+    """
     if shape.tokens == "paired":
         return jnp.concatenate([xs, _previous_points(xs, ys, shape)], axis=-1)
     size = token_size(shape)
-    labels = _widened(shape.label.token(ys), size, before=0 if shape.label.overlays_input else xs.shape[-1])
+    labels = _widened(
+        shape.label.token(ys), size, before=0 if shape.label.overlays_input else xs.shape[-1]
+    )
     return jnp.stack([_widened(xs, size), labels], axis=2).reshape(len(xs), -1, size)
 
 

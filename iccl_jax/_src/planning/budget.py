@@ -16,12 +16,16 @@ from iccl_jax._src.planning.costs import CostModel, checked_problem, error_probl
 from iccl_jax._src.predictors.predictor import Predictor, predict, require_predictor, scope_of
 from iccl_jax._src.tasks.tasks import Tasks
 
-_MAX_ENUMERATED, _MAX_EXCHANGES, _DRAWN_SPLITS = 200_000, 200, 1024
+_MAX_ENUMERATED = 200_000
+_MAX_EXCHANGES = 200
+_DRAWN_SPLITS = 1024
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class BudgetSplit:
-    """`num_examples` for each task, their summed `cost`, and whether every split was tried (`exact`)."""
+    """`num_examples` for each task, their summed `cost`, and whether every split was tried
+    (`exact`).
+    """
 
     num_examples: np.ndarray
     cost: float
@@ -31,8 +35,8 @@ class BudgetSplit:
 def _require_any_lengths(predictor: Predictor) -> None:
     if scope_of(require_predictor(predictor)).num_examples is not None:
         raise InputError(
-            "A kernel, or any predictor that is fitted to one layout, holds only for its own numbers of tasks and "
-            "examples. Use another predictor for this."
+            "A kernel, or any predictor that is fitted to one layout, holds only for its own "
+            "numbers of tasks and examples. Use another predictor for this."
         )
 
 
@@ -45,7 +49,9 @@ def equal_shares(total: int, count: int) -> np.ndarray:
 
 
 def _all_splits(total: int, parts: int) -> np.ndarray:
-    """Each choice of `parts - 1` dividers in a row of slots splits the other `total` slots in one way."""
+    """Each choice of `parts - 1` dividers in a row of slots splits the other `total` slots in one
+    way.
+    """
     slots = total + parts - 1
     dividers = [(-1, *inner, slots) for inner in itertools.combinations(range(slots), parts - 1)]
     return np.diff(dividers) - 1
@@ -61,7 +67,9 @@ def _relaxed_shares(problem: CostModel, spare: int, least: int) -> np.ndarray:
         return predict(problem.predictor, problem.objective, problem.tasks, counts).total.sum()
 
     def on_host(logits: np.ndarray) -> tuple[Any, ...]:
-        return tuple(np.nan_to_num(np.asarray(part, float), nan=0, posinf=1e30) for part in cost(logits))
+        return tuple(
+            np.nan_to_num(np.asarray(part, float), nan=0, posinf=1e30) for part in cost(logits)
+        )
 
     # Imported here, because it takes longer to load than a small plan takes to compute.
     from scipy import optimize
@@ -77,7 +85,8 @@ def _costs(problem: CostModel, counts: np.ndarray) -> np.ndarray:
 
 def _exchanged(problem: CostModel, counts: np.ndarray, least: int) -> np.ndarray:
     """Moves examples from one task to another while that helps."""
-    one, generator = np.eye(len(counts), dtype=int), np.random.default_rng(0)
+    one = np.eye(len(counts), dtype=int)
+    generator = np.random.default_rng(0)
     pairs = np.array(list(itertools.permutations(range(len(counts)), 2)))
     sizes = 1 << np.arange(int(counts.sum()).bit_length())
     for _ in range(_MAX_EXCHANGES):
@@ -91,11 +100,18 @@ def _exchanged(problem: CostModel, counts: np.ndarray, least: int) -> np.ndarray
 
 
 def best_split(
-    tasks: Tasks, budget: int, *, predictor: Predictor, objective: str = "generalization", at_least: int = 0
+    tasks: Tasks,
+    budget: int,
+    *,
+    predictor: Predictor,
+    objective: str = "generalization",
+    at_least: int = 0,
 ) -> BudgetSplit:
-    """Returns the split of `budget` examples among tasks, in their given order, with the least summed error.
+    """Returns the split of `budget` examples among tasks, in their given order, with the least
+    summed error.
 
-    Up to 200,000 splits are all tried. Past that, exchanges improve the best fractional split and a few others.
+    Up to 200,000 splits are all tried. Past that, exchanges improve the best fractional split and a
+    few others.
 
     Args:
         tasks: T tasks.
@@ -105,7 +121,8 @@ def best_split(
         at_least: The fewest examples that a task may get.
     """
     _require_any_lengths(predictor)
-    problem, count = error_problem(tasks, 0, predictor, objective), len(tasks)
+    problem = error_problem(tasks, 0, predictor, objective)
+    count = len(tasks)
     least = checks.whole_number("at_least", at_least, 0)
     spare = checks.whole_number("budget", budget, least * count, 10**7) - least * count
     if scope_of(problem.predictor).most_points is not None:
@@ -115,16 +132,26 @@ def best_split(
     if exact:
         options = least + _all_splits(spare, count)
     else:
-        # Least squares has a basin on each side of d points for every query, which random splits reach into.
+        # Least squares has a basin on each side of d points for every query, which random splits
+        # reach into.
         drawn = np.random.default_rng(0).dirichlet(np.ones(count), _DRAWN_SPLITS)
-        luckiest = _costs(problem, least + np.stack([_rounded(shares, spare) for shares in drawn])).argsort()[:3]
-        relaxed = [] if scope_of(problem.predictor).whole_examples else [_relaxed_shares(problem, spare, least)]
+        luckiest = _costs(
+            problem, least + np.stack([_rounded(shares, spare) for shares in drawn])
+        ).argsort()[:3]
+        relaxed = (
+            []
+            if scope_of(problem.predictor).whole_examples
+            else [_relaxed_shares(problem, spare, least)]
+        )
         starts = (np.ones(count), *relaxed, *drawn[luckiest])
-        options = np.stack([_exchanged(problem, least + _rounded(shares, spare), least) for shares in starts])
+        options = np.stack(
+            [_exchanged(problem, least + _rounded(shares, spare), least) for shares in starts]
+        )
     costs = _costs(problem, options)
     if np.isinf(costs.min()):
         raise InputError(
-            f"No split of {budget} examples has a finite, known error at d = {tasks.dims}. Raise the budget."
+            f"No split of {budget} examples has a finite, known error at d = {tasks.dims}. Raise "
+            "the budget."
         )
     return BudgetSplit(options[costs.argmin()], float(costs.min()), exact)
 
@@ -132,13 +159,15 @@ def best_split(
 def leave_one_out(
     tasks: Tasks, num_examples: Numeric, *, predictor: Predictor, objective: str = "generalization"
 ) -> np.ndarray:
-    """Returns `[T, T]`: at `[t, s]`, how much task t's error rises once task s is taken out of the prompt.
+    """Returns `[T, T]`: at `[t, s]`, how much task t's error rises once task s is taken out of the
+    prompt.
 
     It is positive where s helps t, and 0 on the diagonal. Two infinite errors give NaN.
     """
     _require_any_lengths(predictor)
     problem = checked_problem(tasks, num_examples, predictor, objective)
-    whole, effects = problem.by_position(problem.given), np.zeros((len(tasks), len(tasks)))
+    whole = problem.by_position(problem.given)
+    effects = np.zeros((len(tasks), len(tasks)))
     for absent in problem.given if len(tasks) > 1 else ():
         rest = np.delete(problem.given, absent)
         with np.errstate(invalid="ignore"):

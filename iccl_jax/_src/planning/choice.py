@@ -16,18 +16,20 @@ from iccl_jax._src.tasks.prompts import PAST_QUERIES, most_examples, past_querie
 
 _BUILT_IN = ("one_layer", "least_squares", "delta_layer")
 PREDICTOR_HELP = (
-    "one_layer (the default), least_squares, delta_layer, the path of a surrogate or a kernel from `iccl evaluate`,"
-    " or file.py:name for your own."
+    "one_layer (the default), least_squares, delta_layer, the path of a surrogate or a kernel "
+    "from `iccl evaluate`, or file.py:name for your own."
 )
 PAST_QUERIES_HELP = (
-    "What stands where a past query stood: dropped (nothing), labelled or zero. Default: dropped, but one_layer keeps "
-    "the paper's zero."
+    "What stands where a past query stood: dropped (nothing), labelled or zero. Default: dropped, "
+    "but one_layer keeps the paper's zero."
 )
 NORMALIZED_HELP = "delta_layer: true (the default) divides each key by its squared length."
 
 
 def own_predictor(choice: str | Predictor | None) -> Predictor | None:
-    """Returns the predictor that a user gives whole: an object, a fitted one's file or a Python file. Else None."""
+    """Returns the predictor that a user gives whole: an object, a fitted one's file or a Python
+    file. Else None.
+    """
     if choice is None or (isinstance(choice, str) and choice in _BUILT_IN):
         return None
     if not isinstance(choice, str):
@@ -54,7 +56,9 @@ def choose_predictor(
     normalized: bool | None = None,
     train_covariance: Numeric | None = None,
 ) -> Predictor:
-    """`choice` is a built-in name, or from `own_predictor`. `values` has the tunable flags, None where not given.
+    """`choice` is a built-in name, or from `own_predictor`.
+
+    `values` has the tunable flags, None where not given.
 
     N defaults to 2 d, and the rate to 1. Flags that the predictor lacks are refused.
     """
@@ -62,26 +66,39 @@ def choose_predictor(
     if normalized is not None and choice != "delta_layer":
         raise InputError("`normalized` applies only to `predictor=delta_layer`.")
     if normalized is False and "rate" not in given:
-        raise InputError("Plain keys need `rate`. For standard inputs, the rule diverges above 2 / (d + 2).")
-    layout, decay = past_queries or "dropped", given.get("decay", 1)
+        raise InputError(
+            "Plain keys need `rate`. For standard inputs, the rule diverges above 2 / (d + 2)."
+        )
+    layout = past_queries or "dropped"
+    decay = given.get("decay", 1)
     predictor: Predictor
     if choice is None or choice == "one_layer":
-        length, layout = given.get("train_length", 2 * dims), past_queries or "zero"
-        predictor = one_layer(train_length=length, decay=decay, past_queries=layout, train_covariance=train_covariance)
+        length = given.get("train_length", 2 * dims)
+        layout = past_queries or "zero"
+        predictor = one_layer(
+            train_length=length, decay=decay, past_queries=layout, train_covariance=train_covariance
+        )
     elif choice == "delta_layer":
         predictor = delta_layer(
-            given.get("rate", 1), decay=decay, normalized=normalized is not False, past_queries=layout
+            given.get("rate", 1),
+            decay=decay,
+            normalized=normalized is not False,
+            past_queries=layout,
         )
     else:
         predictor = pooled_least_squares(past_queries=layout) if isinstance(choice, str) else choice
-    own_layout = checks.one_of("The predictor's past_queries", past_queries_of(predictor), PAST_QUERIES)
+    own_layout = checks.one_of(
+        "The predictor's past_queries", past_queries_of(predictor), PAST_QUERIES
+    )
     if past_queries not in (None, own_layout):
         raise InputError(f"The predictor holds for `past_queries={own_layout}`, and no other.")
     tunable = tunable_of(predictor)
     for name in given.keys() - tunable.keys():
         has = f"It has {', '.join(tunable)}" if tunable else "It has none"
         raise InputError(f"`{name}` is no numeric field of this `predictor`. {has}.")
-    return predictor if choice is None or isinstance(choice, str) else with_values(predictor, **given)
+    return (
+        predictor if choice is None or isinstance(choice, str) else with_values(predictor, **given)
+    )
 
 
 def usual_examples(predictor: Predictor, num_tasks: int) -> int:

@@ -31,7 +31,10 @@ class BlockSequence(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """`costs` holds each layout's measured cost and standard error. `gain` is the winner's, with its 95% interval."""
+    """`costs` holds each layout's measured cost and standard error.
+
+    `gain` is the winner's, with its 95% interval.
+    """
 
     layouts: Mapping[str, BlockSequence]
     costs: Mapping[str, tuple[float, float]]
@@ -43,7 +46,10 @@ class Trial:
 def candidate_layouts(
     counts: np.ndarray, order: np.ndarray, split: np.ndarray | None, past_queries: str
 ) -> dict[str, BlockSequence]:
-    """Returns different layouts with the same number of points. `split` holds other counts, along `order`."""
+    """Returns different layouts with the same number of points.
+
+    `split` holds other counts, along `order`.
+    """
     own = counts[order].astype(int)
     layouts = {GIVEN: (np.arange(len(order)), counts), "best order": (order, own)}
     if split is not None:
@@ -51,7 +57,10 @@ def candidate_layouts(
     # A second block brings a second query, which takes the place of an example.
     spare = own - (past_queries != "dropped")
     if len(order) > 1 and spare.min() >= 2:
-        for name, later in (("interleaved", spare // 2), ("with reminders", np.maximum(spare // 4, 1))):
+        for name, later in (
+            ("interleaved", spare // 2),
+            ("with reminders", np.maximum(spare // 4, 1)),
+        ):
             layouts[name] = (np.tile(order, 2), np.concatenate([spare - later, later]))
     names: dict[BlockSequence, str] = {}
     for name, parts in layouts.items():
@@ -59,7 +68,9 @@ def candidate_layouts(
     return {name: schedule for schedule, name in names.items()}
 
 
-def _drawable(tasks: Tasks, layouts: Mapping[str, BlockSequence], past_queries: str) -> dict[str, BlockSequence]:
+def _drawable(
+    tasks: Tasks, layouts: Mapping[str, BlockSequence], past_queries: str
+) -> dict[str, BlockSequence]:
     """A planned split may give a task more examples than it has real rows."""
     kept = {}
     for name, schedule in layouts.items():
@@ -98,12 +109,18 @@ def try_layouts(
 
     layouts = _drawable(tasks, layouts, past_queries)
     samples = {name: replicates(name, seed, num_prompts) for name in layouts}
-    costs = {name: (float(values.mean()), float(statistics.standard_error(values))) for name, values in samples.items()}
+    costs = {
+        name: (float(values.mean()), float(statistics.standard_error(values)))
+        for name, values in samples.items()
+    }
     winner = min(costs, key=lambda name: costs[name][0])
     if winner == GIVEN:
         return Trial(layouts, costs, winner)
-    # The winner's own measurement flatters it, so the gain comes from prompts that had no part in the choice.
+    # The winner's own measurement flatters it, so the gain comes from prompts that had no part in
+    # the choice.
     fresh = derived_seed(seed, Stream.CONFIRMATION)
     gains = replicates(GIVEN, fresh, 2 * num_prompts) - replicates(winner, fresh, 2 * num_prompts)
     interval_at = functools.partial(statistics.interval, gains)
-    return Trial(layouts, costs, winner, interval_at(), statistics.verdict(interval_at) == Verdict.HOLDS)
+    return Trial(
+        layouts, costs, winner, interval_at(), statistics.verdict(interval_at) == Verdict.HOLDS
+    )

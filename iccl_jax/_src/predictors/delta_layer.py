@@ -29,7 +29,8 @@ from iccl_jax._src.theory.delta_rule import COUNT_BITS, MOST_SINGLE_STEPS, Rule
 from iccl_jax._src.theory.results import SequenceErrors
 from iccl_jax._src.theory.token_weights import checked_decay
 
-# Past this many examples, a traced covariance that turns out to be a multiple of the identity is not stepped through.
+# Past this many examples, a traced covariance that turns out to be a multiple of the identity is
+# not stepped through.
 _MOST_STEPS_IF_ISOTROPIC = 4096
 
 
@@ -38,7 +39,9 @@ def checked_rate(rate: Numeric, normalized: bool, dtype: Any = None) -> Array:
         raise InputError(f"normalized must be True or False, but got {normalized!r}.")
     if not normalized:
         return checks.positive("rate", rate, dtype=dtype)
-    return checks.checked("rate", rate, "above 0 and below 2", lambda x: (x > 0) & (x < 2), ndim=(0,), dtype=dtype)
+    return checks.checked(
+        "rate", rate, "above 0 and below 2", lambda x: (x > 0) & (x < 2), ndim=(0,), dtype=dtype
+    )
 
 
 def _covariances(tasks: Tasks) -> Float[Array, "sets d d"]:
@@ -62,38 +65,53 @@ def _holds(condition: Any, refusal: str) -> Any:
 
 def _applies(tasks: Tasks, normalized: bool) -> Any:
     if not isinstance(require_tasks(tasks), LinearTasks | OwnInputTasks):
-        raise InputError("delta_layer has a formula only for linear tasks without cues. Measure others with evaluate.")
+        raise InputError(
+            "delta_layer has a formula only for linear tasks without cues. Measure others with "
+            "evaluate."
+        )
     require_digits(tasks)
     valid = True
     if isinstance(tasks, OwnInputTasks):
         is_centred = (checks.array_module(tasks.means).asarray(tasks.means) == 0).all()
-        refusal = "delta_layer has a formula only for inputs of mean 0. Centre them with `intercept`, or use one_layer."
+        refusal = (
+            "delta_layer has a formula only for inputs of mean 0. Centre them with `intercept`, "
+            "or use one_layer."
+        )
         valid &= _holds(is_centred, refusal)
     if isinstance(tasks, PriorTasks):
         valid &= _holds(
-            _is_isotropic(tasks), "With random weights, delta_layer needs a multiple of the identity covariance."
+            _is_isotropic(tasks),
+            "With random weights, delta_layer needs a multiple of the identity covariance.",
         )
     if normalized and tasks.dims < 3:
         is_noiseless = (checks.array_module(tasks.noise_std).asarray(tasks.noise_std) == 0).all()
         valid &= _holds(
             is_noiseless,
-            "Below d = 3, normalised keys have an infinite mean error under noise: a short input makes a huge step. "
-            "Give `normalized=false` and a small `rate`.",
+            "Below d = 3, normalised keys have an infinite mean error under noise: a short input "
+            "makes a huge step. Give `normalized=false` and a small `rate`.",
         )
     if normalized:
         own = tasks.covariances if isinstance(tasks, OwnInputTasks) else tasks.covariance
         if checks.is_traced(own):
             is_definite = jax.lax.map(checks.is_definite, _covariances(tasks)).all()
         else:
-            is_definite = all(map(checks.is_definite, np.reshape(np.asarray(own), (-1, tasks.dims, tasks.dims))))
+            is_definite = all(
+                map(checks.is_definite, np.reshape(np.asarray(own), (-1, tasks.dims, tasks.dims)))
+            )
         remedy = "Give `normalized=false` and a small `rate`."
-        valid &= _holds(is_definite, f"Normalised keys need a covariance that is not singular. {remedy}")
+        valid &= _holds(
+            is_definite, f"Normalised keys need a covariance that is not singular. {remedy}"
+        )
     return valid
 
 
 def _isotropic(rule: Rule, tasks: Tasks, counts: Array) -> SequenceErrors:
     weights = tasks.linear_part()
-    random = tasks.task_covariance * jnp.trace(tasks.weight_covariance) if isinstance(tasks, PriorTasks) else None
+    random = (
+        tasks.task_covariance * jnp.trace(tasks.weight_covariance)
+        if isinstance(tasks, PriorTasks)
+        else None
+    )
 
     def inner(first: Array, second: Array) -> Array:
         fixed = matmul(matmul(first, weights), matmul(second, weights))
@@ -104,28 +122,44 @@ def _isotropic(rule: Rule, tasks: Tasks, counts: Array) -> SequenceErrors:
 
 
 @functools.partial(light_jit, static_argnames=("route", "most"))
-def _errors(rule: Rule, tasks: Tasks, counts: Array, valid: Array, route: str, most: int | None) -> SequenceErrors:
-    """`route` is `isotropic`, `steps`, or `either` where only the running program can tell which is right."""
+def _errors(
+    rule: Rule, tasks: Tasks, counts: Array, valid: Array, route: str, most: int | None
+) -> SequenceErrors:
+    """`route` is `isotropic`, `steps`, or `either` where only the running program can tell which is
+    right.
+    """
     if route == "isotropic":
         errors = _isotropic(rule, tasks, counts)
     else:
-        skips = route == "either" and _is_isotropic(tasks) & (counts.max() > _MOST_STEPS_IF_ISOTROPIC)
+        skips = route == "either" and _is_isotropic(tasks) & (
+            counts.max() > _MOST_STEPS_IF_ISOTROPIC
+        )
         steps = jnp.where(skips, 0, counts)
         valid &= steps.max() <= MOST_SINGLE_STEPS
-        arrays = tasks.linear_part(), _covariances(tasks), tasks.noise_std**2, jnp.where(valid, steps, 0)
+        arrays = (
+            tasks.linear_part(),
+            _covariances(tasks),
+            tasks.noise_std**2,
+            jnp.where(valid, steps, 0),
+        )
         errors = delta_rule.any_covariances(rule, *arrays, most)
         if route == "either":
-            # The shortcut knows only the derivative along the identity, which must not pass for the whole.
+            # The shortcut knows only the derivative along the identity, which must not pass for the
+            # whole.
             alike = dataclasses.replace(
                 tasks, covariance=checks.without_derivative(tasks.covariance, jnp.asarray(skips))
             )
-            errors = jax.tree.map(functools.partial(jnp.where, skips), _isotropic(rule, alike, counts - steps), errors)
+            errors = jax.tree.map(
+                functools.partial(jnp.where, skips), _isotropic(rule, alike, counts - steps), errors
+            )
     for leaf in jax.tree.leaves((rule, tasks, counts)):
         valid &= jnp.isfinite(leaf).all()
 
     def finished(total: Array) -> Array:
         # From valid arguments only an overflow gives NaN, and that is a rule that has diverged.
-        total = jnp.where(jnp.isfinite(total), total - jax.lax.stop_gradient(jnp.minimum(total, 0)), jnp.inf)
+        total = jnp.where(
+            jnp.isfinite(total), total - jax.lax.stop_gradient(jnp.minimum(total, 0)), jnp.inf
+        )
         return checks.nan_unless(valid, total)
 
     return jax.tree.map(finished, errors)
@@ -139,8 +173,8 @@ def _whole(counts: Array) -> Array:
 @_whole.defjvp
 def _no_derivative_by_counts(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     raise InputError(
-        "The delta rule takes whole steps, so delta_layer has no gradient by num_examples. Take the difference "
-        "between two whole numbers."
+        "The delta rule takes whole steps, so delta_layer has no gradient by num_examples. Take "
+        "the difference between two whole numbers."
     )
 
 
@@ -149,18 +183,26 @@ def _checked_counts(num_examples: Numeric, tasks: Tasks) -> Array:
         return (counts >= 0) & (counts == checks.array_module(counts).floor(counts))
 
     requirement = "whole numbers from 0, as the rule takes whole steps"
-    counts = checks.checked("num_examples", num_examples, requirement, is_whole, dtype=tasks.covariance.dtype)
+    counts = checks.checked(
+        "num_examples", num_examples, requirement, is_whole, dtype=tasks.covariance.dtype
+    )
     counts = _whole(counts) if checks.is_traced(counts) else counts
     bounded = checks.array_module(counts).minimum(counts, 2.0**COUNT_BITS)
     return checks.per_task("num_examples", bounded.astype(counts.dtype), len(tasks))
 
 
-def _in_order(metric: str, route: str, rule: Rule, tasks: Tasks, valid: Array, order: Array, counts: Array) -> Array:
+def _in_order(
+    metric: str, route: str, rule: Rule, tasks: Tasks, valid: Array, order: Array, counts: Array
+) -> Array:
     own = _checked_counts(counts[order], tasks)
     return getattr(_errors(rule, tasks[order], own, valid, route, None), metric)
 
 
-_IN_ORDER = {(m, route): functools.partial(_in_order, m, route) for m in OBJECTIVES for route in ("isotropic", "steps")}
+_IN_ORDER = {
+    (m, route): functools.partial(_in_order, m, route)
+    for m in OBJECTIVES
+    for route in ("isotropic", "steps")
+}
 
 
 @pytree
@@ -188,7 +230,9 @@ class DeltaLayer(Predictor):
     @property
     def description(self) -> str:
         keys = "normalised" if self.normalized else "plain"
-        return "the delta rule with {} keys (rate {rate:g}, decay {decay:g})".format(keys, **self.tunable)
+        return "the delta rule with {} keys (rate {rate:g}, decay {decay:g})".format(
+            keys, **self.tunable
+        )
 
     @property
     def tunable(self) -> Mapping[str, float]:
@@ -196,20 +240,28 @@ class DeltaLayer(Predictor):
 
     @property
     def scope(self) -> Scope:
-        return Scope(whole_examples=True, infinity_cause="follows a rule that diverges, as its rate is too large")
+        return Scope(
+            whole_examples=True,
+            infinity_cause="follows a rule that diverges, as its rate is too large",
+        )
 
     def search_grid(self, name: str) -> np.ndarray | None:
         return np.geomspace(1e-4, 1.999, 256) if name == "rate" and self.normalized else None
 
     def in_any_order(self, metric: str, tasks: Tasks) -> OrderErrors:
         is_isotropic = _is_isotropic(tasks)
-        return self._in_any_order(metric, tasks, not checks.is_traced(is_isotropic) and is_isotropic)
+        return self._in_any_order(
+            metric, tasks, not checks.is_traced(is_isotropic) and is_isotropic
+        )
 
     def over_orders(self, tasks: Tasks, examples: Float[Array, " M"]) -> GridErrors:
         counts = jnp.broadcast_to(examples[:, None], (len(examples), len(tasks)))
 
         def cells(is_isotropic: bool, orders: Array) -> dict[str, Array]:
-            rows = {name: jax.vmap(self._in_any_order(name, tasks, is_isotropic), (None, 0)) for name in OBJECTIVES}
+            rows = {
+                name: jax.vmap(self._in_any_order(name, tasks, is_isotropic), (None, 0))
+                for name in OBJECTIVES
+            }
             return {name: jax.vmap(row, (0, None))(orders, counts) for name, row in rows.items()}
 
         routes = functools.partial(cells, True), functools.partial(cells, False)
@@ -217,25 +269,36 @@ class DeltaLayer(Predictor):
 
     def _in_any_order(self, metric: str, tasks: Tasks, is_isotropic: bool) -> OrderErrors:
         errors = _IN_ORDER[metric, "isotropic" if is_isotropic else "steps"]
-        return jax.tree_util.Partial(errors, self._rule(tasks), tasks, _applies(tasks, self.normalized))
+        return jax.tree_util.Partial(
+            errors, self._rule(tasks), tasks, _applies(tasks, self.normalized)
+        )
 
     def _rule(self, tasks: Tasks) -> Rule:
         dtype = require_tasks(tasks).covariance.dtype
         decay = checked_decay(self.decay, dtype)
-        leak = 1 - decay if checks.is_traced(self.decay) else (1 - np.asarray(self.decay, float)).astype(dtype)
-        return Rule(checked_rate(self.rate, self.normalized, dtype), leak, self.normalized, self.past_queries)
+        leak = (
+            1 - decay
+            if checks.is_traced(self.decay)
+            else (1 - np.asarray(self.decay, float)).astype(dtype)
+        )
+        return Rule(
+            checked_rate(self.rate, self.normalized, dtype),
+            leak,
+            self.normalized,
+            self.past_queries,
+        )
 
     def _errors(self, tasks: Tasks, num_examples: Numeric) -> SequenceErrors:
-        valid, counts, is_isotropic = (
-            _applies(tasks, self.normalized),
-            _checked_counts(num_examples, tasks),
-            _is_isotropic(tasks),
-        )
+        valid = _applies(tasks, self.normalized)
+        counts = _checked_counts(num_examples, tasks)
+        is_isotropic = _is_isotropic(tasks)
         given = checks.real_array("num_examples", num_examples)
         most = None if checks.is_traced(given) else float(given.max())
         if isinstance(tasks, PriorTasks) or (not checks.is_traced(is_isotropic) and is_isotropic):
             alike = (
-                dataclasses.replace(tasks, covariance=checks.without_derivative(tasks.covariance, np.True_))
+                dataclasses.replace(
+                    tasks, covariance=checks.without_derivative(tasks.covariance, np.True_)
+                )
                 if checks.is_traced(tasks.covariance)
                 else tasks
             )
@@ -244,8 +307,8 @@ class DeltaLayer(Predictor):
         route = "either" if checks.is_traced(is_isotropic) and not is_short else "steps"
         if route == "steps" and most is not None and most > MOST_SINGLE_STEPS:
             raise InputError(
-                f"Unless the covariance is a multiple of the identity, delta_layer takes each step, so num_examples "
-                f"must be at most {MOST_SINGLE_STEPS:,}."
+                "Unless the covariance is a multiple of the identity, delta_layer takes each "
+                f"step, so num_examples must be at most {MOST_SINGLE_STEPS:,}."
             )
         # Rounded up to a power of two, so that nearby lengths share a compilation.
         bound = 1 << int(most).bit_length() if most is not None and route == "steps" else None
@@ -259,15 +322,16 @@ def delta_layer(
 
     w <- decay w + rate (y - decay w . x) k,   k = x / |x|^2, or x without `normalized`
 
-    It takes linear tasks with Gaussian inputs of mean 0, and whole numbers of examples. It can be differentiated in all
-    else. With the identity covariance its cost does not grow with M; with any other it takes each step. A rule that
-    diverges gives errors that grow without bound, and infinity once they overflow.
+    It takes linear tasks with Gaussian inputs of mean 0, and whole numbers of examples. It can be
+    differentiated in all else. With the identity covariance its cost does not grow with M; with any
+    other it takes each step. A rule that diverges gives errors that grow without bound, and
+    infinity once they overflow.
 
     Args:
         rate: Above 0, and for normalised keys below 2. At 1 these fit each example exactly.
         decay: In (0, 1]: what is left of the state after each point.
-        normalized: Whether keys are divided by their squared length. The covariance must then not be singular,
-            and with noise d must be at least 3, below which the error is infinite.
+        normalized: Whether keys are divided by their squared length. The covariance must then not
+            be singular, and with noise d must be at least 3, below which the error is infinite.
         past_queries: They are `dropped`; stay `labelled`; or stay with the label `zero`.
 
     Examples:
@@ -277,5 +341,9 @@ def delta_layer(
     """
     checked_rate(rate, normalized)
     checked_decay(decay)
-    rate, decay = (value if checks.is_traced(value) else np.asarray(value, float) for value in (rate, decay))
-    return DeltaLayer(rate, decay, bool(normalized), checks.one_of("past_queries", past_queries, PAST_QUERIES))
+    rate, decay = (
+        value if checks.is_traced(value) else np.asarray(value, float) for value in (rate, decay)
+    )
+    return DeltaLayer(
+        rate, decay, bool(normalized), checks.one_of("past_queries", past_queries, PAST_QUERIES)
+    )

@@ -2,10 +2,10 @@
 
     error at query t = c_t + sum_sr K_t[s, r] (w_s . w_r)
 
-That is exact for a learner that is linear in the labels and blind to rotations. For any other it approximates the
-error averaged over rotations, within the norms that the calibration saw. Where the measurements clearly depart from
-it, two kinds of corrections are added: a step for each pair of tasks, as a learner that detects changes has, and
-each task's norm to the fourth power.
+That is exact for a learner that is linear in the labels and blind to rotations. For any other it
+approximates the error averaged over rotations, within the norms that the calibration saw. Where the
+measurements clearly depart from it, two kinds of corrections are added: a step for each pair of
+tasks, as a learner that detects changes has, and each task's norm to the fourth power.
 """
 
 import dataclasses
@@ -21,7 +21,12 @@ from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.linalg import einsum, matmul
 from iccl_jax._src.base.pytrees import pytree
-from iccl_jax._src.predictors.fitted import agrees, has_measured_inputs, has_measured_norms, require_fixed_weights
+from iccl_jax._src.predictors.fitted import (
+    agrees,
+    has_measured_inputs,
+    has_measured_norms,
+    require_fixed_weights,
+)
 from iccl_jax._src.predictors.predictor import Estimate, HeldOutError, Predictor, Scope
 from iccl_jax._src.tasks.tasks import Tasks
 
@@ -32,7 +37,9 @@ _STEP_WIDTH = 0.1
 
 
 def gram_features(gram: Any, xp: Any = jnp) -> Any:
-    """Returns 1 and the Gram matrix's upper triangle, scaled so that inner products of matrices are kept."""
+    """Returns 1 and the Gram matrix's upper triangle, scaled so that inner products of matrices are
+    kept.
+    """
     rows, columns = np.triu_indices(gram.shape[-1])
     entries = gram[..., rows, columns] * xp.broadcast_to(
         xp.where(rows == columns, 1, 2**0.5), (*gram.shape[:-2], len(rows))
@@ -41,7 +48,10 @@ def gram_features(gram: Any, xp: Any = jnp) -> Any:
 
 
 def correction_features(gram: Any, xp: Any = jnp) -> Any:
-    """Returns the steps and the fourth powers, none of them negative. `gram` is in units of the typical norm."""
+    """Returns the steps and the fourth powers, none of them negative.
+
+    `gram` is in units of the typical norm.
+    """
     rows, columns = np.triu_indices(gram.shape[-1], 1)
     squares = xp.einsum("...ii->...i", gram)
     distances = xp.abs(squares[..., rows] + squares[..., columns] - 2 * gram[..., rows, columns])
@@ -60,7 +70,8 @@ def _estimate(
 ) -> Estimate:
     weights = weights / norm
     gram = matmul(weights, weights.T)
-    quadratic, extra = jnp.sum(einsum("tsk,sd->tkd", factors, weights) ** 2, axis=(1, 2)), correction_features(gram)
+    quadratic = jnp.sum(einsum("tsk,sd->tkd", factors, weights) ** 2, axis=(1, 2))
+    extra = correction_features(gram)
     total = constants + quadratic + matmul(corrections, extra)
     variance = jnp.sum(matmul(error_factors, jnp.append(gram_features(gram), extra)) ** 2, axis=-1)
     error = jnp.sqrt(variance + jnp.finfo(variance.dtype).tiny)
@@ -75,7 +86,8 @@ class Kernel(Predictor):
     Attributes:
         constants: c, for generalization and for the final error.
         factors: F with K = F F', so that no prediction is negative.
-        corrections: The weights of the corrections, which are 0 where the measurements do not call for them.
+        corrections: The weights of the corrections, which are 0 where the measurements do not call
+            for them.
         error_factors: The root of the covariance of the fitted coefficients.
         norm: The typical norm of a task, which is the unit of the weights in all these.
         norms: The least and the greatest typical norm of a task in the calibration.
@@ -123,16 +135,19 @@ class Kernel(Predictor):
         require_fixed_weights("kernel", tasks)
         if (len(tasks), tasks.dims) != (len(self.num_examples), self.dims):
             raise InputError(
-                f"The kernel was calibrated for {len(self.num_examples)} tasks at d={self.dims}, but these are "
-                f"{len(tasks)} at d={tasks.dims}. Calibrate again."
+                f"The kernel was calibrated for {len(self.num_examples)} tasks at d={self.dims}, "
+                f"but these are {len(tasks)} at d={tasks.dims}. Calibrate again."
             )
         counts = checks.real_array("num_examples", num_examples)
         checks.per_task("num_examples", counts, len(tasks))
         own = np.array(self.num_examples), ",".join(map(str, self.num_examples))
-        return agrees("kernel", "num_examples", counts, *own) & has_measured_inputs("kernel", tasks, self.noise_std)
+        return agrees("kernel", "num_examples", counts, *own) & has_measured_inputs(
+            "kernel", tasks, self.noise_std
+        )
 
     def _predict(self, metric: int, tasks: Tasks, num_examples: Numeric) -> Estimate:
-        valid, weights = self._applies(tasks, num_examples), tasks.linear_part()
+        valid = self._applies(tasks, num_examples)
+        weights = tasks.linear_part()
         valid &= has_measured_norms("kernel", tasks, self.norms)
         xp = checks.array_module(self.constants)
         arrays = [xp.asarray(getattr(self, name), weights.dtype)[metric] for name in ARRAYS]

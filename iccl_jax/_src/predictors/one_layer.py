@@ -23,7 +23,14 @@ from iccl_jax._src.tasks.prompts import PAST_QUERIES
 from iccl_jax._src.tasks.tasks import Tasks, require_solvable
 from iccl_jax._src.theory import token_weights
 from iccl_jax._src.theory.over_orders import any_errors, undecayed_errors
-from iccl_jax._src.theory.results import Forgetting, ForgettingSources, MeanFinalError, Risk, RiskDifference, difference
+from iccl_jax._src.theory.results import (
+    Forgetting,
+    ForgettingSources,
+    MeanFinalError,
+    Risk,
+    RiskDifference,
+    difference,
+)
 from iccl_jax._src.theory.risk import Pretraining, Whitened, checked_pretraining, factoring, whiten
 from iccl_jax._src.theory.token_weights import Blocks
 
@@ -39,7 +46,9 @@ class _Errors(NamedTuple):
 
 @formula_jit
 def _errors(tasks: Tasks, pretraining: Pretraining, blocks: Blocks) -> _Errors:
-    """All at once: compiling takes far longer than running, and an outer `jit` drops what is unused."""
+    """All at once: compiling takes far longer than running, and an outer `jit` drops what is
+    unused.
+    """
     return _errors_of(whiten(tasks, pretraining), blocks)
 
 
@@ -52,8 +61,11 @@ def _errors_of(whitened: Whitened, blocks: Blocks) -> _Errors:
 
 
 @formula_jit
-def _forgetting_sources(tasks: Tasks, pretraining: Pretraining, blocks: Blocks) -> ForgettingSources:
-    whitened, change = whiten(tasks, pretraining), token_weights.change(blocks)
+def _forgetting_sources(
+    tasks: Tasks, pretraining: Pretraining, blocks: Blocks
+) -> ForgettingSources:
+    whitened = whiten(tasks, pretraining)
+    change = token_weights.change(blocks)
     past = whitened.forgetting(jax.tree.map(jnp.tril, change))
     later = whitened.forgetting(jax.tree.map(lambda weights: jnp.triu(weights, 1), change))
     total = whitened.forgetting(change).total
@@ -62,8 +74,10 @@ def _forgetting_sources(tasks: Tasks, pretraining: Pretraining, blocks: Blocks) 
 
 @formula_jit
 def _mean_final_error(tasks: Tasks, pretraining: Pretraining, blocks: Blocks) -> MeanFinalError:
-    whitened, weights = whiten(tasks, pretraining), token_weights.at_final_query(blocks)
-    mean, centre = whitened.risk(weights).mean(), jnp.full_like(weights.sums, 1 / len(tasks))
+    whitened = whiten(tasks, pretraining)
+    weights = token_weights.at_final_query(blocks)
+    mean = whitened.risk(weights).mean()
+    centre = jnp.full_like(weights.sums, 1 / len(tasks))
     offset = whitened.squared_distance(weights.sums, centre)[0]
     return MeanFinalError(mean.irreducible, mean.variance, offset, whitened.spread(), mean.total)
 
@@ -73,8 +87,12 @@ def _compressed(tasks: Tasks, pretraining: Pretraining) -> Whitened:
     return whiten(tasks, pretraining).compressed()
 
 
-def _errors_in_order(metric: str, whitened: Whitened, blocks: Blocks, order: Array, counts: Array) -> Array:
-    return getattr(_errors_of(whitened.reordered(order), blocks.with_counts(counts[order])), metric).total
+def _errors_in_order(
+    metric: str, whitened: Whitened, blocks: Blocks, order: Array, counts: Array
+) -> Array:
+    return getattr(
+        _errors_of(whitened.reordered(order), blocks.with_counts(counts[order])), metric
+    ).total
 
 
 _IN_ORDER = {metric: functools.partial(_errors_in_order, metric) for metric in OBJECTIVES}
@@ -82,7 +100,9 @@ _IN_ORDER = {metric: functools.partial(_errors_in_order, metric) for metric in O
 
 def _generalization_after(whitened: Whitened, blocks: Blocks, earlier: Array, own: Array) -> Array:
     weights, _ = token_weights.after_any_of(earlier, own, blocks)
-    return matmul(own, whitened.irreducible) + jnp.add(*whitened.variance_and_bias(weights, own, own))
+    return matmul(own, whitened.irreducible) + jnp.add(
+        *whitened.variance_and_bias(weights, own, own)
+    )
 
 
 def _forgetting_after(whitened: Whitened, blocks: Blocks, earlier: Array, own: Array) -> Array:
@@ -93,10 +113,12 @@ def _forgetting_after(whitened: Whitened, blocks: Blocks, earlier: Array, own: A
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class OneLayer(Predictor):
-    """Predicts the errors of masked linear attention at its pretrained optimum. Make it with `one_layer`.
+    """Predicts the errors of masked linear attention at its pretrained optimum.
 
-    Every method takes T `tasks` and `num_examples`: M, a scalar or one value a task, which may be 0, fractional,
-    or infinite for the limit.
+    Make it with `one_layer`.
+
+    Every method takes T `tasks` and `num_examples`: M, a scalar or one value a task, which may be
+    0, fractional, or infinite for the limit.
     """
 
     train_length: Numeric
@@ -114,7 +136,8 @@ class OneLayer(Predictor):
         return _errors(*self._checked(tasks, num_examples)).final_error
 
     def forgetting(self, tasks: Tasks, num_examples: Numeric) -> Forgetting:
-        """Returns F_t, the mean squared change of the prediction between those two queries (Theorem 4.4).
+        """Returns F_t, the mean squared change of the prediction between those two queries (Theorem
+        4.4).
 
         It is not the change of the error: see `error_increase`. Its `.mean()` is Corollary 4.6.
         """
@@ -133,7 +156,9 @@ class OneLayer(Predictor):
         return _errors(*self._checked(tasks, num_examples)).error_increase
 
     def forgetting_sources(self, tasks: Tasks, num_examples: Numeric) -> ForgettingSources:
-        """Returns F_t split between the tasks up to t and those after it (Corollary B.3, with i <= t < j)."""
+        """Returns F_t split between the tasks up to t and those after it (Corollary B.3, with i <=
+        t < j).
+        """
         return _forgetting_sources(*self._checked(tasks, num_examples))
 
     def mean_final_error(self, tasks: Tasks, num_examples: Numeric) -> MeanFinalError:
@@ -143,13 +168,17 @@ class OneLayer(Predictor):
 
     @property
     def description(self) -> str:
-        length, decay = self.tunable["train_length"], self.tunable["decay"]
+        length = self.tunable["train_length"]
+        decay = self.tunable["decay"]
         mask = "no decay" if decay == 1 else f"decay {decay:g}"
         return f"one layer of masked linear attention (N = {length:g}, {mask})"
 
     @property
     def tunable(self) -> Mapping[str, float]:
-        return {"train_length": float(np.asarray(self.train_length)), "decay": float(np.asarray(self.decay))}
+        return {
+            "train_length": float(np.asarray(self.train_length)),
+            "decay": float(np.asarray(self.decay)),
+        }
 
     def search_grid(self, name: str) -> np.ndarray | None:
         return np.append(np.geomspace(0.1, 1e6, 255), 1e12) if name == "train_length" else None
@@ -171,17 +200,26 @@ class OneLayer(Predictor):
         blocks = jax.vmap(lambda count: self._checked(tasks, count)[2])(examples)
         return functools.partial(any_errors, whitened.compressed(), blocks)
 
-    def placement_cost(self, metric: str, tasks: Tasks, counts: Real[np.ndarray, " T"]) -> PlacementCost:
+    def placement_cost(
+        self, metric: str, tasks: Tasks, counts: Real[np.ndarray, " T"]
+    ) -> PlacementCost:
         tasks, pretraining, blocks = self._checked(tasks, counts)
         cost = _forgetting_after if metric == "forgetting" else _generalization_after
         return jax.tree_util.Partial(cost, _compressed(tasks, pretraining), blocks)
 
     def _pretraining(self, tasks: Tasks) -> Pretraining:
-        return checked_pretraining(tasks, self.train_length, self.train_covariance, self.train_noise_std)
+        return checked_pretraining(
+            tasks, self.train_length, self.train_covariance, self.train_noise_std
+        )
 
     def _checked(self, tasks: Tasks, num_examples: Numeric) -> tuple[Tasks, Pretraining, Blocks]:
-        pretraining, dtype = self._pretraining(tasks), tasks.covariance.dtype
-        return tasks, pretraining, Blocks.checked(num_examples, len(tasks), dtype, self.past_queries, self.decay)
+        pretraining = self._pretraining(tasks)
+        dtype = tasks.covariance.dtype
+        return (
+            tasks,
+            pretraining,
+            Blocks.checked(num_examples, len(tasks), dtype, self.past_queries, self.decay),
+        )
 
 
 def one_layer(
@@ -195,12 +233,16 @@ def one_layer(
     """Returns the predictor of one masked linear attention layer's errors.
 
     Args:
-        train_length: N, the examples in each pretraining prompt, without the query. May be infinite.
-        decay: g in (0, 1]. A key k points before the query gets g^k of its weight; 1 is the paper's mask.
-        train_covariance: The inputs' covariance in pretraining. By default that of the tasks, so their `covariance`
-            alone makes no shift. Tasks whose inputs differ need it, unless they are from `fit_tasks`.
+        train_length: N, the examples in each pretraining prompt, without the query. May be
+            infinite.
+        decay: g in (0, 1]. A key k points before the query gets g^k of its weight; 1 is the paper's
+            mask.
+        train_covariance: The inputs' covariance in pretraining. By default that of the tasks, so
+            their `covariance` alone makes no shift. Tasks whose inputs differ need it, unless they
+            are from `fit_tasks`.
         train_noise_std: The label noise in pretraining.
-        past_queries: They stay with the label `zero`, as in the paper; stay `labelled`; or are `dropped`.
+        past_queries: They stay with the label `zero`, as in the paper; stay `labelled`; or are
+            `dropped`.
 
     Examples:
         >>> from iccl_jax import linear_tasks
@@ -237,10 +279,12 @@ def generalization(
     decay: Numeric = 1.0,
     train_covariance: Numeric | None = None,
 ) -> Risk:
-    """Short for `one_layer(...).generalization(tasks, num_examples)`: the error at each task's own query."""
-    return one_layer(train_length=train_length, decay=decay, train_covariance=train_covariance).generalization(
-        tasks, num_examples
-    )
+    """Short for `one_layer(...).generalization(tasks, num_examples)`: the error at each task's own
+    query.
+    """
+    return one_layer(
+        train_length=train_length, decay=decay, train_covariance=train_covariance
+    ).generalization(tasks, num_examples)
 
 
 def final_error(
@@ -251,10 +295,12 @@ def final_error(
     decay: Numeric = 1.0,
     train_covariance: Numeric | None = None,
 ) -> Risk:
-    """Short for `one_layer(...).final_error(tasks, num_examples)`: the error on each task after all tasks."""
-    return one_layer(train_length=train_length, decay=decay, train_covariance=train_covariance).final_error(
-        tasks, num_examples
-    )
+    """Short for `one_layer(...).final_error(tasks, num_examples)`: the error on each task after all
+    tasks.
+    """
+    return one_layer(
+        train_length=train_length, decay=decay, train_covariance=train_covariance
+    ).final_error(tasks, num_examples)
 
 
 def forgetting(
@@ -265,10 +311,12 @@ def forgetting(
     decay: Numeric = 1.0,
     train_covariance: Numeric | None = None,
 ) -> Forgetting:
-    """Short for `one_layer(...).forgetting(tasks, num_examples)`: the mean squared change of the prediction."""
-    return one_layer(train_length=train_length, decay=decay, train_covariance=train_covariance).forgetting(
-        tasks, num_examples
-    )
+    """Short for `one_layer(...).forgetting(tasks, num_examples)`: the mean squared change of the
+    prediction.
+    """
+    return one_layer(
+        train_length=train_length, decay=decay, train_covariance=train_covariance
+    ).forgetting(tasks, num_examples)
 
 
 def transfer(
@@ -279,7 +327,9 @@ def transfer(
     decay: Numeric = 1.0,
     train_covariance: Numeric | None = None,
 ) -> RiskDifference:
-    """Short for `one_layer(...).transfer(tasks, num_examples)`: the error alone minus that in the sequence."""
-    return one_layer(train_length=train_length, decay=decay, train_covariance=train_covariance).transfer(
-        tasks, num_examples
-    )
+    """Short for `one_layer(...).transfer(tasks, num_examples)`: the error alone minus that in the
+    sequence.
+    """
+    return one_layer(
+        train_length=train_length, decay=decay, train_covariance=train_covariance
+    ).transfer(tasks, num_examples)

@@ -16,7 +16,9 @@ from iccl_jax._src.tasks.tasks import Tasks
 
 
 class Prediction(Protocol):
-    """What a predictor's methods return: an `Estimate`, a `Risk`, or anything else with one `total` a task."""
+    """What a predictor's methods return: an `Estimate`, a `Risk`, or anything else with one `total`
+    a task.
+    """
 
     @property
     def total(self) -> Array: ...
@@ -25,7 +27,10 @@ class Prediction(Protocol):
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Estimate:
-    """Predicted errors. `standard_error` is that of a fit to measurements, without its misfit; None if exact."""
+    """Predicted errors.
+
+    `standard_error` is that of a fit to measurements, without its misfit; None if exact.
+    """
 
     total: Float[Array, " T"]
     standard_error: Float[Array, " T"] | None = None
@@ -37,7 +42,8 @@ class HeldOutError:
 
     Attributes:
         noise: The value that sampling alone would give a perfect predictor.
-        median: The median of |predicted - measured| / measured, which large errors do not dominate, if it is known.
+        median: The median of |predicted - measured| / measured, which large errors do not dominate,
+            if it is known.
     """
 
     geometries: str
@@ -48,7 +54,9 @@ class HeldOutError:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Scope:
-    """What a predictor is tied to; None where it takes any value. Commands take their defaults from it.
+    """What a predictor is tied to; None where it takes any value.
+
+    Commands take their defaults from it.
 
     Attributes:
         num_examples: One value a task, which also fixes their number.
@@ -57,7 +65,8 @@ class Scope:
         most_points: The longest prompt that it takes, with queries.
         held_out_errors: How far off it was on cases that it was not fitted to.
         whole_examples: Whether it has values only at whole numbers of examples.
-        infinity_cause: Ends the sentence "the query ...", if an infinite error can be a true result.
+        infinity_cause: Ends the sentence "the query ...", if an infinite error can be a true
+            result.
     """
 
     dims: int | None = None
@@ -72,16 +81,21 @@ class Scope:
 
 
 class Predictor(abc.ABC):
-    """Predicts a learner's errors, by two methods that JAX can trace. Any object that has them will do.
+    """Predicts a learner's errors, by two methods that JAX can trace.
+
+    Any object that has them will do.
 
     It may also have any of these:
 
     - `past_queries`: The layout that it predicts, as in `sequence_layout`. By default `dropped`.
-    - `forgetting(tasks, num_examples)`: The mean squared change of the prediction between the two queries.
+    - `forgetting(tasks, num_examples)`: The mean squared change of the prediction between the two
+      queries.
     - `description`: What it predicts, as it reads after "Planning for".
     - `scope`: A `Scope`, if it holds only for some sizes.
-    - `tunable`: The fields that a sweep or a search may vary, with their values. By default all that are numbers.
-    - `ignores_earlier_order`: True if an error depends only on the task and the set of those before it.
+    - `tunable`: The fields that a sweep or a search may vary, with their values. By default all
+      that are numbers.
+    - `ignores_earlier_order`: True if an error depends only on the task and the set of those before
+      it.
 
     Examples:
         >>> from iccl_jax import best_order, linear_tasks
@@ -96,7 +110,10 @@ class Predictor(abc.ABC):
 
     @abc.abstractmethod
     def generalization(self, tasks: Tasks, num_examples: Numeric) -> Prediction:
-        """Returns the error at each task's own query. `num_examples` is a scalar or one value a task."""
+        """Returns the error at each task's own query.
+
+        `num_examples` is a scalar or one value a task.
+        """
 
     @abc.abstractmethod
     def final_error(self, tasks: Tasks, num_examples: Numeric) -> Prediction:
@@ -115,8 +132,8 @@ def is_predictor(candidate: object) -> bool:
 def require_predictor(candidate: object) -> Predictor:
     if not is_predictor(candidate):
         raise InputError(
-            "predictor must come from one_layer, pooled_least_squares, delta_layer, calibrate or surrogate, or be your "
-            f"own subclass of Predictor, but is {candidate!r:.60}."
+            "predictor must come from one_layer, pooled_least_squares, delta_layer, calibrate or "
+            f"surrogate, or be your own subclass of Predictor, but is {candidate!r:.60}."
         )
     return cast(Predictor, candidate)
 
@@ -138,14 +155,16 @@ def predict(predictor: Predictor, metric: str, tasks: Tasks, num_examples: Numer
     found = getattr(predictor, metric)(tasks, num_examples)
     total = jnp.asarray(found.total)
     if total.shape != (len(tasks),):
-        raise InputError(f"{metric} must give one total for each of {len(tasks)} tasks, but gave {total.shape}.")
+        raise InputError(
+            f"{metric} must give one total for each of {len(tasks)} tasks, but gave {total.shape}."
+        )
     return Estimate(total, getattr(found, "standard_error", None))
 
 
 def checked_objective(predictor: Predictor, objective: str) -> str:
     if checks.one_of("objective", objective, OBJECTIVES) not in metrics_of(predictor):
         raise InputError(
-            "Only one_layer, delta_layer, or a predictor of your own that defines it, predicts forgetting. Choose the "
-            "objective generalization or final_error."
+            "Only one_layer, delta_layer, or a predictor of your own that defines it, predicts "
+            "forgetting. Choose the objective generalization or final_error."
         )
     return objective

@@ -14,7 +14,9 @@ from iccl_jax._src.predictors.predictor import Predictor
 @runtime_checkable
 class HasSearchGrids(Protocol):
     def search_grid(self, name: str) -> np.ndarray | None:
-        """Returns rising values of a field, which span all that a search should consider; None for the usual ones."""
+        """Returns rising values of a field, which span all that a search should consider; None for
+        the usual ones.
+        """
 
 
 def _is_number(value: object) -> bool:
@@ -23,13 +25,21 @@ def _is_number(value: object) -> bool:
 
 
 def tunable_of(predictor: Predictor) -> Mapping[str, float]:
-    """Returns its own `tunable`, or else every public attribute that is one number and is not declared static."""
+    """Returns its own `tunable`, or else every public attribute that is one number and is not
+    declared static.
+    """
     if (own := getattr(predictor, "tunable", None)) is not None:
         return own
-    fields: tuple[dataclasses.Field, ...] = dataclasses.fields(predictor) if dataclasses.is_dataclass(predictor) else ()
+    fields: tuple[dataclasses.Field, ...] = (
+        dataclasses.fields(predictor) if dataclasses.is_dataclass(predictor) else ()
+    )
     static = {field.name for field in fields if field.metadata.get("static")}
     names = [*vars(type(predictor)), *getattr(predictor, "__dict__", {})]
-    values = {name: getattr(predictor, name) for name in names if not name.startswith("_") and name not in static}
+    values = {
+        name: getattr(predictor, name)
+        for name in names
+        if not name.startswith("_") and name not in static
+    }
     return {name: float(value) for name, value in values.items() if _is_number(value)}
 
 
@@ -37,7 +47,9 @@ def with_values(predictor: Predictor, **values: Numeric) -> Predictor:
     """Returns a copy with other values for some fields."""
     if not values:
         return predictor
-    if dataclasses.is_dataclass(predictor) and values.keys() <= {one.name for one in dataclasses.fields(predictor)}:
+    if dataclasses.is_dataclass(predictor) and values.keys() <= {
+        one.name for one in dataclasses.fields(predictor)
+    }:
         return dataclasses.replace(predictor, **values)
     changed = copy.copy(predictor)
     vars(changed).update(values)

@@ -24,7 +24,9 @@ class Row:
 
     @property
     def rank(self) -> tuple[float, bool]:
-        return -len(self.failures) / len(self.claims), all(claim.verdict == "holds" for claim in self.claims)
+        return -len(self.failures) / len(self.claims), all(
+            claim.verdict == "holds" for claim in self.claims
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +48,13 @@ def by_paper(claims: Iterable[tuple[str, Claim]], explanations: Mapping[str, str
     groups = collections.defaultdict(list)
     for study, claim in claims:
         groups[claim.id].append((study, claim))
-    rows = [Row([claim for _, claim in own], own[0][0], explanations.get(key, "")) for key, own in groups.items()]
+    rows = [
+        Row([claim for _, claim in own], own[0][0], explanations.get(key, ""))
+        for key, own in groups.items()
+    ]
     rows.sort(key=lambda row: row.rank)
-    papers = (Paper(name, [row for row in rows if _paper_of(row.claims[0]) == name]) for name in _PAPERS.values())
+    papers = (
+        Paper(name, [row for row in rows if _paper_of(row.claims[0]) == name])
+        for name in _PAPERS.values()
+    )
     return [paper for paper in papers if paper.rows]

@@ -55,11 +55,15 @@ def draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     panels = list(axes.ravel())
     for panel, name, label in zip(panels, dataset.learner.values, labels, strict=False):
         image = plots.heat_map(panel, errors.sel(learner=name), f"{label:.40}", top=top)
-        panel.set(xlabel="asked task", ylabel="latest task in the prompt" if panel in axes[:, 0] else "")
+        panel.set(
+            xlabel="asked task", ylabel="latest task in the prompt" if panel in axes[:, 0] else ""
+        )
     for panel in panels[len(labels) :]:
         panel.set_axis_off()
     extend = "max" if errors.max() > top else "neither"
-    panels[0].figure.colorbar(image, ax=panels, label=dataset.attrs["loss"], extend=extend, fraction=0.03, pad=0.01)
+    panels[0].figure.colorbar(
+        image, ax=panels, label=dataset.attrs["loss"], extend=extend, fraction=0.03, pad=0.01
+    )
 
 
 def _remarks(dataset: xr.Dataset) -> str:
@@ -81,20 +85,26 @@ def matrix_table(dataset: xr.Dataset, learner: str) -> Table:
     label = labels_along(dataset, "learner")[list(dataset.learner.values).index(learner)]
     own = dataset.sel(learner=learner).assign_coords(blocks_seen=_row_names(dataset))
     caption = f"{label}: each task's {dataset.attrs['loss']}, {_remarks(own)}"
-    return table_of(caption, own, {"After": "blocks_seen"}, columns_along(own, "task", mean_cell("error")))
+    return table_of(
+        caption, own, {"After": "blocks_seen"}, columns_along(own, "task", mean_cell("error"))
+    )
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
-    return [summary_table(dataset), *(matrix_table(dataset, name) for name in dataset.learner.values)]
+    return [
+        summary_table(dataset),
+        *(matrix_table(dataset, name) for name in dataset.learner.values),
+    ]
 
 
 CONTINUAL = Exhibit(
     name="continual_table",
     title="Every task after every block",
-    caption="Each row adds one task's examples to the prompt, and each column asks about one task. Down a column, a "
-    "task is learned and then kept or forgotten. The average is that of the last row. Backward transfer is what later "
-    "blocks did for earlier tasks, and forward transfer what earlier blocks did for tasks still to come: positive is "
-    "good (Lopez-Paz and Ranzato 2017). The largest drop is the most that one task's error rose after its own block.",
+    caption="Each row adds one task's examples to the prompt, and each column asks about one "
+    "task. Down a column, a task is learned and then kept or forgotten. The average is that of "
+    "the last row. Backward transfer is what later blocks did for earlier tasks, and forward "
+    "transfer what earlier blocks did for tasks still to come: positive is good (Lopez-Paz and "
+    "Ranzato 2017). The largest drop is the most that one task's error rose after its own block.",
     draw=draw,
     panels=panels,
     tables=_tables,
@@ -106,10 +116,11 @@ class ContinualTable:
     """What `continual_table` returns.
 
     Attributes:
-        dataset: `error` over (`learner`, `blocks_seen`, `task`), and over `learner` the summaries `average`,
-            `backward_transfer`, `forward_transfer` and `largest_drop`. Each has `_se`, its standard error, and
-            `_ci95`, half the width of its 95% interval. Both cover the prompts and, for a group, its seeds, whose
-            standard deviation is `_seed_std`. The coordinate `past_queries` gives each learner's layout.
+        dataset: `error` over (`learner`, `blocks_seen`, `task`), and over `learner` the summaries
+            `average`, `backward_transfer`, `forward_transfer` and `largest_drop`. Each has `_se`,
+            its standard error, and `_ci95`, half the width of its 95% interval. Both cover the
+            prompts and, for a group, its seeds, whose standard deviation is `_seed_std`. The
+            coordinate `past_queries` gives each learner's layout.
     """
 
     dataset: xr.Dataset
@@ -127,7 +138,9 @@ class ContinualTable:
         if learner is None:
             return latex_table(summary_table(self.dataset))
         return latex_table(
-            matrix_table(self.dataset, checks.one_of("learner", learner, list(self.dataset.learner.values)))
+            matrix_table(
+                self.dataset, checks.one_of("learner", learner, list(self.dataset.learner.values))
+            )
         )
 
 
@@ -144,7 +157,8 @@ def continual_table(
 ) -> ContinualTable:
     """Measures E[i, j], the error on task j after i blocks, for all learners on the same prompts.
 
-    The summaries are those of Lopez-Paz and Ranzato (2017), turned round for errors: a positive transfer is good.
+    The summaries are those of Lopez-Paz and Ranzato (2017), turned round for errors: a positive
+    transfer is good.
 
         average           = mean_j E[T, j]
         backward transfer = mean over j < T of E[j, j] - E[T, j]
@@ -153,12 +167,13 @@ def continual_table(
     The largest drop is the greatest E[T, j] - E[j, j] of a task j < T. Noise can only raise that.
 
     Args:
-        learners: Each name has a learner; a list of learners, or the result of `train_seeds`, for several seeds; or a
-            closed-form predictor, whose matrix is exact.
+        learners: Each name has a learner; a list of learners, or the result of `train_seeds`, for
+            several seeds; or a closed-form predictor, whose matrix is exact.
         tasks: Any tasks. For classes the error is the share of wrong answers.
         num_examples: The examples in a block, a whole number or one for each task.
-        past_queries: Whether each block ends with a query that is `labelled`, has the label `zero`, or is `dropped`.
-            By default each learner has its own, as in `evaluate`, and a predictor that which it was made for.
+        past_queries: Whether each block ends with a query that is `labelled`, has the label `zero`,
+            or is `dropped`. By default each learner has its own, as in `evaluate`, and a predictor
+            that which it was made for.
         task_names: For the figure and the files.
         num_prompts: Standard errors count these.
         num_probes: Fresh queries on each task after each block.
@@ -172,6 +187,11 @@ def continual_table(
     """
     counts = PromptCounts(num_prompts=num_prompts, num_probes=num_probes, seed=seed)
     dataset = continual_errors(
-        learners, tasks, num_examples, past_queries=past_queries, task_names=task_names, counts=counts
+        learners,
+        tasks,
+        num_examples,
+        past_queries=past_queries,
+        task_names=task_names,
+        counts=counts,
     )
     return ContinualTable(dataset)

@@ -49,7 +49,9 @@ class Exhibit:
 
     def publish(self, dataset: xr.Dataset, folder: Path) -> Section:
         """Writes its files, and returns its part of the page."""
-        saved = save_dataset(dataset.assign_attrs(study=self.name), folder / self.name, self.as_table)
+        saved = save_dataset(
+            dataset.assign_attrs(study=self.name), folder / self.name, self.as_table
+        )
         style.save_figure(self.figure(saved), folder / self.name)
         if tables := self.tables(saved):
             files.write_text(folder / f"{self.name}.tex", "\n".join(map(latex_table, tables)))

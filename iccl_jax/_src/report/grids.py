@@ -36,7 +36,8 @@ def _quantities(dataset: xr.Dataset) -> list[str]:
 def by_setting(dataset: xr.Dataset, name: str, setting: str) -> xr.Dataset:
     """Returns the mean over the other settings, and its change from the setting's first value.
 
-    Only those combinations of the others count that have all their runs at every value that has any.
+    Only those combinations of the others count that have all their runs at every value that has
+    any.
     """
     values = dataset[f"{name}_replicates"].astype(float)
     others = [one for one in _settings(dataset) if one != setting]
@@ -48,7 +49,9 @@ def by_setting(dataset: xr.Dataset, name: str, setting: str) -> xr.Dataset:
     return summarized(xr.Dataset({"value": means, "change": means - first}))
 
 
-def _lines(dataset: xr.Dataset, name: str, setting: str) -> dict[str, tuple[xr.DataArray, xr.DataArray]]:
+def _lines(
+    dataset: xr.Dataset, name: str, setting: str
+) -> dict[str, tuple[xr.DataArray, xr.DataArray]]:
     """A line for each combination of the other settings or, where they are many, their mean."""
     others = [one for one in _settings(dataset) if one != setting]
     sizes = [dataset.sizes[one] for one in others]
@@ -74,7 +77,9 @@ def _draw_panel(panel: Axes, dataset: xr.Dataset, name: str, setting: str) -> No
         value = float(dataset[f"reference_{name}"].sel(reference=reference))
         label = style.looks([reference])[reference].label
         panel.axhline(value, color=style.BLACK, linestyle=dashes, linewidth=1, label=label)
-    panel.set_xticks(places, [f"{value_text(value):.20}" for value in dataset[setting].values.tolist()])
+    panel.set_xticks(
+        places, [f"{value_text(value):.20}" for value in dataset[setting].values.tolist()]
+    )
     panel.set(xlabel=setting, xlim=(-0.4, len(places) - 0.6))
 
 
@@ -99,7 +104,10 @@ def _direction(row: xr.Dataset) -> str:
     if len(changes) == 1:
         return "needs more seeds"
     for word, signed in (("lower", -changes), ("higher", changes)):
-        if statistics.verdict(functools.partial(statistics.interval_over_seeds, signed)) == Verdict.HOLDS:
+        if (
+            statistics.verdict(functools.partial(statistics.interval_over_seeds, signed))
+            == Verdict.HOLDS
+        ):
             return word
     return "cannot tell"
 
@@ -110,23 +118,36 @@ def _setting_table(dataset: xr.Dataset, name: str) -> Table:
         "Change from the first value": mean_cell("change"),
         "Verdict": _direction,
     }
-    parts = [table_of("", by_setting(dataset, name, one), {"Value": one}, columns) for one in _settings(dataset)]
-    rows = [[setting, *row] for setting, part in zip(_settings(dataset), parts, strict=True) for row in part.rows]
-    caption = f"The {_TITLES[name]} by setting, averaged over the others. Changes are paired by seed and by prompt"
+    parts = [
+        table_of("", by_setting(dataset, name, one), {"Value": one}, columns)
+        for one in _settings(dataset)
+    ]
+    rows = [
+        [setting, *row]
+        for setting, part in zip(_settings(dataset), parts, strict=True)
+        for row in part.rows
+    ]
+    caption = (
+        f"The {_TITLES[name]} by setting, averaged over the others. Changes are paired by seed "
+        "and by prompt"
+    )
     return Table(caption, ["Setting", *parts[0].header], rows)
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
     columns = {_TITLES[name].capitalize(): mean_cell(name) for name in _quantities(dataset)}
-    cells = table_of("Every cell", dataset, {setting: setting for setting in _settings(dataset)}, columns)
+    cells = table_of(
+        "Every cell", dataset, {setting: setting for setting in _settings(dataset)}, columns
+    )
     return [*(_setting_table(dataset, name) for name in _quantities(dataset)), cells]
 
 
 GRID = Exhibit(
     name="grid",
     title="The grid, by setting",
-    caption="Every model gets the same prompts. A cell with a run that diverged or is unfinished has no mean, as its "
-    "other seeds would flatter it. A verdict is a test at 0.135% on one side, over the seeds and the prompts.",
+    caption="Every model gets the same prompts. A cell with a run that diverged or is unfinished "
+    "has no mean, as its other seeds would flatter it. A verdict is a test at 0.135% on one side, "
+    "over the seeds and the prompts.",
     draw=_draw,
     panels=lambda dataset: (len(_quantities(dataset)), len(_settings(dataset))),
     tables=_tables,

@@ -38,5 +38,12 @@ def latex_table(table: Table) -> str:
         r"\end{tabular}",
     ]
     return "\n".join(
-        [r"\begin{table}", r"\centering", rf"\caption{{{_text(table.caption)}}}", *body, r"\end{table}", ""]
+        [
+            r"\begin{table}",
+            r"\centering",
+            rf"\caption{{{_text(table.caption)}}}",
+            *body,
+            r"\end{table}",
+            "",
+        ]
     )

@@ -35,7 +35,9 @@ class Section:
 
 @dataclasses.dataclass(frozen=True)
 class Emphasis:
-    """For the report: the sections whose findings should lead, and for some claims' ids why they can fail."""
+    """For the report: the sections whose findings should lead, and for some claims' ids why they
+    can fail.
+    """
 
     leading: Sequence[str] = ()
     explanations: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -43,16 +45,18 @@ class Emphasis:
 
 def _leading(sections: Sequence[Section], emphasis: Emphasis) -> list[Section]:
     places = {name: place for place, name in enumerate(emphasis.leading)}
-    found = sorted((one for one in sections if one.finding), key=lambda one: places.get(one.name, len(places)))
+    found = sorted(
+        (one for one in sections if one.finding), key=lambda one: places.get(one.name, len(places))
+    )
     return found[:_FINDINGS] if places else []
 
 
 @functools.cache
 def _template() -> jinja2.Template:
     loader = jinja2.PackageLoader(__package__ or "", "templates")
-    return jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined).get_template(
-        "page.html"
-    )
+    return jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
+    ).get_template("page.html")
 
 
 def write_page(
@@ -70,7 +74,9 @@ def write_page(
         sections=sections,
         settings=settings,
         leading=_leading(sections, emphasis),
-        papers=by_paper(((one.name, claim) for one in sections for claim in one.claims), emphasis.explanations),
+        papers=by_paper(
+            ((one.name, claim) for one in sections for claim in one.claims), emphasis.explanations
+        ),
         label=lambda learner: style.look(learner).label,
         image=lambda name: base64.b64encode((folder / f"{name}.png").read_bytes()).decode(),
     )

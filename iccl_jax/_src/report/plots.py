@@ -35,11 +35,22 @@ def axis_label(dataset: xr.Dataset, metric: str) -> str:
 def mark_training_end(axes: Axes, dataset: xr.Dataset) -> None:
     limit = dataset.attrs.get("most_trained_examples", float("inf"))
     if dataset.examples.max() > limit:
-        axes.axvline(limit + 0.5, color=style.GREY, linestyle="--", linewidth=1, label="End of the trained length")
+        axes.axvline(
+            limit + 0.5,
+            color=style.GREY,
+            linestyle="--",
+            linewidth=1,
+            label="End of the trained length",
+        )
 
 
-def learners_against(axes: Axes, dataset: xr.Dataset, metric: str, dim: str, title: str = "", **options: Any) -> None:
-    """Draws one metric of every learner. Places in the prompt are shown from 1, as the paper counts them."""
+def learners_against(
+    axes: Axes, dataset: xr.Dataset, metric: str, dim: str, title: str = "", **options: Any
+) -> None:
+    """Draws one metric of every learner.
+
+    Places in the prompt are shown from 1, as the paper counts them.
+    """
     x = dataset[dim] + 1 if dim == "position" else dataset[dim]
     for name, look in style.looks(dataset.learner.values).items():
         curve = dataset.sel(learner=name)
@@ -51,10 +62,14 @@ def learners_against(axes: Axes, dataset: xr.Dataset, metric: str, dim: str, tit
         mark_training_end(axes, dataset)
 
 
-def by_position(row: Any, dataset: xr.Dataset, metric: str, dim: str, title: str = "Task {}") -> None:
+def by_position(
+    row: Any, dataset: xr.Dataset, metric: str, dim: str, title: str = "Task {}"
+) -> None:
     """Draws a panel for each task, on one scale."""
     for position, axes in zip(dataset.position.values, row, strict=True):
-        learners_against(axes, dataset.sel(position=position), metric, dim, title.format(position + 1))
+        learners_against(
+            axes, dataset.sel(position=position), metric, dim, title.format(position + 1)
+        )
         if axes is not row[0]:
             axes.sharey(row[0])
             axes.set(ylabel="")
@@ -65,7 +80,11 @@ def single_task_curves(axes: Axes, dataset: xr.Dataset, title: str) -> None:
     learners_against(axes, dataset, "error", "examples", title)
     reference = [0, *np.flatnonzero(dataset.learner.values == "predict_zero")]
     top = 1.3 * float(dataset.error.isel(learner=reference).max())
-    axes.set(xlabel="examples", ylabel=dataset.attrs.get("loss", "MSE"), ylim=(0, top if 0 < top < np.inf else None))
+    axes.set(
+        xlabel="examples",
+        ylabel=dataset.attrs.get("loss", "MSE"),
+        ylim=(0, top if 0 < top < np.inf else None),
+    )
     style.mark_clipped(axes)
 
 
@@ -77,7 +96,10 @@ def single_task_table(dataset: xr.Dataset, caption: str) -> Table:
 
 
 def heat_map(axes: Axes, values: xr.DataArray, title: str, *, top: float) -> Any:
-    """Draws a matrix from 0 to `top`, with its numbers where they fit. Its coordinates label the rows and columns."""
+    """Draws a matrix from 0 to `top`, with its numbers where they fit.
+
+    Its coordinates label the rows and columns.
+    """
     image = axes.imshow(values, cmap="Blues", vmin=0, vmax=top, aspect="auto")
     rows, columns = (values[dim].values for dim in values.dims)
     axes.set_yticks(range(len(rows)), [f"{name:.20}" for name in map(str, rows)])
@@ -91,8 +113,20 @@ def heat_map(axes: Axes, values: xr.DataArray, title: str, *, top: float) -> Any
     axes.set(title=title)
     axes.grid(False)
     for (row, column), value in np.ndenumerate(values.values) if len(columns) <= 8 else ():
-        text = f"{value:.2f}" if 0.095 <= abs(value) < 10 else f"{value:.3f}" if abs(value) < 10 else f"{value:.3g}"
+        text = (
+            f"{value:.2f}"
+            if 0.095 <= abs(value) < 10
+            else f"{value:.3f}"
+            if abs(value) < 10
+            else f"{value:.3g}"
+        )
         axes.text(
-            column, row, text, ha="center", va="center", fontsize=8, color="white" if value > 0.6 * top else "black"
+            column,
+            row,
+            text,
+            ha="center",
+            va="center",
+            fontsize=8,
+            color="white" if value > 0.6 * top else "black",
         )
     return image

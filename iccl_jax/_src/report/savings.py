@@ -54,9 +54,9 @@ def savings_table(dataset: xr.Dataset) -> Table:
 SAVINGS = Exhibit(
     name="savings",
     title="Does it know a task that returns?",
-    caption="After the last task an earlier one comes back, unannounced. In a paired prompt another task stood in its "
-    "first block, so that it is new. Savings of 1 mean no memory. A poor learner of new tasks has high savings too, so "
-    "judge by both errors.",
+    caption="After the last task an earlier one comes back, unannounced. In a paired prompt "
+    "another task stood in its first block, so that it is new. Savings of 1 mean no memory. A "
+    "poor learner of new tasks has high savings too, so judge by both errors.",
     draw=_draw,
     panels=lambda _: (1, 3),
     tables=lambda dataset: [savings_table(dataset)],

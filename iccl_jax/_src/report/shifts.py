@@ -28,7 +28,11 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
         own = dataset.sel(shift=name)
         plots.learners_against(panel, own, "error", "examples", TITLES[name])
         top = 1.6 * float(own.error.sel(learner="predict_zero").mean())
-        panel.set(xlabel="examples", ylabel="MSE" if panel in axes[:, 0] else "", ylim=(0, top if top > 0 else None))
+        panel.set(
+            xlabel="examples",
+            ylabel="MSE" if panel in axes[:, 0] else "",
+            ylim=(0, top if top > 0 else None),
+        )
         panel.title.set_fontsize(9)
         style.mark_clipped(panel)
     for panel in axes.ravel()[dataset.sizes["shift"] :]:
@@ -41,16 +45,19 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
     most = dataset.examples.where(has_query).max("examples").dropna("shift").astype(int)
     shown = dataset.sel(shift=most["shift"]).sel(examples=most)
     shown = shown.assign_coords(shift=[TITLES[name] for name in shown["shift"].values])
-    columns = {"Examples": number_cell("examples", "d")} | columns_along(shown, "learner", mean_cell("error"))
+    columns = {"Examples": number_cell("examples", "d")} | columns_along(
+        shown, "learner", mean_cell("error")
+    )
     return [table_of("MSE, with its 95% interval", shown, {"Shift": "shift"}, columns)]
 
 
 SHIFTS = Exhibit(
     name="shifts",
     title="Prompts unlike those of training",
-    caption="One task under the shifts of Garg et al. (2022). The one-layer theory is drawn wherever it applies: for "
-    "linear tasks whose query is drawn like the examples. An orthogonal query exists only below d examples. With "
-    "noise, least squares has no finite mean, or none that can be sampled, within three examples of the inputs' rank.",
+    caption="One task under the shifts of Garg et al. (2022). The one-layer theory is drawn "
+    "wherever it applies: for linear tasks whose query is drawn like the examples. An orthogonal "
+    "query exists only below d examples. With noise, least squares has no finite mean, or none "
+    "that can be sampled, within three examples of the inputs' rank.",
     draw=_draw,
     panels=_panels,
     tables=_tables,

@@ -15,15 +15,25 @@ from matplotlib.rcsetup import cycler
 from iccl_jax._src.storage import files
 
 # The palette of Okabe and Ito (2008), which colour-blind readers can tell apart.
-BLACK, ORANGE, SKY, GREEN, BLUE, RED, PINK = "#000000", "#E69F00", "#56B4E9", "#009E73", "#0072B2", "#D55E00", "#CC79A7"
+BLACK, ORANGE, SKY, GREEN, BLUE, RED, PINK = (
+    "#000000",
+    "#E69F00",
+    "#56B4E9",
+    "#009E73",
+    "#0072B2",
+    "#D55E00",
+    "#CC79A7",
+)
 PALETTE = (RED, BLUE, ORANGE, PINK, SKY, GREEN, BLACK)
 # Further ones, from Tol's (2021) muted scheme.
 WINE, INDIGO, OLIVE = "#882255", "#332288", "#999933"
-# For users' models, which often stand beside the baselines, and so take none of their usual colours.
+# For users' models, which often stand beside the baselines, and so take none of their usual
+# colours.
 _SPARE = (RED, INDIGO, ORANGE, WINE, OLIVE)
 MARKERS = "os^DvPX"
 GREY, LIGHT_GREY = "#767676", "#C8C8C8"
-_LEGEND_CHARACTERS, _DOTS_AN_INCH = 180, 130
+_LEGEND_CHARACTERS = 180
+_DOTS_AN_INCH = 130
 
 
 class Look(NamedTuple):
@@ -122,7 +132,11 @@ def look(learner: str, index: int = 0) -> Look:
 
 def spare_look(label: str, index: int) -> Look:
     """No two of the first 49 have both colour and marker in common."""
-    return Look(label, PALETTE[index % len(PALETTE)], MARKERS[(index + index // len(PALETTE)) % len(MARKERS)])
+    return Look(
+        label,
+        PALETTE[index % len(PALETTE)],
+        MARKERS[(index + index // len(PALETTE)) % len(MARKERS)],
+    )
 
 
 def _without_folders(name: str) -> str:
@@ -130,15 +144,22 @@ def _without_folders(name: str) -> str:
 
 
 def looks(learners: Iterable[str]) -> dict[str, Look]:
-    """Returns the looks of one figure's learners. Users' models lose their folders, where that leaves them apart.
+    """Returns the looks of one figure's learners.
 
-    Their colours follow their order among themselves, so they are the same in every figure of a page.
+    Users' models lose their folders, where that leaves them apart.
+
+    Their colours follow their order among themselves, so they are the same in every figure of a
+    page.
     """
     names = list(map(str, learners))
     own = [name for name in names if name not in LEARNERS]
     short = list(map(_without_folders, own))
     spare = {
-        name: Look(label if short.count(label) == 1 else name, _SPARE[n % len(_SPARE)], MARKERS[n % len(MARKERS)])
+        name: Look(
+            label if short.count(label) == 1 else name,
+            _SPARE[n % len(_SPARE)],
+            MARKERS[n % len(MARKERS)],
+        )
         for n, (name, label) in enumerate(zip(own, short, strict=True))
     }
     return {name: LEARNERS.get(name) or spare[name] for name in names}
@@ -164,8 +185,12 @@ def log_scale(axes: Axes, which: str = "y") -> None:
     axis.set_minor_formatter(lambda x, _: f"{x:g}" if is_narrow and f"{x:e}"[0] in "235" else "")
 
 
-def draw(axes: Axes, x: Any, values: Any, half_widths: Any, style: Look, *, joined: bool = True) -> None:
-    """Draws an exact value as a line, and a measurement as joined points with bars of their 95% intervals."""
+def draw(
+    axes: Axes, x: Any, values: Any, half_widths: Any, style: Look, *, joined: bool = True
+) -> None:
+    """Draws an exact value as a line, and a measurement as joined points with bars of their 95%
+    intervals.
+    """
     mark_infinite(axes, x, values)
     if not np.isfinite(values).any():
         return
@@ -174,21 +199,41 @@ def draw(axes: Axes, x: Any, values: Any, half_widths: Any, style: Look, *, join
         axes.plot(x, values, line, color=style.color, label=style.label, linewidth=1.4, zorder=3)
         return
     line = "-" if joined else ""
-    axes.errorbar(x, values, half_widths, fmt=style.marker + line, color=style.color, label=style.label, linewidth=0.9)
+    axes.errorbar(
+        x,
+        values,
+        half_widths,
+        fmt=style.marker + line,
+        color=style.color,
+        label=style.label,
+        linewidth=0.9,
+    )
 
 
 def draw_band(axes: Axes, x: Any, values: Any, half_widths: Any, style: Look) -> None:
     """Draws a measurement of many points as a line, with a band of its 95% interval."""
     every = max(1, len(x) // 12)
-    axes.plot(x, values, color=style.color, marker=style.marker, markevery=every, label=style.label, linewidth=1.1)
-    axes.fill_between(x, values - half_widths, values + half_widths, color=style.color, alpha=0.18, linewidth=0)
+    axes.plot(
+        x,
+        values,
+        color=style.color,
+        marker=style.marker,
+        markevery=every,
+        label=style.label,
+        linewidth=1.1,
+    )
+    axes.fill_between(
+        x, values - half_widths, values + half_widths, color=style.color, alpha=0.18, linewidth=0
+    )
 
 
 def mark_clipped(axes: Axes) -> None:
     """Puts an arrow at the top of the panel for each measurement above it."""
     top = axes.get_ylim()[1]
     lines = [container[0] for container in axes.containers]
-    for line in lines + [line for line in axes.lines if line.get_label() == LEARNERS["theory"].label]:
+    for line in lines + [
+        line for line in axes.lines if line.get_label() == LEARNERS["theory"].label
+    ]:
         x, y = np.transpose(line.get_xydata())
         if (y > top).any():
             arrows: dict[str, Any] = {"marker": 6, "linestyle": "", "color": line.get_color()}
@@ -210,7 +255,11 @@ def without_legend(axes: Axes) -> None:
 
 def own_legend(axes: Axes) -> None:
     """Gives a panel a legend of its own, in place of its part in the shared one."""
-    entries = {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True) if label.strip()}
+    entries = {
+        label: handle
+        for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
+        if label.strip()
+    }
     if entries:
         axes.legend(entries.values(), entries.keys(), fontsize=8)
     without_legend(axes)
@@ -219,11 +268,17 @@ def own_legend(axes: Axes) -> None:
 def shared_legend(figure: Figure) -> None:
     """Puts one legend under all panels, with each label once."""
     entries = {
-        label: handle for axes in figure.axes for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
+        label: handle
+        for axes in figure.axes
+        for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
     }
     if entries:
         widths = [len(label) + 8 for label in entries]
-        columns = len(entries) if sum(widths) <= _LEGEND_CHARACTERS else max(1, _LEGEND_CHARACTERS // max(widths))
+        columns = (
+            len(entries)
+            if sum(widths) <= _LEGEND_CHARACTERS
+            else max(1, _LEGEND_CHARACTERS // max(widths))
+        )
         figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=columns)
 
 

@@ -27,7 +27,8 @@ class Table:
 
 def with_error(value: Any, half_width: Any, digits: int = 3) -> str:
     """Returns a mean with its interval, as `0.50 ± 0.03`."""
-    value, half_width = float(value), float(half_width)
+    value = float(value)
+    half_width = float(half_width)
     if value != value:
         return "n/a"
     # An interval that has a width must not be rounded to none.
@@ -63,10 +64,14 @@ def columns_along(dataset: xr.Dataset, dim: str, cell: Cell, title: str = "{}") 
     def at(place: int) -> Cell:
         return lambda row: cell(row.isel({dim: place}))
 
-    return {title.format(label): at(place) for place, label in enumerate(labels_along(dataset, dim))}
+    return {
+        title.format(label): at(place) for place, label in enumerate(labels_along(dataset, dim))
+    }
 
 
-def table_of(caption: str, dataset: xr.Dataset, rows: Mapping[str, str], columns: Mapping[str, Cell]) -> Table:
+def table_of(
+    caption: str, dataset: xr.Dataset, rows: Mapping[str, str], columns: Mapping[str, Cell]
+) -> Table:
     """Returns a table with a row for each combination of some dimensions.
 
     Args:

@@ -1,7 +1,8 @@
 """Checkpoints, and all use of Orbax.
 
-A checkpoint is `<run>/checkpoints/step_<n>/`: Orbax's `arrays/`, and `checkpoint.json` with a checksum of each of
-its files, as Orbax would load a flipped bit silently. It is built under another name and renamed when complete.
+A checkpoint is `<run>/checkpoints/step_<n>/`: Orbax's `arrays/`, and `checkpoint.json` with a
+checksum of each of its files, as Orbax would load a flipped bit silently. It is built under another
+name and renamed when complete.
 """
 
 import contextlib
@@ -40,7 +41,9 @@ class Checkpoint:
 
 
 def saved_steps(run: Path) -> list[int]:
-    names = (re.fullmatch(r"step_(\d+)", path.name) for path in (run / "checkpoints").glob("step_*"))
+    names = (
+        re.fullmatch(r"step_(\d+)", path.name) for path in (run / "checkpoints").glob("step_*")
+    )
     return sorted(int(name[1]) for name in names if name)
 
 
@@ -63,14 +66,17 @@ def _write_arrays(path: Path, trees: dict[str, Any]) -> None:
     try:
         ocp.save_checkpointables(path, jax.tree.map(np.asarray, trees))
     except ValueError as error:
-        # TensorStore, which writes Orbax's arrays, reports a full disk as a ValueError with an OS error code.
+        # TensorStore, which writes Orbax's arrays, reports a full disk as a ValueError with an OS
+        # error code.
         code = re.search(r"os_error_code='(\d+)'", str(error))
         if code is None:
             raise
         raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
 
 
-def save(checkpoint: Checkpoint, trees: dict[str, Any], *, trained_points: int, keep: bool = False) -> None:
+def save(
+    checkpoint: Checkpoint, trees: dict[str, Any], *, trained_points: int, keep: bool = False
+) -> None:
     """Saves named pytrees, whole or not at all. `keep` marks them as not to be pruned.
 
     Only the lead host writes, but Orbax waits for every host to make the same call.
@@ -86,13 +92,19 @@ def save(checkpoint: Checkpoint, trees: dict[str, Any], *, trained_points: int, 
             _write_arrays(scratch / "arrays", trees)
         with devices.together(), files.writing_to(checkpoint.path):
             if devices.is_lead_host():
-                # Orbax needs only this file's existence, and what it wrote there is the path on this machine.
+                # Orbax needs only this file's existence, and what it wrote there is the path on
+                # this machine.
                 for marker in scratch.rglob("commit_success.txt"):
                     marker.write_text("saved\n")
                 checksums = _checksums(scratch / "arrays")
                 for name in checksums:
                     files.flush(scratch / "arrays" / name)
-                record = {"step": checkpoint.step, "trained_points": trained_points, "keep": keep, "sha256": checksums}
+                record = {
+                    "step": checkpoint.step,
+                    "trained_points": trained_points,
+                    "keep": keep,
+                    "sha256": checksums,
+                }
                 files.write_json(scratch / _RECORD, record)
                 scratch.rename(checkpoint.path)
 
@@ -117,8 +129,13 @@ def verified_record(checkpoint: Checkpoint) -> dict[str, Any]:
 def load(checkpoint: Checkpoint, abstract: dict[str, Any]) -> tuple[dict[str, Any], int]:
     """Returns the named pytrees as NumPy arrays, and the longest prompt that they were trained on."""
     record = verified_record(checkpoint)
-    targets = jax.tree.map(lambda leaf: np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape), abstract)
-    mismatch = f"{checkpoint.path} does not fit the settings in {checkpoint.run / files.MANIFEST}. Restore that file."
+    targets = jax.tree.map(
+        lambda leaf: np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape), abstract
+    )
+    mismatch = (
+        f"{checkpoint.path} does not fit the settings in {checkpoint.run / files.MANIFEST}. "
+        "Restore that file."
+    )
     try:
         with _this_host_only():
             trees = ocp.load_checkpointables(checkpoint.path / "arrays", targets)

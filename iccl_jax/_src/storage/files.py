@@ -39,17 +39,23 @@ def writing_to(path: Path) -> Iterator[None]:
 
 
 def local_path(path: str | os.PathLike) -> Path:
-    """Returns a user's path. An address is refused, which `Path` would turn into a local folder such as `gs:`."""
+    """Returns a user's path.
+
+    An address is refused, which `Path` would turn into a local folder such as `gs:`.
+    """
     if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", os.fspath(path)):
         raise InputError(
-            f"{path} is an address, but only local paths work. Mount the bucket, for instance with gcsfuse, and give "
-            "the mounted folder."
+            f"{path} is an address, but only local paths work. Mount the bucket, for instance "
+            "with gcsfuse, and give the mounted folder."
         )
     return Path(path).expanduser()
 
 
 def flush(path: Path) -> None:
-    """Waits until a file, or the list of a folder's files, is on the disk. Windows cannot do the second."""
+    """Waits until a file, or the list of a folder's files, is on the disk.
+
+    Windows cannot do the second.
+    """
     if path.is_dir() and os.name == "nt":
         return
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
@@ -106,7 +112,9 @@ def read_json(path: Path) -> Any:
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray] | None:
-    """Returns the arrays of one of our `.npz` files, or None if it is missing or fails its own checksums."""
+    """Returns the arrays of one of our `.npz` files, or None if it is missing or fails its own
+    checksums.
+    """
     try:
         with path.open("rb") as file, np.load(file) as arrays:
             return dict(arrays)
@@ -117,25 +125,32 @@ def read_arrays(path: Path) -> dict[str, np.ndarray] | None:
 def require_known_version(path: Path | str, found: Any) -> None:
     if found != FORMAT_VERSION:
         raise InputError(
-            f"{path} has format version {found}, but this release reads {FORMAT_VERSION}. Upgrade iccl_jax."
+            f"{path} has format version {found}, but this release reads {FORMAT_VERSION}. Upgrade "
+            "iccl_jax."
         )
 
 
 def read_manifest(folder: Path, kind: str) -> dict[str, Any]:
     """Returns the manifest of a folder that `iccl <kind>` wrote."""
     manifest = read_json(folder / MANIFEST)
-    if not isinstance(manifest, dict) or not {"kind", "format_version", "settings"} <= manifest.keys():
+    if (
+        not isinstance(manifest, dict)
+        or not {"kind", "format_version", "settings"} <= manifest.keys()
+    ):
         raise InputError(f"{folder / MANIFEST} was not written by iccl. Choose another folder.")
     if manifest["kind"] != kind:
         raise InputError(
-            f"{folder} holds the output of `iccl {manifest['kind']}`, not `{kind}`. Choose another folder."
+            f"{folder} holds the output of `iccl {manifest['kind']}`, not `{kind}`. Choose "
+            "another folder."
         )
     require_known_version(folder, manifest["format_version"])
     return migrated(manifest)
 
 
 def versions() -> dict[str, str]:
-    return {name: importlib.metadata.version(name) for name in _LIBRARIES} | {"python": platform.python_version()}
+    return {name: importlib.metadata.version(name) for name in _LIBRARIES} | {
+        "python": platform.python_version()
+    }
 
 
 def package_version() -> dict[str, str]:
@@ -148,29 +163,44 @@ def write_manifest(folder: Path, kind: str, settings: Mapping[str, Any], **more:
     write_json(folder / MANIFEST, {**header, "settings": settings, **more, "versions": versions()})
 
 
-def stored_settings(folder: Path, manifest: Mapping[str, Any], settings_class: type[Settings]) -> Settings:
-    """Reads a manifest into its class, so that a setting that is newer than the run has its default."""
+def stored_settings(
+    folder: Path, manifest: Mapping[str, Any], settings_class: type[Settings]
+) -> Settings:
+    """Reads a manifest into its class, so that a setting that is newer than the run has its
+    default.
+    """
     try:
         return from_json(settings_class, manifest["settings"])
     except (cattrs.BaseValidationError, TypeError) as error:
-        raise InputError(f"{folder / MANIFEST} is damaged: {cattrs.transform_error(error)[0]}.") from error
+        raise InputError(
+            f"{folder / MANIFEST} is damaged: {cattrs.transform_error(error)[0]}."
+        ) from error
 
 
 def changed_settings(folder: Path, manifest: Mapping[str, Any], wanted: object) -> dict[str, str]:
-    """Returns each setting in which the work in `folder` differs from `wanted`, with that difference in words."""
+    """Returns each setting in which the work in `folder` differs from `wanted`, with that
+    difference in words.
+    """
     then = as_json(stored_settings(folder, manifest, type(wanted)))
     now = as_json(from_json(type(wanted), as_json(wanted)))
     if unknown := manifest["settings"].keys() - now.keys():
-        raise InputError(f"{folder} has the setting {min(unknown)}, which this release lacks. Upgrade iccl_jax.")
+        raise InputError(
+            f"{folder} has the setting {min(unknown)}, which this release lacks. Upgrade iccl_jax."
+        )
     return {
-        name: f"{name} was {then[name]!r:.80} and is now {now[name]!r:.80}" for name in now if then[name] != now[name]
+        name: f"{name} was {then[name]!r:.80} and is now {now[name]!r:.80}"
+        for name in now
+        if then[name] != now[name]
     }
 
 
 def require_same_settings(folder: Path, manifest: Mapping[str, Any], wanted: object) -> None:
     """Refuses to continue the work in `folder` under other settings."""
     if changes := "; ".join(changed_settings(folder, manifest, wanted).values()):
-        raise InputError(f"{folder} was begun with other settings: {changes}. Restore them, or use another `out`.")
+        raise InputError(
+            f"{folder} was begun with other settings: {changes}. Restore them, or use another "
+            "`out`."
+        )
 
 
 @contextlib.contextmanager
@@ -185,7 +215,10 @@ def owned_folder(folder: Path, kind: str) -> Iterator[dict[str, Any] | None]:
             return read_manifest(folder, kind)
         others = sorted(path.name for path in folder.glob("*") if not path.name.startswith("."))
         if others:
-            raise InputError(f"{folder} already holds other files, such as {others[0]}. Use a new or empty `out`.")
+            raise InputError(
+                f"{folder} already holds other files, such as {others[0]}. Use a new or empty "
+                "`out`."
+            )
         return None
 
     if folder.exists() and not folder.is_dir():
@@ -197,7 +230,9 @@ def owned_folder(folder: Path, kind: str) -> Iterator[dict[str, Any] | None]:
         try:
             lock.acquire()
         except filelock.Timeout as error:
-            raise InputError(f"Another process is writing to {folder}. Wait for it, or use another `out`.") from error
+            raise InputError(
+                f"Another process is writing to {folder}. Wait for it, or use another `out`."
+            ) from error
     try:
         yield earlier_manifest()
     finally:

@@ -1,4 +1,6 @@
-"""Run folders of the PyTorch code of Garg et al. (2022): `config.yaml`, and `state.pt` or `model_<step>.pt`."""
+"""Run folders of the PyTorch code of Garg et al. (2022): `config.yaml`, and `state.pt` or
+`model_<step>.pt`.
+"""
 
 import pickle
 import re
@@ -19,7 +21,13 @@ from iccl_jax._src.networks.architecture import Architecture, Params
 from iccl_jax._src.networks.network import abstract_params
 
 CONFIG = "config.yaml"
-_SHAPE = {"dims": "n_dims", "positions": "n_positions", "layers": "n_layer", "heads": "n_head", "width": "n_embd"}
+_SHAPE = {
+    "dims": "n_dims",
+    "positions": "n_positions",
+    "layers": "n_layer",
+    "heads": "n_head",
+    "width": "n_embd",
+}
 _MODULES = {
     "read_in": "_read_in",
     "read_out": "_read_out",
@@ -53,7 +61,8 @@ def _read_weights(path: Path) -> dict[str, Any]:
         content = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, KeyError, IndexError) as error:
         raise InputError(
-            f"{path} is damaged, or holds more than weights, which is unsafe to load ({type(error).__name__})."
+            f"{path} is damaged, or holds more than weights, which is unsafe to load "
+            f"({type(error).__name__})."
         ) from error
     if not isinstance(content, dict):
         raise InputError(f"{path} holds a {type(content).__name__}, not a dictionary of weights.")
@@ -65,7 +74,8 @@ def weight_files(folder: Path) -> dict[int, Path]:
     matches = (re.fullmatch(r"model_(\d+)\.pt", path.name) for path in folder.glob("model_*.pt"))
     found = {int(match[1]): folder / match[0] for match in matches if match}
     if (state := folder / "state.pt").exists():
-        # Without a step of its own it is the run's latest file, and the curriculum is taken as finished.
+        # Without a step of its own it is the run's latest file, and the curriculum is taken as
+        # finished.
         found[int(_read_weights(state).get("train_step", np.iinfo(np.int32).max))] = state
     return found
 
@@ -81,11 +91,15 @@ def params_from_torch(weights: Mapping[str, Any], shape: Architecture) -> Params
         # A torch Linear stores [out, in], while GPT-2's Conv1D stores [in, out] as Flax does.
         array = array.T if module.startswith("read_") else array
         if array.shape != expected.shape:
-            raise InputError(f"{name} has shape {array.shape}, but {CONFIG} calls for {expected.shape}.")
+            raise InputError(
+                f"{name} has shape {array.shape}, but {CONFIG} calls for {expected.shape}."
+            )
         return array
 
     if f"_backbone.h.{shape.layers}.ln_1.weight" in weights:
-        raise InputError(f"The weights have more than the {shape.layers} layers that {CONFIG} calls for.")
+        raise InputError(
+            f"The weights have more than the {shape.layers} layers that {CONFIG} calls for."
+        )
     return jax.tree.map_with_path(convert, abstract_params(shape))
 
 
@@ -100,8 +114,8 @@ def _reached(schedule: Mapping[str, int], step: int) -> int:
 
 def pool_remark(name: str, size: int) -> str:
     return (
-        f"{name} was trained on a pool of {size} tasks, which its folder does not hold. It is measured on tasks "
-        "that it never saw, where a model that memorised its pool does badly."
+        f"{name} was trained on a pool of {size} tasks, which its folder does not hold. It is "
+        "measured on tasks that it never saw, where a model that memorised its pool does badly."
     )
 
 
@@ -110,29 +124,47 @@ def load(folder: Path, weights_file: Path, step: int) -> tuple[TrainedModel, dic
     path = folder / CONFIG
     try:
         config = yaml.safe_load(path.read_bytes())
-        model, training = config["model"], config["training"]
+        model = config["model"]
+        training = config["training"]
         checks.one_of(f"model.family in {path}", model["family"], ["gpt2"])
         sizes: dict[str, Any] = {
-            ours: checks.whole_number(f"model.{theirs} in {path}", model[theirs]) for ours, theirs in _SHAPE.items()
+            ours: checks.whole_number(f"model.{theirs} in {path}", model[theirs])
+            for ours, theirs in _SHAPE.items()
         }
         points = checks.whole_number(
             f"The curriculum's length in {path}", _reached(training["curriculum"]["points"], step)
         )
         live = _reached(training["curriculum"].get("dims") or {"end": sizes["dims"]}, step)
-        live = checks.whole_number(f"The curriculum's dimensions in {path}", live, most=sizes["dims"])
+        live = checks.whole_number(
+            f"The curriculum's dimensions in {path}", live, most=sizes["dims"]
+        )
         # The second fixes whole prompts, and so their tasks too.
-        pools = (name for name in ("num_tasks", "num_training_examples") if training.get(name) is not None)
-        pool = min((checks.whole_number(f"training.{name} in {path}", training[name]) for name in pools), default=None)
+        pools = (
+            name
+            for name in ("num_tasks", "num_training_examples")
+            if training.get(name) is not None
+        )
+        pool = min(
+            (checks.whole_number(f"training.{name} in {path}", training[name]) for name in pools),
+            default=None,
+        )
         options = training.get("task_kwargs") or {}
         # Our families cannot stand for a rescaled or unknown task.
-        family = _FAMILIES.get(training["task"], "custom") if options.keys() <= _TASK_OPTIONS.keys() else "custom"
+        family = (
+            _FAMILIES.get(training["task"], "custom")
+            if options.keys() <= _TASK_OPTIONS.keys()
+            else "custom"
+        )
     except (yaml.YAMLError, OSError) as error:
         raise InputError(f"Cannot read {path}: {error}") from error
     except (KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{path} is not the full configuration of a Garg et al. run: {error} is missing.") from error
+        raise InputError(
+            f"{path} is not the full configuration of a Garg et al. run: {error} is missing."
+        ) from error
     if sizes["width"] % sizes["heads"]:
         raise InputError(f"model.n_embd in {path} must be a multiple of model.n_head.")
-    shape, content = Architecture(**sizes), _read_weights(weights_file)
+    shape = Architecture(**sizes)
+    content = _read_weights(weights_file)
     params = params_from_torch(content.get("model_state_dict", content), shape)
     settings = {
         "family": family,
@@ -142,11 +174,14 @@ def load(folder: Path, weights_file: Path, step: int) -> tuple[TrainedModel, dic
         "recipe": "garg",
         "training": repr(training),
     }
-    settings |= {ours: options[theirs] for theirs, ours in _TASK_OPTIONS.items() if theirs in options}
+    settings |= {
+        ours: options[theirs] for theirs, ours in _TASK_OPTIONS.items() if theirs in options
+    }
     if live < shape.dims:
         settings["covariance"] = [1.0] * live + [0.0] * (shape.dims - live)
         note(
-            f"{folder} was trained with {live} of its {shape.dims} dimensions live. The others are 0 in its own tasks."
+            f"{folder} was trained with {live} of its {shape.dims} dimensions live. The others "
+            "are 0 in its own tasks."
         )
     if pool is not None:
         settings |= {"pool_size": pool} if family in ("linear", "noisy_linear") else {}

@@ -1,4 +1,6 @@
-"""The folder of a grid of runs: a folder such as `layers=2,width=64` for each cell, with its seeds inside."""
+"""The folder of a grid of runs: a folder such as `layers=2,width=64` for each cell, with its seeds
+inside.
+"""
 
 import re
 import urllib.parse
@@ -29,7 +31,10 @@ def read_value(text: str) -> Value:
 
 def cell_name(values: Mapping[str, Value]) -> str:
     """A value may be a path, whose slashes must not make further folders."""
-    return ",".join(f"{name}={urllib.parse.quote(value_text(value), safe='+')}" for name, value in values.items())
+    return ",".join(
+        f"{name}={urllib.parse.quote(value_text(value), safe='+')}"
+        for name, value in values.items()
+    )
 
 
 def cell_values(name: str) -> dict[str, Value]:
@@ -38,7 +43,9 @@ def cell_values(name: str) -> dict[str, Value]:
 
 
 def cell_folders(parent: Path) -> list[Path]:
-    return sorted(path for path in parent.glob("*=*") if path.is_dir() and _CELL.fullmatch(path.name))
+    return sorted(
+        path for path in parent.glob("*=*") if path.is_dir() and _CELL.fullmatch(path.name)
+    )
 
 
 def rising(value: Value) -> tuple[int, float | str]:

@@ -15,8 +15,13 @@ NAME = "kernel.json"
 
 def save_kernel(kernel: Kernel, path: str | os.PathLike) -> None:
     """Writes a kernel, with a format version and its learner's fingerprint."""
-    content = dataclasses.asdict(kernel) | {name: np.asarray(getattr(kernel, name)).tolist() for name in ARRAYS}
-    files.write_json(files.local_path(path), {"kind": "kernel", "format_version": files.FORMAT_VERSION, **content})
+    content = dataclasses.asdict(kernel) | {
+        name: np.asarray(getattr(kernel, name)).tolist() for name in ARRAYS
+    }
+    files.write_json(
+        files.local_path(path),
+        {"kind": "kernel", "format_version": files.FORMAT_VERSION, **content},
+    )
 
 
 def load_kernel(path: str | os.PathLike) -> Kernel:
@@ -29,13 +34,25 @@ def load_kernel(path: str | os.PathLike) -> Kernel:
     try:
         arrays = {name: np.array(content[name], float) for name in ARRAYS}
         tuples = {"num_examples": tuple(content["num_examples"]), "norms": tuple(content["norms"])}
-        content |= arrays | tuples | {"misses": tuple(HeldOutError(**miss) for miss in content["misses"])}
+        content |= (
+            arrays | tuples | {"misses": tuple(HeldOutError(**miss) for miss in content["misses"])}
+        )
         kernel = Kernel(**content)
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"The kernel {path} is damaged: {error!r}. Calibrate again.") from error
     count = len(kernel.num_examples)
     pairs = count * (count + 1) // 2
-    shapes = [(2, count), (2, count, count, count), (2, count, pairs), (2, count, 1 + 2 * pairs, 1 + 2 * pairs)]
-    if [array.shape for array in arrays.values()] != shapes or not all(np.isfinite(a).all() for a in arrays.values()):
-        raise InputError(f"The kernel {path} is damaged: its arrays do not fit its {count} tasks. Calibrate again.")
+    shapes = [
+        (2, count),
+        (2, count, count, count),
+        (2, count, pairs),
+        (2, count, 1 + 2 * pairs, 1 + 2 * pairs),
+    ]
+    if [array.shape for array in arrays.values()] != shapes or not all(
+        np.isfinite(a).all() for a in arrays.values()
+    ):
+        raise InputError(
+            f"The kernel {path} is damaged: its arrays do not fit its {count} tasks. Calibrate "
+            "again."
+        )
     return kernel

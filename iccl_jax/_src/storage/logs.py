@@ -26,19 +26,33 @@ class Log:
 
         A log that another program saved in its own form is kept under another name.
         """
-        path, header = run / self.name, ",".join(self.columns)
+        path = run / self.name
+        header = ",".join(self.columns)
         text = path.read_text(encoding="utf-8-sig", errors="replace") if path.exists() else ""
         first, *lines = text.split("\n")
         rows = [(line.partition(",")[0], line) for line in lines[:-1] if line]
         if text and (first != header or not all(number.isdigit() for number, _ in rows)):
             kept = files.set_aside(path, f"{path.stem}_edited_{{}}.csv")
-            note(f"{path} is not as the run wrote it. It is now {kept.name}, and a new log goes on from step {step}.")
-        earlier = [line for number, line in rows if number.isdigit() and int(number) <= step and first == header]
+            note(
+                f"{path} is not as the run wrote it. It is now {kept.name}, and a new log goes on "
+                f"from step {step}."
+            )
+        earlier = [
+            line
+            for number, line in rows
+            if number.isdigit() and int(number) <= step and first == header
+        ]
         files.write_text(path, "\n".join([header, *earlier, ""]))
 
     def append(self, run: Path, rows: Iterable[Sequence[float]]) -> None:
-        cells = ([f"{value:.5g}" if isinstance(value, float) else str(value) for value in row] for row in rows)
-        with files.writing_to(run / self.name), (run / self.name).open("a", encoding="utf-8", newline="") as file:
+        cells = (
+            [f"{value:.5g}" if isinstance(value, float) else str(value) for value in row]
+            for row in rows
+        )
+        with (
+            files.writing_to(run / self.name),
+            (run / self.name).open("a", encoding="utf-8", newline="") as file,
+        ):
             file.writelines(",".join(row) + "\n" for row in cells)
             file.flush()
             os.fsync(file.fileno())

@@ -60,7 +60,11 @@ class StoredModel:
     @property
     def train_length(self) -> int:
         """N, the examples in its longest training prompt, or 2 d where that is not known."""
-        return max(1, self.model.trained_points - 1) if self.model.trained_points < MAX_POINTS else 2 * self.dims
+        return (
+            max(1, self.model.trained_points - 1)
+            if self.model.trained_points < MAX_POINTS
+            else 2 * self.dims
+        )
 
     @property
     def distribution(self) -> TaskDistribution | None:
@@ -69,9 +73,16 @@ class StoredModel:
 
     @property
     def measured_on(self) -> TaskDistribution:
-        """The tasks that it was trained on, or else the standard ones. New tasks stand in for a pool that is lost."""
+        """The tasks that it was trained on, or else the standard ones.
+
+        New tasks stand in for a pool that is lost.
+        """
         distribution = self.distribution or TaskDistribution(dims=self.dims)
-        return dataclasses.replace(distribution, pool_size=None) if self.lost_pool_size else distribution
+        return (
+            dataclasses.replace(distribution, pool_size=None)
+            if self.lost_pool_size
+            else distribution
+        )
 
     @property
     def lost_pool_size(self) -> int | None:
@@ -83,13 +94,15 @@ def model_folder(name_or_path: str | os.PathLike) -> Path:
     name = os.fspath(name_or_path)
     if name.startswith(SHIPPED_PREFIX):
         shipped = {
-            SHIPPED_PREFIX + path.parent.name: path.parent for path in sorted(_SHIPPED.glob(f"*/{files.MANIFEST}"))
+            SHIPPED_PREFIX + path.parent.name: path.parent
+            for path in sorted(_SHIPPED.glob(f"*/{files.MANIFEST}"))
         }
         return shipped[checks.one_of("A shipped model's name", name, shipped)]
     folder = files.local_path(name)
     if not folder.is_dir():
         raise InputError(
-            f"There is no model folder {name}. Give a folder that `iccl train` wrote, or a name such as iccl:linear."
+            f"There is no model folder {name}. Give a folder that `iccl train` wrote, or a name "
+            "such as iccl:linear."
         )
     return folder
 
@@ -98,7 +111,10 @@ def choose_step(folder: Path, step: int | None, available: list[int]) -> int:
     if not available:
         raise InputError(f"{folder} holds no checkpoint yet. Let its training run longer.")
     if step is not None and step not in available:
-        raise InputError(f"{folder} has no checkpoint of step {step!r}. It has steps {', '.join(map(str, available))}.")
+        raise InputError(
+            f"{folder} has no checkpoint of step {step!r}. It has steps "
+            f"{', '.join(map(str, available))}."
+        )
     return max(available) if step is None else int(step)
 
 
@@ -116,10 +132,16 @@ def diverged_at(folder: Path) -> int | None:
 
 
 def network_record(shape: Architecture) -> dict[str, list[float]]:
-    """Returns what a manifest holds of a user's network: no code, but outputs by which to know it again."""
+    """Returns what a manifest holds of a user's network: no code, but outputs by which to know it
+    again.
+    """
     if not callable(shape.network):
         return {}
-    return {"network_outputs": custom.signature(shape.network, shape.width, shape.tokens_per_point * shape.positions)}
+    return {
+        "network_outputs": custom.signature(
+            shape.network, shape.width, shape.tokens_per_point * shape.positions
+        )
+    }
 
 
 def require_same_network(folder: Path, manifest: dict[str, Any], shape: Architecture) -> None:
@@ -127,8 +149,8 @@ def require_same_network(folder: Path, manifest: dict[str, Any], shape: Architec
         then = np.array(manifest.get(name, np.nan))
         if not np.allclose(now, then, rtol=0, atol=1e-3 * abs(then).max()):
             raise InputError(
-                f"{folder} was trained with a network that computes something else than this one. Give the network "
-                "as it was then, or train this one in another `out`."
+                f"{folder} was trained with a network that computes something else than this one. "
+                "Give the network as it was then, or train this one in another `out`."
             )
 
 
@@ -136,33 +158,41 @@ def _open_own(
     folder: Path, step: int | None, network: NetworkFactory | None
 ) -> tuple[TrainedModel, int, dict[str, Any]]:
     manifest = files.read_manifest(folder, "train")
-    shape, settings = files.stored_settings(folder, manifest, Architecture), manifest["settings"]
+    shape = files.stored_settings(folder, manifest, Architecture)
+    settings = manifest["settings"]
     if not shape.is_custom:
         for kind in shape.kinds:
             checks.one_of(f"The network in {folder / files.MANIFEST}", kind, BLOCKS)
     else:
         if network is None:
             raise InputError(
-                f"{folder} was trained with your own network, whose code is not stored. Give it again: "
-                "`network=file.py:name`, or load_model(folder, network=YourClass)."
+                f"{folder} was trained with your own network, whose code is not stored. Give it "
+                "again: `network=file.py:name`, or load_model(folder, network=YourClass)."
             )
         shape = dataclasses.replace(shape, network=network)
         require_same_network(folder, manifest, shape)
     step = choose_step(folder, step, checkpoints.saved_steps(folder))
-    trees, trained_points = checkpoints.load(checkpoints.Checkpoint(folder, step), {"params": abstract_params(shape)})
+    trees, trained_points = checkpoints.load(
+        checkpoints.Checkpoint(folder, step), {"params": abstract_params(shape)}
+    )
     # A shipped model that was trained without a margin says up to which length it works.
     trained_points = min(trained_points, manifest.get("works_up_to", trained_points))
     return TrainedModel(trees["params"], shape, trained_points), step, settings
 
 
 def _open_functions(name: str) -> dict[str, ExternalLearner | TrainedModel]:
-    """The file may also hold a list of functions, one for each seed. They are named `file.py:name[0]` and so on."""
+    """The file may also hold a list of functions, one for each seed.
+
+    They are named `file.py:name[0]` and so on.
+    """
     found = user_code.load(name, "model")
     named: dict[str, Any] = {name: found}
     if isinstance(found, list | tuple):
         named = {f"{name}[{n}]": one for n, one in enumerate(found)}
     if not named or not all(map(callable, named.values())):
-        raise InputError(f"`model={name}` is no function (xs, ys) -> predictions, and no list of them.")
+        raise InputError(
+            f"`model={name}` is no function (xs, ys) -> predictions, and no list of them."
+        )
     return {
         own: one if isinstance(one, ExternalLearner | TrainedModel) else external_learner(one)
         for own, one in named.items()
@@ -187,7 +217,9 @@ def _each_seed(name: str) -> list[str]:
     if runs := grid_runs(name):
         # An unfinished run beside finished ones would pass for a worse setting.
         if not (complete := [str(run) for run in runs if is_complete(run)]):
-            raise InputError(f"No run of the grid {name} is finished. Run its `iccl train` command again.")
+            raise InputError(
+                f"No run of the grid {name} is finished. Run its `iccl train` command again."
+            )
         return complete
     return [str(run) for run in seed_runs(files.local_path(name))] or [name]
 
@@ -199,9 +231,11 @@ def open_models(
     dims: int | None = None,
     network: str | NetworkFactory | None = None,
 ) -> list[StoredModel]:
-    """Opens what a command's `--model` names, each of which may also be `file.py:function`, seeds or a grid.
+    """Opens what a command's `--model` names, each of which may also be `file.py:function`, seeds
+    or a grid.
 
-    All must have the d that is wanted, `dims`. A function that does not say takes that, or else the other models' d.
+    All must have the d that is wanted, `dims`. A function that does not say takes that, or else the
+    other models' d.
     """
     opened: list[tuple[str, TrainedModel | ExternalLearner, int, dict[str, Any] | None]] = []
     own_network = None if network is None else user_code.network(network)
@@ -213,12 +247,22 @@ def open_models(
     known = {name: model.dims for name, model, *_ in opened if model.dims is not None}
     source = "was asked for" if dims is not None else f"is that of {next(iter(known), None)}"
     if dims is None and not known:
-        note(f"No model says what d it takes, so d = {_USUAL_DIMS} is assumed. `dims` sets another.")
-    dims = next(iter(known.values()), _USUAL_DIMS) if dims is None else checks.whole_number("dims", dims)
+        note(
+            f"No model says what d it takes, so d = {_USUAL_DIMS} is assumed. `dims` sets another."
+        )
+    dims = (
+        next(iter(known.values()), _USUAL_DIMS)
+        if dims is None
+        else checks.whole_number("dims", dims)
+    )
     for name, own in known.items():
         if own != dims:
-            raise InputError(f"The model {name} has d={own}, but d={dims} {source}. Measure each d apart.")
-    return [StoredModel(name, model, dims, step, settings) for name, model, step, settings in opened]
+            raise InputError(
+                f"The model {name} has d={own}, but d={dims} {source}. Measure each d apart."
+            )
+    return [
+        StoredModel(name, model, dims, step, settings) for name, model, step, settings in opened
+    ]
 
 
 def _one_of_seeds(name: str | os.PathLike, first: str | os.PathLike) -> InputError:
@@ -235,7 +279,10 @@ def open_model(
 
 
 def _open_folder(
-    name_or_path: str | os.PathLike, allow_longer: bool, step: int | None, network: NetworkFactory | None
+    name_or_path: str | os.PathLike,
+    allow_longer: bool,
+    step: int | None,
+    network: NetworkFactory | None,
 ) -> tuple[TrainedModel, int, dict[str, Any] | None]:
     folder = model_folder(name_or_path)
     if (folder / files.MANIFEST).exists():
@@ -247,8 +294,13 @@ def _open_folder(
     elif runs := seed_runs(folder) or grid_runs(str(folder)):
         raise _one_of_seeds(folder, runs[0])
     else:
-        raise InputError(f"{folder} is not a model: it has neither {files.MANIFEST} nor Garg et al.'s {garg.CONFIG}.")
-    model = dataclasses.replace(model, params=jax.device_put(model.params), allow_longer=bool(allow_longer))
+        raise InputError(
+            f"{folder} is not a model: it has neither {files.MANIFEST} nor Garg et al.'s "
+            f"{garg.CONFIG}."
+        )
+    model = dataclasses.replace(
+        model, params=jax.device_put(model.params), allow_longer=bool(allow_longer)
+    )
     return model, step, settings
 
 
@@ -268,18 +320,21 @@ def load_model(
     """Returns a trained network as a learner.
 
     Args:
-        name_or_path: A shipped model such as `iccl:linear`, the folder of an `iccl train` run, or a run folder of
-            Garg et al. (2022), which needs the `torch` extra.
+        name_or_path: A shipped model such as `iccl:linear`, the folder of an `iccl train` run, or a
+            run folder of Garg et al. (2022), which needs the `torch` extra.
         allow_longer: Accept prompts past `trained_points`, up to `max_points`.
         step: Which checkpoint to open. The latest by default.
-        network: Your own network's class, if the model was trained with it. A stored file never names code to run.
+        network: Your own network's class, if the model was trained with it. A stored file never
+            names code to run.
 
     Examples:
         >>> model = load_model("iccl:linear")
         >>> model.dims, model.trained_points
         (20, 124)
     """
-    model, *_ = _open_folder(name_or_path, allow_longer, step, None if network is None else user_code.network(network))
+    model, *_ = _open_folder(
+        name_or_path, allow_longer, step, None if network is None else user_code.network(network)
+    )
     return model
 
 
@@ -293,7 +348,14 @@ def task_pool(name_or_path: str | os.PathLike) -> Float[Array, "tasks d"]:
     run = RunFolder(next(iter(seed_runs(folder)), folder), "train")
     distribution = run.settings(TaskDistribution)
     if distribution is None or distribution.pool_size is None:
-        raise InputError(f"{name_or_path} is no run of `iccl train` with a `pool_size`, so it has no pool to read.")
+        raise InputError(
+            f"{name_or_path} is no run of `iccl train` with a `pool_size`, so it has no pool to "
+            "read."
+        )
     family = cast(LinearFamily, distribution.function_family())
-    checks.whole_number("The numbers in the pool", distribution.pool_size * distribution.dims, most=2**28)
-    return jax.vmap(lambda index: family.member(index, distribution.dims))(np.arange(distribution.pool_size))
+    checks.whole_number(
+        "The numbers in the pool", distribution.pool_size * distribution.dims, most=2**28
+    )
+    return jax.vmap(lambda index: family.member(index, distribution.dims))(
+        np.arange(distribution.pool_size)
+    )

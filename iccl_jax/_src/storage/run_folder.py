@@ -1,4 +1,6 @@
-"""A command's output folder: its lock, its manifest, what may change on a resume, and what is finished."""
+"""A command's output folder: its lock, its manifest, what may change on a resume, and what is
+finished.
+"""
 
 import contextlib
 import dataclasses
@@ -27,10 +29,16 @@ class RunFolder:
 
     def settings(self, settings_class: type[Settings]) -> Settings | None:
         """Returns the settings that it was begun with, if it was."""
-        return files.stored_settings(self.path, self.manifest(), settings_class) if self.has_begun else None
+        return (
+            files.stored_settings(self.path, self.manifest(), settings_class)
+            if self.has_begun
+            else None
+        )
 
     def changes(self, settings: object) -> dict[str, str]:
-        """Returns each setting in which the run that it has begun differs, with that difference in words."""
+        """Returns each setting in which the run that it has begun differs, with that difference in
+        words.
+        """
         return files.changed_settings(self.path, self.manifest(), settings)
 
     @contextlib.contextmanager
@@ -56,18 +64,25 @@ class RunFolder:
                 files.write_manifest(self.path, self.kind, as_json(settings), **facts)
             else:
                 if inputs and "inputs" not in earlier:
-                    raise InputError(f"{self.path} holds the results of an earlier version. Use another `out`.")
+                    raise InputError(
+                        f"{self.path} holds the results of an earlier version. Use another `out`."
+                    )
                 self.require_same(settings, may_change)
                 for name, fingerprint in (inputs or {}).items():
                     if earlier["inputs"].get(name) != fingerprint:
                         remedy = "Restore it, or use another `out`."
-                        raise InputError(f"{name} has changed since {self.path} was begun. {remedy}")
+                        raise InputError(
+                            f"{name} has changed since {self.path} was begun. {remedy}"
+                        )
             yield
 
     def require_same(self, settings: object, may_change: Collection[str] = ()) -> None:
-        if fixed := [change for name, change in self.changes(settings).items() if name not in may_change]:
+        if fixed := [
+            change for name, change in self.changes(settings).items() if name not in may_change
+        ]:
             raise InputError(
-                f"{self.path} was begun with other settings: {'; '.join(fixed)}. Restore them, or use another `out`."
+                f"{self.path} was begun with other settings: {'; '.join(fixed)}. Restore them, or "
+                "use another `out`."
             )
 
     def record(self, **facts: Any) -> None:

@@ -13,7 +13,8 @@ from iccl_jax._src.predictors.predictor import HeldOutError
 from iccl_jax._src.predictors.surrogate import Surrogate
 from iccl_jax._src.storage import files
 
-NAME, KIND = "surrogate.json", "surrogate"
+NAME = "surrogate.json"
+KIND = "surrogate"
 
 
 def save_surrogate(surrogate: Surrogate, path: str | os.PathLike) -> None:
@@ -25,14 +26,18 @@ def save_surrogate(surrogate: Surrogate, path: str | os.PathLike) -> None:
 
 
 def load_surrogate(path: str | os.PathLike) -> Surrogate:
-    """Reads a file of `save_surrogate`, or the surrogate in a folder of `iccl evaluate --surrogate`."""
+    """Reads a file of `save_surrogate`, or the surrogate in a folder of
+    `iccl evaluate --surrogate`.
+    """
     path = files.local_path(path)
     content = files.read_json(path / NAME if path.is_dir() else path)
     if not isinstance(content, dict) or content.pop("kind", None) != KIND:
         raise InputError(f"{path} is not a surrogate. `iccl evaluate --surrogate` writes one.")
     files.require_known_version(path, content.pop("format_version", None))
     try:
-        layers = tuple(tuple(np.array(part, np.float32) for part in layer) for layer in content["layers"])
+        layers = tuple(
+            tuple(np.array(part, np.float32) for part in layer) for layer in content["layers"]
+        )
         if digest(layers) != content.pop("checksum"):
             raise ValueError("its weights have changed since it was saved")
         for name in ("dims", "max_tasks", "max_points", "noise_std", "norm", "cue_dims"):

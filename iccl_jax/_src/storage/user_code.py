@@ -22,7 +22,8 @@ def load(text: str, setting: str) -> object:
     path = Path(file).expanduser()
     if not path.is_file():
         raise InputError(f"There is no file {path}, which `{setting}={text}` names.")
-    # As when Python runs a script, its neighbours can be imported. They stay so, for imports made in a later call.
+    # As when Python runs a script, its neighbours can be imported. They stay so, for imports made
+    # in a later call.
     sys.path.insert(0, str(path.resolve().parent))
     defined = runpy.run_path(str(path), run_name=path.stem)
     if name not in defined:
@@ -34,7 +35,10 @@ def function(given: object, setting: str, arguments: str) -> Callable:
     """Returns a user's function, which may be given as `file.py:name`."""
     found = load(given, setting) if isinstance(given, str) and names_python_file(given) else given
     if not callable(found):
-        raise InputError(f"`{setting}` must be a function of {arguments}, or file.py:name of one, but got {given!r}.")
+        raise InputError(
+            f"`{setting}` must be a function of {arguments}, or file.py:name of one, but got "
+            f"{given!r}."
+        )
     return found
 
 
@@ -46,5 +50,7 @@ def network(given: str | NetworkFactory) -> NetworkFactory:
     """Returns a user's network, which may be given as `file.py:name`."""
     found = load(given, "network") if isinstance(given, str) and names_python_file(given) else given
     if not callable(found):
-        raise InputError(f"network must be a Flax module's class, or file.py:name of one, but got {given!r}.")
+        raise InputError(
+            f"network must be a Flax module's class, or file.py:name of one, but got {given!r}."
+        )
     return found

@@ -1,13 +1,30 @@
-"""Why a claim can fail. The page shows a sentence only where a run's own numbers have failed that claim."""
+"""Why a claim can fail.
 
-_FLAT_MASK = "The mask gives every earlier point the same weight, so for the layer no point is older than another."
-_TABLE_3 = "The paper's jump appears when a model is given prompts longer than it was trained on. These are not."
-_OTHER_ALGORITHM = "The formula is exact for its own simple learner, and a trained network computes something else."
+The page shows a sentence only where a run's own numbers have failed that claim.
+"""
+
+_FLAT_MASK = (
+    "The mask gives every earlier point the same weight, so for the layer no point is older than "
+    "another."
+)
+_TABLE_3 = (
+    "The paper's jump appears when a model is given prompts longer than it was trained on. These "
+    "are not."
+)
+_OTHER_ALGORITHM = (
+    "The formula is exact for its own simple learner, and a trained network computes something "
+    "else."
+)
 _ADAPTS = "A learner that follows only the latest task keeps nothing of the earlier ones."
-_SHORT_OF_EVERY_M = "The claim is about every M, and at one end of the grid the effect is too small or reversed."
+_SHORT_OF_EVERY_M = (
+    "The claim is about every M, and at one end of the grid the effect is too small or reversed."
+)
 
 EXPLANATIONS = {
-    "error_peak": "A peak comes from fitting about d points exactly, as least squares does. One layer only averages.",
+    "error_peak": (
+        "A peak comes from fitting about d points exactly, as least squares does. One layer only "
+        "averages."
+    ),
     "theory_predicts_error": "The theorem is about one linear attention layer. Other learners compute other things.",
     "attention_decays_with_distance": _FLAT_MASK,
     "similar_tasks_amplify_forgetting": "Similar later tasks pull the prediction to where it already is.",

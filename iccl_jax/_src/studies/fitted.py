@@ -1,4 +1,7 @@
-"""Surrogates of the shipped models, which two studies share. Each is fitted once, and kept in the report's folder."""
+"""Surrogates of the shipped models, which two studies share.
+
+Each is fitted once, and kept in the report's folder.
+"""
 
 import dataclasses
 
@@ -36,14 +39,22 @@ TINY_FIT = Fit("iccl:single-task-d5", 2, 17, 256)
 
 
 def fitted_surrogate(context: Context, fit: Fit) -> Surrogate:
-    stored, seed = open_model(fit.model), context.settings.seed
-    name = short_hash(repr((fit, seed, fingerprint(stored.model, stored.dims), files.versions())).encode())
+    stored = open_model(fit.model)
+    seed = context.settings.seed
+    name = short_hash(
+        repr((fit, seed, fingerprint(stored.model, stored.dims), files.versions())).encode()
+    )
     path = context.folder / "runs" / f"surrogate_{name}.json"
     if not path.exists():
         sizes = {"dims": stored.dims, "max_tasks": fit.max_tasks, "max_points": fit.max_points}
         noise = stored.measured_on.noise_std
         found = surrogate(
-            stored.model, **sizes, noise_std=noise, past_queries="labelled", seed=seed, num_prompts=fit.num_prompts
+            stored.model,
+            **sizes,
+            noise_std=noise,
+            past_queries="labelled",
+            seed=seed,
+            num_prompts=fit.num_prompts,
         )  # type: ignore[arg-type]
         with files.writing_to(path):
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -13,12 +13,19 @@ from iccl_jax._src.studies.study import Context, made_with
 
 
 def run_language_model(context: Context, name: str, design: LLMSettings) -> xr.Dataset:
-    """Returns the outcomes, with how they were made. The run is kept under the report's folder, and resumes."""
+    """Returns the outcomes, with how they were made.
+
+    The run is kept under the report's folder, and resumes.
+    """
     settings = dataclasses.replace(design, seed=context.settings.seed)
     folder = context.folder / "runs" / name
     outcomes = evaluate_llm(folder, settings).outcomes
     stored = files.read_manifest(folder, KIND)["settings"]
-    fingerprints = {settings.model: stored["model_fingerprint"], Path(settings.tasks).name: stored["data_fingerprint"]}
+    fingerprints = {
+        settings.model: stored["model_fingerprint"],
+        Path(settings.tasks).name: stored["data_fingerprint"],
+    }
     return noted(
-        made_with(outcomes, settings, fingerprints), f"The model is {settings.model}. {outcomes.attrs['note']}"
+        made_with(outcomes, settings, fingerprints),
+        f"The model is {settings.model}. {outcomes.attrs['note']}",
     )

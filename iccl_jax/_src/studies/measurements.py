@@ -1,4 +1,6 @@
-"""The theory and every learner of the report on the same tasks, with each measurement made once a run."""
+"""The theory and every learner of the report on the same tasks, with each measurement made once a
+run.
+"""
 
 import numpy as np
 import xarray as xr
@@ -35,7 +37,9 @@ class Measurements:
         return xr.concat([theory, measured.where(np.isfinite(measured))], "learner")
 
     def at_angle(self, degrees: float, examples: int, *, transfer: bool = True) -> xr.Dataset:
-        return self.on(self._setup.tasks(self._setup.angle_geometry, degrees), examples, transfer=transfer)
+        return self.on(
+            self._setup.tasks(self._setup.angle_geometry, degrees), examples, transfer=transfer
+        )
 
     def _measure_in_sequence(self, tasks: Tasks, examples: int) -> xr.Dataset:
         setup = self._setup
@@ -52,13 +56,21 @@ class Measurements:
     def _measure_alone(self, tasks: Tasks, examples: int) -> xr.DataArray:
         """A task alone has no past queries, so GPT-2 is measured once for both layouts."""
         setup = self._setup
-        learners = {"attention": setup.attention(), "gpt2": setup.stored.model, "least_squares": least_squares()}
+        learners = {
+            "attention": setup.attention(),
+            "gpt2": setup.stored.model,
+            "least_squares": least_squares(),
+        }
         means = replicated_means(
-            lambda prompts: {name: errors_alone(learner, prompts) for name, learner in learners.items()},
+            lambda prompts: {
+                name: errors_alone(learner, prompts) for name, learner in learners.items()
+            },
             tasks,
             setup.layout(examples, "zero"),
             **setup.settings.counts,
         )
         means[:, -1] += Tails(least_squares(), tasks, setup.layout(examples, "zero")).alone()
         names = ["attention", "gpt2", "gpt2_labelled", "least_squares"]
-        return xr.DataArray(means[:, [0, 1, 1, 2]], {"learner": names}, ("replicate", "learner", "position"))
+        return xr.DataArray(
+            means[:, [0, 1, 1, 2]], {"learner": names}, ("replicate", "learner", "position")
+        )

@@ -44,14 +44,17 @@ _TRAINING = TrainSettings(
 )
 FULL = Design(_TRAINING, seeds=5, examples=8, num_prompts=1024)
 TINY = Design(
-    dataclasses.replace(_TRAINING, layers=2, width=8, points=8, steps=1, batch_size=2, recipe="garg"),
+    dataclasses.replace(
+        _TRAINING, layers=2, width=8, points=8, steps=1, batch_size=2, recipe="garg"
+    ),
     seeds=1,
     examples=2,
     num_prompts=32,
 )
 DESCRIPTION = (
-    f"Both networks have {_TRAINING.layers} layers and five seeds. Each learned for {_TRAINING.steps:,} steps to "
-    f"imitate the recall filter, on streams at d = {DIMS} whose tasks change and return with no cue."
+    f"Both networks have {_TRAINING.layers} layers and five seeds. Each learned for "
+    f"{_TRAINING.steps:,} steps to imitate the recall filter, on streams at d = {DIMS} whose "
+    "tasks change and return with no cue."
 )
 
 
@@ -66,6 +69,8 @@ def tasks_of(count: int) -> Tasks:
 def models_of(context: Context, design: Design) -> dict[str, list[TrainedModel]]:
     training = dataclasses.replace(design.training, teacher=the_filter())
     return {
-        name: trained(context, f"returning_{name}", dataclasses.replace(training, **own), design.seeds)
+        name: trained(
+            context, f"returning_{name}", dataclasses.replace(training, **own), design.seeds
+        )
         for name, own in _NETWORKS.items()
     }

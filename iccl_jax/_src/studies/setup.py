@@ -36,12 +36,16 @@ class Setup:
     def stored(self) -> StoredModel:
         settings = self.settings
         stored = open_model(
-            settings.model, allow_longer=settings.allow_longer, dims=settings.dims, network=settings.network
+            settings.model,
+            allow_longer=settings.allow_longer,
+            dims=settings.dims,
+            network=settings.network,
         )
         spec = spec_of(stored.model)
         if spec.cue_dims or spec.label not in (None, Number()):
             raise InputError(
-                f"The papers' prompts have no cues, classes or vectors. Measure {settings.model} with `iccl evaluate`."
+                f"The papers' prompts have no cues, classes or vectors. Measure {settings.model} "
+                "with `iccl evaluate`."
             )
         return stored
 
@@ -75,15 +79,21 @@ class Setup:
         return "equiangular" if self.dims >= self.settings.num_tasks else "from_first"
 
     def attention(self, train_length: float | None = None) -> Learner:
-        return linear_attention(*optimal_weights(np.eye(self.dims), train_length=train_length or self.train_length))
+        return linear_attention(
+            *optimal_weights(np.eye(self.dims), train_length=train_length or self.train_length)
+        )
 
     def tasks(self, geometry: str, degrees: Numeric = 90.0) -> Tasks:
-        """Independent tasks are drawn anew for each prompt; the others have fixed weights of norm sqrt(d)."""
+        """Independent tasks are drawn anew for each prompt; the others have fixed weights of norm
+        sqrt(d).
+        """
         shape = {"num_tasks": self.settings.num_tasks, "dims": self.dims}
         if geometry == "independent":
             return prior_tasks(np.zeros(tuple(shape.values()), np.float32))
         return linear_tasks(
-            task_weights(seeded_key(self.settings.seed, Stream.TASKS), geometry, **shape, degrees=degrees)
+            task_weights(
+                seeded_key(self.settings.seed, Stream.TASKS), geometry, **shape, degrees=degrees
+            )
         )
 
     def layout(self, examples: int, past_queries: str) -> Layout:
@@ -104,17 +114,28 @@ class Setup:
         notes = self.lengths.notes(self.settings.examples)
         if self.fixed_examples != self.settings.fixed_examples:
             notes.append(
-                f"The fixed M is {self.fixed_examples}, the largest that fits, not {self.settings.fixed_examples}."
+                f"The fixed M is {self.fixed_examples}, the largest that fits, not "
+                f"{self.settings.fixed_examples}."
             )
         if self.fixed_examples > self.lengths.most_trained_examples:
-            notes.append(f"The fixed M = {self.fixed_examples} is past the length that the model was trained on.")
+            notes.append(
+                f"The fixed M = {self.fixed_examples} is past the length that the model was "
+                "trained on."
+            )
         if self.angle_geometry != "equiangular":
-            notes.append("With fewer dimensions than tasks, an angle lies between the first task and all later ones.")
+            notes.append(
+                "With fewer dimensions than tasks, an angle lies between the first task and all "
+                "later ones."
+            )
         model = self.stored.model
         if not (isinstance(model, TrainedModel) and model.architecture.is_gpt2):
-            notes.append(f"The figures label {self.settings.model}, {self.stored.model.description}, as GPT-2.")
+            notes.append(
+                f"The figures label {self.settings.model}, {self.stored.model.description}, as "
+                "GPT-2."
+            )
         if self.stored.distribution not in (None, TaskDistribution(dims=self.dims)):
             notes.append(
-                "The model was not trained on the noiseless, standard linear tasks that it is measured on here."
+                "The model was not trained on the noiseless, standard linear tasks that it is "
+                "measured on here."
             )
         return notes

@@ -1,4 +1,6 @@
-"""What a study is: settings give a Dataset, which says how it was made, and from which its exhibit is drawn."""
+"""What a study is: settings give a Dataset, which says how it was made, and from which its exhibit
+is drawn.
+"""
 
 import dataclasses
 import json
@@ -33,7 +35,10 @@ MEASURING_FLAGS = (
 
 @dataclasses.dataclass(frozen=True)
 class Context:
-    """What a study is run with. Those that train models keep their runs under `folder`, the report's own."""
+    """What a study is run with.
+
+    Those that train models keep their runs under `folder`, the report's own.
+    """
 
     settings: ReportSettings
     folder: Path
@@ -72,17 +77,27 @@ class Study(Exhibit):
         if self.is_read(context.settings):
             return noted(
                 recorded(self.name),
-                "Recorded: these results ship with the package, and this run's settings play no part in them. "
-                f"experiments/{self.name}.py makes them again.",
+                "Recorded: these results ship with the package, and this run's settings play no "
+                f"part in them. experiments/{self.name}.py makes them again.",
             )
-        settings = {name: value for name, value in as_json(context.settings).items() if name in self.flags}
-        return self.run(context).assign_attrs(settings=json.dumps(settings), versions=json.dumps(files.versions()))
+        settings = {
+            name: value for name, value in as_json(context.settings).items() if name in self.flags
+        }
+        return self.run(context).assign_attrs(
+            settings=json.dumps(settings), versions=json.dumps(files.versions())
+        )
 
 
 def recorded(name: str) -> xr.Dataset:
     return xr.load_dataset(RECORDED / f"{name}.nc", engine="scipy")
 
 
-def made_with(dataset: xr.Dataset, design: object, fingerprints: Mapping[str, str | None]) -> xr.Dataset:
-    """Notes in a slow study's Dataset the dataclass of its sizes, and the fingerprints of its models and data."""
-    return dataset.assign_attrs(design=json.dumps(as_json(design)), fingerprints=json.dumps(dict(fingerprints)))
+def made_with(
+    dataset: xr.Dataset, design: object, fingerprints: Mapping[str, str | None]
+) -> xr.Dataset:
+    """Notes in a slow study's Dataset the dataclass of its sizes, and the fingerprints of its
+    models and data.
+    """
+    return dataset.assign_attrs(
+        design=json.dumps(as_json(design)), fingerprints=json.dumps(dict(fingerprints))
+    )

@@ -20,21 +20,32 @@ def seeds_for(context: Context, count: int) -> list[int]:
 
 def trained(context: Context, name: str, settings: TrainSettings, count: int) -> list[TrainedModel]:
     recording = Recording(evaluate_every=settings.steps or 1, checkpoint_every=1000)
-    return list(train_seeds(context.folder / "runs" / name, settings, seeds_for(context, count), recording).values())
+    return list(
+        train_seeds(
+            context.folder / "runs" / name, settings, seeds_for(context, count), recording
+        ).values()
+    )
 
 
 def late_improvement(context: Context, name: str, count: int) -> list[float]:
-    """Returns for each seed the share by which the loss on full prompts fell from the ninth tenth to the last."""
+    """Returns for each seed the share by which the loss on full prompts fell from the ninth tenth
+    to the last.
+    """
     found = []
     for seed in seeds_for(context, count):
         log = logs.LOSS.read(context.folder / "runs" / name / f"seed_{seed}")
-        full, tenth = log[log.points == log.points.max()], np.ceil(10 * log.step / log.step.max())
+        full = log[log.points == log.points.max()]
+        tenth = np.ceil(10 * log.step / log.step.max())
         found.append(1 - full.loss[tenth == 10].mean() / full.loss[tenth == 9].mean())
     return found
 
 
 def fingerprints(models: Mapping[str, Sequence[TrainedModel]]) -> dict[str, str]:
-    return {f"{name}, seed {n}": digest(one.params) for name, seeds in models.items() for n, one in enumerate(seeds)}
+    return {
+        f"{name}, seed {n}": digest(one.params)
+        for name, seeds in models.items()
+        for n, one in enumerate(seeds)
+    }
 
 
 def group_fingerprints(groups: Mapping[str, Mapping[int, TrainedModel]]) -> dict[str, str]:

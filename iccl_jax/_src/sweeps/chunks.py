@@ -1,7 +1,8 @@
 """The files of a sweep's cells.
 
-An uncompressed chunk of Zarr's format 2 is the array's bytes in C order, padded to the chunk's full shape, in a file
-named by its indices with dots between them. Writing those directly saves Zarr's copies, and lets each reach the disk.
+An uncompressed chunk of Zarr's format 2 is the array's bytes in C order, padded to the chunk's full
+shape, in a file named by its indices with dots between them. Writing those directly saves Zarr's
+copies, and lets each reach the disk.
 """
 
 import os
@@ -11,9 +12,14 @@ import numpy as np
 
 
 def write(path: Path, values: np.ndarray, shape: tuple[int, ...]) -> None:
-    """Returns once the chunk is on the disk. A torn file does no harm, as only a later marker vouches for it."""
+    """Returns once the chunk is on the disk.
+
+    A torn file does no harm, as only a later marker vouches for it.
+    """
     if values.shape != shape:
-        values = np.pad(values, [(0, full - size) for full, size in zip(shape, values.shape, strict=True)])
+        values = np.pad(
+            values, [(0, full - size) for full, size in zip(shape, values.shape, strict=True)]
+        )
     with path.open("wb") as file:
         file.write(np.ascontiguousarray(values, "<f4").data)
         file.flush()

@@ -20,13 +20,15 @@ from iccl_jax._src.tasks.orders import Orders
 from iccl_jax._src.tasks.prompts import past_queries_of
 from iccl_jax._src.tasks.tasks import Tasks
 
-# A grid has the first three always, and the others where they apply. Stored units are named by these, in this order.
+# A grid has the first three always, and the others where they apply. Stored units are named by
+# these, in this order.
 OUTER_AXES = ("noise_std", "train_length", "decay", "rate", "input_overlap", "cue_overlap")
 TUNED_AXES = ("train_length", "decay", "rate")
 THEORY = "theory"
 MAX_TASKS = 256
 
-_NUMBERS_A_CHUNK, _MAX_SPANS = 2**21, 256
+_NUMBERS_A_CHUNK = 2**21
+_MAX_SPANS = 256
 
 
 class TaskPoint(NamedTuple):
@@ -39,7 +41,9 @@ class TaskPoint(NamedTuple):
 
 
 class Unit(NamedTuple):
-    """The least work that a resumed sweep skips: one point of the outer axes, some angles, and a span of orders."""
+    """The least work that a resumed sweep skips: one point of the outer axes, some angles, and a
+    span of orders.
+    """
 
     outer: tuple[int, ...]
     degrees: range
@@ -52,7 +56,10 @@ class Unit(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SweepGrid:
-    """`axes` holds the values of the outer axes, `degrees` and `examples`. `own_tasks` come from a user's table."""
+    """`axes` holds the values of the outer axes, `degrees` and `examples`.
+
+    `own_tasks` come from a user's table.
+    """
 
     settings: SweepSettings
     num_tasks: int
@@ -83,16 +90,24 @@ class SweepGrid:
 
     @property
     def variables(self) -> list[str]:
-        return [metric + end for metric in self.metrics for end in (("", "_se") if self.learners else ("",))]
+        return [
+            metric + end
+            for metric in self.metrics
+            for end in (("", "_se") if self.learners else ("",))
+        ]
 
     @property
     def cells(self) -> int:
         return self.orders.count * math.prod(map(len, self.axes.values()))
 
     def past_queries_for(self, name: str) -> str:
-        """A learner is measured in the predictor's layout, but is shown the paper's zeros only on request."""
+        """A learner is measured in the predictor's layout, but is shown the paper's zeros only on
+        request.
+        """
         own = past_queries_of(self.learners[name], self.settings.past_queries)
-        is_papers_layer = past_queries_of(self.predictor) == "zero" and scope_of(self.predictor).learner is None
+        is_papers_layer = (
+            past_queries_of(self.predictor) == "zero" and scope_of(self.predictor).learner is None
+        )
         return own if is_papers_layer or own == "zero" else past_queries_of(self.predictor)
 
     @property
@@ -117,25 +132,40 @@ class SweepGrid:
 
     def units(self, chunk_size: int) -> Iterator[Unit]:
         orders, angles = self.chunk_shape(chunk_size)
-        count, degrees = self.orders.count, range(len(self.axes["degrees"]))
+        count = self.orders.count
+        degrees = range(len(self.axes["degrees"]))
         span = orders * math.ceil(count / (orders * _MAX_SPANS))
-        # The outer axes vary fastest, so that a measurement, which N and decay do not change, is still at hand.
+        # The outer axes vary fastest, so that a measurement, which N and decay do not change, is
+        # still at hand.
         for start, first in itertools.product(range(0, count, span), degrees[::angles]):
             for outer in np.ndindex(*(len(self.axes[name]) for name in self.outer_axes)):
-                yield Unit(outer, degrees[first : first + angles], range(start, min(start + span, count), orders))
+                yield Unit(
+                    outer,
+                    degrees[first : first + angles],
+                    range(start, min(start + span, count), orders),
+                )
 
     def tuned_values(self, outer: tuple[int, ...]) -> dict[str, np.float64]:
         """Returns the predictor's fields that the sweep varies, at one point of the outer axes."""
         varied = [name for name in self.tuned_axes if len(self.axes[name]) > 1]
-        return {name: np.float64(value) for name, value in self._values_at(outer).items() if name in varied}
+        return {
+            name: np.float64(value)
+            for name, value in self._values_at(outer).items()
+            if name in varied
+        }
 
     def _values_at(self, outer: tuple[int, ...]) -> dict[str, float]:
-        return {name: self.axes[name][index] for name, index in zip(self.outer_axes, outer, strict=True)}
+        return {
+            name: self.axes[name][index] for name, index in zip(self.outer_axes, outer, strict=True)
+        }
 
     def task_point(self, degrees: float, outer: tuple[int, ...] | None = None) -> TaskPoint:
         """By default at the first value of every outer axis."""
         values = self._values_at(outer or (0,) * len(self.outer_axes))
-        return TaskPoint(degrees, **{name: value for name, value in values.items() if name not in self.tuned_axes})
+        return TaskPoint(
+            degrees,
+            **{name: value for name, value in values.items() if name not in self.tuned_axes},
+        )
 
     def tasks_at(self, point: TaskPoint) -> Tasks:
         tasks = self._uncued_tasks(point)

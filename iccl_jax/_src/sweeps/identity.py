@@ -15,7 +15,12 @@ from iccl_jax._src.storage import files
 from iccl_jax._src.storage.run_folder import RunFolder
 from iccl_jax._src.sweeps.grid import MAX_TASKS, SweepGrid
 from iccl_jax._src.sweeps.settings import SweepSettings
-from iccl_jax._src.tables.task_tables import TaskSource, for_predictor, read_tasks, readings_with_ids
+from iccl_jax._src.tables.task_tables import (
+    TaskSource,
+    for_predictor,
+    read_tasks,
+    readings_with_ids,
+)
 from iccl_jax._src.tasks.linear import OwnInputTasks
 from iccl_jax._src.tasks.prompts import past_queries_of
 from iccl_jax._src.tasks.tasks import FittedTasks, LinearTasks, Tasks
@@ -51,28 +56,38 @@ class StoredSweep:
 
 
 def _predictor_fingerprint(grid: SweepGrid) -> str:
-    """A digest of its numbers or, where a user's class keeps them to itself, of its rounded errors on one cell."""
+    """A digest of its numbers or, where a user's class keeps them to itself, of its rounded errors
+    on one cell.
+    """
     if is_numeric_tree(grid.predictor) and isinstance(grid.predictor, Predictor):
         return digest(grid.predictor)
     tasks = grid.tasks_at(grid.task_point(grid.axes["degrees"][-1]))
-    errors = [predict(grid.predictor, name, tasks, grid.axes["examples"][-1]).total for name in grid.metrics]
+    errors = [
+        predict(grid.predictor, name, tasks, grid.axes["examples"][-1]).total
+        for name in grid.metrics
+    ]
     return short_hash(" ".join(f"{error:.3g}" for error in np.ravel(errors)).encode())
 
 
 def identity(grid: SweepGrid) -> StoredSweep:
-    settings, axes = grid.settings, grid.axes
+    settings = grid.settings
+    axes = grid.axes
     return StoredSweep(
         geometry=settings.geometry,
         summary=settings.summary,
         seed=settings.seed,
         noise_std=axes["noise_std"],
-        train_length=tuple(length if math.isfinite(length) else str(length) for length in axes["train_length"]),
+        train_length=tuple(
+            length if math.isfinite(length) else str(length) for length in axes["train_length"]
+        ),
         decay=axes["decay"],
         degrees=axes["degrees"],
         examples=axes["examples"],
         num_tasks=grid.num_tasks,
         dims=grid.dims,
-        orders=settings.orders if isinstance(settings.orders, str) else np.asarray(settings.orders).tolist(),
+        orders=settings.orders
+        if isinstance(settings.orders, str)
+        else np.asarray(settings.orders).tolist(),
         predictor=f"{description_of(grid.predictor)} {_predictor_fingerprint(grid)}",
         past_queries=past_queries_of(grid.predictor),
         table=None if grid.own_tasks is None else digest(grid.own_tasks),
@@ -101,7 +116,11 @@ def with_stored_layout(folder: Path, settings: SweepSettings) -> SweepSettings:
 def _reading_options(settings: SweepSettings) -> dict[str, object]:
     """The flags that say how the table is read, where they are not at their defaults."""
     names = {field.name for field in dataclasses.fields(TaskSource)} - {"weights", "data"}
-    return {name: value for name in sorted(names) if (value := getattr(settings, name)) != getattr(TaskSource, name)}
+    return {
+        name: value
+        for name in sorted(names)
+        if (value := getattr(settings, name)) != getattr(TaskSource, name)
+    }
 
 
 def _table_path(settings: SweepSettings) -> Path:
@@ -109,7 +128,9 @@ def _table_path(settings: SweepSettings) -> Path:
 
 
 def keep_tasks(folder: Path, grid: SweepGrid) -> None:
-    """Stores the tasks of a user's table with what they were read from, so that no later reader can change them."""
+    """Stores the tasks of a user's table with what they were read from, so that no later reader can
+    change them.
+    """
     if grid.own_tasks is None or (folder / _TASKS).exists():
         return
     with files.atomic(folder / _TASKS) as scratch:
@@ -123,7 +144,8 @@ def keep_tasks(folder: Path, grid: SweepGrid) -> None:
 
 def _kept_tasks(folder: Path, settings: SweepSettings) -> Tasks | None:
     """Returns the stored tasks, unless the user has changed the file or its flags since."""
-    kept, path = files.read_arrays(folder / _TASKS), _table_path(settings)
+    kept = files.read_arrays(folder / _TASKS)
+    path = _table_path(settings)
     if kept is None or kept["options"] != repr(_reading_options(settings)):
         return None
     if path.is_file() and kept["checksum"] != files.checksum(path):
@@ -136,7 +158,10 @@ def _kept_tasks(folder: Path, settings: SweepSettings) -> Tasks | None:
 
 
 def table_tasks(folder: Path, settings: SweepSettings) -> Tasks | None:
-    """Returns the tasks of the user's table. A stored sweep goes on with those that it read when it began."""
+    """Returns the tasks of the user's table.
+
+    A stored sweep goes on with those that it read when it began.
+    """
     if not (settings.weights or settings.data):
         return None
     noise = None if settings.noise_std is None else 0.0
@@ -145,8 +170,11 @@ def table_tasks(folder: Path, settings: SweepSettings) -> Tasks | None:
     if stored and (kept := _kept_tasks(folder, settings)) is not None:
         note(f"Using the {len(kept)} tasks that {folder} read when it began.")
         return kept
-    # A sweep without tasks.npz has only their digest, and may have taken ids, a header or totals for data.
-    for named in readings_with_ids(settings, noise) if stored and not (folder / _TASKS).exists() else ():
+    # A sweep without tasks.npz has only their digest, and may have taken ids, a header or totals
+    # for data.
+    for named in (
+        readings_with_ids(settings, noise) if stored and not (folder / _TASKS).exists() else ()
+    ):
         if digest(named.tasks) == stored:
             note(f"{folder} keeps the tasks that it began with. Check them: {named.summary}")
             return named.tasks

@@ -35,14 +35,17 @@ _SAVES_UNDER_WAY = 6
 
 
 def _require_numbers(grid: SweepGrid, unit: Unit, found: Tally) -> None:
-    """Stops before the predictor's NaN, or an infinity that it has no cause for, is stored as a result."""
+    """Stops before the predictor's NaN, or an infinity that it has no cause for, is stored as a
+    result.
+    """
     means = found.mean[:, 0, ..., -1]  # [metrics, degrees, M] of the theory
     is_wrong = np.isnan(means) if scope_of(grid.predictor).infinity_cause else ~np.isfinite(means)
     for metric, angle, count in np.argwhere(is_wrong)[:1]:
         raise InputError(
             f"The predictor's {grid.metrics[metric]} is {means[metric, angle, count]} at M = "
-            f"{grid.axes['examples'][count]} and {grid.axes['degrees'][unit.degrees[angle]]:g} degrees. It has no "
-            "value there, or the errors overflow float32. Narrow the grid, or rescale the tasks, in a new `out`."
+            f"{grid.axes['examples'][count]} and {grid.axes['degrees'][unit.degrees[angle]]:g} "
+            "degrees. It has no value there, or the errors overflow float32. Narrow the grid, or "
+            "rescale the tasks, in a new `out`."
         )
 
 
@@ -59,8 +62,10 @@ def _open_units(store: Store) -> list[Unit]:
 
 def _work(store: Store) -> Generator[bool, None, None]:
     """Computes and saves this host's open units, and yields after each chunk."""
-    grid, make = store.grid, compute.chunk_maker(store.grid)
-    # One thread waits for the disk while this one computes. It saves in order, so a marker follows its chunks.
+    grid = store.grid
+    make = compute.chunk_maker(store.grid)
+    # One thread waits for the disk while this one computes. It saves in order, so a marker follows
+    # its chunks.
     saving: collections.deque[Future] = collections.deque()
     with ThreadPoolExecutor(1) as writer:
         for unit in progress(_open_units(store), "sweeping"):
@@ -68,7 +73,9 @@ def _work(store: Store) -> Generator[bool, None, None]:
             for start in unit.orders:
                 chunk = make(unit, start)
                 saving.append(writer.submit(store.write, unit, start, chunk))
-                new = summary.tally([chunk[name] for name in grid.metrics], start, by_position=grid.settings.summary)
+                new = summary.tally(
+                    [chunk[name] for name in grid.metrics], start, by_position=grid.settings.summary
+                )
                 found = summary.merged(found, new)
                 _require_numbers(grid, unit, new)
                 if start == unit.orders[-1]:
@@ -81,7 +88,9 @@ def _work(store: Store) -> Generator[bool, None, None]:
 
 
 def _compute(store: Store) -> None:
-    """Several hosts heed a signal together, between chunks, or those that did not get it would wait for ever."""
+    """Several hosts heed a signal together, between chunks, or those that did not get it would wait
+    for ever.
+    """
     is_alone = jax.process_count() == 1
     with contextlib.closing(_work(store)) as chunks, contextlib.ExitStack() as stack:
         signals = [] if is_alone else stack.enter_context(deferred_signals())
@@ -90,7 +99,10 @@ def _compute(store: Store) -> None:
             with devices.together(), files.writing_to(store.folder):
                 has_more = next(chunks, False)
             if devices.on_any_host(bool(signals)):
-                message = f"Stopped. The parts that are done stay in {store.folder}; run the same command again."
+                message = (
+                    f"Stopped. The parts that are done stay in {store.folder}; run the same "
+                    "command again."
+                )
                 raise Interrupted(message, signals[0] if signals else signal.SIGTERM)
             is_working = devices.on_any_host(has_more)
 
@@ -110,7 +122,9 @@ def _finish(store: Store) -> None:
 
 
 def _restore(store: Store) -> None:
-    """For a finished sweep: draws a missing figure again, and reopens the store if cells or their summary are gone."""
+    """For a finished sweep: draws a missing figure again, and reopens the store if cells or their
+    summary are gone.
+    """
     folder = store.folder
     lacking = sum(not store.has_all_chunks(unit) for unit in store.grid.units(store.chunk_size))
     has_summary = (folder / _SUMMARY).exists()
@@ -118,16 +132,21 @@ def _restore(store: Store) -> None:
         note(f"{folder} lacks {f'{lacking} parts' if lacking else _SUMMARY}. That is made again.")
         store.reopen()
     elif not (has_summary and (folder / "sweep.png").exists() and (folder / "sweep.pdf").exists()):
-        _publish(folder, xr.load_dataset(folder / _SUMMARY) if has_summary else xr.load_dataset(folder / NAME))
+        _publish(
+            folder,
+            xr.load_dataset(folder / _SUMMARY) if has_summary else xr.load_dataset(folder / NAME),
+        )
 
 
 def _note_missing(grid: SweepGrid) -> None:
     for name in grid.learners:
-        if dropped := [count for count in grid.axes["examples"] if not compute.fits(grid, name, count)]:
+        if dropped := [
+            count for count in grid.axes["examples"] if not compute.fits(grid, name, count)
+        ]:
             cells = grid.cells // len(grid.axes["examples"]) * len(dropped)
             note(
-                f"{cells:,} of {name}'s {grid.cells:,} cells are missing: from M = {min(dropped)} on, a prompt is past "
-                "its trained length."
+                f"{cells:,} of {name}'s {grid.cells:,} cells are missing: from M = {min(dropped)} "
+                "on, a prompt is past its trained length."
             )
 
 
@@ -138,18 +157,23 @@ def sweep(
     learners: Mapping[str, Learner] | None = None,
     chunk_size: int | None = None,
 ) -> xr.Dataset:
-    """Computes a grid of errors on every device and host, or resumes it, and returns `out/sweep.zarr`, opened lazily.
+    """Computes a grid of errors on every device and host, or resumes it, and returns
+    `out/sweep.zarr`, opened lazily.
 
     Args:
-        out: The sweep's folder, which all hosts must share. Other settings than it was begun with are refused.
+        out: The sweep's folder, which all hosts must share. Other settings than it was begun with
+            are refused.
         settings: The grid, and the predictor.
         learners: Any learners to measure beside the predictor and `settings.model`, by name.
-        chunk_size: Orders at a time. It changes no value, and a resumed sweep keeps the one that it began with.
+        chunk_size: Orders at a time. It changes no value, and a resumed sweep keeps the one that it
+            began with.
     """
     folder = files.local_path(out)
     settings = with_stored_layout(folder, settings)
     grid = make_grid(settings, table_tasks(folder, settings), learners or {})
-    size = checks.whole_number("chunk_size", grid.default_chunk_size if chunk_size is None else chunk_size, most=2**20)
+    size = checks.whole_number(
+        "chunk_size", grid.default_chunk_size if chunk_size is None else chunk_size, most=2**20
+    )
     limits.refuse_if_slow(grid)
     wanted = identity(grid)
     run_folder = RunFolder(folder, "sweep")

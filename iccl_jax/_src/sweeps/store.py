@@ -38,21 +38,35 @@ class Store:
         """The leading dimensions that the files have."""
         learner = {"learner": self.grid.learner_names} if self.grid.learners else {}
         return learner | {
-            name: list(self.grid.axes[name]) for name in self.grid.outer_axes if len(self.grid.axes[name]) > 1
+            name: list(self.grid.axes[name])
+            for name in self.grid.outer_axes
+            if len(self.grid.axes[name]) > 1
         }
 
     @property
     def _coords(self) -> dict[str, Any]:
-        coords = self._outer | {name: list(self.grid.axes[name]) for name in ("degrees", "examples")}
-        coords = {name: np.array(values, object if name == "learner" else None) for name, values in coords.items()}
+        coords = self._outer | {
+            name: list(self.grid.axes[name]) for name in ("degrees", "examples")
+        }
+        coords = {
+            name: np.array(values, object if name == "learner" else None)
+            for name, values in coords.items()
+        }
         return coords | {"position": np.arange(self.grid.num_tasks)}
 
     @functools.cached_property
     def _attrs(self) -> dict[str, Any]:
-        return {"format_version": files.FORMAT_VERSION, "settings": json.dumps(as_json(identity(self.grid)))}
+        return {
+            "format_version": files.FORMAT_VERSION,
+            "settings": json.dumps(as_json(identity(self.grid))),
+        }
 
     def _index(self, unit: Unit) -> tuple:
-        kept = [index for name, index in zip(self.grid.outer_axes, unit.outer, strict=True) if name in self._outer]
+        kept = [
+            index
+            for name, index in zip(self.grid.outer_axes, unit.outer, strict=True)
+            if name in self._outer
+        ]
         return (slice(None), *kept) if self.grid.learners else tuple(kept)
 
     @property
@@ -67,7 +81,12 @@ class Store:
     def _chunk_shape(self) -> tuple[int, ...]:
         """As the sweep computes it: `[learners, orders, degrees, M, T]`."""
         grid = self.grid
-        return len(grid.learner_names), *grid.chunk_shape(self.chunk_size), len(grid.axes["examples"]), grid.num_tasks
+        return (
+            len(grid.learner_names),
+            *grid.chunk_shape(self.chunk_size),
+            len(grid.axes["examples"]),
+            grid.num_tasks,
+        )
 
     def _chunk_path(self, name: str, unit: Unit, first_order: int) -> Path:
         outer = [0 if isinstance(index, slice) else index for index in self._index(unit)]
@@ -80,7 +99,11 @@ class Store:
         return [] if self.grid.settings.summary else self.grid.variables
 
     def create(self) -> None:
-        for folder in (self._work / "done", self._cells, *(self._cells / name for name in self._stored_variables)):
+        for folder in (
+            self._work / "done",
+            self._cells,
+            *(self._cells / name for name in self._stored_variables),
+        ):
             folder.mkdir(parents=True, exist_ok=True)
 
     def write(self, unit: Unit, first_order: int, chunk: dict[str, np.ndarray]) -> None:
@@ -101,16 +124,26 @@ class Store:
         return Tally(**arrays) if arrays is not None and set(arrays) == set(Tally._fields) else None
 
     def has_all_chunks(self, unit: Unit) -> bool:
-        paths = (self._chunk_path(name, unit, start) for name in self._stored_variables for start in unit.orders)
+        paths = (
+            self._chunk_path(name, unit, start)
+            for name in self._stored_variables
+            for start in unit.orders
+        )
         return all(chunks.is_whole(path, self._chunk_shape) for path in paths)
 
     def _stored_tally(self, unit: Unit) -> Tally:
         """Sums up a unit again, from its cells on the disk."""
 
         def of_chunk(start: int) -> Tally:
-            filled = np.s_[:, : min(unit.orders.step, unit.orders.stop - start), : len(unit.degrees)]
+            filled = np.s_[
+                :, : min(unit.orders.step, unit.orders.stop - start), : len(unit.degrees)
+            ]
             paths = (self._chunk_path(name, unit, start) for name in self.grid.metrics)
-            return tally([chunks.read(path, self._chunk_shape)[filled] for path in paths], start, by_position=False)
+            return tally(
+                [chunks.read(path, self._chunk_shape)[filled] for path in paths],
+                start,
+                by_position=False,
+            )
 
         return functools.reduce(merged, map(of_chunk, unit.orders))
 
@@ -121,13 +154,17 @@ class Store:
             return False
         if self.grid.settings.summary:
             return True
-        return np.allclose(self._stored_tally(unit).mean, marked.mean, rtol=1e-12, atol=0, equal_nan=True)
+        return np.allclose(
+            self._stored_tally(unit).mean, marked.mean, rtol=1e-12, atol=0, equal_nan=True
+        )
 
     def was_marked(self, unit: Unit) -> bool:
         return self._marker(unit).exists()
 
     def reopen(self) -> None:
-        """Makes a finished store unfinished, with every unit that it still has whole marked as done."""
+        """Makes a finished store unfinished, with every unit that it still has whole marked as
+        done.
+        """
         shutil.rmtree(self._work, ignore_errors=True)
         (self._work / "done").mkdir(parents=True)
         for unit in self.grid.units(self.chunk_size) if self._stored_variables else ():
@@ -141,15 +178,25 @@ class Store:
         tallies: dict[tuple, Tally] = {}
         for unit in self.grid.units(self.chunk_size):
             if (marked := self._marked_tally(unit)) is None:
-                raise InputError(f"{self._marker(unit)} was damaged during the sweep. Run the same command again.")
+                raise InputError(
+                    f"{self._marker(unit)} was damaged during the sweep. Run the same command "
+                    "again."
+                )
             tallies[unit[:2]] = merged(tallies.get(unit[:2]), marked)
-        coords, variables = self._coords, {}
+        coords = self._coords
+        variables = {}
         for (outer, degrees), found in tallies.items():
-            index = (*self._index(Unit(outer, degrees, range(0))), slice(degrees.start, degrees.stop))
+            index = (
+                *self._index(Unit(outer, degrees, range(0))),
+                slice(degrees.start, degrees.stop),
+            )
             for name, values in self._named(found).items():
                 dims = list(coords)[: None if values.ndim == 4 else -1]
                 if name not in variables:
-                    variables[name] = (dims, np.zeros([len(coords[dim]) for dim in dims], values.dtype))
+                    variables[name] = (
+                        dims,
+                        np.zeros([len(coords[dim]) for dim in dims], values.dtype),
+                    )
                 variables[name][1][index] = values if self.grid.learners else values[0]
         return xr.Dataset(variables, coords, self._attrs)
 
@@ -161,20 +208,31 @@ class Store:
                 if self.grid.settings.summary:
                     named[f"{metric}_{name}"] = values[index, ..., :-1].astype(np.float32)
             for name, numbers in (("best", found.best_order), ("worst", found.worst_order)):
-                orders = self.grid.orders.numbered(numbers[index].ravel()).reshape(*numbers.shape[1:-1], -1)
-                named[f"{metric}_{name}_order"] = np.where(np.isnan(found.mean[index, ..., -1:]), np.int16(-1), orders)
+                orders = self.grid.orders.numbered(numbers[index].ravel()).reshape(
+                    *numbers.shape[1:-1], -1
+                )
+                named[f"{metric}_{name}_order"] = np.where(
+                    np.isnan(found.mean[index, ..., -1:]), np.int16(-1), orders
+                )
         return named
 
     def _lay_out(self, path: Path) -> None:
-        """Writes all of the store but its cells: the coordinates, the orders, and what describes each variable."""
-        xr.Dataset(coords=self._coords, attrs=self._attrs).to_zarr(path, consolidated=False, zarr_format=2)
-        grid, group = self.grid, zarr.open_group(path, zarr_format=2)
-        count, positions = grid.orders.count, (grid.num_tasks, grid.num_tasks)
+        """Writes all of the store but its cells: the coordinates, the orders, and what describes
+        each variable.
+        """
+        xr.Dataset(coords=self._coords, attrs=self._attrs).to_zarr(
+            path, consolidated=False, zarr_format=2
+        )
+        grid = self.grid
+        group = zarr.open_group(path, zarr_format=2)
+        count = grid.orders.count
+        positions = (grid.num_tasks, grid.num_tasks)
 
         def array(name: str, dims: dict[str, tuple[int, int]], **options: Any) -> zarr.Array:
             """`dims` has each dimension's size, and its size in a chunk."""
             shape, chunk = zip(*dims.values(), strict=True)
-            attributes, config = {"_ARRAY_DIMENSIONS": list(dims)}, {"write_empty_chunks": True}
+            attributes = {"_ARRAY_DIMENSIONS": list(dims)}
+            config = {"write_empty_chunks": True}
             options |= {"shape": shape, "chunks": chunk, "attributes": attributes, "config": config}
             return group.create_array(name, **options)
 
@@ -183,9 +241,13 @@ class Store:
         tasks = array("task", listing | {"position": positions}, dtype="int16", fill_value=None)
         for start in range(0, count, _ORDERS_A_CHUNK):
             stop = min(start + _ORDERS_A_CHUNK, count)
-            numbers[start:stop], tasks[start:stop] = np.arange(start, stop), grid.orders.between(start, stop)
+            numbers[start:stop] = np.arange(start, stop)
+            tasks[start:stop] = grid.orders.between(start, stop)
         _, orders, angles, examples, _ = self._chunk_shape
-        dims = {name: (len(values), len(values) if name == "learner" else 1) for name, values in self._outer.items()}
+        dims = {
+            name: (len(values), len(values) if name == "learner" else 1)
+            for name, values in self._outer.items()
+        }
         dims |= {"order": (count, orders), "degrees": (len(grid.axes["degrees"]), angles)}
         dims |= {"examples": (examples, examples), "position": positions}
         for name in grid.variables:
@@ -194,7 +256,8 @@ class Store:
 
     def finish(self, summary: xr.Dataset) -> None:
         """Lays the store out round its cells, and gives it its name."""
-        path, layout = self._work / NAME, self._work / "layout"
+        path = self._work / NAME
+        layout = self._work / "layout"
         shutil.rmtree(layout, ignore_errors=True)
         if self.grid.settings.summary:
             summary.to_zarr(layout, consolidated=False, zarr_format=2)

@@ -10,7 +10,9 @@ STATISTICS = ("mean", "std", "best", "worst")
 
 
 class Tally(NamedTuple):
-    """Each field but `count` is `[metrics, learners, degrees, M, columns]`; the last column sums the positions."""
+    """Each field but `count` is `[metrics, learners, degrees, M, columns]`; the last column sums
+    the positions.
+    """
 
     count: int  # type: ignore[assignment]
     mean: np.ndarray
@@ -27,7 +29,9 @@ def tally(chunk: list[np.ndarray], first_order: int, *, by_position: bool) -> Ta
     values = np.concatenate([np.stack(chunk), totals], axis=-1) if by_position else totals
     moments = Moments.of(values, axis=2)
     ranks = (first_order + totals.argmin(axis=2), first_order + totals.argmax(axis=2))
-    return Tally(moments.count, moments.mean, moments.squares, values.min(axis=2), values.max(axis=2), *ranks)
+    return Tally(
+        moments.count, moments.mean, moments.squares, values.min(axis=2), values.max(axis=2), *ranks
+    )
 
 
 def merged(first: Tally | None, second: Tally) -> Tally:
@@ -42,7 +46,9 @@ def merged(first: Tally | None, second: Tally) -> Tally:
         np.minimum(first.best, second.best),
         np.maximum(first.worst, second.worst),
         np.where(second.best[..., -1:] < first.best[..., -1:], second.best_order, first.best_order),
-        np.where(second.worst[..., -1:] > first.worst[..., -1:], second.worst_order, first.worst_order),
+        np.where(
+            second.worst[..., -1:] > first.worst[..., -1:], second.worst_order, first.worst_order
+        ),
     )
 
 

@@ -8,14 +8,19 @@ GROUPING = "'\u2019 \u00a0\u202f"
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 # Under any convention for its marks.
-is_number = re.compile(rf"[+\-\u2212]?(\d[\d.,{GROUPING}]*|[.,]\d+)([eE][+\-\u2212]?\d+)?").fullmatch
+is_number = re.compile(
+    rf"[+\-\u2212]?(\d[\d.,{GROUPING}]*|[.,]\d+)([eE][+\-\u2212]?\d+)?"
+).fullmatch
 is_gap = re.compile(
-    r"|-+|\?|[+-]?(nan|inf|infinity)|na|n/a|null|none|#(n/a|div/0!|value!|ref!|name\?|num!|null!)", re.I
+    r"|-+|\?|[+-]?(nan|inf|infinity)|na|n/a|null|none|#(n/a|div/0!|value!|ref!|name\?|num!|null!)",
+    re.I,
 ).fullmatch
 # A gap that is no infinity and no error of a formula, both of which the user should see.
 is_missing = re.compile(r"|-+|\?|[+-]?nan|na|n/a|null|none|#n/a", re.I).fullmatch
 is_task_header = re.compile(r"task([ _]?(name|id|no\.?|number))?|name|group", re.I).fullmatch
-is_index_header = re.compile(r"|unnamed: \d+(\.\d+)?|index|id|row|no\.?|nr\.?|#|\.\.\.1", re.I).fullmatch
+is_index_header = re.compile(
+    r"|unnamed: \d+(\.\d+)?|index|id|row|no\.?|nr\.?|#|\.\.\.1", re.I
+).fullmatch
 # For each decimal mark, the numbers whose thousands are separated by another mark.
 WITH_THOUSANDS = {
     mark: re.compile(rf"[+\-\u2212]?[1-9]\d{{0,2}}([{other}{GROUPING}]\d{{3}})+([{mark}]\d*)?")
@@ -44,8 +49,12 @@ def number(cell: str, mark: str) -> float:
 
 
 def name(cell: str) -> str:
-    """Returns one spelling for names that look alike: composed accents, single spaces and nothing invisible."""
-    return " ".join(unicodedata.normalize("NFC", re.sub("[\u00ad\u200b\u2060\ufeff]", "", cell)).split())
+    """Returns one spelling for names that look alike: composed accents, single spaces and nothing
+    invisible.
+    """
+    return " ".join(
+        unicodedata.normalize("NFC", re.sub("[\u00ad\u200b\u2060\ufeff]", "", cell)).split()
+    )
 
 
 class Nested(str):

@@ -1,4 +1,7 @@
-"""A file of any format as rows of strings. Cells stay text: a parser's guesses would turn `NA` into a gap."""
+"""A file of any format as rows of strings.
+
+Cells stay text: a parser's guesses would turn `NA` into a gap.
+"""
 
 import dataclasses
 import io
@@ -24,7 +27,8 @@ _SAMPLE = 2**16
 class Sheet:
     """Rows are parsed only when asked for, so that an oversize table is refused early.
 
-    `header` is for formats that name their columns. It and `comments`, by row number, fill as the rows are read.
+    `header` is for formats that name their columns. It and `comments`, by row number, fill as the
+    rows are read.
     """
 
     rows: Iterable[list[str]]
@@ -38,21 +42,35 @@ def _strings(values: Iterable[Any], layout: TableFormat) -> list[str]:
         if isinstance(value, list | dict):
             return cells.Nested.of(value)
         if isinstance(value, float) and layout.decimal == "comma":
-            return str(value).replace(".", ",")  # Otherwise its point would be taken to separate thousands.
+            return str(value).replace(
+                ".", ","
+            )  # Otherwise its point would be taken to separate thousands.
         return "" if value is None or value != value else str(value)
 
     return list(map(string, values))
 
 
-def _lines(path: Path, text: str, layout: TableFormat, contents: Contents, comments: dict[int, str]) -> Iterator[str]:
-    """Yields lines with padded columns one space apart. Comments become empty, so that rows keep their numbers."""
+def _lines(
+    path: Path, text: str, layout: TableFormat, contents: Contents, comments: dict[int, str]
+) -> Iterator[str]:
+    """Yields lines with padded columns one space apart.
+
+    Comments become empty, so that rows keep their numbers.
+    """
     for number, line in enumerate(io.StringIO(text), 1):
         if len(line) > 100 * contents.max_columns:  # Even to split such a line would take seconds.
-            raise InputError(f"{path}, row {number}, is too long: the limit is {contents.max_columns:,} columns.")
+            raise InputError(
+                f"{path}, row {number}, is too long: the limit is {contents.max_columns:,} columns."
+            )
         if not contents.has_texts and (" " in line or "#" in line):
             line = " ".join(filter(None, line.rstrip("\n").split(" "))) + "\n"
-            if line[0] == "#" and layout.comments is not False and not cells.is_gap(re.split(r"[,;\s]", line)[0]):
-                comments[number], line = line.strip(), "\n"
+            if (
+                line[0] == "#"
+                and layout.comments is not False
+                and not cells.is_gap(re.split(r"[,;\s]", line)[0])
+            ):
+                comments[number] = line.strip()
+                line = "\n"
         yield line
 
 
@@ -77,12 +95,20 @@ def _without_markdown(text: str) -> str:
 
 
 def _tabs_are_padding(text: str) -> bool:
-    """Whether tabs only line columns up: spaces separate numbers too, or rows differ only in their runs of tabs."""
-    rows = [line.strip().split("\t") for line in text[:_SAMPLE].split("\n")[:-1] if "\t" in line.strip()]
+    """Whether tabs only line columns up: spaces separate numbers too, or rows differ only in their
+    runs of tabs.
+    """
+    rows = [
+        line.strip().split("\t") for line in text[:_SAMPLE].split("\n")[:-1] if "\t" in line.strip()
+    ]
 
     def has_several_numbers(cell: str) -> bool:
-        is_grouped = any(pattern.fullmatch(cell.strip()) for pattern in cells.WITH_THOUSANDS.values())
-        return len(parts := cell.split()) > 1 and all(map(cells.is_number, parts)) and not is_grouped
+        is_grouped = any(
+            pattern.fullmatch(cell.strip()) for pattern in cells.WITH_THOUSANDS.values()
+        )
+        return (
+            len(parts := cell.split()) > 1 and all(map(cells.is_number, parts)) and not is_grouped
+        )
 
     if sum(any(map(has_several_numbers, row)) for row in rows) > len(rows) / 2:
         return True
@@ -98,7 +124,8 @@ def _delimited(path: Path, text: str, layout: TableFormat, contents: Contents) -
         text = _without_markdown(text)
         if layout.delimiter == "space" or (layout.delimiter is None and _tabs_are_padding(text)):
             text = text.replace("\t", " ")
-    lines, sample = _lines(path, text, layout, contents, {}), ""
+    lines = _lines(path, text, layout, contents, {})
+    sample = ""
     while len(sample) < _SAMPLE and (line := next(lines, "")):
         sample += line[: 2 * _SAMPLE] if line != "\n" else ""
     if contents.has_texts or '"' not in sample:
@@ -107,32 +134,49 @@ def _delimited(path: Path, text: str, layout: TableFormat, contents: Contents) -
         sample += "".join(itertools.islice(quoted, 500))[:_SAMPLE]
     if not sample.strip():
         raise InputError(f"{path} holds no rows.")
-    delimiters = ",;\t" if contents.has_texts else ";\t " if layout.decimal == "comma" and '"' not in text else ",;\t "
+    delimiters = (
+        ",;\t"
+        if contents.has_texts
+        else ";\t "
+        if layout.decimal == "comma" and '"' not in text
+        else ",;\t "
+    )
     with_commas = [line for line in sample.split("\n") if "," in line]
-    is_two_ways = with_commas and all(re.fullmatch(r"[+-]?\d+,\d+([eE][+-]?\d+)?", line) for line in with_commas)
+    is_two_ways = with_commas and all(
+        re.fullmatch(r"[+-]?\d+,\d+([eE][+-]?\d+)?", line) for line in with_commas
+    )
     if is_two_ways and not (contents.has_texts or layout.delimiter or layout.decimal):
         raise InputError(
-            f"{path} holds rows such as {with_commas[0]!r}: one column with decimal commas, or two of whole numbers? "
-            "Give `decimal=comma` or `delimiter=comma`."
+            f"{path} holds rows such as {with_commas[0]!r}: one column with decimal commas, or "
+            "two of whole numbers? Give `decimal=comma` or `delimiter=comma`."
         )
     dialect: clevercsv.dialect.SimpleDialect | None
     if contents.has_texts and layout.delimiter in (None, "comma") and _is_one_quoted_column(sample):
         # The sniffer would rather cut such cells at their commas.
         dialect = clevercsv.dialect.SimpleDialect(",", '"', "")
     else:
-        dialect = clevercsv.Detector().detect(sample.strip("\n"), DELIMITERS.get(layout.delimiter or "", delimiters))
+        dialect = clevercsv.Detector().detect(
+            sample.strip("\n"), DELIMITERS.get(layout.delimiter or "", delimiters)
+        )
     if dialect is None:
-        raise InputError(f"Cannot tell what separates the cells of {path}. Save it as CSV, or name its delimiter.")
-    # Tables quote with " or not at all, and double it to escape it. Apostrophes and backslashes are text.
+        raise InputError(
+            f"Cannot tell what separates the cells of {path}. Save it as CSV, or name its "
+            "delimiter."
+        )
+    # Tables quote with " or not at all, and double it to escape it. Apostrophes and backslashes are
+    # text.
     has_quotes = dialect.quotechar == '"' if contents.quotes is None else contents.quotes
-    dialect.quotechar, dialect.escapechar = '"' if has_quotes else "", ""
+    dialect.quotechar = '"' if has_quotes else ""
+    dialect.escapechar = ""
     comments: dict[int, str] = {}
 
     def rows() -> Iterator[list[str]]:
         try:
             yield from clevercsv.reader(_lines(path, text, layout, contents, comments), dialect)
         except clevercsv.Error as error:
-            raise InputError(f"Cannot parse {path}: {error}. Look for a quote that is never closed.") from error
+            raise InputError(
+                f"Cannot parse {path}: {error}. Look for a quote that is never closed."
+            ) from error
 
     return Sheet(rows(), None, dialect.delimiter or "", comments)
 
@@ -149,7 +193,9 @@ def _records(path: Path, document: dict, chosen: str | None) -> list:
     found = dict(_lists_of_rows(document))
     if chosen in found or (chosen is None and len(found) == 1):
         return found[chosen or next(iter(found))]
-    where = f"Its lists of rows are at {', '.join(found):.200}" if found else "It holds no list of rows"
+    where = (
+        f"Its lists of rows are at {', '.join(found):.200}" if found else "It holds no list of rows"
+    )
     raise InputError(
         f'Cannot find the rows of {path}. {where}. Name one, as in records = "{min(found, default="data")}".'
     )
@@ -183,8 +229,12 @@ def _json(path: Path, text: str, layout: TableFormat, contents: Contents) -> She
         lines = enumerate(io.StringIO(text), 1)
         return Sheet(rows(parsed(line, f"{path}, row {number},") for number, line in lines), names)
     if isinstance(document := parsed(text, str(path)), dict) and contents.has_texts:
-        is_by_column = len(document) > 1 and all(isinstance(value, list | dict) for value in document.values())
-        if {"columns", "data"} <= document.keys() or (is_by_column and not any(_lists_of_rows(document))):
+        is_by_column = len(document) > 1 and all(
+            isinstance(value, list | dict) for value in document.values()
+        )
+        if {"columns", "data"} <= document.keys() or (
+            is_by_column and not any(_lists_of_rows(document))
+        ):
             raise InputError(f"{path} is laid out by columns. {remedy}")
         is_one_row = contents.records is None and is_one_line and not any(_lists_of_rows(document))
         document = [document] if is_one_row else _records(path, document, contents.records)
@@ -199,7 +249,8 @@ def _parquet(path: Path, layout: TableFormat, limit: int) -> Sheet:
     content = files.read_bytes(path, limit)
     try:
         file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content))
-        # A repeated value packs into almost nothing, so count what the cells would take as text, at the least.
+        # A repeated value packs into almost nothing, so count what the cells would take as text, at
+        # the least.
         files.require_size(path, 2 * file.metadata.num_rows * file.metadata.num_columns, limit)
         table = file.read()
     except (OSError, pyarrow.ArrowException) as error:
@@ -209,7 +260,10 @@ def _parquet(path: Path, layout: TableFormat, limit: int) -> Sheet:
 
 def arrow_grid(table: Any, layout: TableFormat) -> Sheet:
     batches = ([column.to_pylist() for column in batch.columns] for batch in table.to_batches(256))
-    return Sheet((_strings(row, layout) for batch in batches for row in zip(*batch, strict=True)), table.column_names)
+    return Sheet(
+        (_strings(row, layout) for batch in batches for row in zip(*batch, strict=True)),
+        table.column_names,
+    )
 
 
 def _workbook(path: Path, layout: TableFormat, limit: int) -> Sheet:
@@ -221,22 +275,40 @@ def _workbook(path: Path, layout: TableFormat, limit: int) -> Sheet:
         files.require_size(path, sum(part.file_size for part in archive.infolist()), limit)
         # One cell far from the rest would make the library lay out all those in between.
         for part in archive.infolist():
-            if corner := re.search(rb'<dimension ref="\w+:([A-Z]+)(\d+)"', archive.open(part).read(4096)):
-                width = sum((letter - ord("A") + 1) * 26**place for place, letter in enumerate(corner[1][::-1]))
+            if corner := re.search(
+                rb'<dimension ref="\w+:([A-Z]+)(\d+)"', archive.open(part).read(4096)
+            ):
+                width = sum(
+                    (letter - ord("A") + 1) * 26**place
+                    for place, letter in enumerate(corner[1][::-1])
+                )
                 if width * int(corner[2]) > limit:
                     raise InputError(
-                        f"{path} reaches to cell {b''.join(corner.groups()).decode()}. Delete stray cells."
+                        f"{path} reaches to cell {b''.join(corner.groups()).decode()}. Delete "
+                        "stray cells."
                     )
         book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(content))
-        names = [sheet.name for sheet in book.sheets_metadata if sheet.visible == calamine.SheetVisibleEnum.Visible]
+        names = [
+            sheet.name
+            for sheet in book.sheets_metadata
+            if sheet.visible == calamine.SheetVisibleEnum.Visible
+        ]
         sheets = [sheet for sheet in map(book.get_sheet_by_name, names) if sheet.height]
     except (zipfile.BadZipFile, zlib.error, calamine.CalamineError) as error:
-        raise InputError(f"Cannot read {path} as a workbook: {error}. Save its sheet as CSV.") from error
+        raise InputError(
+            f"Cannot read {path} as a workbook: {error}. Save its sheet as CSV."
+        ) from error
     if len(sheets) > 1:
-        note(f"Reading only the first sheet of {path}, {sheets[0].name!r}. To read another, move it to the front.")
+        note(
+            f"Reading only the first sheet of {path}, {sheets[0].name!r}. To read another, move "
+            "it to the front."
+        )
     rows = sheets[0].to_python(skip_empty_area=False) if sheets else []
     # A workbook keeps every number as a float, but shows 3 and not 3.0.
-    shown = ([int(cell) if isinstance(cell, float) and cell.is_integer() else cell for cell in row] for row in rows)
+    shown = (
+        [int(cell) if isinstance(cell, float) and cell.is_integer() else cell for cell in row]
+        for row in rows
+    )
     return Sheet(_strings(row, layout) for row in shown)
 
 
@@ -244,7 +316,10 @@ def read_grid(path: Path, layout: TableFormat, contents: Contents) -> Sheet:
     """The ending of the file's name tells its format."""
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in (".npy", ".npz", ".xls", ".xlsb", ".ods", ".numbers", ".zip"):
-        raise InputError(f"{path} must be a table saved as CSV, .xlsx, JSON, JSON Lines or Parquet, not as {suffix}.")
+        raise InputError(
+            f"{path} must be a table saved as CSV, .xlsx, JSON, JSON Lines or Parquet, not as "
+            f"{suffix}."
+        )
     if suffix in (".parquet", ".pq"):
         return _parquet(path, layout, contents.max_parquet_bytes)
     if suffix in (".xlsx", ".xlsm"):

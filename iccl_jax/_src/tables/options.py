@@ -16,12 +16,22 @@ DECIMAL_MARKS = {"point": ".", "comma": ","}
 class TableFormat:
     """What settles an ambiguous table. A table that is not ambiguous needs none of it."""
 
-    encoding: str | None = setting(None, help="The table's encoding, if not UTF-8, UTF-16 or Windows-1252.")
+    encoding: str | None = setting(
+        None, help="The table's encoding, if not UTF-8, UTF-16 or Windows-1252."
+    )
     delimiter: str | None = setting(None, help="comma, semicolon, tab or space.")
-    decimal: str | None = setting(None, help="point or comma. The other mark then separates thousands.")
-    header: bool | None = setting(None, help="true or false: whether the first row names the columns.")
-    row_names: bool | None = setting(None, help="true or false: whether the first column holds names or row numbers.")
-    totals_row: bool | None = setting(None, help="true skips the totals or means at the end; false reads them as data.")
+    decimal: str | None = setting(
+        None, help="point or comma. The other mark then separates thousands."
+    )
+    header: bool | None = setting(
+        None, help="true or false: whether the first row names the columns."
+    )
+    row_names: bool | None = setting(
+        None, help="true or false: whether the first column holds names or row numbers."
+    )
+    totals_row: bool | None = setting(
+        None, help="true skips the totals or means at the end; false reads them as data."
+    )
     comments: bool | None = setting(None, help="true or false: whether # starts a comment line.")
 
     def __post_init__(self) -> None:

@@ -17,9 +17,13 @@ _FAR = 3.0
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Preparation(DataSource):
     standardize: bool | None = setting(
-        None, help="`data`: give each feature mean 0 and variance 1, and the target mean 0 and variance d."
+        None,
+        help="`data`: give each feature mean 0 and variance 1, and the target mean 0 and variance "
+        "d.",
     )
-    project: bool = setting(False, help="`data`: take as many principal components as the model has dimensions.")
+    project: bool = setting(
+        False, help="`data`: take as many principal components as the model has dimensions."
+    )
 
     def require_data(self) -> None:
         for name in ("standardize", "project", "intercept"):
@@ -27,54 +31,74 @@ class Preparation(DataSource):
                 raise InputError(f"`{name}` needs `data`.")
 
 
-def prepared(rows: TaskRows, settings: Preparation, dims: int | None, *, for_networks: bool = False) -> TaskRows:
-    """Does what the settings ask for, and centres each task's rows if a target then still has an offset.
+def prepared(
+    rows: TaskRows, settings: Preparation, dims: int | None, *, for_networks: bool = False
+) -> TaskRows:
+    """Does what the settings ask for, and centres each task's rows if a target then still has an
+    offset.
 
     Args:
         rows: As they were read.
         settings: What to do.
         dims: The model's d, if one is known.
-        for_networks: Whether a trained network gets them, which knows only inputs of about unit size.
+        for_networks: Whether a trained network gets them, which knows only inputs of about unit
+            size.
     """
     found = _transformed(rows, settings, dims)
-    needs_centring, remark = with_intercept(found, None) if settings.intercept is None else (False, "")
+    needs_centring, remark = (
+        with_intercept(found, None) if settings.intercept is None else (False, "")
+    )
     if needs_centring:
         rows = dataclasses.replace(rows, summary=rows.summary + remark)
         found = _transformed(rows, dataclasses.replace(settings, intercept=True), dims)
     if for_networks and settings.standardize is None and (remarks := scale_remarks(found)):
-        raise InputError(f"{remarks[0]} Give `standardize`, or `standardize=false` to measure just that.")
+        raise InputError(
+            f"{remarks[0]} Give `standardize`, or `standardize=false` to measure just that."
+        )
     return found
 
 
 def _transformed(rows: TaskRows, settings: Preparation, dims: int | None) -> TaskRows:
     """Standardising and projecting use the statistics of all rows together."""
-    xs, ys, features, done = list(rows.xs), list(rows.ys), rows.features, []
+    xs = list(rows.xs)
+    ys = list(rows.ys)
+    features = rows.features
+    done = []
     if settings.intercept:
         if rows.classes:
             raise InputError("`intercept` does not apply to classes.")
         xs, ys = ([values - values.mean(axis=0) for values in part] for part in (xs, ys))
-    inputs, labels = np.concatenate(xs), np.concatenate(ys)
+    inputs = np.concatenate(xs)
+    labels = np.concatenate(ys)
     if settings.standardize:
         inputs = standardized(inputs)
         done.append("Each feature is standardised.")
     if settings.project:
         if dims is None:
             raise InputError("`project` needs a `model`, whose d it takes.")
-        inputs, features = projected(inputs, dims), tuple(f"component {index + 1}" for index in range(dims))
-        done.append(f"The features are replaced by their first {dims} principal components, each with variance 1.")
+        inputs = projected(inputs, dims)
+        features = tuple(f"component {index + 1}" for index in range(dims))
+        done.append(
+            f"The features are replaced by their first {dims} principal components, each with "
+            "variance 1."
+        )
         if lacking := int((~inputs.any(axis=0)).sum()):
             done.append(f"The rows lack {lacking} of those, which are 0.")
     if dims not in (None, inputs.shape[1]):
         raise InputError(
-            f"{settings.data} has {inputs.shape[1]} features, but the model takes d={dims}. Add `project`."
+            f"{settings.data} has {inputs.shape[1]} features, but the model takes d={dims}. Add "
+            "`project`."
         )
     if (settings.standardize or settings.project) and not rows.classes:
-        # Centred features with a target that is not would need an intercept, which no learner here fits.
+        # Centred features with a target that is not would need an intercept, which no learner here
+        # fits.
         unit = (labels.std() / inputs.shape[1] ** 0.5 or 1.0) if settings.standardize else 1.0
         labels = (labels - labels.mean()) / unit
         done.append("The target is centred.")
         if unit != 1:
-            done.append(f"It is divided by {unit:.4g}: an error of 1 is {unit**2:.4g} in its own units.")
+            done.append(
+                f"It is divided by {unit:.4g}: an error of 1 is {unit**2:.4g} in its own units."
+            )
     cuts = np.cumsum([len(own) for own in xs])[:-1]
     return TaskRows(
         np.split(inputs, cuts),
@@ -94,14 +118,17 @@ def without_padding(rows: TaskRows) -> TaskRows:
 
 
 def scale_remarks(rows: TaskRows) -> list[str]:
-    """Says where the rows are far from the unit inputs that models, and the baselines for classes, are made for."""
-    inputs, labels = np.concatenate(rows.xs), np.concatenate(rows.ys)
+    """Says where the rows are far from the unit inputs that models, and the baselines for classes,
+    are made for.
+    """
+    inputs = np.concatenate(rows.xs)
+    labels = np.concatenate(rows.ys)
     sizes = {"features": np.sqrt(np.mean(inputs**2, axis=0))[inputs.any(axis=0)]}
     if not rows.classes:
         sizes["targets"] = np.sqrt(np.mean(labels**2, keepdims=True) / inputs.shape[1])
     return [
-        f"The {name} are up to {max(size.max(), 1 / size.min()):.3g} times larger or smaller than the learners "
-        "expect, so their errors may mostly measure that."
+        f"The {name} are up to {max(size.max(), 1 / size.min()):.3g} times larger or smaller than "
+        "the learners expect, so their errors may mostly measure that."
         for name, size in sizes.items()
         if size.size and size.all() and not 1 / _FAR < size.min() <= size.max() < _FAR
     ]
@@ -110,10 +137,13 @@ def scale_remarks(rows: TaskRows) -> list[str]:
 def row_tasks(rows: TaskRows, classes: int | None = None) -> Tasks:
     """`classes` is the number that the models tell apart, which may be more than the rows have."""
     if rows.classes and classes and len(rows.classes) > classes:
-        raise InputError(f"The table has {len(rows.classes)} classes, but the model tells only {classes} apart.")
+        raise InputError(
+            f"The table has {len(rows.classes)} classes, but the model tells only {classes} apart."
+        )
     for name, labels in zip(rows.names, rows.ys, strict=True):
         if rows.classes and not np.ptp(labels):
             raise InputError(
-                f"Task {name} has only the class {rows.classes[int(labels[0])]}, so there is nothing to tell apart."
+                f"Task {name} has only the class {rows.classes[int(labels[0])]}, so there is "
+                "nothing to tell apart."
             )
     return data_tasks(rows.xs, rows.ys, classes=classes, task_names=rows.names)

@@ -64,20 +64,29 @@ class MixtureTasks(Tasks):
         groups: Sequence[Array],
         live_dims: Array | int | None = None,
     ) -> tuple[Array, Array]:
-        task, dtype = jnp.concatenate(list(groups)), self.covariance.dtype
+        task = jnp.concatenate(list(groups))
+        dtype = self.covariance.dtype
 
         def components(identity: Array) -> tuple[Array, Array]:
             """Returns a task's means, and the log-odds of its classes: 0 for those that it has."""
-            mean_key, count_key, rank_key = jax.random.split(jax.random.fold_in(task_key, identity), 3)
+            mean_key, count_key, rank_key = jax.random.split(
+                jax.random.fold_in(task_key, identity), 3
+            )
             count = jax.random.randint(count_key, (), 2, self.classes + 1, jnp.int32)
-            log_odds = jnp.where(jax.random.permutation(rank_key, self.classes) < count, 0, -jnp.inf)
-            return jax.random.normal(mean_key, (self.classes, self.dims), dtype), log_odds.astype(dtype)
+            log_odds = jnp.where(
+                jax.random.permutation(rank_key, self.classes) < count, 0, -jnp.inf
+            )
+            return jax.random.normal(mean_key, (self.classes, self.dims), dtype), log_odds.astype(
+                dtype
+            )
 
         means, log_odds = jax.vmap(components)(self.identity)
         class_key, spread_key = jax.random.split(input_keys[0])
         labels = jax.random.categorical(class_key, log_odds[task])
         xs = self.separation * means[task, labels] + self.inputs(spread_key, task)
-        return only_live(xs * (1 + self.separation**2) ** -0.5, live_dims), labels[None].astype(dtype)
+        return only_live(xs * (1 + self.separation**2) ** -0.5, live_dims), labels[None].astype(
+            dtype
+        )
 
 
 def class_tasks(
@@ -92,9 +101,10 @@ def class_tasks(
     """Returns classification tasks that every prompt draws anew. Labels are classes from 0.
 
     Args:
-        family: In `linear_classes` the label is the largest of `w_c . x`, with a standard normal `w_c` for each class.
-            In `mixture` a task takes 2 to all of the classes, each with a standard normal mean `m_c`. They are equally
-            likely, and `x = (separation * m_c + z) / sqrt(1 + separation^2)`, which has unit variance.
+        family: In `linear_classes` the label is the largest of `w_c . x`, with a standard normal
+            `w_c` for each class. In `mixture` a task takes 2 to all of the classes, each with a
+            standard normal mean `m_c`. They are equally likely, and
+            `x = (separation * m_c + z) / sqrt(1 + separation^2)`, which has unit variance.
         num_tasks: T.
         dims: d.
         classes: The number of classes.
@@ -103,7 +113,11 @@ def class_tasks(
     """
     shape = checks.whole_number("num_tasks", num_tasks), checks.whole_number("dims", dims)
     classes = checks.whole_number("classes", classes, 2, MAX_CLASSES)
-    shared = shared_fields(covariance, 0.0, shape, jnp.float32) | {"identity": checks.on_device(np.arange(num_tasks))}
+    shared = shared_fields(covariance, 0.0, shape, jnp.float32) | {
+        "identity": checks.on_device(np.arange(num_tasks))
+    }
     if checks.one_of("family", family, CLASS_FAMILIES) == "mixture":
-        return MixtureTasks(separation=checks.positive_number("separation", separation), classes=classes, **shared)
+        return MixtureTasks(
+            separation=checks.positive_number("separation", separation), classes=classes, **shared
+        )
     return LinearClassTasks(family=_LinearClassFamily(classes), classes=classes, **shared)

@@ -61,23 +61,42 @@ class TaskDistribution:
     def favours_directions(self) -> bool:
         """Whether turning all weights and inputs together would change these tasks."""
         covariance = self.input_covariance()
-        is_skewed = covariance is not None and not np.allclose(covariance, covariance[0, 0] * np.eye(len(covariance)))
-        return self.family in ("sparse", "tree") or any(self.task_mean) or self.pool_size is not None or is_skewed
+        is_skewed = covariance is not None and not np.allclose(
+            covariance, covariance[0, 0] * np.eye(len(covariance))
+        )
+        return (
+            self.family in ("sparse", "tree")
+            or any(self.task_mean)
+            or self.pool_size is not None
+            or is_skewed
+        )
 
     @property
     def description(self) -> str:
         """The family, and every setting that is not at its default."""
-        fields = [field.name for field in dataclasses.fields(TaskDistribution) if field.name != "family"]
-        changed = [name for name in fields if name == "dims" or getattr(self, name) != getattr(TaskDistribution, name)]
+        fields = [
+            field.name for field in dataclasses.fields(TaskDistribution) if field.name != "family"
+        ]
+        changed = [
+            name
+            for name in fields
+            if name == "dims" or getattr(self, name) != getattr(TaskDistribution, name)
+        ]
         family = f"the family {self.family}" if isinstance(self.family, str) else "your own family"
-        return f"{family}, with {', '.join(f'{name}={getattr(self, name)!s:.60}' for name in changed)}"
+        return (
+            f"{family}, with {', '.join(f'{name}={getattr(self, name)!s:.60}' for name in changed)}"
+        )
 
     def normalized(self) -> Self:
         """Returns checked settings with arrays as flat tuples."""
 
         def flat(name: str) -> Any:
             values = getattr(self, name)
-            return None if values is None else tuple(checks.real_array(name, values).astype(float).ravel().tolist())
+            return (
+                None
+                if values is None
+                else tuple(checks.real_array(name, values).astype(float).ravel().tolist())
+            )
 
         noise = self.noise_std
         checks.non_negative("noise_std", noise)
@@ -85,10 +104,16 @@ class TaskDistribution:
             self, noise_std=float(noise), covariance=flat("covariance"), task_mean=flat("task_mean")
         )
         if self.family in CLASS_FAMILIES:
-            result = dataclasses.replace(result, classes=2 if self.classes is None else self.classes)
+            result = dataclasses.replace(
+                result, classes=2 if self.classes is None else self.classes
+            )
             if noise:
                 raise InputError("noise_std does not apply to classes. Leave it unset.")
-        own = () if callable(self.family) else _OWN_SETTINGS[checks.one_of("family", self.family, _OWN_SETTINGS)]
+        own = (
+            ()
+            if callable(self.family)
+            else _OWN_SETTINGS[checks.one_of("family", self.family, _OWN_SETTINGS)]
+        )
         for family, names in _OWN_SETTINGS.items():
             for name in set(names) - set(own):
                 if getattr(result, name) != getattr(TaskDistribution, name):
@@ -108,8 +133,8 @@ class TaskDistribution:
             return TreeFamily(self.tree_depth)
         if self.family == "custom":
             raise InputError(
-                "This model was trained on your own sampler, tasks or family, which its folder does not hold. Give "
-                "`sampler`, `data` or `test_tasks`, or measure it from Python."
+                "This model was trained on your own sampler, tasks or family, which its folder "
+                "does not hold. Give `sampler`, `data` or `test_tasks`, or measure it from Python."
             )
         return LinearFamily(self.task_mean, self.task_std, self.pool_size, self.pool_seed)
 
@@ -121,7 +146,8 @@ class TaskDistribution:
         side = math.isqrt(len(self.covariance))
         if side != self.dims or side**2 != len(self.covariance):
             raise InputError(
-                f"covariance must have d or d*d values, with d={self.dims}, but has {len(self.covariance)}."
+                f"covariance must have d or d*d values, with d={self.dims}, but has "
+                f"{len(self.covariance)}."
             )
         return np.reshape(self.covariance, (side, side))
 
@@ -137,11 +163,17 @@ class TaskDistribution:
         shared: dict[str, Any] = {"num_tasks": num_tasks, "dims": dims, "covariance": covariance}
         if self.family in CLASS_FAMILIES:
             classes = 2 if self.classes is None else self.classes
-            return class_tasks(str(self.family), classes=classes, separation=self.separation, **shared)
+            return class_tasks(
+                str(self.family), classes=classes, separation=self.separation, **shared
+            )
         return family_tasks(self.function_family(), noise_std=self.noise_std, **shared)
 
 
 def with_dead_coordinates(make: Callable[[np.ndarray], Tasks], covariance: np.ndarray) -> Tasks:
-    """Returns `make(covariance)` where some variances are 0, which the makers of random tasks would refuse."""
+    """Returns `make(covariance)` where some variances are 0, which the makers of random tasks would
+    refuse.
+    """
     checked = checks.symmetric_matrix("covariance", covariance, None, np.float32, definite=False)
-    return dataclasses.replace(make(covariance + np.diag(np.diag(covariance) == 0)), covariance=checked)
+    return dataclasses.replace(
+        make(covariance + np.diag(np.diag(covariance) == 0)), covariance=checked
+    )

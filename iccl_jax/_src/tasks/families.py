@@ -1,7 +1,8 @@
 """Function families: distributions over regression tasks.
 
-A family is any JAX function `(key, xs) -> ys` that draws one task from `key` and labels the inputs `xs`,
-`[points, d]`, without noise. The families here are those of Garg et al. (2022), at the same scale.
+A family is any JAX function `(key, xs) -> ys` that draws one task from `key` and labels the inputs
+`xs`, `[points, d]`, without noise. The families here are those of Garg et al. (2022), at the same
+scale.
 """
 
 import dataclasses
@@ -50,15 +51,21 @@ class LinearFamily:
         if len(self.mean) not in (1, dims):
             raise InputError(f"mean must have 1 or {dims} values, but has {len(self.mean)}.")
         if self.pool_size is not None:
-            return self.member(jax.random.randint(key, (), 0, self.pool_size, jnp.int32), dims, dtype)
+            return self.member(
+                jax.random.randint(key, (), 0, self.pool_size, jnp.int32), dims, dtype
+            )
         return self._drawn(key, dims, dtype)
 
     def member(self, index: Array, dims: int, dtype: Any = jnp.float32) -> Float[Array, " d"]:
         # It is made anew from its index, so a pool of any size takes no memory.
-        return self._drawn(jax.random.fold_in(seeded_key(self.pool_seed, Stream.TASKS), index), dims, dtype)
+        return self._drawn(
+            jax.random.fold_in(seeded_key(self.pool_seed, Stream.TASKS), index), dims, dtype
+        )
 
     def _drawn(self, key: PRNGKeyArray, dims: int, dtype: Any) -> Float[Array, " d"]:
-        return jnp.asarray(self.mean, dtype) + self.task_std * jax.random.normal(key, (dims,), dtype)
+        return jnp.asarray(self.mean, dtype) + self.task_std * jax.random.normal(
+            key, (dims,), dtype
+        )
 
     def __call__(self, key: PRNGKeyArray, xs: Float[Array, "points d"]) -> Float[Array, " points"]:
         return matmul(xs, self.weights(key, xs.shape[-1], xs.dtype))
@@ -66,7 +73,9 @@ class LinearFamily:
 
 @dataclasses.dataclass(frozen=True)
 class SparseFamily:
-    """`y = w . x`, where `sparsity` random coordinates of `w` are standard normal and the rest are 0."""
+    """`y = w . x`, where `sparsity` random coordinates of `w` are standard normal and the rest are
+    0.
+    """
 
     sparsity: int = 3
 
@@ -76,7 +85,9 @@ class SparseFamily:
     def __call__(self, key: PRNGKeyArray, xs: Float[Array, "points d"]) -> Float[Array, " points"]:
         dims = xs.shape[-1]
         if self.sparsity > dims:
-            raise InputError(f"sparsity must be at most the {dims} dimensions, but got {self.sparsity}.")
+            raise InputError(
+                f"sparsity must be at most the {dims} dimensions, but got {self.sparsity}."
+            )
         support_key, value_key = jax.random.split(key)
         # A curriculum zeroes the inputs' dead dimensions; weights put there would be lost.
         live = jnp.any(xs != 0, axis=0)
@@ -101,7 +112,9 @@ class ReluFamily:
         """Returns `u` and `c` of the task that `key` draws."""
         hidden_key, output_key = jax.random.split(key)
         hidden = jax.random.normal(hidden_key, (self.hidden_units, dims), dtype)
-        return hidden, jax.random.normal(output_key, (self.hidden_units,), dtype) * (2 / self.hidden_units) ** 0.5
+        return hidden, jax.random.normal(output_key, (self.hidden_units,), dtype) * (
+            2 / self.hidden_units
+        ) ** 0.5
 
     def __call__(self, key: PRNGKeyArray, xs: Float[Array, "points d"]) -> Float[Array, " points"]:
         hidden, output = self.weights(key, xs.shape[-1], xs.dtype)
@@ -110,7 +123,10 @@ class ReluFamily:
 
 @dataclasses.dataclass(frozen=True)
 class TreeFamily:
-    """A full binary tree. Each node tests the sign of a random coordinate, and each leaf is standard normal."""
+    """A full binary tree.
+
+    Each node tests the sign of a random coordinate, and each leaf is standard normal.
+    """
 
     depth: int = 4
 
@@ -127,9 +143,15 @@ class TreeFamily:
         return jax.random.normal(leaf_key, (num_splits + 1,), xs.dtype)[node - num_splits]
 
 
-def family_labels(family: Family, key: PRNGKeyArray, xs: Float[Array, "points d"]) -> Float[Array, " points"]:
-    """Calls a family that may be a user's own, whose wrong shape would otherwise broadcast silently."""
+def family_labels(
+    family: Family, key: PRNGKeyArray, xs: Float[Array, "points d"]
+) -> Float[Array, " points"]:
+    """Calls a family that may be a user's own, whose wrong shape would otherwise broadcast
+    silently.
+    """
     ys = jnp.asarray(family(key, xs), xs.dtype)
     if ys.shape != xs.shape[:1]:
-        raise InputError(f"family must return one label a point, shape {xs.shape[:1]}, but returned {ys.shape}.")
+        raise InputError(
+            f"family must return one label a point, shape {xs.shape[:1]}, but returned {ys.shape}."
+        )
     return ys

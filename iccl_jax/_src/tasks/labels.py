@@ -1,4 +1,7 @@
-"""The kinds of label: a number, a vector, or a class. Each owns its token, its read-out and its loss."""
+"""The kinds of label: a number, a vector, or a class.
+
+Each owns its token, its read-out and its loss.
+"""
 
 import abc
 import dataclasses
@@ -48,7 +51,10 @@ class LabelKind(abc.ABC):
         return ys
 
     def as_sampled(self, ys: Any) -> Any:
-        """We hold all labels as floats. A user's function gets them as the user's sampler gave them."""
+        """We hold all labels as floats.
+
+        A user's function gets them as the user's sampler gave them.
+        """
         return ys
 
 
@@ -117,7 +123,9 @@ class Class(LabelKind):
 
     def checked(self, ys: Any) -> Any:
         requirement = f"classes from 0 to {self.count - 1}, or -1 for no label"
-        return checks.checked("ys", ys, requirement, lambda y: (y >= -1) & (y < self.count) & (y % 1 == 0))
+        return checks.checked(
+            "ys", ys, requirement, lambda y: (y >= -1) & (y < self.count) & (y % 1 == 0)
+        )
 
     def as_sampled(self, ys: Any) -> Any:
         return ys.astype("int32")

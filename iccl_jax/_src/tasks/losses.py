@@ -11,7 +11,9 @@ from jaxtyping import Array
 def one_hot(labels: Array, classes: int) -> Array:
     """For classes held as floats. -1, which is no label, gives zeros, and NaN stays NaN."""
     labels = labels[..., None]
-    return 0 * labels + (labels == jnp.arange(classes, dtype=labels.dtype).reshape((1,) * (labels.ndim - 1) + (-1,)))
+    return 0 * labels + (
+        labels == jnp.arange(classes, dtype=labels.dtype).reshape((1,) * (labels.ndim - 1) + (-1,))
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +74,10 @@ class MeanOverCoordinates(Loss):
 
 @dataclasses.dataclass(frozen=True)
 class LogisticLoss(Loss):
-    """The log-loss, in nats. A prediction has a logit for each class, and a target is a class from 0."""
+    """The log-loss, in nats.
+
+    A prediction has a logit for each class, and a target is a class from 0.
+    """
 
     classes: int
 
@@ -92,17 +97,25 @@ class LogisticLoss(Loss):
         return jnp.sum(jnp.square(jax.nn.softmax(later) - jax.nn.softmax(earlier)), axis=-1)
 
     def _at_target(self, values: Array, targets: Array) -> Array:
-        return jnp.sum(jnp.where(one_hot(targets, self.classes) == 1, values, 0), axis=-1) + 0 * targets
+        return (
+            jnp.sum(jnp.where(one_hot(targets, self.classes) == 1, values, 0), axis=-1)
+            + 0 * targets
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class Misclassification(LogisticLoss):
-    """One minus the accuracy. Classes that tie for the largest logit share the answer, as a fair draw would."""
+    """One minus the accuracy.
+
+    Classes that tie for the largest logit share the answer, as a fair draw would.
+    """
 
     def __call__(self, predictions: Array, targets: Array) -> Array:
         is_best = predictions == predictions.max(axis=-1, keepdims=True)
         # NaN ties with nothing, so it gives 0 / 0.
-        return 1 - self._at_target(is_best.astype(predictions.dtype), targets) / is_best.sum(axis=-1)
+        return 1 - self._at_target(is_best.astype(predictions.dtype), targets) / is_best.sum(
+            axis=-1
+        )
 
 
 LOSSES: dict[str, Loss] = {"squared": SquaredLoss(), "huber": HuberLoss()}

@@ -1,4 +1,6 @@
-"""The prompts of Lee (2025): tasks share a mean, and the query's task may not be the demonstrations'."""
+"""The prompts of Lee (2025): tasks share a mean, and the query's task may not be the
+demonstrations'.
+"""
 
 import functools
 
@@ -28,12 +30,20 @@ def draw_two_tasks(
     """Returns inputs, and their labels under two independent tasks, without and with noise."""
     input_key, task_key, noise_key = jax.random.split(key, 3)
     xs = jax.random.normal(input_key, (batch, points, len(mean)), mean.dtype)
-    weights = mean[None, None] + task_std * jax.random.normal(task_key, (2, batch, len(mean)), mean.dtype)
+    weights = mean[None, None] + task_std * jax.random.normal(
+        task_key, (2, batch, len(mean)), mean.dtype
+    )
     clean = einsum("tbd,bpd->tbp", weights, xs)
-    return xs, clean, clean + noise_std * jax.random.normal(noise_key, (1, batch, points), mean.dtype)
+    return (
+        xs,
+        clean,
+        clean + noise_std * jax.random.normal(noise_key, (1, batch, points), mean.dtype),
+    )
 
 
-def checked_spreads(mean: Numeric, task_std: Numeric, noise_std: Numeric) -> tuple[Array, Array, Array]:
+def checked_spreads(
+    mean: Numeric, task_std: Numeric, noise_std: Numeric
+) -> tuple[Array, Array, Array]:
     vector = checked_mean(mean)
     spread = checks.non_negative("task_std", task_std, dtype=vector.dtype)
     return vector, spread, checks.non_negative("noise_std", noise_std, dtype=vector.dtype)
@@ -49,9 +59,11 @@ def sample_prompts(
     noise_std: Numeric = 0.0,
     concept_shift: bool = False,
 ) -> tuple[Float[Array, "batch points d"], Float[Array, "batch points"]]:
-    """Draws `xs` and `ys`: `train_length` demonstrations of a task from N(mean, task_std^2 I), and a query.
+    """Draws `xs` and `ys`: `train_length` demonstrations of a task from N(mean, task_std^2 I), and
+    a query.
 
-    The last label is the query's, which no learner reads. With `concept_shift` it comes from an independent task.
+    The last label is the query's, which no learner reads. With `concept_shift` it comes from an
+    independent task.
     """
     sizes = (
         checks.whole_number("num_prompts", num_prompts),

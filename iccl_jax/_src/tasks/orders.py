@@ -11,13 +11,17 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.keys import Stream
 
-ORDERS_HELP = "all; sample:N for N seeded random ones; or a list of 0-based orders, such as 0,1,2/2,1,0."
+ORDERS_HELP = (
+    "all; sample:N for N seeded random ones; or a list of 0-based orders, such as 0,1,2/2,1,0."
+)
 MAX_SAMPLE = 5_000_000
 
 
 def _ranked_orders(ranks: np.ndarray, num_tasks: int) -> np.ndarray:
     """Returns the permutations with these ranks in lexicographic order, `[len(ranks), T]`."""
-    digits = np.stack([ranks // math.factorial(k) % (k + 1) for k in reversed(range(num_tasks))]).astype(np.int16)
+    digits = np.stack(
+        [ranks // math.factorial(k) % (k + 1) for k in reversed(range(num_tasks))]
+    ).astype(np.int16)
     for position in reversed(range(num_tasks - 1)):
         digits[position + 1 :] += digits[position + 1 :] >= digits[position]
     return np.ascontiguousarray(digits.T)
@@ -25,7 +29,10 @@ def _ranked_orders(ranks: np.ndarray, num_tasks: int) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Orders:
-    """Orders by number. Without `listed` they are all permutations, which are made only when asked for."""
+    """Orders by number.
+
+    Without `listed` they are all permutations, which are made only when asked for.
+    """
 
     num_tasks: int
     listed: np.ndarray | None = None
@@ -35,17 +42,23 @@ class Orders:
         return math.factorial(self.num_tasks) if self.listed is None else len(self.listed)
 
     def numbered(self, numbers: np.ndarray) -> np.ndarray:
-        return _ranked_orders(numbers, self.num_tasks) if self.listed is None else self.listed[numbers]
+        return (
+            _ranked_orders(numbers, self.num_tasks) if self.listed is None else self.listed[numbers]
+        )
 
     def between(self, start: int, stop: int) -> np.ndarray:
         return self.numbered(np.arange(start, min(stop, self.count)))
 
 
 def _sample(count: int, num_tasks: int, seed: int) -> np.ndarray:
-    checks.whole_number("The sample of orders", count, most=min(MAX_SAMPLE, math.factorial(num_tasks)))
+    checks.whole_number(
+        "The sample of orders", count, most=min(MAX_SAMPLE, math.factorial(num_tasks))
+    )
     generator = np.random.default_rng([seed, int(Stream.ORDERS)])
     if num_tasks <= 20:
-        return _ranked_orders(generator.choice(math.factorial(num_tasks), count, replace=False), num_tasks)
+        return _ranked_orders(
+            generator.choice(math.factorial(num_tasks), count, replace=False), num_tasks
+        )
     # There are too many orders for a 64-bit rank, and so many that a sample repeats none.
     return generator.permuted(np.tile(np.arange(num_tasks, dtype=np.int16), (count, 1)), axis=1)
 
@@ -64,6 +77,7 @@ def parse_orders(orders: str | Sequence[Sequence[int]], num_tasks: int, seed: in
     for row in rows if len(rows) else [[]]:
         if np.ndim(row) != 1 or sorted(row) != list(range(num_tasks)):
             raise InputError(
-                f"orders holds {row}, which does not list each task from 0 to {num_tasks - 1} once. Give {ORDERS_HELP}"
+                f"orders holds {row}, which does not list each task from 0 to {num_tasks - 1} "
+                f"once. Give {ORDERS_HELP}"
             )
     return Orders(num_tasks, np.array(list(dict.fromkeys(map(tuple, rows))), np.int16))

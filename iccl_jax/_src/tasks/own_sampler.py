@@ -1,4 +1,6 @@
-"""A user's function as a sampler, and the checks that it must pass before anything is trained on it."""
+"""A user's function as a sampler, and the checks that it must pass before anything is trained on
+it.
+"""
 
 import dataclasses
 from typing import Any
@@ -45,7 +47,9 @@ class OwnSampler(Sampler):
 def prompt_shapes(function: SamplerFunction, points: int) -> tuple[Any, Any]:
     """Returns the shape and the dtype of a prompt's xs and ys."""
     if not callable(function):
-        raise InputError(f"`sampler` must be a function (key, points) -> (xs, ys), but got {function!r:.60}.")
+        raise InputError(
+            f"`sampler` must be a function (key, points) -> (xs, ys), but got {function!r:.60}."
+        )
 
     def as_arrays(key: PRNGKeyArray) -> Any:
         prompt = function(key, points)
@@ -56,16 +60,23 @@ def prompt_shapes(function: SamplerFunction, points: int) -> tuple[Any, Any]:
     except Exception as error:  # Whatever a user's code raises, the user can mend.
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise InputError(
-            f"The sampler cannot be traced ({type(error).__name__}: {cause:.300}). It is called as "
-            f"sampler(key, {points}). Draw with jax.random, compute with jax.numpy, and use jnp.where for `if`."
+            f"The sampler cannot be traced ({type(error).__name__}: {cause:.300}). It is called "
+            f"as sampler(key, {points}). Draw with jax.random, compute with jax.numpy, and use "
+            "jnp.where for `if`."
         ) from error
     if len(shapes) != 2:
         raise InputError("The sampler must return the pair (xs, ys).")
     xs, ys = shapes
-    if xs.ndim != 2 or ys.ndim not in (1, 2) or not xs.shape[0] == ys.shape[0] == points or 0 in (xs.size, ys.size):
+    if (
+        xs.ndim != 2
+        or ys.ndim not in (1, 2)
+        or not xs.shape[0] == ys.shape[0] == points
+        or 0 in (xs.size, ys.size)
+    ):
         raise InputError(
-            f"Asked for {points} points, the sampler must return one prompt: xs of shape [{points}, d], and ys of "
-            f"[{points}] or [{points}, k]. It returned {xs.shape} and {ys.shape}."
+            f"Asked for {points} points, the sampler must return one prompt: xs of shape "
+            f"[{points}, d], and ys of [{points}] or [{points}, k]. It returned {xs.shape} and "
+            f"{ys.shape}."
         )
     return xs, ys
 
@@ -77,18 +88,23 @@ def has_whole_labels(function: SamplerFunction, points: int) -> bool:
 def _label_kind(ys: Any, classes: int | None) -> LabelKind:
     if classes is not None:
         if ys.ndim == 2:
-            raise InputError(f"With `classes`, a label is one whole number, but the sampler's ys are {ys.shape}.")
+            raise InputError(
+                f"With `classes`, a label is one whole number, but the sampler's ys are {ys.shape}."
+            )
         return Class(checks.whole_number("classes", classes, 2, MAX_CLASSES))
     if ys.ndim == 1 and not jnp.issubdtype(ys.dtype, jnp.floating):
         raise InputError(
-            f"The sampler's labels are {ys.dtype}. If they are classes, give their number as `classes`. If they are "
-            "numbers, return them as floats."
+            f"The sampler's labels are {ys.dtype}. If they are classes, give their number as "
+            "`classes`. If they are numbers, return them as floats."
         )
     return Vector(ys.shape[1]) if ys.ndim == 2 else Number()
 
 
 def _drawn(sampler: Sampler, points: int) -> tuple[np.ndarray, np.ndarray]:
-    """Always the same prompts. The sampler is traced anew each time, so that it shows any other randomness."""
+    """Always the same prompts.
+
+    The sampler is traced anew each time, so that it shows any other randomness.
+    """
 
     def draw(key: PRNGKeyArray, sampler: Sampler) -> tuple[Array, Array]:
         with jax.default_matmul_precision("highest"):
@@ -104,26 +120,32 @@ def _require_usable(sampler: OwnSampler, points: int) -> None:
     xs, ys = _drawn(raw, points)
     for name, values in (("xs", xs), ("ys", ys)):
         for where in np.argwhere(~np.isfinite(values))[:1]:
-            raise InputError(f"The sampler's {name} hold NaN or infinity, first at point {where[1]} of a prompt.")
+            raise InputError(
+                f"The sampler's {name} hold NaN or infinity, first at point {where[1]} of a prompt."
+            )
     if classes := sampler.spec.classes:
         for label in ys[~np.isin(ys, np.arange(classes))][:1]:
             raise InputError(
-                f"The sampler gave the label {label:g}, but `classes={classes}` means the whole numbers from 0 to "
-                f"{classes - 1}."
+                f"The sampler gave the label {label:g}, but `classes={classes}` means the whole "
+                f"numbers from 0 to {classes - 1}."
             )
     if (xs == xs[0]).all() and (ys == ys[0]).all():
-        raise InputError("The sampler ignores its key: all its prompts are the same. Draw with jax.random from `key`.")
+        raise InputError(
+            "The sampler ignores its key: all its prompts are the same. Draw with jax.random from "
+            "`key`."
+        )
     if not all(map(np.array_equal, (xs, ys), _drawn(raw, points))):
         raise InputError(
-            "The sampler draws from more than its key, perhaps from numpy.random. It is compiled once, so all prompts "
-            "would share those numbers. Draw with jax.random from `key`."
+            "The sampler draws from more than its key, perhaps from numpy.random. It is compiled "
+            "once, so all prompts would share those numbers. Draw with jax.random from `key`."
         )
 
 
 def checked_sampler(function: SamplerFunction, points: int, classes: int | None) -> OwnSampler:
     """Reads the form of a prompt from the function, and refuses one that cannot be trained on."""
     xs, ys = prompt_shapes(function, points)
-    # JAX would take a function that it has compiled before for unchanged, even if what it reads has changed.
+    # JAX would take a function that it has compiled before for unchanged, even if what it reads has
+    # changed.
     sampler = OwnSampler(_Fresh(function), Spec(dims=xs.shape[1], label=_label_kind(ys, classes)))
     _require_usable(sampler, points)
     return sampler
@@ -140,7 +162,9 @@ class _Fresh:
 
 
 def sums_of(arrays: Any) -> tuple[float, ...]:
-    """Returns for each array of a pytree the logarithm of its size, and a few irregularly weighted sums."""
+    """Returns for each array of a pytree the logarithm of its size, and a few irregularly weighted
+    sums.
+    """
     found = []
     for values in jax.tree.leaves(arrays):
         flat = np.ravel(values).astype(float)

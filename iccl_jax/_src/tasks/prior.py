@@ -26,7 +26,9 @@ class PriorTasks(LinearTasks):
     unordered_fields = ("covariance", "weight_covariance", "task_covariance")
 
     def select(self, indices: Array | np.ndarray) -> Self:
-        return dataclasses.replace(super().select(indices), task_covariance=self.task_covariance[indices][:, indices])
+        return dataclasses.replace(
+            super().select(indices), task_covariance=self.task_covariance[indices][:, indices]
+        )
 
     def labels(self, key: PRNGKeyArray, xs: Float[Array, "points d"]) -> Float[Array, "T points"]:
         normal = jax.random.normal(key, self.weights.shape, self.weights.dtype)
@@ -35,7 +37,9 @@ class PriorTasks(LinearTasks):
 
     def product_spread(self, metric: Float[Array, "d d"]) -> Float[Array, " T"]:
         signal = jnp.sum(self.covariance * self.weight_covariance)
-        means = einsum("ij,jk,kl,li->", metric, self.covariance, self.weight_covariance, self.covariance)
+        means = einsum(
+            "ij,jk,kl,li->", metric, self.covariance, self.weight_covariance, self.covariance
+        )
         return super().product_spread(metric) + jnp.diag(self.task_covariance) * (
             signal * jnp.sum(self.covariance * metric) + means
         )
@@ -49,7 +53,9 @@ def prior_tasks(
     covariance: Numeric | None = None,
     noise_std: Numeric = 0.0,
 ) -> Tasks:
-    """Returns linear tasks with Gaussian weights. Closed forms average over them, and each prompt draws its own.
+    """Returns linear tasks with Gaussian weights.
+
+    Closed forms average over them, and each prompt draws its own.
 
     E w_t = mean[t],   Cov(w_s, w_r) = task_covariance[s, r] * weight_covariance
 

@@ -27,7 +27,10 @@ USUAL_PAST_QUERIES = "dropped"
 
 
 def past_queries_of(subject: object, given: str | None = None) -> str:
-    """Returns what stands where a past query stood, for a learner or a predictor. Only the paper's layer has zeros."""
+    """Returns what stands where a past query stood, for a learner or a predictor.
+
+    Only the paper's layer has zeros.
+    """
     return getattr(subject, "past_queries", USUAL_PAST_QUERIES) if given is None else given
 
 
@@ -72,11 +75,21 @@ class Layout:
     def past_queries(self) -> str:
         """What stands where a past query stood, as `sequence_layout` names it."""
         roles = np.asarray(self.role)[: int(self.final_position)]
-        return "zero" if Role.ZERO_QUERY in roles else "labelled" if Role.LABELLED_QUERY in roles else "dropped"
+        return (
+            "zero"
+            if Role.ZERO_QUERY in roles
+            else "labelled"
+            if Role.LABELLED_QUERY in roles
+            else "dropped"
+        )
 
     def sum_by_task(self, values: Float[Array, "... points"]) -> Float[Array, "... T"]:
-        """Sums over each task's labelled points: token weights give `risk` its `sums`, and squared its `squares`."""
-        member = (self.task[:, None] == jnp.arange(self.num_tasks)[None]) & (self.role != Role.ZERO_QUERY)[:, None]
+        """Sums over each task's labelled points: token weights give `risk` its `sums`, and squared
+        its `squares`.
+        """
+        member = (self.task[:, None] == jnp.arange(self.num_tasks)[None]) & (
+            self.role != Role.ZERO_QUERY
+        )[:, None]
         values = checks.checked("values", values)
         return matmul(values, member.astype(values.dtype))
 
@@ -88,7 +101,10 @@ class Layout:
         return dataclasses.replace(self, query_position=checks.on_device(positions))
 
     def padded(self, points: int) -> Self:
-        """Adds points after the final query. No causal learner notices, and equal lengths share a compilation."""
+        """Adds points after the final query.
+
+        No causal learner notices, and equal lengths share a compilation.
+        """
         extra = checks.whole_number("points", points, self.points, MAX_POINTS) - self.points
         return dataclasses.replace(
             self,
@@ -99,14 +115,18 @@ class Layout:
         )
 
 
-def sequence_layout(num_tasks: int, num_examples: Numeric, *, past_queries: str = "dropped") -> Layout:
-    """Returns the layout in which each task's examples are followed by its query, and all by one final query.
+def sequence_layout(
+    num_tasks: int, num_examples: Numeric, *, past_queries: str = "dropped"
+) -> Layout:
+    """Returns the layout in which each task's examples are followed by its query, and all by one
+    final query.
 
     Args:
         num_tasks: T.
-        num_examples: M, a whole number or one for each task. It fixes a shape, so it cannot be traced.
-        past_queries: What becomes of a query once later points follow it. It is `dropped`; stays `labelled`
-            with its true label; or stays with the label `zero`, as in Li et al. (2026).
+        num_examples: M, a whole number or one for each task. It fixes a shape, so it cannot be
+            traced.
+        past_queries: What becomes of a query once later points follow it. It is `dropped`; stays
+            `labelled` with its true label; or stays with the label `zero`, as in Li et al. (2026).
 
     Examples:
         >>> layout = sequence_layout(2, [1, 2])
@@ -119,19 +139,27 @@ def sequence_layout(num_tasks: int, num_examples: Numeric, *, past_queries: str 
     if checks.is_traced(raw):
         raise InputError("num_examples fixes a prompt's length, so it cannot be traced here.")
     requirement = f"a whole number from 0 to {MAX_POINTS:,}"
-    checks.checked("num_examples", raw, requirement, lambda m: (m >= 0) & (m <= MAX_POINTS) & (m == np.floor(m)))
+    checks.checked(
+        "num_examples",
+        raw,
+        requirement,
+        lambda m: (m >= 0) & (m <= MAX_POINTS) & (m == np.floor(m)),
+    )
     checks.per_task("num_examples", raw, num_tasks)
     counts = np.broadcast_to(raw, num_tasks).astype(int)
     stays = past_queries != "dropped"
     ends = np.cumsum(counts + stays)
     if ends[-1] >= MAX_POINTS:
-        raise InputError(f"num_examples makes a prompt of {ends[-1] + 1:,} points; the limit is {MAX_POINTS:,}.")
+        raise InputError(
+            f"num_examples makes a prompt of {ends[-1] + 1:,} points; the limit is {MAX_POINTS:,}."
+        )
     tasks = np.append(np.repeat(np.arange(num_tasks), counts + stays), num_tasks - 1)
     roles = np.append(np.full(ends[-1], Role.EXAMPLE), Role.ZERO_QUERY)
     if stays:
         roles[ends - 1] = Role.ZERO_QUERY if past_queries == "zero" else Role.LABELLED_QUERY
     task, role, queries, final = (
-        jax.device_put(np.asarray(array, np.int32)) for array in (tasks, roles, ends - stays, ends[-1])
+        jax.device_put(np.asarray(array, np.int32))
+        for array in (tasks, roles, ends - stays, ends[-1])
     )
     return Layout(task, role, queries, final, int(counts.max()) + 1)
 
@@ -142,20 +170,33 @@ def sequence_points(num_tasks: int, num_examples: int, past_queries: str) -> int
 
 
 def most_examples(num_tasks: int, points: int, past_queries: str) -> int:
-    """Returns the largest M whose `sequence_layout` has at most `points`. It is negative if none has."""
+    """Returns the largest M whose `sequence_layout` has at most `points`.
+
+    It is negative if none has.
+    """
     return (points - sequence_points(num_tasks, 0, past_queries)) // num_tasks
 
 
 def reordered(layout: Layout, schedule: np.ndarray) -> Layout:
-    """Gives each block of a `sequence_layout` to the task that `schedule` names. Own queries stay where they were."""
-    return dataclasses.replace(layout, task=jax.device_put(schedule[np.asarray(layout.task)].astype(np.int32)))
+    """Gives each block of a `sequence_layout` to the task that `schedule` names.
+
+    Own queries stay where they were.
+    """
+    return dataclasses.replace(
+        layout, task=jax.device_put(schedule[np.asarray(layout.task)].astype(np.int32))
+    )
 
 
-def schedule_layout(schedule: Numeric, num_examples: Numeric, *, past_queries: str = "dropped") -> Layout:
-    """Returns a layout whose blocks may repeat and interleave tasks. A task's own query follows its last block.
+def schedule_layout(
+    schedule: Numeric, num_examples: Numeric, *, past_queries: str = "dropped"
+) -> Layout:
+    """Returns a layout whose blocks may repeat and interleave tasks.
+
+    A task's own query follows its last block.
 
     Args:
-        schedule: Each block's 0-based task. Every task up to the highest needs a block, which may be empty.
+        schedule: Each block's 0-based task. Every task up to the highest needs a block, which may
+            be empty.
         num_examples: The examples in a block, a whole number or one for each block.
         past_queries: What becomes of the query after each block; see `sequence_layout`.
 
@@ -169,8 +210,13 @@ def schedule_layout(schedule: Numeric, num_examples: Numeric, *, past_queries: s
         or order.ndim != 1
         or not np.array_equal(np.unique(order), np.arange(max(1, len(set(order.tolist())))))
     ):
-        raise InputError(f"schedule must list tasks from 0 upward with none left out, but got {schedule}.")
-    order, blocks = order.astype(int), sequence_layout(len(order), num_examples, past_queries=past_queries)
+        raise InputError(
+            f"schedule must list tasks from 0 upward with none left out, but got {schedule}."
+        )
+    order, blocks = (
+        order.astype(int),
+        sequence_layout(len(order), num_examples, past_queries=past_queries),
+    )
     task = order[np.asarray(blocks.task)]
     last_blocks = np.array([np.flatnonzero(order == own)[-1] for own in range(order.max() + 1)])
     most = np.bincount(task, np.asarray(blocks.role) == Role.EXAMPLE).max()
@@ -191,8 +237,8 @@ class Prompts:
     Attributes:
         xs: The inputs.
         ys: The labels as a learner sees them.
-        probes: Inputs that are in no prompt, so that no learner can look them up. They are `[batch, probes, d]`, or
-            `[batch, T, probes, d]` where each task has its own.
+        probes: Inputs that are in no prompt, so that no learner can look them up. They are
+            `[batch, probes, d]`, or `[batch, T, probes, d]` where each task has its own.
         targets: Each task's label for each probe, with its noise.
         layout: Each point's task and role.
         loss: What a prediction is scored by.
@@ -209,7 +255,11 @@ class Prompts:
 
     @property
     def spec(self) -> Spec:
-        return Spec(dims=self.xs.shape[-1] - self.cue_dims, cue_dims=self.cue_dims, label=scored_by(self.loss))
+        return Spec(
+            dims=self.xs.shape[-1] - self.cue_dims,
+            cue_dims=self.cue_dims,
+            label=scored_by(self.loss),
+        )
 
     @property
     def probe_sets(self) -> Float[Array, "batch sets probes d"]:
@@ -221,29 +271,41 @@ class Prompts:
         return self.probes[:, task] if self.probes.ndim == 4 else self.probes
 
 
-def _draw_prompt(key: PRNGKeyArray, tasks: Tasks, layout: Layout, num_probes: int) -> tuple[Array, ...]:
+def _draw_prompt(
+    key: PRNGKeyArray, tasks: Tasks, layout: Layout, num_probes: int
+) -> tuple[Array, ...]:
     input_key, probe_key, task_key, label_key, target_key = jax.random.split(key, 5)
-    count, sets = len(tasks), len(tasks) if tasks.has_own_probes else 1
-    task, owners = jnp.asarray(layout.task), jnp.repeat(jnp.arange(sets), num_probes)
+    count = len(tasks)
+    sets = len(tasks) if tasks.has_own_probes else 1
+    task = jnp.asarray(layout.task)
+    owners = jnp.repeat(jnp.arange(sets), num_probes)
     inputs, all_labels = tasks.draw([input_key, probe_key], task_key, [task, owners])
-    (xs, probes), (labels, targets) = jnp.split(inputs, [layout.points]), jnp.split(all_labels, [layout.points], axis=1)
+    (xs, probes) = jnp.split(inputs, [layout.points])
+    (labels, targets) = jnp.split(all_labels, [layout.points], axis=1)
     if tasks.has_own_probes:
-        probes, targets = probes.reshape(count, num_probes, -1), own_labels(targets, owners).reshape(count, num_probes)
+        probes = probes.reshape(count, num_probes, -1)
+        targets = own_labels(targets, owners).reshape(count, num_probes)
         # Real rows may run out in the padding, which no causal learner reads.
         xs = jnp.where((jnp.arange(layout.points) > layout.final_position)[:, None], 0, xs)
     noise = tasks.noise_std[layout.task] * jax.random.normal(label_key, (layout.points,), xs.dtype)
-    ys = jnp.where(layout.role == Role.ZERO_QUERY, tasks.loss.no_label, own_labels(labels, task) + noise)
+    ys = jnp.where(
+        layout.role == Role.ZERO_QUERY, tasks.loss.no_label, own_labels(labels, task) + noise
+    )
     targets += tasks.noise_std[:, None] * jax.random.normal(target_key, targets.shape, xs.dtype)
     return xs, ys, probes, targets
 
 
 @functools.partial(light_jit, static_argnames=("num_probes",))
-def prompts_from_keys(keys: Shaped[PRNGKeyArray, " batch"], tasks: Tasks, layout: Layout, num_probes: int) -> Prompts:
+def prompts_from_keys(
+    keys: Shaped[PRNGKeyArray, " batch"], tasks: Tasks, layout: Layout, num_probes: int
+) -> Prompts:
     """Draws one prompt from each key."""
     if layout.num_tasks != len(tasks):
         raise InputError(f"layout has {layout.num_tasks} tasks, but tasks has {len(tasks)}.")
     if tasks.noise_std.shape[:-1] not in ((), keys.shape):
-        raise InputError(f"tasks holds {tasks.noise_std.shape[:-1]} sequences, but num_prompts is {len(keys)}.")
+        raise InputError(
+            f"tasks holds {tasks.noise_std.shape[:-1]} sequences, but num_prompts is {len(keys)}."
+        )
     is_batched = tasks.noise_std.ndim > 1
     draw = jax.vmap(_draw_prompt, in_axes=(0, 0 if is_batched else None, None, None))
     xs, ys, probes, targets = draw(keys, tasks, layout, num_probes)
@@ -251,8 +313,15 @@ def prompts_from_keys(keys: Shaped[PRNGKeyArray, " batch"], tasks: Tasks, layout
 
 
 def require_drawable(tasks: Tasks, layout: Layout, num_probes: int) -> None:
-    """Refuses a layout that the tasks have too few rows for. Under a trace those prompts hold NaN instead."""
-    if tasks.noise_std.ndim == 1 and not checks.is_traced(layout.task) and layout.num_tasks == len(tasks):
+    """Refuses a layout that the tasks have too few rows for.
+
+    Under a trace those prompts hold NaN instead.
+    """
+    if (
+        tasks.noise_std.ndim == 1
+        and not checks.is_traced(layout.task)
+        and layout.num_tasks == len(tasks)
+    ):
         shown = np.asarray(layout.task)[: int(np.asarray(layout.final_position)) + 1]
         tasks.require_points(np.bincount(shown, minlength=len(tasks)) + num_probes)
 
@@ -264,8 +333,8 @@ def sample_prompts(
 
     Args:
         key: The source of all randomness.
-        tasks: The same for all prompts; random, from `prior_tasks` or `family_tasks`; or one sequence for each
-            prompt, from `jax.vmap(linear_tasks)(weights)`.
+        tasks: The same for all prompts; random, from `prior_tasks` or `family_tasks`; or one
+            sequence for each prompt, from `jax.vmap(linear_tasks)(weights)`.
         layout: From `sequence_layout`.
         num_prompts: The batch's size.
         num_probes: Fresh inputs for each prompt. More of them lower the sampling error.

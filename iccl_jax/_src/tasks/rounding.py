@@ -1,6 +1,7 @@
 """Tasks that float32 cannot hold, such as an end year minus a start year.
 
-Where labels are small differences of large features, a label's power w' E[x x'] w is a sum of terms that cancel.
+Where labels are small differences of large features, a label's power w' E[x x'] w is a sum of terms
+that cancel.
 """
 
 import numpy as np
@@ -13,17 +14,24 @@ _TOLERATED = 1e-3
 
 
 def require_digits(tasks: Tasks) -> None:
-    """Refuses tasks whose closed forms rounding may move by over a thousandth. Traced ones cannot be checked."""
+    """Refuses tasks whose closed forms rounding may move by over a thousandth.
+
+    Traced ones cannot be checked.
+    """
     own = tasks.own_moments
     arrays = tasks.linear_part(), tasks.covariance if own is None else own, tasks.noise_std
     if any(map(checks.is_traced, arrays)) or (own is None and checks.is_diagonal(tasks.covariance)):
         return
     weights, moments, noise = (np.asarray(array, float) for array in arrays)
-    rows, columns = weights[:, None, :], weights[:, :, None]
+    rows = weights[:, None, :]
+    columns = weights[:, :, None]
     power = np.max(abs(rows @ moments @ columns).ravel() + noise**2)
-    rounding = np.finfo(tasks.covariance.dtype).eps * np.max(abs(rows) @ abs(moments) @ abs(columns))
+    rounding = np.finfo(tasks.covariance.dtype).eps * np.max(
+        abs(rows) @ abs(moments) @ abs(columns)
+    )
     if rounding > _TOLERATED * power:
         raise InputError(
-            f"These tasks' labels are small differences of large features, so {tasks.covariance.dtype} loses their "
-            "digits in any closed form. Centre the features with `intercept`, or in Python enable JAX's float64."
+            "These tasks' labels are small differences of large features, so "
+            f"{tasks.covariance.dtype} loses their digits in any closed form. Centre the features "
+            "with `intercept`, or in Python enable JAX's float64."
         )

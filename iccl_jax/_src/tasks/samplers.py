@@ -52,7 +52,9 @@ class TaskStream(Sampler):
     """Each prompt draws from `schedule` which of `tasks` each point belongs to."""
 
     tasks: Tasks
-    schedule: Callable[[PRNGKeyArray, int], Int[Array, " points"]] = dataclasses.field(metadata={"static": True})
+    schedule: Callable[[PRNGKeyArray, int], Int[Array, " points"]] = dataclasses.field(
+        metadata={"static": True}
+    )
 
     @property
     def spec(self) -> Spec:
@@ -75,7 +77,10 @@ def sample_batch(
     points: int,
     live_dims: Array | int | None = None,
 ) -> tuple[Array, Array]:
-    """Returns one batch of prompts. They depend on the key and the batch's number alone, never on the devices."""
+    """Returns one batch of prompts.
+
+    They depend on the key and the batch's number alone, never on the devices.
+    """
     keys = jax.random.split(jax.random.fold_in(key, number), batch_size)
     xs, ys = jax.vmap(lambda key: sampler.draw(key, points, live_dims))(keys)
     return xs.astype(jnp.float32), ys.astype(jnp.float32)

@@ -66,13 +66,17 @@ TITLES = {
 
 
 def shifts(dims: int) -> dict[str, Shift]:
-    ones, half = np.ones(dims, np.float32), max(dims // 2, 1)
+    ones = np.ones(dims, np.float32)
+    half = max(dims // 2, 1)
     changes: dict[str, dict] = {
         "standard": {},
         "orthant": {"in_orthant": True},
         "orthogonal_query": {"query": _QUERIES.index("orthogonal")},
         "repeated_query": {"query": _QUERIES.index("repeated")},
-        "half_subspace": {"is_turned": True, "variances": ones * (np.arange(dims) < half) * np.float32(dims / half)},
+        "half_subspace": {
+            "is_turned": True,
+            "variances": ones * (np.arange(dims) < half) * np.float32(dims / half),
+        },
         "skewed": {"is_turned": True, "variances": np.asarray(skewed_variances(dims, 2.0))},
         "noisy_labels": {"added_noise": 1.0, "label_scale": math.sqrt(dims / (dims + 1))},
         **{f"inputs_{name}": {"input_scale": factor} for name, factor in _FACTORS.items()},
@@ -82,7 +86,9 @@ def shifts(dims: int) -> dict[str, Shift]:
 
 
 def _orthogonal(xs: Array, counts: Array, probes: Array) -> Array:
-    """Takes from each probe its part in the span of the examples before it, and gives it back its length."""
+    """Takes from each probe its part in the span of the examples before it, and gives it back its
+    length.
+    """
     basis = jnp.linalg.qr(xs[: xs.shape[1]].T)[0]
     # With d examples nothing is left. Those counts are not reported, and only have to stay finite.
     is_spanned = jnp.arange(basis.shape[1])[None] < jnp.minimum(counts, xs.shape[1] - 1)[:, None]
@@ -92,21 +98,42 @@ def _orthogonal(xs: Array, counts: Array, probes: Array) -> Array:
 
 
 def shifted_prompt(
-    key: PRNGKeyArray, tasks: Tasks, shift: Shift, counts: Int[Array, " queries"], points: int, num_probes: int
+    key: PRNGKeyArray,
+    tasks: Tasks,
+    shift: Shift,
+    counts: Int[Array, " queries"],
+    points: int,
+    num_probes: int,
 ) -> tuple[Array, Array, Array, Array]:
-    """Draws xs and ys of the first task, and for each number of examples in `counts` some probes with their targets."""
+    """Draws xs and ys of the first task, and for each number of examples in `counts` some probes
+    with their targets.
+    """
     input_key, basis_key, sign_key, repeat_key, task_key, noise_key = jax.random.split(key, 6)
-    inputs = shift.input_scale * sample_inputs(input_key, tasks.covariance, points + len(counts) * num_probes)
+    inputs = shift.input_scale * sample_inputs(
+        input_key, tasks.covariance, points + len(counts) * num_probes
+    )
     # Only the live dimensions, which come first, are turned.
     live = len(shift.variances)
-    turned = inputs.at[:, :live].set(matmul(inputs[:, :live], random_factor(basis_key, shift.variances)))
+    turned = inputs.at[:, :live].set(
+        matmul(inputs[:, :live], random_factor(basis_key, shift.variances))
+    )
     inputs = jnp.where(shift.is_turned, turned, inputs)
-    xs, probes = inputs[:points], inputs[points:].reshape(len(counts), num_probes, -1)
-    xs = jnp.where(shift.in_orthant, jnp.abs(xs) * jax.random.rademacher(sign_key, (1, tasks.dims), xs.dtype), xs)
+    xs = inputs[:points]
+    probes = inputs[points:].reshape(len(counts), num_probes, -1)
+    xs = jnp.where(
+        shift.in_orthant,
+        jnp.abs(xs) * jax.random.rademacher(sign_key, (1, tasks.dims), xs.dtype),
+        xs,
+    )
     repeated = xs[jax.random.randint(repeat_key, probes.shape[:2], 0, counts[:, None], jnp.int32)]
     # Its QR waits for the other one, as `base/linalg.py` explains.
     probes = jnp.stack([probes, _orthogonal(xs, counts, probes), repeated])[shift.query]
-    labels = shift.weight_scale * tasks.labels(task_key, jnp.concatenate([xs, probes.reshape(-1, tasks.dims)]))[0]
-    noise = jnp.hypot(tasks.noise_std[0], shift.added_noise) * jax.random.normal(noise_key, labels.shape, xs.dtype)
+    labels = (
+        shift.weight_scale
+        * tasks.labels(task_key, jnp.concatenate([xs, probes.reshape(-1, tasks.dims)]))[0]
+    )
+    noise = jnp.hypot(tasks.noise_std[0], shift.added_noise) * jax.random.normal(
+        noise_key, labels.shape, xs.dtype
+    )
     ys, targets = jnp.split(shift.label_scale * (labels + noise), [points])
     return xs, ys, probes, targets.reshape(probes.shape[:2])

@@ -1,4 +1,6 @@
-"""What a model takes and gives, or what a source of prompts offers; and the check that two such fit."""
+"""What a model takes and gives, or what a source of prompts offers; and the check that two such
+fit.
+"""
 
 import dataclasses
 
@@ -34,7 +36,9 @@ class Spec:
 
 
 def require_fit(name: str, taken: Spec, offered: Spec) -> None:
-    """Refuses the prompts that are `offered` to the learner `name`, unless they are of the form that it takes."""
+    """Refuses the prompts that are `offered` to the learner `name`, unless they are of the form
+    that it takes.
+    """
     if taken.label and offered.label and taken.label != offered.label:
         raise InputError(
             f"{name} predicts {taken.label.description} at each point, but these tasks need "
@@ -43,19 +47,26 @@ def require_fit(name: str, taken: Spec, offered: Spec) -> None:
     # A learner that expects a cue of another size would take features for it.
     if taken.cue_dims not in (0, offered.cue_dims):
         raise InputError(
-            f"{name} takes cues of {taken.cue_dims} coordinates, but these tasks' have {offered.cue_dims}. "
-            "See with_cues, and the size of task_cues."
+            f"{name} takes cues of {taken.cue_dims} coordinates, but these tasks' have "
+            f"{offered.cue_dims}. See with_cues, and the size of task_cues."
         )
     if taken.input_size and offered.input_size and taken.input_size != offered.input_size:
         remedy = " See ignoring_cues." if offered.cue_dims > taken.cue_dims else ""
         raise InputError(
-            f"{name} takes inputs of {taken.input_size} dimensions, but these have {offered.input_size}.{remedy}"
+            f"{name} takes inputs of {taken.input_size} dimensions, but these have "
+            f"{offered.input_size}.{remedy}"
         )
     if taken.max_points < offered.max_points < MAX_POINTS:
-        raise InputError(f"The prompts have up to {offered.max_points} points, but {name} takes {taken.max_points}.")
+        raise InputError(
+            f"The prompts have up to {offered.max_points} points, but {name} takes "
+            f"{taken.max_points}."
+        )
 
 
 def require_a_cue_each(name: str, taken: Spec, num_tasks: int) -> None:
     """For a learner whose tasks are to get one-hot cues, if it takes any."""
     if 0 < taken.cue_dims < num_tasks:
-        raise InputError(f"{name} has only {taken.cue_dims} cues, too few for {num_tasks} tasks. Use fewer tasks.")
+        raise InputError(
+            f"{name} has only {taken.cue_dims} cues, too few for {num_tasks} tasks. Use fewer "
+            "tasks."
+        )

@@ -23,26 +23,37 @@ def _numbered(xs: Numeric, labels: ArrayLike) -> tuple[np.ndarray, np.ndarray, n
         raise InputError("The labels mix numbers and texts. Make them all one or the other.")
     for label in given.ravel():
         if isinstance(label, float) and not label.is_integer():
-            raise InputError(f"The label {label:g} is no class. Classes are whole numbers or texts.")
+            raise InputError(
+                f"The label {label:g} is no class. Classes are whole numbers or texts."
+            )
     names, numbers = np.unique(given, return_inverse=True)
     if len(names) < 2:
-        raise InputError("The labels hold fewer than two classes, so there is nothing to tell apart.")
+        raise InputError(
+            "The labels hold fewer than two classes, so there is nothing to tell apart."
+        )
     return *checked_rows("the table", xs, numbers.reshape(given.shape)), names
 
 
-def split_classes(xs: Numeric, labels: ArrayLike, *, classes_per_task: int = 2, relabel: bool = False) -> Tasks:
-    """Returns tasks that each have the next few classes, in the labels' rising order: {0, 1}, {2, 3} and so on.
+def split_classes(
+    xs: Numeric, labels: ArrayLike, *, classes_per_task: int = 2, relabel: bool = False
+) -> Tasks:
+    """Returns tasks that each have the next few classes, in the labels' rising order: {0, 1}, {2,
+    3} and so on.
 
     Args:
         xs: `[rows, d]`.
         labels: Each row's class, as numbers or as texts.
         classes_per_task: It must divide the number of classes.
-        relabel: Number the classes from 0 within each task, so that all tasks compete for the same few labels.
+        relabel: Number the classes from 0 within each task, so that all tasks compete for the same
+            few labels.
     """
     rows, numbers, names = _numbered(xs, labels)
     size = checks.whole_number("classes_per_task", classes_per_task, 2)
     if len(names) % size:
-        raise InputError(f"The table's {len(names)} classes do not split into tasks of {size}. Drop or merge some.")
+        raise InputError(
+            f"The table's {len(names)} classes do not split into tasks of {size}. Drop or merge "
+            "some."
+        )
     members = [numbers // size == task for task in range(len(names) // size)]
     return data_tasks(
         [rows[own] for own in members],
@@ -53,15 +64,20 @@ def split_classes(xs: Numeric, labels: ArrayLike, *, classes_per_task: int = 2, 
 
 
 def permuted_features(xs: Numeric, labels: ArrayLike, *, num_tasks: int, seed: int = 0) -> Tasks:
-    """Returns tasks with all classes, in each of which but the first the features come in another random order.
+    """Returns tasks with all classes, in each of which but the first the features come in another
+    random order.
 
-    The rows are dealt out among the tasks, so that no task is asked about a row that another has shown.
+    The rows are dealt out among the tasks, so that no task is asked about a row that another has
+    shown.
     """
     rows, numbers, names = _numbered(xs, labels)
-    count, dims = checks.whole_number("num_tasks", num_tasks), rows.shape[1]
+    count = checks.whole_number("num_tasks", num_tasks)
+    dims = rows.shape[1]
     if count > math.factorial(min(dims, 12)):
         raise InputError(f"{dims} features have too few orders for {count} different tasks.")
-    generator = np.random.default_rng([checks.whole_number("seed", seed, 0, checks.MAX_SEED), int(Stream.TASKS)])
+    generator = np.random.default_rng(
+        [checks.whole_number("seed", seed, 0, checks.MAX_SEED), int(Stream.TASKS)]
+    )
     orders = {tuple(range(dims)): None}
     while len(orders) < count:
         orders[tuple(generator.permutation(dims))] = None
@@ -80,7 +96,9 @@ def standardized(xs: np.ndarray) -> np.ndarray:
 
 
 def projected(xs: np.ndarray, dims: int) -> np.ndarray:
-    """Returns the first `dims` principal components, each with variance 1. Those that the rows lack are 0."""
+    """Returns the first `dims` principal components, each with variance 1. Those that the rows lack
+    are 0.
+    """
     left, values, right = np.linalg.svd(xs - xs.mean(axis=0), full_matrices=False)
     # A component's sign is arbitrary, and must not depend on the library that found it.
     signs = np.sign(right[np.arange(len(right)), np.abs(right).argmax(axis=1)])

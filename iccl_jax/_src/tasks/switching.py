@@ -1,4 +1,6 @@
-"""Pretraining prompts in which the task changes at random points, and earlier tasks sometimes return."""
+"""Pretraining prompts in which the task changes at random points, and earlier tasks sometimes
+return.
+"""
 
 import dataclasses
 import math
@@ -27,12 +29,15 @@ class Switching:
     def __call__(self, key: PRNGKeyArray, points: int) -> Int[Array, " points"]:
         def advance(state: tuple[Array, Array], draws: Array) -> tuple[tuple[Array, Array], Array]:
             current, count = state
-            changes, returns = draws[0] < self.change_rate, (draws[1] < self.return_rate) & (count > 1)
+            changes = draws[0] < self.change_rate
+            returns = (draws[1] < self.return_rate) & (count > 1)
             other = (current + 1 + (draws[2] * (count - 1)).astype(count.dtype)) % count
             following = jnp.where(changes, jnp.where(returns, other, count), current)
             return (following, jnp.maximum(count, following + 1)), current
 
-        return jax.lax.scan(advance, (jnp.int32(0), jnp.int32(1)), jax.random.uniform(key, (points, 3), jnp.float32))[1]
+        return jax.lax.scan(
+            advance, (jnp.int32(0), jnp.int32(1)), jax.random.uniform(key, (points, 3), jnp.float32)
+        )[1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,9 +55,12 @@ class SwitchingAmong:
 
 @dataclasses.dataclass(frozen=True)
 class Revisiting:
-    """Draws each point's task, among a few that keep returning. Frequent changes give many recalls to learn from.
+    """Draws each point's task, among a few that keep returning.
 
-    A prompt holds from two tasks up to one for each `points_per_task`, and has its own chance of a change.
+    Frequent changes give many recalls to learn from.
+
+    A prompt holds from two tasks up to one for each `points_per_task`, and has its own chance of a
+    change.
     """
 
     most_tasks: int
@@ -62,9 +70,14 @@ class Revisiting:
         count_key, rate_key, change_key, jump_key, order_key = jax.random.split(key, 5)
         most = min(self.most_tasks, math.ceil(points / self.points_per_task))
         count = jax.random.randint(count_key, (), min(2, most), most + 1, jnp.int32)
-        rate = jnp.exp(jax.random.uniform(rate_key, (), jnp.float32, *map(math.log, _CUED_CHANGE_RATES)))
+        rate = jnp.exp(
+            jax.random.uniform(rate_key, (), jnp.float32, *map(math.log, _CUED_CHANGE_RATES))
+        )
         jumps = jax.random.randint(jump_key, (points,), 1, jnp.maximum(count, 2), jnp.int32)
-        visited = jnp.cumsum(jnp.where(jax.random.bernoulli(change_key, rate, (points,)), jumps, 0)) % count
+        visited = (
+            jnp.cumsum(jnp.where(jax.random.bernoulli(change_key, rate, (points,)), jumps, 0))
+            % count
+        )
         return jax.random.permutation(order_key, self.most_tasks)[visited]
 
 

@@ -21,19 +21,23 @@ from iccl_jax._src.tasks.losses import Loss, SquaredLoss
 from iccl_jax._src.tasks.spec import Spec
 
 GAUSSIAN_STAND_IN = (
-    "These tasks were fitted to data, but their inputs are Gaussian and their labels linear, so the errors are not "
-    "those on your rows. To measure on the rows themselves, use data_tasks, or `iccl evaluate --data`."
+    "These tasks were fitted to data, but their inputs are Gaussian and their labels linear, so "
+    "the errors are not those on your rows. To measure on the rows themselves, use data_tasks, or "
+    "`iccl evaluate --data`."
 )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tasks:
-    """T tasks in order, by default with one input covariance. Make them with `linear_tasks` or its kin.
+    """T tasks in order, by default with one input covariance.
+
+    Make them with `linear_tasks` or its kin.
 
     `tasks[order]` reorders or selects them, by a slice or 0-based integers, and can be traced.
 
-    For a new kind, subclass it as a frozen dataclass under `pytree`, with the tasks along each field's first axis.
-    `labels` lets it be measured. `linear_part` and `product_spread` give it the one-layer theory.
+    For a new kind, subclass it as a frozen dataclass under `pytree`, with the tasks along each
+    field's first axis. `labels` lets it be measured. `linear_part` and `product_spread` give it the
+    one-layer theory.
     """
 
     covariance: Float[Array, "d d"]
@@ -57,7 +61,9 @@ class Tasks:
 
     @property
     def has_own_probes(self) -> bool:
-        """Whether `inputs` differ between tasks, so that each task must be asked about inputs of its own."""
+        """Whether `inputs` differ between tasks, so that each task must be asked about inputs of
+        its own.
+        """
         return False
 
     @property
@@ -76,7 +82,9 @@ class Tasks:
         return None
 
     def require_points(self, counts: np.ndarray) -> None:
-        """Refuses a prompt that needs this many inputs of each task, probes included, if they cannot be drawn."""
+        """Refuses a prompt that needs this many inputs of each task, probes included, if they
+        cannot be drawn.
+        """
 
     def __len__(self) -> int:
         return self.noise_std.shape[-1]
@@ -86,12 +94,17 @@ class Tasks:
 
     def __getitem__(self, order: slice | Numeric) -> Self:
         selected = _selected(self, _task_indices(order, len(self)))
-        # The very same covariance: it stays concrete under a trace, and `vmap` over orders factorises it only once.
+        # The very same covariance: it stays concrete under a trace, and `vmap` over orders
+        # factorises it only once.
         return cast(Self, dataclasses.replace(selected, covariance=self.covariance))
 
     def select(self, indices: Array | np.ndarray) -> Self:
         """Does the work of `tasks[order]`, for checked indices."""
-        names = [field.name for field in dataclasses.fields(self) if field.name not in self.unordered_fields]
+        names = [
+            field.name
+            for field in dataclasses.fields(self)
+            if field.name not in self.unordered_fields
+        ]
         return dataclasses.replace(self, **{name: getattr(self, name)[indices] for name in names})
 
     def inputs(self, key: PRNGKeyArray, task: Int[Array, " points"]) -> Float[Array, "points d"]:
@@ -99,8 +112,14 @@ class Tasks:
         return sample_inputs(key, self.covariance, len(task))
 
     def labels(self, key: PRNGKeyArray, xs: Float[Array, "points d"]) -> Float[Array, "T points"]:
-        """Returns every task's noiseless labels on one prompt's inputs. Random tasks are drawn from `key`."""
-        raise InputError("tasks made from moments cannot be sampled; use linear_tasks, relu_tasks or family_tasks.")
+        """Returns every task's noiseless labels on one prompt's inputs.
+
+        Random tasks are drawn from `key`.
+        """
+        raise InputError(
+            "tasks made from moments cannot be sampled; use linear_tasks, relu_tasks or "
+            "family_tasks."
+        )
 
     def draw(
         self,
@@ -109,33 +128,45 @@ class Tasks:
         groups: Sequence[Array],
         live_dims: Array | int | None = None,
     ) -> tuple[Float[Array, "points d"], Float[Array, "#T points"]]:
-        """Draws all of one prompt's inputs, with their noiseless labels. Override it where the two come together.
+        """Draws all of one prompt's inputs, with their noiseless labels.
+
+        Override it where the two come together.
 
         Args:
             input_keys: One for each group.
             task_key: Draws what the whole prompt shares.
-            groups: Each point's 0-based task: first for the prompt, then for any probes. The results are joined.
+            groups: Each point's 0-based task: first for the prompt, then for any probes. The
+                results are joined.
             live_dims: Inputs past these are 0, as in a curriculum.
 
         Returns:
-            The inputs, and each task's labels. Tasks with their own probes may give one row: each point's own label.
+            The inputs, and each task's labels. Tasks with their own probes may give one row: each
+            point's own label.
         """
         xs = only_live(
-            jnp.concatenate([self.inputs(*pair) for pair in zip(input_keys, groups, strict=True)]), live_dims
+            jnp.concatenate([self.inputs(*pair) for pair in zip(input_keys, groups, strict=True)]),
+            live_dims,
         )
         return xs, self.labels(task_key, xs)
 
     def linear_part(self) -> Float[Array, "T d"]:
         """Returns the weights of each task's best linear fit, `Lambda^-1 mu`."""
-        raise InputError("tasks drawn from a family have no closed form; use linear_tasks, relu_tasks or prior_tasks.")
+        raise InputError(
+            "tasks drawn from a family have no closed form; use linear_tasks, relu_tasks or "
+            "prior_tasks."
+        )
 
     def nonlinear_error(self) -> Float[Array, " T"]:
         """Returns the error of that fit, label noise aside."""
         return jnp.zeros_like(self.noise_std)
 
     def product_spread(self, metric: Float[Array, "d d"]) -> Float[Array, " T"]:
-        """Returns `tr(Sigma_t metric)`, label noise aside, where `Sigma_t` is the covariance of `x y`."""
-        raise InputError(f"{type(self).__name__} defines no product_spread, so it has no closed form.")
+        """Returns `tr(Sigma_t metric)`, label noise aside, where `Sigma_t` is the covariance of
+        `x y`.
+        """
+        raise InputError(
+            f"{type(self).__name__} defines no product_spread, so it has no closed form."
+        )
 
 
 @formula_jit
@@ -151,22 +182,36 @@ def _selected(tasks: Tasks, indices: Array) -> Tasks:
 
 def require_tasks(tasks: Any, *, batched: bool = False) -> Tasks:
     if not isinstance(tasks, Tasks):
-        raise InputError(f"tasks must come from linear_tasks(weights) or its kin, but got a {type(tasks).__name__}.")
+        raise InputError(
+            "tasks must come from linear_tasks(weights) or its kin, but got a "
+            f"{type(tasks).__name__}."
+        )
     if tasks.noise_std.ndim > 1 and not batched:
         raise InputError("tasks holds a batch of sequences. Map over it with jax.vmap.")
     return tasks
 
 
 def _task_indices(order: slice | Numeric, num_tasks: int) -> Any:
-    indices = np.arange(num_tasks)[order] if isinstance(order, slice) else checks.real_array("order", order)
+    indices = (
+        np.arange(num_tasks)[order]
+        if isinstance(order, slice)
+        else checks.real_array("order", order)
+    )
     if indices.size == 0 or indices.ndim > 1 or not jnp.issubdtype(indices.dtype, jnp.integer):
-        raise InputError(f"order must pick at least one task, by a slice or a flat list of integers, but got {order}.")
+        raise InputError(
+            "order must pick at least one task, by a slice or a flat list of integers, but got "
+            f"{order}."
+        )
     if not checks.is_traced(indices) and (indices.min() < 0 or indices.max() >= num_tasks):
-        raise InputError(f"order must hold task indices from 0 to {num_tasks - 1}, but got {indices.tolist()}.")
+        raise InputError(
+            f"order must hold task indices from 0 to {num_tasks - 1}, but got {indices.tolist()}."
+        )
     return indices.reshape(-1)
 
 
-def shared_fields(covariance: Numeric | None, noise_std: Numeric, shape: tuple[int, ...], dtype: Any) -> dict:
+def shared_fields(
+    covariance: Numeric | None, noise_std: Numeric, shape: tuple[int, ...], dtype: Any
+) -> dict:
     """Checks the two arguments that every kind of tasks takes."""
     num_tasks, dims = shape
     noise = checks.non_negative("noise_std", noise_std, ndim=(0, 1), dtype=dtype)
@@ -187,7 +232,10 @@ def task_matrix(name: str, value: Numeric) -> Float[Array, "T d"]:
     require_finite_rows(name, checks.real_array(name, value))
     matrix = checks.checked(name, value)
     if matrix.ndim != 2 or matrix.size == 0:
-        raise InputError(f"{name} must have shape [tasks, dims], with a row for each task, but has {matrix.shape}.")
+        raise InputError(
+            f"{name} must have shape [tasks, dims], with a row for each task, but has "
+            f"{matrix.shape}."
+        )
     return matrix
 
 
@@ -205,7 +253,9 @@ class LinearTasks(Tasks):
     def product_spread(self, metric: Float[Array, "d d"]) -> Float[Array, " T"]:
         means = matmul(self.weights, self.covariance)
         signal = jnp.sum(means * self.weights, axis=-1)
-        return signal * jnp.sum(self.covariance * metric) + jnp.sum(matmul(means, metric) * means, axis=-1)
+        return signal * jnp.sum(self.covariance * metric) + jnp.sum(
+            matmul(means, metric) * means, axis=-1
+        )
 
 
 @pytree
@@ -241,11 +291,16 @@ class MomentTasks(Tasks):
 
 
 def moment_tasks(
-    product_mean: Numeric, product_covariance: Numeric, label_power: Numeric, *, covariance: Numeric | None = None
+    product_mean: Numeric,
+    product_covariance: Numeric,
+    label_power: Numeric,
+    *,
+    covariance: Numeric | None = None,
 ) -> Tasks:
     """Returns tasks known only by their moments, which is all that the one-layer theory needs.
 
-    Use exact moments. Sample estimates need far more rows than dimensions; see `fit_tasks` for data.
+    Use exact moments. Sample estimates need far more rows than dimensions; see `fit_tasks` for
+    data.
 
     Args:
         product_mean: `mu_t = E[x y]`, `[T, d]`.
@@ -254,11 +309,16 @@ def moment_tasks(
         covariance: `E[x x']`, which all tasks share. The inputs need not be Gaussian.
     """
     means = task_matrix("product_mean", product_mean)
-    (num_tasks, dims), dtype = means.shape, means.dtype
+    (num_tasks, dims) = means.shape
+    dtype = means.dtype
     raw = checks.real_array("product_covariance", product_covariance)
     if raw.shape != (num_tasks, dims, dims):
-        raise InputError(f"product_covariance must have shape {(num_tasks, dims, dims)}, but has {raw.shape}.")
-    spreads = jnp.stack([checks.symmetric_matrix("product_covariance", m, dims, dtype, definite=False) for m in raw])
+        raise InputError(
+            f"product_covariance must have shape {(num_tasks, dims, dims)}, but has {raw.shape}."
+        )
+    spreads = jnp.stack(
+        [checks.symmetric_matrix("product_covariance", m, dims, dtype, definite=False) for m in raw]
+    )
     power = checks.non_negative("label_power", label_power, ndim=(0, 1), dtype=dtype)
     power = checks.per_task("label_power", power, num_tasks)
     shared = shared_fields(covariance, 0.0, means.shape, dtype)
@@ -269,11 +329,13 @@ def moment_tasks(
     if not checks.is_traced(residual) and (residual + slack < 0).any():
         task = int(jnp.argmin(residual + slack))
         raise InputError(
-            f"label_power of task {task} is {power[task]:g}, but must be at least {power[task] - residual[task]:g}: "
-            "the power mu' Lambda^-1 mu of the best linear fit that product_mean implies."
+            f"label_power of task {task} is {power[task]:g}, but must be at least "
+            f"{power[task] - residual[task]:g}: the power mu' Lambda^-1 mu of the best linear fit "
+            "that product_mean implies."
         )
     residual = checks.nan_unless(jnp.all(residual + slack >= 0), residual)
-    # Rounding may leave a linear task slightly below 0. Lifting it by a constant keeps the gradient.
+    # Rounding may leave a linear task slightly below 0. Lifting it by a constant keeps the
+    # gradient.
     residual = residual - jax.lax.stop_gradient(jnp.minimum(residual, 0))
     return MomentTasks(weights=weights, residual=residual, product_covariance=spreads, **shared)
 
@@ -287,31 +349,48 @@ class FamilyTasks(Tasks):
     unordered_fields: ClassVar[tuple[str, ...]] = ("covariance", "family")
 
     def labels(self, key: PRNGKeyArray, xs: Float[Array, "points d"]) -> Float[Array, "T points"]:
-        return jax.vmap(lambda task: family_labels(self.family, jax.random.fold_in(key, task), xs))(self.identity)
+        return jax.vmap(lambda task: family_labels(self.family, jax.random.fold_in(key, task), xs))(
+            self.identity
+        )
 
 
 def family_tasks(
-    family: Family, *, num_tasks: int, dims: int, covariance: Numeric | None = None, noise_std: Numeric = 0.0
+    family: Family,
+    *,
+    num_tasks: int,
+    dims: int,
+    covariance: Numeric | None = None,
+    noise_std: Numeric = 0.0,
 ) -> Tasks:
-    """Returns tasks that every prompt draws anew from `family`, independently. They can be measured, not solved.
+    """Returns tasks that every prompt draws anew from `family`, independently.
+
+    They can be measured, not solved.
 
     Args:
-        family: `LinearFamily()` or its kin, or any JAX function `(key, xs) -> ys` that draws a task and labels `xs`.
+        family: `LinearFamily()` or its kin, or any JAX function `(key, xs) -> ys` that draws a task
+            and labels `xs`.
         num_tasks: T.
         dims: d.
         covariance: Lambda, `[d, d]`. The identity by default.
         noise_std: The standard deviation of the label noise, a scalar or one value a task.
     """
     if not callable(family):
-        raise InputError(f"family must be LinearFamily() or its kin, or a function (key, xs) -> ys, not {family!r}.")
-    num_tasks, dims = checks.whole_number("num_tasks", num_tasks), checks.whole_number("dims", dims)
+        raise InputError(
+            "family must be LinearFamily() or its kin, or a function (key, xs) -> ys, not "
+            f"{family!r}."
+        )
+    num_tasks = checks.whole_number("num_tasks", num_tasks)
+    dims = checks.whole_number("dims", dims)
     shared = shared_fields(covariance, noise_std, (num_tasks, dims), jnp.float32)
     return FamilyTasks(identity=checks.on_device(np.arange(num_tasks)), family=family, **shared)
 
 
-def sample_inputs(key: PRNGKeyArray, covariance: Float[Array, "d d"], *shape: int) -> Float[Array, "... d"]:
+def sample_inputs(
+    key: PRNGKeyArray, covariance: Float[Array, "d d"], *shape: int
+) -> Float[Array, "... d"]:
     normal = jax.random.normal(key, (*shape, len(covariance)), covariance.dtype)
-    # A coordinate without variance, as in a model that was trained on fewer live dimensions, stays exactly 0.
+    # A coordinate without variance, as in a model that was trained on fewer live dimensions, stays
+    # exactly 0.
     is_dead = jnp.diag(covariance) == 0
     factor = jnp.linalg.cholesky(covariance + jnp.diag(is_dead.astype(covariance.dtype)))
     return matmul(normal, jnp.where(is_dead[:, None], 0, factor).T)
@@ -322,11 +401,15 @@ def count_live_dims(covariance: Array | np.ndarray) -> int:
     return int(np.count_nonzero(np.diag(covariance)))
 
 
-def only_live(xs: Float[Array, "points d"], live_dims: Array | int | None) -> Float[Array, "points d"]:
+def only_live(
+    xs: Float[Array, "points d"], live_dims: Array | int | None
+) -> Float[Array, "points d"]:
     return xs if live_dims is None else jnp.where(jnp.arange(xs.shape[-1])[None] < live_dims, xs, 0)
 
 
-def own_labels(labels: Float[Array, "#T points"], task: Int[Array, " points"]) -> Float[Array, " points"]:
+def own_labels(
+    labels: Float[Array, "#T points"], task: Int[Array, " points"]
+) -> Float[Array, " points"]:
     """Picks from the labels of `Tasks.draw` that of each point's task."""
     return labels[0] if len(labels) == 1 else labels[task, jnp.arange(len(task))]
 
@@ -345,15 +428,19 @@ def require_solvable(tasks: Any) -> Tasks:
     """Refuses tasks that break what most closed forms assume."""
     if require_tasks(tasks).has_own_probes or tasks.loss != SquaredLoss():
         raise InputError(
-            "This closed form needs tasks that share their inputs, with mean 0 and a covariance that is not singular, "
-            "no cues, and the squared loss. one_layer takes own inputs and cues, and evaluate measures any tasks. For "
-            "a table, `own_inputs=false` treats the inputs as shared."
+            "This closed form needs tasks that share their inputs, with mean 0 and a covariance "
+            "that is not singular, no cues, and the squared loss. one_layer takes own inputs and "
+            "cues, and evaluate measures any tasks. For a table, `own_inputs=false` treats the "
+            "inputs as shared."
         )
     return tasks
 
 
 def pretraining_covariance(tasks: Tasks) -> np.ndarray:
-    """Returns the second moment of all tasks' inputs together. If that is singular, its diagonal gains 0.01%."""
+    """Returns the second moment of all tasks' inputs together.
+
+    If that is singular, its diagonal gains 0.01%.
+    """
     pooled = np.asarray(tasks.covariance)
     variances = np.where(np.diag(pooled) > 0, np.diag(pooled), np.diag(pooled).max())
     return pooled if checks.is_definite(pooled) else pooled + np.diag(1e-4 * variances)

@@ -14,8 +14,12 @@ from iccl_jax._src.tasks.tasks import FamilyTasks, only_live
 
 
 def random_factor(key: PRNGKeyArray, variances: Float[Array, " d"]) -> Float[Array, "d d"]:
-    """Returns F such that `z @ F`, for a standard normal z, has these variances along random orthogonal directions."""
-    return jnp.sqrt(variances)[:, None] * jax.random.orthogonal(key, len(variances), dtype=variances.dtype)
+    """Returns F such that `z @ F`, for a standard normal z, has these variances along random
+    orthogonal directions.
+    """
+    return jnp.sqrt(variances)[:, None] * jax.random.orthogonal(
+        key, len(variances), dtype=variances.dtype
+    )
 
 
 def skewed_variances(dims: int, skew: Array | float) -> Float[Array, " d"]:
@@ -27,7 +31,9 @@ def skewed_variances(dims: int, skew: Array | float) -> Float[Array, " d"]:
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class VariedInputTasks(FamilyTasks):
-    """Each prompt has a scale, log-uniform from `1 / most_scale` to `most_scale`, and a skew up to `most_skew`."""
+    """Each prompt has a scale, log-uniform from `1 / most_scale` to `most_scale`, and a skew up to
+    `most_skew`.
+    """
 
     most_scale: float = dataclasses.field(metadata={"static": True})
     most_skew: float = dataclasses.field(metadata={"static": True})
@@ -47,5 +53,7 @@ class VariedInputTasks(FamilyTasks):
             skew = jax.random.uniform(skew_key, (), xs.dtype, 0, self.most_skew)
             xs = matmul(xs, random_factor(basis_key, skewed_variances(self.dims, skew)))
         reach = math.log(self.most_scale)
-        xs = only_live(xs * jnp.exp(jax.random.uniform(scale_key, (), xs.dtype, -reach, reach)), live_dims)
+        xs = only_live(
+            xs * jnp.exp(jax.random.uniform(scale_key, (), xs.dtype, -reach, reach)), live_dims
+        )
         return xs, self.labels(task_key, xs)

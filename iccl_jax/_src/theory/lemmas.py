@@ -1,4 +1,6 @@
-"""Two side results of Li et al. (2026): attention without a mask, and the lengths that remove a bias."""
+"""Two side results of Li et al. (2026): attention without a mask, and the lengths that remove a
+bias.
+"""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -24,38 +26,54 @@ def unmasked_error(
     normalizer: Numeric | None = None,
     train_covariance: Numeric | None = None,
 ) -> Risk:
-    """Returns each task's error under linear attention without a mask (Lemma 4.1), where no order matters.
+    """Returns each task's error under linear attention without a mask (Lemma 4.1), where no order
+    matters.
 
     Args:
         tasks: T tasks.
         num_examples: M, a scalar or one value a task.
         train_length: N, the examples in each pretraining prompt.
-        normalizer: rho; every example has the weight 1 / rho. By default the mean M, as in the lemma, which adds
-            the tasks up instead of averaging them.
+        normalizer: rho; every example has the weight 1 / rho. By default the mean M, as in the
+            lemma, which adds the tasks up instead of averaging them.
         train_covariance: The inputs' covariance in pretraining.
     """
-    pretraining, dtype = checked_pretraining(tasks, train_length, train_covariance), tasks.covariance.dtype
+    pretraining = checked_pretraining(tasks, train_length, train_covariance)
+    dtype = tasks.covariance.dtype
     rho = None if normalizer is None else checks.positive("normalizer", normalizer, dtype=dtype)
-    return _unmasked_error(tasks, pretraining, token_weights.checked_counts(num_examples, len(tasks), dtype), rho)
+    return _unmasked_error(
+        tasks, pretraining, token_weights.checked_counts(num_examples, len(tasks), dtype), rho
+    )
 
 
 @formula_jit
-def _unmasked_error(tasks: Tasks, pretraining: Pretraining, counts: Array, rho: Array | None) -> Risk:
+def _unmasked_error(
+    tasks: Tasks, pretraining: Pretraining, counts: Array, rho: Array | None
+) -> Risk:
     rho = jnp.where(counts.mean() == 0, 1, counts.mean()) if rho is None else rho
-    return whiten(tasks, pretraining).risk(TokenWeights(counts[None] / rho, counts[None] / rho / rho))
+    return whiten(tasks, pretraining).risk(
+        TokenWeights(counts[None] / rho, counts[None] / rho / rho)
+    )
 
 
-def stationary_train_lengths(tasks: Tasks, num_examples: Numeric, *, decay: Numeric = 1.0) -> Float[Array, "T d"]:
-    """Returns N_i*, at which the bias of G_t vanishes along the covariance's i-th eigenvector (section 4.1).
+def stationary_train_lengths(
+    tasks: Tasks, num_examples: Numeric, *, decay: Numeric = 1.0
+) -> Float[Array, "T d"]:
+    """Returns N_i*, at which the bias of G_t vanishes along the covariance's i-th eigenvector
+    (section 4.1).
 
     N_i* = m_i (lambda_i + tr Lambda) / (lambda_i (alpha s_i - m_i))
 
-    Eigenvalues ascend. Only a positive value is a length that exists, and even that does not minimise the risk.
-    Where eigenvalues repeat, the directions are `jnp.linalg.eigh`'s, and the gradient by the covariance is NaN.
+    Eigenvalues ascend. Only a positive value is a length that exists, and even that does not
+    minimise the risk. Where eigenvalues repeat, the directions are `jnp.linalg.eigh`'s, and the
+    gradient by the covariance is NaN.
     """
-    blocks = Blocks.checked(num_examples, len(require_solvable(tasks)), tasks.covariance.dtype, decay=decay)
+    blocks = Blocks.checked(
+        num_examples, len(require_solvable(tasks)), tasks.covariance.dtype, decay=decay
+    )
     if isinstance(tasks, PriorTasks):
-        raise InputError("tasks must have fixed weights: no length removes the bias of random ones.")
+        raise InputError(
+            "tasks must have fixed weights: no length removes the bias of random ones."
+        )
     return _stationary_train_lengths(tasks, blocks)
 
 

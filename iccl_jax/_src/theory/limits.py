@@ -22,7 +22,9 @@ from iccl_jax._src.theory.token_weights import TokenWeights, checked_counts
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class BestWeights:
-    """`weights[t, s]` is what the query on task t gives each example of task s, and `risk` its error then."""
+    """`weights[t, s]` is what the query on task t gives each example of task s, and `risk` its
+    error then.
+    """
 
     weights: Float[Array, "T T"]
     risk: Risk
@@ -40,7 +42,8 @@ def best_token_weights(
 
     p* = (Z Z' + diag(v_s / M_s))^-1 Z r_t
 
-    No mask or decay does better on these examples. Only a layer that is told the asked task could use them.
+    No mask or decay does better on these examples. Only a layer that is told the asked task could
+    use them.
 
     Args:
         tasks: T tasks.
@@ -49,31 +52,46 @@ def best_token_weights(
         query: `own`, which sees the tasks up to its own, or `final`, which sees all.
         train_covariance: The inputs' covariance in pretraining.
     """
-    pretraining = factoring(tasks, checked_pretraining(require_solvable(tasks), train_length, train_covariance))
+    pretraining = factoring(
+        tasks, checked_pretraining(require_solvable(tasks), train_length, train_covariance)
+    )
     counts = checked_counts(num_examples, len(tasks), tasks.covariance.dtype)
-    return _best_token_weights(tasks, pretraining, counts, checks.one_of("query", query, ("own", "final")))
+    return _best_token_weights(
+        tasks, pretraining, counts, checks.one_of("query", query, ("own", "final"))
+    )
 
 
 @functools.partial(formula_jit, static_argnames=("query",))
-def _best_token_weights(tasks: Tasks, pretraining: Pretraining, counts: Array, query: str) -> BestWeights:
-    whitened, seen = whiten(tasks, pretraining), jnp.ones((len(tasks), len(tasks)), counts.dtype)
+def _best_token_weights(
+    tasks: Tasks, pretraining: Pretraining, counts: Array, query: str
+) -> BestWeights:
+    whitened = whiten(tasks, pretraining)
+    seen = jnp.ones((len(tasks), len(tasks)), counts.dtype)
     seen = jnp.tril(seen) if query == "own" else seen
-    gram, reach = matmul(whitened.learned, whitened.learned.T), matmul(whitened.best, whitened.learned.T)
+    gram = matmul(whitened.learned, whitened.learned.T)
+    reach = matmul(whitened.best, whitened.learned.T)
     if whitened.task_covariance is not None and whitened.random_gram is not None:
         gram += whitened.task_covariance * whitened.random_gram[0, 0]
-        reach += whitened.task_covariance * (whitened.random_gram[0, 0] - whitened.random_gram[0, 1])
+        reach += whitened.task_covariance * (
+            whitened.random_gram[0, 0] - whitened.random_gram[0, 1]
+        )
     # A task that is 0 everywhere has no variance, and any weight serves it.
     ridge = jnp.diag(jnp.where(whitened.variance == 0, 1, whitened.variance))
 
     def solve(seen: Array, reach: Array) -> Array:
-        return solve_positive_definite(seen[:, None] * gram * (seen * counts)[None] + ridge, seen * reach)
+        return solve_positive_definite(
+            seen[:, None] * gram * (seen * counts)[None] + ridge, seen * reach
+        )
 
     weights = jax.vmap(solve)(seen, reach)
-    return BestWeights(weights, whitened.risk(TokenWeights(weights * counts[None], weights**2 * counts[None])))
+    return BestWeights(
+        weights, whitened.risk(TokenWeights(weights * counts[None], weights**2 * counts[None]))
+    )
 
 
 def final_error_floor(tasks: Tasks) -> Array:
-    """Returns the least final error, averaged over linear tasks, of any learner that gets no cue to the asked task.
+    """Returns the least final error, averaged over linear tasks, of any learner that gets no cue to
+    the asked task.
 
     floor = mean_t noise_t^2 + mean_t |w_t - wbar|^2, in the norm of the covariance
 
@@ -83,7 +101,10 @@ def final_error_floor(tasks: Tasks) -> Array:
         1.0
     """
     if not isinstance(require_solvable(tasks), LinearTasks):
-        raise InputError("tasks must be linear: a learner can get below the error of other tasks' best linear fit.")
+        raise InputError(
+            "tasks must be linear: a learner can get below the error of other tasks' best linear "
+            "fit."
+        )
     # Pretraining plays no part in either term.
     return _floor(tasks, factoring(tasks, checked_pretraining(tasks, 1, None)))
 

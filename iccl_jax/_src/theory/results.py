@@ -40,7 +40,8 @@ class Forgetting(_ByTask):
     """The mean squared change of a prediction, and the three parts that it is the sum of.
 
     Attributes:
-        variance: From having finitely many examples. The paper's Remark 4.5 counts it as intra-task.
+        variance: From having finitely many examples. The paper's Remark 4.5 counts it as
+            intra-task.
         intra_task: Each task's mean with itself.
         inter_task: The means of different tasks with each other. It may be negative.
     """
@@ -71,11 +72,13 @@ class ForgettingSources(_ByTask):
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class MeanFinalError:
-    """The final error averaged over the tasks (Corollary B.5), and the four scalars that it is the sum of.
+    """The final error averaged over the tasks (Corollary B.5), and the four scalars that it is the
+    sum of.
 
     Attributes:
         offset: The squared distance of the mean prediction from the tasks' centre.
-        spread: The tasks' mean squared distance from their centre, which no prompt without a cue removes.
+        spread: The tasks' mean squared distance from their centre, which no prompt without a cue
+            removes.
     """
 
     irreducible: Float[Array, ""]
@@ -107,5 +110,6 @@ class SequenceErrors(_ByTask):
 
 @formula_jit
 def difference(first: Risk, second: Risk) -> RiskDifference:
-    variance, bias = first.variance - second.variance, first.bias - second.bias
+    variance = first.variance - second.variance
+    bias = first.bias - second.bias
     return RiskDifference(variance, bias, variance + bias)

@@ -1,11 +1,12 @@
 """The one formula behind every closed form of a linear attention layer.
 
-For the prediction x' Gamma^-1 sum_i omega_i x_i y_i, with p_s and q_s the sums of task s's token weights and squares:
+For the prediction x' Gamma^-1 sum_i omega_i x_i y_i, with p_s and q_s the sums of task s's token
+weights and squares:
 
     risk on task t = irreducible_t + sum_s q_s v_s + |sum_s p_s z_s - r_t|^2
 
-Where tasks have their own inputs, v_s and the norm are those of the asked task's inputs. Where they have cues, p_s
-gains the overlap of the two tasks' cues as a factor, and q_s its square.
+Where tasks have their own inputs, v_s and the norm are those of the asked task's inputs. Where they
+have cues, p_s gains the overlap of the two tasks' cues as a factor, and q_s its square.
 """
 
 import dataclasses
@@ -35,8 +36,9 @@ from iccl_jax._src.theory.token_weights import TokenWeights
 class Pretraining:
     """The checked covariance, prompt length and label noise that a layer was pretrained with.
 
-    `is_diagonal` says that this covariance and the tasks' are known to be diagonal, which saves d^3 operations.
-    `can_factor` says that the tasks are known to share a covariance that has a Cholesky factor.
+    `is_diagonal` says that this covariance and the tasks' are known to be diagonal, which saves d^3
+    operations. `can_factor` says that the tasks are known to share a covariance that has a Cholesky
+    factor.
     """
 
     covariance: Float[Array, "d d"]
@@ -52,9 +54,14 @@ def _pretraining(covariance: Array, length: Numeric, noise_std: Numeric) -> Pret
 
 
 def checked_pretraining(
-    tasks: Tasks, train_length: Numeric, train_covariance: Numeric | None, train_noise_std: Numeric = 0.0
+    tasks: Tasks,
+    train_length: Numeric,
+    train_covariance: Numeric | None,
+    train_noise_std: Numeric = 0.0,
 ) -> Pretraining:
-    """Without `train_covariance`, pretraining had the tasks' own inputs, or all of a table's together."""
+    """Without `train_covariance`, pretraining had the tasks' own inputs, or all of a table's
+    together.
+    """
     plain = tasks.plain if isinstance(require_tasks(tasks), CuedTasks) else tasks  # type: ignore[attr-defined]
     plain.linear_part()  # Tasks without a closed form say so themselves.
     require_digits(plain)
@@ -63,25 +70,38 @@ def checked_pretraining(
     covariance = tasks.covariance
     is_definite = None if checks.is_traced(covariance) else checks.is_definite(covariance)
     if train_covariance is not None:
-        covariance = checks.symmetric_matrix("train_covariance", train_covariance, tasks.dims, covariance.dtype)
+        covariance = checks.symmetric_matrix(
+            "train_covariance", train_covariance, tasks.dims, covariance.dtype
+        )
     elif getattr(plain, "is_fitted", False) and not checks.is_traced(covariance):
         covariance = checks.on_device(pretraining_covariance(plain).astype(covariance.dtype))
     elif plain.inputs_differ:
         raise InputError(
-            "The tasks' inputs differ, so the layer cannot have been pretrained on theirs. Give train_covariance: the "
-            "covariance of the inputs in pretraining, such as the identity."
+            "The tasks' inputs differ, so the layer cannot have been pretrained on theirs. Give "
+            "train_covariance: the covariance of the inputs in pretraining, such as the identity."
         )
-    elif is_definite is not None and not is_definite and not checks.is_traced(train_length) and train_length == np.inf:
-        raise InputError("With a singular covariance, give a finite train_length, or a train_covariance.")
+    elif (
+        is_definite is not None
+        and not is_definite
+        and not checks.is_traced(train_length)
+        and train_length == np.inf
+    ):
+        raise InputError(
+            "With a singular covariance, give a finite train_length, or a train_covariance."
+        )
     can_factor = plain.own_moments is None and bool(is_definite)
-    is_diagonal = can_factor and checks.is_diagonal(covariance) and checks.is_diagonal(tasks.covariance)
+    is_diagonal = (
+        can_factor and checks.is_diagonal(covariance) and checks.is_diagonal(tasks.covariance)
+    )
     pretraining = _pretraining(covariance, train_length, train_noise_std)
     return dataclasses.replace(pretraining, is_diagonal=is_diagonal, can_factor=can_factor)
 
 
 @formula_jit
 def _gamma(pretraining: Pretraining) -> Float[Array, "d d"]:
-    covariance, length, noise = pretraining.covariance, pretraining.length, pretraining.noise_std
+    covariance = pretraining.covariance
+    length = pretraining.length
+    noise = pretraining.noise_std
     identity = jnp.eye(len(covariance), dtype=covariance.dtype)
     return covariance + (covariance + (jnp.trace(covariance) + noise**2) * identity) / length
 
@@ -91,7 +111,8 @@ def regularized_covariance(
 ) -> Float[Array, "d d"]:
     """Returns Gamma; pretraining teaches a linear attention layer its inverse.
 
-    Gamma = (1 + 1/N) Lambda + (tr(Lambda) + s^2) / N * I   (Li et al. 2026, Theorem 4.3, where s = 0)
+    Gamma = (1 + 1/N) Lambda + (tr(Lambda) + s^2) / N * I   (Li et al. 2026, Theorem 4.3, where s =
+    0)
 
     Args:
         train_covariance: Lambda, the covariance of the inputs in pretraining.
@@ -109,16 +130,20 @@ def regularized_covariance(
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Whitened:
-    """Tasks in coordinates where errors are squared distances, in the norm of `metrics` if there are any.
+    """Tasks in coordinates where errors are squared distances, in the norm of `metrics` if there
+    are any.
 
     Attributes:
         learned: z, the mean prediction that a unit weight on the task's examples gives.
         best: r, the task's best linear predictor.
-        variance: v, the variance that one example of unit weight brings. With `metrics`, a row for each asked task.
+        variance: v, the variance that one example of unit weight brings. With `metrics`, a row for
+            each asked task.
         irreducible: The error of `best`.
         task_covariance: For random weights, their covariance between tasks; else None.
-        random_gram: For random weights, the expected inner products of the random parts of z and of z - r.
-        metrics: The second moment of each task's inputs, where no one change of coordinates removes them all.
+        random_gram: For random weights, the expected inner products of the random parts of z and of
+            z - r.
+        metrics: The second moment of each task's inputs, where no one change of coordinates removes
+            them all.
         overlaps: With cues, a row for each asked task of its cue's overlap with each task's.
     """
 
@@ -132,30 +157,47 @@ class Whitened:
     overlaps: Float[Array, "T T"] | None = None
 
     def compressed(self) -> Self:
-        """Returns the same inner products in at most 2T dimensions. It has no gradient where tasks are dependent."""
+        """Returns the same inner products in at most 2T dimensions.
+
+        It has no gradient where tasks are dependent.
+        """
         if self.best.shape[1] <= 2 * len(self.best):
             return self
-        stacked, count = jnp.concatenate([self.learned, self.best]).T, len(self.best)
+        stacked = jnp.concatenate([self.learned, self.best]).T
+        count = len(self.best)
         if self.metrics is None:
-            vectors, metrics = jnp.linalg.qr(stacked, mode="r").T, None
+            vectors = jnp.linalg.qr(stacked, mode="r").T
+            metrics = None
         else:
-            # Features may have any units, and only in the inputs' own does no coordinate drown the others.
+            # Features may have any units, and only in the inputs' own does no coordinate drown the
+            # others.
             scale = jnp.sqrt(einsum("tii->i", self.metrics))
             scale = jnp.where(scale > 0, scale, 1)[:, None]
             basis, triangle = jnp.linalg.qr(stacked * scale)
-            vectors, metrics = triangle.T, einsum("ia,tij,jb->tab", basis / scale, self.metrics, basis / scale)
-        return dataclasses.replace(self, learned=vectors[:count], best=vectors[count:], metrics=metrics)
+            vectors = triangle.T
+            metrics = einsum("ia,tij,jb->tab", basis / scale, self.metrics, basis / scale)
+        return dataclasses.replace(
+            self, learned=vectors[:count], best=vectors[count:], metrics=metrics
+        )
 
     def reordered(self, order: Int[Array, " T"]) -> Self:
-        moved = {name: getattr(self, name) for name in ("learned", "best", "variance", "irreducible", "metrics")}
+        moved = {
+            name: getattr(self, name)
+            for name in ("learned", "best", "variance", "irreducible", "metrics")
+        }
         between = {name: getattr(self, name) for name in ("task_covariance", "overlaps")}
         if self.variance.ndim == 2:
             between["variance"] = moved.pop("variance")
         moved = jax.tree.map(lambda values: values[order], moved)
-        return dataclasses.replace(self, **moved, **jax.tree.map(lambda values: values[order][:, order], between))
+        return dataclasses.replace(
+            self, **moved, **jax.tree.map(lambda values: values[order][:, order], between)
+        )
 
     def squared_distance(
-        self, sums: Float[Array, "#queries T"], targets: Float[Array, "queries T"], asked: Array | None = None
+        self,
+        sums: Float[Array, "#queries T"],
+        targets: Float[Array, "queries T"],
+        asked: Array | None = None,
     ) -> Float[Array, " queries"]:
         """Returns E |sum_s sums_s z_s - sum_s targets_s r_s|^2.
 
@@ -165,18 +207,25 @@ class Whitened:
         if self.metrics is None:
             distance = jnp.sum(gaps**2, axis=-1)
         else:
-            distance = jnp.sum(einsum("qij,qj->qi", _of_asked(self.metrics, asked), gaps) * gaps, axis=-1)
+            distance = jnp.sum(
+                einsum("qij,qj->qi", _of_asked(self.metrics, asked), gaps) * gaps, axis=-1
+            )
             distance -= jax.lax.stop_gradient(jnp.minimum(distance, 0))
         if self.task_covariance is None or self.random_gram is None:
             return distance
-        # As (sums - targets) z + targets (z - r), whose two terms are each small when the distance is.
+        # As (sums - targets) z + targets (z - r), whose two terms are each small when the distance
+        # is.
         factors = jnp.stack([sums - targets, jnp.broadcast_to(targets, (sums - targets).shape)])
-        return distance + einsum("aqt,bqt,ab->q", matmul(factors, self.task_covariance), factors, self.random_gram)
+        return distance + einsum(
+            "aqt,bqt,ab->q", matmul(factors, self.task_covariance), factors, self.random_gram
+        )
 
     def variance_and_bias(
         self, weights: TokenWeights, targets: Float[Array, "queries T"], asked: Array | None = None
     ) -> tuple[Float[Array, " queries"], Float[Array, " queries"]]:
-        """The one formula: the two parts of the mean square of a prediction minus `targets` of the tasks' own."""
+        """The one formula: the two parts of the mean square of a prediction minus `targets` of the
+        tasks' own.
+        """
         sums, squares = self._cued(weights, asked)
         bias = self.squared_distance(sums, targets, asked)
         rows = self.variance[None] if self.variance.ndim == 1 else _of_asked(self.variance, asked)
@@ -190,7 +239,9 @@ class Whitened:
 
     def risk(self, weights: TokenWeights) -> Risk:
         """Returns each task's error under its row of weights, or under the only row."""
-        variance, bias = self.variance_and_bias(weights, jnp.eye(len(self.best), dtype=self.best.dtype))
+        variance, bias = self.variance_and_bias(
+            weights, jnp.eye(len(self.best), dtype=self.best.dtype)
+        )
         return Risk(self.irreducible, variance, bias, self.irreducible + variance + bias)
 
     def spread(self) -> Float[Array, ""]:
@@ -205,7 +256,9 @@ class Whitened:
         if self.metrics is None:
             norms = self.squared_distance(each, 0 * each)[None]
         else:
-            norms = jax.vmap(lambda task: self.squared_distance(task[None], 0 * each), out_axes=1)(each)
+            norms = jax.vmap(lambda task: self.squared_distance(task[None], 0 * each), out_axes=1)(
+                each
+            )
         intra_task = jnp.sum(self._cued(change, None).sums ** 2 * norms, axis=-1)
         return Forgetting(variance, intra_task, mean_part - intra_task, variance + mean_part)
 
@@ -214,7 +267,9 @@ def _of_asked(by_task: Array, asked: Array | None) -> Array:
     return by_task if asked is None else by_task[asked.argmax(axis=-1)]
 
 
-def preconditioned(tasks: Tasks, pretraining: Pretraining) -> tuple[Float[Array, "d d"], Float[Array, "d d"]]:
+def preconditioned(
+    tasks: Tasks, pretraining: Pretraining
+) -> tuple[Float[Array, "d d"], Float[Array, "d d"]]:
     """Returns the covariance's Cholesky factor C, and Gamma^-1 C."""
     # Cholesky, because gradients through an eigendecomposition fail at repeated eigenvalues.
     factor, _ = cholesky_and_inverse(tasks.covariance)
@@ -224,13 +279,21 @@ def preconditioned(tasks: Tasks, pretraining: Pretraining) -> tuple[Float[Array,
 
 def whiten(tasks: Tasks, pretraining: Pretraining) -> Whitened:
     plain, overlaps = split_cues(tasks)
-    whitened = _factored(plain, pretraining) if pretraining.can_factor else _in_own_norms(plain, pretraining)
+    whitened = (
+        _factored(plain, pretraining)
+        if pretraining.can_factor
+        else _in_own_norms(plain, pretraining)
+    )
     return dataclasses.replace(whitened, overlaps=overlaps)
 
 
 def _in_own_norms(tasks: Tasks, pretraining: Pretraining) -> Whitened:
-    """It needs no factor or inverse of the tasks' second moments, so they may be singular, in gradients too."""
-    own, count, dims = tasks.own_moments, len(tasks), tasks.dims
+    """It needs no factor or inverse of the tasks' second moments, so they may be singular, in
+    gradients too.
+    """
+    own = tasks.own_moments
+    count = len(tasks)
+    dims = tasks.dims
     distinct = tasks.covariance[None] if own is None else own
     _, inverse = cholesky_and_inverse(_gamma(pretraining))
 
@@ -238,9 +301,13 @@ def _in_own_norms(tasks: Tasks, pretraining: Pretraining) -> Whitened:
         """Returns each matrix times Gamma^-1."""
         return matmul(matmul(matrices, inverse.T), inverse)
 
-    to_learned, noise = filtered(distinct), tasks.noise_std**2
-    scores, moments = filtered(to_learned.mT), jnp.broadcast_to(distinct, (count, dims, dims))
-    variance = jax.vmap(tasks.product_spread)(scores) + noise[None] * einsum("tij,sij->ts", scores, distinct)
+    to_learned = filtered(distinct)
+    noise = tasks.noise_std**2
+    scores = filtered(to_learned.mT)
+    moments = jnp.broadcast_to(distinct, (count, dims, dims))
+    variance = jax.vmap(tasks.product_spread)(scores) + noise[None] * einsum(
+        "tij,sij->ts", scores, distinct
+    )
     whitened = Whitened(
         matmul(tasks.linear_part()[:, None], to_learned)[:, 0],
         tasks.linear_part(),
@@ -256,23 +323,35 @@ def _in_own_norms(tasks: Tasks, pretraining: Pretraining) -> Whitened:
 
 
 def factoring(tasks: Tasks, pretraining: Pretraining) -> Pretraining:
-    """For formulas that need one norm for all tasks. A traced covariance that is singular then gives NaN."""
+    """For formulas that need one norm for all tasks.
+
+    A traced covariance that is singular then gives NaN.
+    """
     require_solvable(tasks)
     return dataclasses.replace(pretraining, can_factor=True)
 
 
 def _factored(tasks: Tasks, pretraining: Pretraining) -> Whitened:
-    weights, covariance = tasks.linear_part(), tasks.covariance
+    weights = tasks.linear_part()
+    covariance = tasks.covariance
     if pretraining.is_diagonal:
         variances = jnp.diag(covariance)
         filtered = jnp.sqrt(variances) / jnp.diag(_gamma(pretraining))
-        factor, metric, to_learned = map(jnp.diag, (jnp.sqrt(variances), filtered**2, variances * filtered))
+        factor, metric, to_learned = map(
+            jnp.diag, (jnp.sqrt(variances), filtered**2, variances * filtered)
+        )
     else:
         factor, filtered = preconditioned(tasks, pretraining)
-        metric, to_learned = matmul(filtered, filtered.T), matmul(covariance, filtered)
+        metric = matmul(filtered, filtered.T)
+        to_learned = matmul(covariance, filtered)
     noise = tasks.noise_std**2
     variance = tasks.product_spread(metric) + noise * jnp.sum(metric * covariance)
-    whitened = Whitened(matmul(weights, to_learned), matmul(weights, factor), variance, tasks.nonlinear_error() + noise)
+    whitened = Whitened(
+        matmul(weights, to_learned),
+        matmul(weights, factor),
+        variance,
+        tasks.nonlinear_error() + noise,
+    )
     if not isinstance(tasks, PriorTasks):
         return whitened
     maps = jnp.stack([to_learned, to_learned - factor])
@@ -281,17 +360,22 @@ def _factored(tasks: Tasks, pretraining: Pretraining) -> Whitened:
 
 
 def risk(
-    tasks: Tasks, sums: Numeric, squares: Numeric, *, train_length: Numeric, train_covariance: Numeric | None = None
+    tasks: Tasks,
+    sums: Numeric,
+    squares: Numeric,
+    *,
+    train_length: Numeric,
+    train_covariance: Numeric | None = None,
 ) -> Risk:
     """Returns each task's error under any token weights that do not depend on the data.
 
-    The prediction is x' Gamma^-1 sum_i omega_i x_i y_i. Only the two sums below matter; `Layout.sum_by_task`
-    makes them from the weights omega themselves.
+    The prediction is x' Gamma^-1 sum_i omega_i x_i y_i. Only the two sums below matter;
+    `Layout.sum_by_task` makes them from the weights omega themselves.
 
     Args:
         tasks: T tasks.
-        sums: `[T, T]`: in row t, the sum of the weights that the query on task t gives each task's labelled
-            points. Or `[T]`, if every query gives the same.
+        sums: `[T, T]`: in row t, the sum of the weights that the query on task t gives each task's
+            labelled points. Or `[T]`, if every query gives the same.
         squares: The sums of their squares, in the same shape.
         train_length: N, the examples in each pretraining prompt. May be infinite.
         train_covariance: The inputs' covariance in pretraining. That of `tasks` by default.
@@ -302,17 +386,23 @@ def risk(
         0.5
     """
     pretraining = checked_pretraining(tasks, train_length, train_covariance)
-    dtype, count = tasks.covariance.dtype, len(tasks)
+    dtype = tasks.covariance.dtype
+    count = len(tasks)
     weights = (
         checks.checked("sums", sums, dtype=dtype),
         checks.non_negative("squares", squares, ndim=(1, 2), dtype=dtype),
     )
     if weights[0].shape not in ((count,), (count, count)) or weights[1].shape != weights[0].shape:
         shapes = f"{weights[0].shape} and {weights[1].shape}"
-        raise InputError(f"sums and squares must both have shape {(count, count)} or {(count,)}, but have {shapes}.")
+        raise InputError(
+            f"sums and squares must both have shape {(count, count)} or {(count,)}, but have "
+            f"{shapes}."
+        )
     return _risk_of_weights(tasks, pretraining, *weights)
 
 
 @formula_jit
 def _risk_of_weights(tasks: Tasks, pretraining: Pretraining, sums: Array, squares: Array) -> Risk:
-    return whiten(tasks, pretraining).risk(TokenWeights(jnp.atleast_2d(sums), jnp.atleast_2d(squares)))
+    return whiten(tasks, pretraining).risk(
+        TokenWeights(jnp.atleast_2d(sums), jnp.atleast_2d(squares))
+    )

@@ -1,7 +1,8 @@
 """The whole distribution of the undecayed layer's errors, at a cost that does not depend on M.
 
-The layer sees a task only through S = sum_i x_i y_i. Given c = sum_i y_i^2, which is Var(y) times a chi-square with
-M degrees of freedom, S is Gaussian, with the mean c mu / Var y and the covariance c (Lambda - mu mu' / Var y).
+The layer sees a task only through S = sum_i x_i y_i. Given c = sum_i y_i^2, which is Var(y) times a
+chi-square with M degrees of freedom, S is Gaussian, with the mean c mu / Var y and the covariance c
+(Lambda - mu mu' / Var y).
 """
 
 import functools
@@ -30,10 +31,11 @@ def sample_errors(
     num_samples: int,
     train_covariance: Numeric | None = None,
 ) -> SequenceErrors:
-    """Draws the squared errors of single queries under the paper's masked layer, exactly and without building prompts.
+    """Draws the squared errors of single queries under the paper's masked layer, exactly and
+    without building prompts.
 
-    Each field is `[num_samples, T]`. Its mean is the closed form, and `jnp.quantile` gives the tails. It can be jitted
-    and mapped, with `num_samples` static.
+    Each field is `[num_samples, T]`. Its mean is the closed form, and `jnp.quantile` gives the
+    tails. It can be jitted and mapped, with `num_samples` static.
 
     Args:
         key: The source of all randomness.
@@ -45,7 +47,8 @@ def sample_errors(
     """
     if not has_fixed_weights(tasks):
         raise InputError(
-            "tasks must come from linear_tasks, with shared inputs and no cues: only their sums can be drawn exactly."
+            "tasks must come from linear_tasks, with shared inputs and no cues: only their sums "
+            "can be drawn exactly."
         )
     counts = checked_counts(num_examples, len(tasks), tasks.covariance.dtype)
     pretraining = checked_pretraining(tasks, train_length, train_covariance)
@@ -56,19 +59,26 @@ def sample_errors(
 def _sample(
     key: PRNGKeyArray, tasks: Tasks, counts: Array, pretraining: Pretraining, num_samples: int
 ) -> SequenceErrors:
-    dtype, shape = counts.dtype, (num_samples, len(tasks))
+    dtype = counts.dtype
+    shape = (num_samples, len(tasks))
     factor, filtered = preconditioned(tasks, pretraining)
-    weights, noise = matmul(tasks.linear_part(), factor), tasks.noise_std
+    weights = matmul(tasks.linear_part(), factor)
+    noise = tasks.noise_std
     power = jnp.sum(weights**2, axis=1) + noise**2
     probe_key, normal_key, square_key = jax.random.split(key, 3)
     probes = jax.random.normal(probe_key, (shape[0], tasks.dims), dtype)
     # Only S's component along the probe's direction is ever read, so one normal draws it.
     directions = matmul(probes, matmul(factor.T, filtered))
     along = matmul(directions, weights.T)
-    across = jnp.sqrt(jnp.maximum(power[None] * jnp.sum(directions**2, axis=1, keepdims=True) - along**2, 0))
+    across = jnp.sqrt(
+        jnp.maximum(power[None] * jnp.sum(directions**2, axis=1, keepdims=True) - along**2, 0)
+    )
     squares = 2 * jax.random.gamma(square_key, counts / 2, shape, dtype) * (counts > 0)[None]
     normals = jax.random.normal(normal_key, (2, *shape), dtype)
-    sums: Float[Array, "samples T"] = jnp.cumsum(squares * along + jnp.sqrt(squares) * across * normals[0], axis=1)
-    own, final = sums / jnp.cumsum(counts + 1)[None], sums[:, -1:] / (jnp.sum(counts + 1) + 1)
+    sums: Float[Array, "samples T"] = jnp.cumsum(
+        squares * along + jnp.sqrt(squares) * across * normals[0], axis=1
+    )
+    own = sums / jnp.cumsum(counts + 1)[None]
+    final = sums[:, -1:] / (jnp.sum(counts + 1) + 1)
     targets = matmul(probes, weights.T) + noise[None] * normals[1]
     return SequenceErrors((own - targets) ** 2, (final - own) ** 2, (final - targets) ** 2)

@@ -1,7 +1,8 @@
 """The weight that masked linear attention gives each task's examples, with or without decay.
 
-A query at position n gives the key at position i the weight g^(n - i) / Z_n, where Z_n = 1 + g + ... + g^(n - 1).
-Every distance is summed from block lengths, never subtracted from positions, which would cost float32 its digits.
+A query at position n gives the key at position i the weight g^(n - i) / Z_n, where Z_n = 1 + g +
+... + g^(n - 1). Every distance is summed from block lengths, never subtracted from positions, which
+would cost float32 its digits.
 """
 
 import dataclasses
@@ -17,22 +18,29 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.pytrees import pytree
 
-# Stands in for infinitely many examples: its reciprocal vanishes beside 1 in float64, and its square fits float32.
+# Stands in for infinitely many examples: its reciprocal vanishes beside 1 in float64, and its
+# square fits float32.
 _UNBOUNDED = 2.0**60
 _SERIES = [1 / math.factorial(power + 1) for power in reversed(range(18))]
 
 
 class TokenWeights(NamedTuple):
-    """For each query (rows) and task (columns): the sum of the weights of its examples, and of their squares."""
+    """For each query (rows) and task (columns): the sum of the weights of its examples, and of
+    their squares.
+    """
 
     sums: Float[Array, "queries T"]
     squares: Float[Array, "queries T"]
 
 
 def _bounded_counts(num_examples: Numeric, dtype: Any) -> Array:
-    counts = checks.checked("num_examples", num_examples, "at least 0", lambda m: m >= 0, dtype=dtype)
+    counts = checks.checked(
+        "num_examples", num_examples, "at least 0", lambda m: m >= 0, dtype=dtype
+    )
     xp = checks.array_module(counts)
-    return checks.on_device(xp.where(xp.asarray(counts) > _UNBOUNDED, _UNBOUNDED, counts).astype(dtype))
+    return checks.on_device(
+        xp.where(xp.asarray(counts) > _UNBOUNDED, _UNBOUNDED, counts).astype(dtype)
+    )
 
 
 def checked_counts(num_examples: Numeric, num_tasks: int, dtype: Any) -> Float[Array, " T"]:
@@ -40,14 +48,24 @@ def checked_counts(num_examples: Numeric, num_tasks: int, dtype: Any) -> Float[A
 
 
 def checked_decay(decay: Numeric, dtype: Any = None) -> Array:
-    return checks.checked("decay", decay, "above 0 and at most 1", lambda g: (g > 0) & (g <= 1), ndim=(0,), dtype=dtype)
+    return checks.checked(
+        "decay",
+        decay,
+        "above 0 and at most 1",
+        lambda g: (g > 0) & (g <= 1),
+        ndim=(0,),
+        dtype=dtype,
+    )
 
 
 def log_decay(decay: Numeric, dtype: Any) -> Array:
-    # A concrete decay takes its logarithm in float64: rounding 0.999999 to float32 first would move it by 1%.
+    # A concrete decay takes its logarithm in float64: rounding 0.999999 to float32 first would move
+    # it by 1%.
     value = checked_decay(decay, dtype)
     return (
-        jnp.log(value) if checks.is_traced(decay) else checks.on_device(np.log(np.asarray(decay, float)).astype(dtype))
+        jnp.log(value)
+        if checks.is_traced(decay)
+        else checks.on_device(np.log(np.asarray(decay, float)).astype(dtype))
     )
 
 
@@ -55,7 +73,9 @@ def scaled_expm1(count: Array, rate: Array) -> Array:
     """Returns expm1(count * rate) / rate, with all derivatives right at and near rate 0."""
     exponent = count * rate
     near = exponent > -1
-    series = jnp.polyval(jnp.asarray(_SERIES, exponent.dtype), jnp.where(near, exponent, 0), unroll=len(_SERIES))
+    series = jnp.polyval(
+        jnp.asarray(_SERIES, exponent.dtype), jnp.where(near, exponent, 0), unroll=len(_SERIES)
+    )
     return jnp.where(near, count * series, jnp.expm1(exponent) / jnp.where(near, -1, rate))
 
 
@@ -72,8 +92,9 @@ class Blocks:
 
     Attributes:
         counts: Each task's examples, in units of which one point is `point`.
-        point: 1, or 1 / M where all tasks share an M. Their shares of the prompt then depend on M through this one
-            number. Otherwise the derivative by a large M would be a difference of terms a million times its size.
+        point: 1, or 1 / M where all tasks share an M. Their shares of the prompt then depend on M
+            through this one number. Otherwise the derivative by a large M would be a difference of
+            terms a million times its size.
         rate: The logarithm of the decay; None without one.
     """
 
@@ -84,19 +105,32 @@ class Blocks:
 
     @classmethod
     def checked(
-        cls, num_examples: Numeric, num_tasks: int, dtype: Any, past_queries: str = "zero", decay: Numeric = 1.0
+        cls,
+        num_examples: Numeric,
+        num_tasks: int,
+        dtype: Any,
+        past_queries: str = "zero",
+        decay: Numeric = 1.0,
     ) -> Self:
         counts = _bounded_counts(num_examples, dtype)
         is_undecayed = not checks.is_traced(decay) and np.ndim(decay) == 0 and decay == 1
         rate = None if is_undecayed else log_decay(decay, dtype)
         xp = checks.array_module(counts, rate)
-        unit, relative = xp.ones((), dtype), counts
+        unit = xp.ones((), dtype)
+        relative = counts
         if counts.ndim == 0:
-            # A decay that fades within one block sets a scale of its own, and M is then no natural unit.
+            # A decay that fades within one block sets a scale of its own, and M is then no natural
+            # unit.
             m = xp.asarray(counts)
             is_unit = (m > 1) & (True if rate is None else m * xp.asarray(rate) > -1)
-            unit, relative = xp.where(is_unit, m, 1), xp.where(is_unit, 1, m)
-        return cls(checks.per_task("num_examples", relative, num_tasks), checks.on_device(1 / unit), rate, past_queries)
+            unit = xp.where(is_unit, m, 1)
+            relative = xp.where(is_unit, 1, m)
+        return cls(
+            checks.per_task("num_examples", relative, num_tasks),
+            checks.on_device(1 / unit),
+            rate,
+            past_queries,
+        )
 
     def with_counts(self, counts: Float[Array, " T"]) -> Self:
         """Returns the same decay and layout, with each task's own number of examples."""
@@ -124,7 +158,11 @@ class Blocks:
 
     def faded(self, distance: Array) -> Array:
         """Returns g^distance."""
-        return jnp.ones_like(distance) if self.rate is None else jnp.exp(distance * (self.rate / self.point))
+        return (
+            jnp.ones_like(distance)
+            if self.rate is None
+            else jnp.exp(distance * (self.rate / self.point))
+        )
 
     def mass(self, length: Array, power: int = 1) -> Array:
         """Returns Z, the sum of g^(power k) over the last `length` points, which may be fractional."""
@@ -134,9 +172,13 @@ class Blocks:
         return scaled_expm1(length, rate / self.point) / scaled_expm1(jnp.ones_like(rate), rate)
 
     def weights(self, counts: Array, distance: Array, position: Array) -> TokenWeights:
-        """Returns the weights of blocks whose last example lies `distance` before a query at `position`."""
+        """Returns the weights of blocks whose last example lies `distance` before a query at
+        `position`.
+        """
         nearest = self.faded(distance) / self.mass(position)
-        return TokenWeights(nearest * self.mass(counts), nearest * self.mass(counts, 2) * nearest * self.point)
+        return TokenWeights(
+            nearest * self.mass(counts), nearest * self.mass(counts, 2) * nearest * self.point
+        )
 
 
 def at_own_query(blocks: Blocks) -> TokenWeights:
@@ -161,12 +203,16 @@ def alone(blocks: Blocks) -> TokenWeights:
 
 def change(blocks: Blocks) -> TokenWeights:
     """The final query's weights minus those of each task's own query, token by token."""
-    own, final = at_own_query(blocks), at_final_query(blocks)
-    steps, total = _later(blocks.lengths) + blocks.query, blocks.mass(blocks.lengths.sum() + blocks.point)
+    own = at_own_query(blocks)
+    final = at_final_query(blocks)
+    steps = _later(blocks.lengths) + blocks.query
+    total = blocks.mass(blocks.lengths.sum() + blocks.point)
     # What task t's query saw shrinks by the share of attention that the points after it take.
     lost = (blocks.mass(steps) / total)[:, None]
     # With its true label, that query is itself a point that only the final query sees.
-    new = jnp.diag(blocks.faded(steps) / total * blocks.point * int(blocks.past_queries == "labelled"))
+    new = jnp.diag(
+        blocks.faded(steps) / total * blocks.point * int(blocks.past_queries == "labelled")
+    )
     seen = jnp.tri(len(blocks.counts), dtype=bool)
     return TokenWeights(
         jnp.where(seen, new - lost * own.sums, final.sums),
@@ -177,10 +223,19 @@ def change(blocks: Blocks) -> TokenWeights:
 def after_any_of(
     earlier: Float[Array, "sets T"], own: Float[Array, "sets T"], blocks: Blocks
 ) -> tuple[TokenWeights, TokenWeights]:
-    """`at_own_query` and `change` without decay, where only the set of earlier tasks matters. Both are 0-1 masks."""
+    """`at_own_query` and `change` without decay, where only the set of earlier tasks matters.
+
+    Both are 0-1 masks.
+    """
     seen = earlier * blocks.labelled[None] + own * blocks.counts[None]
-    before = jnp.sum(earlier * blocks.lengths[None] + own * blocks.counts[None], axis=1, keepdims=True)
-    weight, final = 1 / (before + blocks.point), 1 / (blocks.lengths.sum() + blocks.point)
-    shift, unseen = final - weight, blocks.labelled[None] - seen
+    before = jnp.sum(
+        earlier * blocks.lengths[None] + own * blocks.counts[None], axis=1, keepdims=True
+    )
+    weight = 1 / (before + blocks.point)
+    final = 1 / (blocks.lengths.sum() + blocks.point)
+    shift = final - weight
+    unseen = blocks.labelled[None] - seen
     at_own = TokenWeights(seen * weight, seen * weight**2 * blocks.point)
-    return at_own, TokenWeights(seen * shift + unseen * final, (seen * shift**2 + unseen * final**2) * blocks.point)
+    return at_own, TokenWeights(
+        seen * shift + unseen * final, (seen * shift**2 + unseen * final**2) * blocks.point
+    )

@@ -1,4 +1,6 @@
-"""Runs that differ only in numbers, such as their seed or learning rate, and so train as one program."""
+"""Runs that differ only in numbers, such as their seed or learning rate, and so train as one
+program.
+"""
 
 import functools
 import operator
@@ -19,7 +21,8 @@ from iccl_jax._src.training.recipes import make_recipe
 from iccl_jax._src.training.resolved_run import ResolvedRun
 from iccl_jax._src.training.step import RunNumbers, State, Stepper, Stretch, choose_precision
 
-# A pure function of frozen values, which the runs of a grid share. It takes a second for 500,000 steps.
+# A pure function of frozen values, which the runs of a grid share. It takes a second for 500,000
+# steps.
 _padded_lengths = functools.lru_cache(maxsize=8)(Curriculum.padded_lengths)
 
 
@@ -27,7 +30,9 @@ def make_stepper(run: ResolvedRun, *, splits_batch: bool = False) -> Stepper:
     recipe = make_recipe(run)
     return Stepper(
         shape=run.architecture,
-        precision=choose_precision(run.precision, run.recipe, run.architecture, jax.local_devices()[0]),
+        precision=choose_precision(
+            run.precision, run.recipe, run.architecture, jax.local_devices()[0]
+        ),
         optimizer=recipe.optimizer,
         loss=run.loss_function,
         batch_size=run.batch_size,
@@ -43,7 +48,13 @@ def program_of(run: ResolvedRun) -> Hashable:
     """Runs for which this is equal can form a cohort."""
     sampler = run.training_sampler()
     shapes = tuple(map(np.shape, jax.tree.leaves(sampler)))
-    return make_stepper(run), make_recipe(run).curriculum, run.steps, jax.tree.structure(sampler), shapes
+    return (
+        make_stepper(run),
+        make_recipe(run).curriculum,
+        run.steps,
+        jax.tree.structure(sampler),
+        shapes,
+    )
 
 
 def _rates(run: ResolvedRun) -> Rates:
@@ -79,14 +90,19 @@ def _on_every_device(states: State) -> State:
 
 
 def is_worth_dealing_out(num_runs: int) -> bool:
-    """Whether so many runs keep most devices busy with one each. Fewer share each batch, one run after another."""
+    """Whether so many runs keep most devices busy with one each.
+
+    Fewer share each batch, one run after another.
+    """
     return 2 * num_runs > jax.device_count()
 
 
 class Cohort:
     """The runs' states on the devices. All take each step together."""
 
-    def __init__(self, runs: Sequence[ResolvedRun], states: Sequence[State], *, is_dealt_out: bool) -> None:
+    def __init__(
+        self, runs: Sequence[ResolvedRun], states: Sequence[State], *, is_dealt_out: bool
+    ) -> None:
         self._size = len(runs)
         self._stepper = make_stepper(runs[0], splits_batch=not is_dealt_out)
         self._curriculum = make_recipe(runs[0]).curriculum
@@ -97,8 +113,9 @@ class Cohort:
         if is_dealt_out:
             # Every device needs equally many runs, so the last is repeated.
             members += members[-1:] * (-len(members) % jax.device_count())
-            # A CPU is fastest with one small run at a time in its caches. Its program is then also the same
-            # for any number of runs, so that no run's rounding depends on which others are beside it.
+            # A CPU is fastest with one small run at a time in its caches. Its program is then also
+            # the same for any number of runs, so that no run's rounding depends on which others are
+            # beside it.
             at_once = jax.device_count() if jax.default_backend() == "cpu" else len(members)
         calls = [
             jax.tree.map(lambda *leaves: np.stack(leaves), *members[first : first + at_once])
@@ -110,7 +127,10 @@ class Cohort:
         return [self._curriculum.stage(step) for step in range(done, done + count)]
 
     def advance(self, done: int, count: int) -> np.ndarray:
-        """Takes `count` further steps, up to `MOST_STEPS_AT_ONCE`. Returns the `[runs, count]` losses before each."""
+        """Takes `count` further steps, up to `MOST_STEPS_AT_ONCE`.
+
+        Returns the `[runs, count]` losses before each.
+        """
         stretch = Stretch.of(done + 1, self.stages(done, count))
         losses = []
         for index, (states, numbers) in enumerate(self._calls):

@@ -10,7 +10,10 @@ _FULL_LENGTH_EVERY = 6
 
 
 class Stage(NamedTuple):
-    """One step's prompts. They are drawn with `padded_points`, so that only a few shapes are compiled."""
+    """One step's prompts.
+
+    They are drawn with `padded_points`, so that only a few shapes are compiled.
+    """
 
     live_dims: int
     points: int
@@ -45,7 +48,9 @@ class GargCurriculum(Curriculum):
         points = min(self.points, self.first_points + self.increment * level)
         quarter = math.ceil(self.points / 4)
         return Stage(
-            min(self.dims, FIRST_DIMS + level), points, min(self.points, math.ceil(points / quarter) * quarter)
+            min(self.dims, FIRST_DIMS + level),
+            points,
+            min(self.points, math.ceil(points / quarter) * quarter),
         )
 
 
@@ -53,7 +58,8 @@ class GargCurriculum(Curriculum):
 class FastCurriculum(Curriculum):
     """A few stages of growing dimension, and then short prompts with every sixth at full length.
 
-    The length jumps rather than grows: a model whose prompts grow slowly can learn to ignore the late points.
+    The length jumps rather than grows: a model whose prompts grow slowly can learn to ignore the
+    late points.
     """
 
     steps: int
@@ -62,7 +68,8 @@ class FastCurriculum(Curriculum):
     def stage(self, step: int) -> Stage:
         stride = max(FIRST_DIMS, math.ceil((self.dims - FIRST_DIMS) / _MAX_FAST_STAGES))
         early_dims = range(FIRST_DIMS, self.dims, stride)
-        # The first stage lasts 500 steps and the others 400, shrunk where they would take over half the run.
+        # The first stage lasts 500 steps and the others 400, shrunk where they would take over half
+        # the run.
         shrink = min(1.0, (self.steps // 2) / (100 + 400 * len(early_dims)))
         for level, live_dims in enumerate(early_dims):
             if step < int((500 + 400 * level) * shrink):
@@ -77,7 +84,8 @@ class FastCurriculum(Curriculum):
 
 @dataclasses.dataclass(frozen=True)
 class CuedCurriculum(FastCurriculum):
-    """A sixth of the steps on one task's points and a sixth on two tasks'. Then four tasks', and some at full length.
+    """A sixth of the steps on one task's points and a sixth on two tasks'. Then four tasks', and
+    some at full length.
 
     `short_points` is one task's share. The dimensions come alive during the first third.
     """

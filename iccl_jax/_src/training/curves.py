@@ -15,7 +15,9 @@ _MAX_BINS = 200
 
 
 def binned_loss(run: Path, bins: int = _MAX_BINS) -> xr.Dataset:
-    """Returns the training loss averaged over up to `bins` equal stretches, each named by its last step."""
+    """Returns the training loss averaged over up to `bins` equal stretches, each named by its last
+    step.
+    """
     log = logs.LOSS.read(run)
     groups = log.groupby(np.arange(len(log)) // max(1, -(-len(log) // bins)))
     columns = {
@@ -38,11 +40,20 @@ def training_curves(run: Path) -> xr.Dataset:
 def training_figure(curves: xr.Dataset, error_name: str) -> Figure:
     with style.panels(1, 2, height=3.2) as (figure, ((loss_axes, error_axes),)):
         loss_axes.plot(curves.step, curves.loss, marker="." if curves.sizes["step"] < 20 else "")
-        loss_axes.set(xlabel="step", ylabel="loss", title="Training loss, over all points of a prompt")
+        loss_axes.set(
+            xlabel="step", ylabel="loss", title="Training loss, over all points of a prompt"
+        )
         for index, count in enumerate(curves.examples.values):
             curve = curves.sel(examples=count)
             look = style.look(f"after {count} examples", index)
-            style.draw(error_axes, curve.evaluated_step, curve.error, ci95(curve, "error"), look, joined=True)
+            style.draw(
+                error_axes,
+                curve.evaluated_step,
+                curve.error,
+                ci95(curve, "error"),
+                look,
+                joined=True,
+            )
         error_axes.set(xlabel="step", ylabel=error_name, title="Held-out prompts, at full size")
         style.log_scale(error_axes)
         style.shared_legend(figure)

@@ -33,14 +33,21 @@ _MOST_RUNS = 10_000
 def _checked_values(name: str, values: Any, settings: TrainSettings) -> list[Value]:
     if name == "seed":
         raise InputError("Give the seeds as `seeds`, and not in `grid`.")
-    names = [field.name for field in dataclasses.fields(TrainSettings) if field.name not in ("seed", "tasks")]
+    names = [
+        field.name
+        for field in dataclasses.fields(TrainSettings)
+        if field.name not in ("seed", "tasks")
+    ]
     checks.one_of("A setting of `grid`", name, names)
     if getattr(settings, name) != getattr(TrainSettings, name):
         raise InputError(f"`{name}` is in the grid, so it takes no value of its own.")
     listed = [] if isinstance(values, str) or not isinstance(values, Iterable) else list(values)
     plain = [value.item() if isinstance(value, np.generic) else value for value in listed]
     if not plain or not all(isinstance(value, Value) for value in plain):
-        raise InputError(f"The grid of {name} must list numbers or names, such as [1, 2], but got {values!r:.80}.")
+        raise InputError(
+            f"The grid of {name} must list numbers or names, such as [1, 2], but got "
+            f"{values!r:.80}."
+        )
     # As its folder's name gives it back, so that 1 and 1.0 are one cell.
     return list(dict.fromkeys(grids.read_value(grids.value_text(value)) for value in plain))
 
@@ -66,20 +73,30 @@ def _resolved_cell(folder: Path, settings: TrainSettings, own_prompts: OwnPrompt
         raise InputError(f"In the cell {folder.name}: {error}") from error
 
 
-def _require_same_grid(parent: Path, names: Sequence[str], settings: TrainSettings, own_prompts: OwnPrompts) -> None:
-    """A grid may gain values and seeds. Under other settings, new cells could not be compared with the old ones."""
+def _require_same_grid(
+    parent: Path, names: Sequence[str], settings: TrainSettings, own_prompts: OwnPrompts
+) -> None:
+    """A grid may gain values and seeds.
+
+    Under other settings, new cells could not be compared with the old ones.
+    """
     cells = grids.cell_folders(parent)
     others = sorted(path.name for path in parent.glob("[!.]*") if path not in cells)
     if others and (not cells or files.MANIFEST in others):
-        raise InputError(f"{parent} already holds other files, such as {others[0]}. Use a new or empty `out`.")
+        raise InputError(
+            f"{parent} already holds other files, such as {others[0]}. Use a new or empty `out`."
+        )
     for cell in cells:
         if (earlier := list(grids.cell_values(cell.name))) != list(names):
             raise InputError(
-                f"{parent} holds a grid of {', '.join(earlier)}. Give those, in that order, or use another `out`."
+                f"{parent} holds a grid of {', '.join(earlier)}. Give those, in that order, or "
+                "use another `out`."
             )
     for folder in itertools.islice((run for cell in cells for run in seed_runs(cell)), 1):
         seed = int(folder.name.removeprefix("seed_"))
-        wanted = dataclasses.replace(_resolved_cell(folder.parent, settings, own_prompts), seed=seed).without_code()
+        wanted = dataclasses.replace(
+            _resolved_cell(folder.parent, settings, own_prompts), seed=seed
+        ).without_code()
         explain_changes(folder, wanted)
         RunFolder(folder, "train").require_same(wanted)
 
@@ -90,7 +107,9 @@ def _share(folders: Sequence[Path], share: str | None) -> Sequence[Path]:
         return folders
     match = re.fullmatch(r"(\d{1,6})/(\d{1,6})", share)
     if not match or int(match[1]) >= int(match[2]):
-        raise InputError(f"`share` must be I/N, for a job I from 0 to N - 1, such as 0/4, but got {share!r}.")
+        raise InputError(
+            f"`share` must be I/N, for a job I from 0 to N - 1, such as 0/4, but got {share!r}."
+        )
     job, jobs = map(int, match.groups())
     return folders[job * len(folders) // jobs : (job + 1) * len(folders) // jobs]
 
@@ -104,24 +123,31 @@ def train_grid(
     *,
     share: str | None = None,
 ) -> dict[str, dict[int, TrainedModel]]:
-    """Trains or resumes every combination of some settings' values, in folders such as `layers=2,width=64/seed_1`.
+    """Trains or resumes every combination of some settings' values, in folders such as
+    `layers=2,width=64/seed_1`.
 
-    Each run equals that of `train` with the same settings. Runs that differ only in numbers, such as the seed or the
-    learning rate, train as one program. A run that diverges is marked, and the others go on.
+    Each run equals that of `train` with the same settings. Runs that differ only in numbers, such
+    as the seed or the learning rate, train as one program. A run that diverges is marked, and the
+    others go on.
 
     Args:
         out: The grid's folder, which `evaluate_grid` takes. A later call may add values and seeds.
         settings: What all cells share.
-        grid: The values of each setting that varies, as in `{"layers": [1, 2, 4], "width": [32, 64]}`.
+        grid: The values of each setting that varies, as in
+            `{"layers": [1, 2, 4], "width": [32, 64]}`.
         seeds: Those of every cell. By default the one of `settings`.
         recording: As in `train`.
-        share: `"I/N"` trains only the I-th of N equal shares of the runs, counted from 0, as one job of an array.
+        share: `"I/N"` trains only the I-th of N equal shares of the runs, counted from 0, as one
+            job of an array.
 
     Returns:
-        Each cell's name, with the model of each seed that did not diverge. Any measurement takes that.
+        Each cell's name, with the model of each seed that did not diverge. Any measurement takes
+        that.
     """
     if not isinstance(grid, Mapping) or not grid:
-        raise InputError("`grid` must give values for at least one setting, as in {'layers': [1, 2]}.")
+        raise InputError(
+            "`grid` must give values for at least one setting, as in {'layers': [1, 2]}."
+        )
     if seeds is not None and settings.seed != TrainSettings.seed:
         raise InputError("Give `seed` or `seeds`, not both.")
     parent = files.local_path(out)
@@ -143,7 +169,10 @@ def train_grid(
         for seed, folder in seed_folders(cell, numbers).items():
             runs[folder] = dataclasses.replace(resolved, seed=seed)
     runs = {folder: runs[folder] for folder in _share(list(runs), share)}
-    train_runs({folder: run for folder, run in runs.items() if not diverged_at(folder)}, recording or Recording())
+    train_runs(
+        {folder: run for folder, run in runs.items() if not diverged_at(folder)},
+        recording or Recording(),
+    )
     return _models(runs)
 
 
@@ -151,7 +180,9 @@ def _models(runs: Mapping[Path, ResolvedRun]) -> dict[str, dict[int, TrainedMode
     models: dict[str, dict[int, TrainedModel]] = {}
     for folder, run in runs.items():
         if not diverged_at(folder):
-            models.setdefault(folder.parent.name, {})[run.seed] = load_model(folder, network=run.own_network)
+            models.setdefault(folder.parent.name, {})[run.seed] = load_model(
+                folder, network=run.own_network
+            )
         elif devices.is_lead_host():
             note(f"warning: {divergence(folder)} It is marked as diverged.")
     if runs and not models:

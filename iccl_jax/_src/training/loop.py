@@ -1,4 +1,7 @@
-"""The training loop. A step depends only on the state and its number, so a resumed run equals an unbroken one."""
+"""The training loop.
+
+A step depends only on the state and its number, so a resumed run equals an unbroken one.
+"""
 
 import contextlib
 import dataclasses
@@ -20,7 +23,13 @@ from iccl_jax._src.storage import checkpoints
 from iccl_jax._src.storage.checkpoints import Checkpoint
 from iccl_jax._src.storage.models import diverged_at, load_model
 from iccl_jax._src.training import folders
-from iccl_jax._src.training.cohort import Cohort, fresh_state, is_worth_dealing_out, make_stepper, program_of
+from iccl_jax._src.training.cohort import (
+    Cohort,
+    fresh_state,
+    is_worth_dealing_out,
+    make_stepper,
+    program_of,
+)
 from iccl_jax._src.training.folders import Recording
 from iccl_jax._src.training.monitor import Monitor, monitoring
 from iccl_jax._src.training.recipes import make_recipe
@@ -46,7 +55,9 @@ def _first_state(run: ResolvedRun) -> tuple[State, int]:
 
 def _stored_state(monitor: Monitor, step: int) -> tuple[State, int]:
     run = monitor.run
-    abstract = jax.eval_shape(lambda params: fresh_state(run, params), abstract_params(run.architecture))
+    abstract = jax.eval_shape(
+        lambda params: fresh_state(run, params), abstract_params(run.architecture)
+    )
     trees, trained_points = checkpoints.load(Checkpoint(monitor.folder, step), abstract._asdict())
     return State(**trees), trained_points
 
@@ -62,11 +73,21 @@ def _is_finite(state: State) -> bool:
 
 
 def _run_steps(
-    monitors: Sequence[Monitor], recording: Recording, done: int, signals: list[int], *, is_dealt_out: bool
+    monitors: Sequence[Monitor],
+    recording: Recording,
+    done: int,
+    signals: list[int],
+    *,
+    is_dealt_out: bool,
 ) -> None:
-    """Trains a cohort from `done` steps to its end. A run that diverges is marked, and the others go on."""
+    """Trains a cohort from `done` steps to its end.
+
+    A run that diverges is marked, and the others go on.
+    """
     starts = [_stored_state(one, done) if done else _first_state(one.run) for one in monitors]
-    cohort = Cohort([one.run for one in monitors], [state for state, _ in starts], is_dealt_out=is_dealt_out)
+    cohort = Cohort(
+        [one.run for one in monitors], [state for state, _ in starts], is_dealt_out=is_dealt_out
+    )
     trained_points = [points for _, points in starts]
     steps = monitors[0].run.steps
     living = dict(enumerate(monitors))
@@ -96,7 +117,9 @@ def _run_steps(
                 # The logs come first: a checkpoint vouches for them up to its step.
                 monitor.log(done, losses[index], stages, states[index].params if evaluate else None)
                 if save:
-                    folders.save(monitor.folder, states[index], done, steps, trained_points[index], recording)
+                    folders.save(
+                        monitor.folder, states[index], done, steps, trained_points[index], recording
+                    )
             bar.set_postfix(loss=f"{np.median(losses[:, -1]):.3g}", refresh=False)
             bar.update(count)
             if stop and done < steps:
@@ -104,16 +127,25 @@ def _run_steps(
                 raise Interrupted(message, signals[0] if signals else signal.SIGTERM)
 
 
-def _train_together(runs: Mapping[Path, ResolvedRun], recording: Recording, *, is_dealt_out: bool) -> None:
+def _train_together(
+    runs: Mapping[Path, ResolvedRun], recording: Recording, *, is_dealt_out: bool
+) -> None:
     """Trains or resumes runs of one program."""
     with contextlib.ExitStack() as stack:
-        # A stop between two runs' saves, or a run that is added later, leaves them at different steps.
+        # A stop between two runs' saves, or a run that is added later, leaves them at different
+        # steps.
         cohorts: dict[tuple[int, str], list[Monitor]] = {}
         for folder, run in runs.items():
-            begun_in = stack.enter_context(folders.claimed_run(folder, run, make_stepper(run).precision.dtype))
+            begun_in = stack.enter_context(
+                folders.claimed_run(folder, run, make_stepper(run).precision.dtype)
+            )
             done = max(checkpoints.saved_steps(folder), default=0)
             if done:
-                note(f"Resuming {folder} after step {done}." if done < run.steps else f"{folder} is already trained.")
+                note(
+                    f"Resuming {folder} after step {done}."
+                    if done < run.steps
+                    else f"{folder} is already trained."
+                )
             as_begun = dataclasses.replace(run, precision=begun_in)
             monitor = stack.enter_context(monitoring(folder, as_begun, done, recording))
             cohorts.setdefault((done, begun_in), []).append(monitor)
@@ -128,7 +160,10 @@ def _train_together(runs: Mapping[Path, ResolvedRun], recording: Recording, *, i
 
 
 def train_runs(runs: Mapping[Path, ResolvedRun], recording: Recording) -> None:
-    """Trains or resumes each run in its folder. Those that can share a program are trained together."""
+    """Trains or resumes each run in its folder.
+
+    Those that can share a program are trained together.
+    """
     if any(run.own_network or run.teacher or callable(run.family) for run in runs.values()):
         # What a user's code reads may have changed since it was last compiled.
         Stepper.advance.clear_cache()  # type: ignore[attr-defined]
@@ -138,7 +173,9 @@ def train_runs(runs: Mapping[Path, ResolvedRun], recording: Recording) -> None:
     for group in by_program.values():
         first = runs[group[0]]
         if network := first.own_network:
-            custom.require_causal(network, first.width, first.architecture.tokens_per_point * first.training_points)
+            custom.require_causal(
+                network, first.width, first.architecture.tokens_per_point * first.training_points
+            )
         is_dealt_out = is_worth_dealing_out(len(group))
         for start in range(0, len(group), _MOST_AT_ONCE):
             part = {folder: runs[folder] for folder in group[start : start + _MOST_AT_ONCE]}
@@ -148,7 +185,10 @@ def train_runs(runs: Mapping[Path, ResolvedRun], recording: Recording) -> None:
 def trajectories(
     settings: TrainSettings, seeds: Sequence[int], steps: Collection[int]
 ) -> Iterator[tuple[int, int, TrainedModel]]:
-    """Trains as `train_seeds` does but stores nothing. Yields each seed's model after each of `steps`, 0 allowed."""
+    """Trains as `train_seeds` does but stores nothing.
+
+    Yields each seed's model after each of `steps`, 0 allowed.
+    """
     resolved = resolve(settings)
     runs = [dataclasses.replace(resolved, seed=seed) for seed in seeds]
     cohort = Cohort(runs, [_first_state(run)[0] for run in runs], is_dealt_out=True)

@@ -34,8 +34,12 @@ class Monitor:
     run: ResolvedRun
     events: Any = None
 
-    def log(self, done: int, losses: np.ndarray, stages: Sequence[Stage], params: Params | None) -> None:
-        """Logs the losses of the steps up to `done`, and the held-out errors of `params` if there are any."""
+    def log(
+        self, done: int, losses: np.ndarray, stages: Sequence[Stage], params: Params | None
+    ) -> None:
+        """Logs the losses of the steps up to `done`, and the held-out errors of `params` if there
+        are any.
+        """
         steps = range(done - len(stages) + 1, done + 1)
         rows = [
             (step, loss, stage.live_dims, stage.points)
@@ -46,7 +50,9 @@ class Monitor:
                 logs.LOSS.append(self.folder, rows)
                 self._add_events([("loss", loss, step) for step, loss, *_ in rows])
                 if params is not None:
-                    self._log_evaluation(done, TrainedModel(params, self.run.architecture, self.run.points))
+                    self._log_evaluation(
+                        done, TrainedModel(params, self.run.architecture, self.run.points)
+                    )
 
     def complete(self, *, was_trained: bool) -> None:
         """Draws the figure. For a run that was finished before, it makes only what is missing."""
@@ -55,20 +61,26 @@ class Monitor:
                 return
             if not (self.folder / logs.EVALUATION.name).exists():
                 logs.EVALUATION.rewind(self.folder, 0)
-                self._log_evaluation(self.run.steps, load_model(self.folder, network=self.run.own_network))
+                self._log_evaluation(
+                    self.run.steps, load_model(self.folder, network=self.run.own_network)
+                )
             if was_trained or not (self.folder / "training.png").exists():
                 self._draw()
 
     def _draw(self) -> None:
         try:
-            figure = training_figure(training_curves(self.folder), self.run.architecture.label.loss_name)
+            figure = training_figure(
+                training_curves(self.folder), self.run.architecture.label.loss_name
+            )
         except logs.UnreadableLogError as error:
             note(f"{error} So training.png cannot be drawn.")
         else:
             save_figure(figure, self.folder / "training", formats=("png",))
 
     def _log_evaluation(self, step: int, model: TrainedModel) -> None:
-        """Logs the error on the same held-out prompts each time, with all dimensions live and at full length."""
+        """Logs the error on the same held-out prompts each time, with all dimensions live and at
+        full length.
+        """
         points = model.trained_points
         moments = Moments()
         for errors in errors_of_prompts(
@@ -80,11 +92,19 @@ class Monitor:
         ):
             moments = moments.add(errors[:, 0, 0])
         dims = model.dims
-        usual = (dims // 2, dims, 2 * dims, 5 * dims) if self.run.source != "sampler" else (points // 8, points // 2)
+        usual = (
+            (dims // 2, dims, 2 * dims, 5 * dims)
+            if self.run.source != "sampler"
+            else (points // 8, points // 2)
+        )
         counts = sorted({count for count in (*usual, points - 1) if count < points})
-        rows = [(step, count, moments.mean[count], moments.standard_error[count]) for count in counts]
+        rows = [
+            (step, count, moments.mean[count], moments.standard_error[count]) for count in counts
+        ]
         logs.EVALUATION.append(self.folder, rows)
-        self._add_events([(f"error/after_{count}_examples", moments.mean[count], step) for count in counts])
+        self._add_events(
+            [(f"error/after_{count}_examples", moments.mean[count], step) for count in counts]
+        )
 
     def _add_events(self, scalars: list[tuple[str, float, int]]) -> None:
         if self.events is not None:
@@ -95,12 +115,16 @@ class Monitor:
 
 
 @contextlib.contextmanager
-def monitoring(folder: Path, run: ResolvedRun, done: int, recording: Recording) -> Iterator[Monitor]:
+def monitoring(
+    folder: Path, run: ResolvedRun, done: int, recording: Recording
+) -> Iterator[Monitor]:
     """Yields the monitor of a run that has taken `done` steps."""
     with contextlib.ExitStack() as stack:
         events = None
         if recording.tensorboard and done < run.steps and devices.is_lead_host():
             writer = optional_module("tensorboardX", "tensorboard").SummaryWriter
             with files.writing_to(folder / "tensorboard"):
-                events = stack.enter_context(writer(str(folder / "tensorboard"), purge_step=done + 1))
+                events = stack.enter_context(
+                    writer(str(folder / "tensorboard"), purge_step=done + 1)
+                )
         yield Monitor(folder, run, events)

@@ -8,8 +8,19 @@ import optax
 
 from iccl_jax._src.networks.architecture import Architecture, Params
 from iccl_jax._src.training import optimizers
-from iccl_jax._src.training.curriculum import FIRST_DIMS, CuedCurriculum, Curriculum, FastCurriculum, GargCurriculum
-from iccl_jax._src.training.initial_weights import Initializer, fast_weight, garg_weight, initial_params
+from iccl_jax._src.training.curriculum import (
+    FIRST_DIMS,
+    CuedCurriculum,
+    Curriculum,
+    FastCurriculum,
+    GargCurriculum,
+)
+from iccl_jax._src.training.initial_weights import (
+    Initializer,
+    fast_weight,
+    garg_weight,
+    initial_params,
+)
 from iccl_jax._src.training.optimizers import Rates
 from iccl_jax._src.training.resolved_run import ResolvedRun
 
@@ -19,7 +30,8 @@ class Recipe:
     initializer: Initializer
     optimizer: Callable[[Rates], optax.GradientTransformation]
     curriculum: Curriculum
-    # Short prompts are spread over this many positions. Left at the start, they teach a model to ignore later points.
+    # Short prompts are spread over this many positions. Left at the start, they teach a model to
+    # ignore later points.
     spread_over: int = 0
 
     def initial_params(self, seed: int, shape: Architecture) -> Params:
@@ -46,7 +58,9 @@ def _fast_recipe(run: ResolvedRun) -> Recipe:
 
 def _garg_recipe(run: ResolvedRun) -> Recipe:
     growth = (11, 2) if run.is_linear else (26, 5)
-    return Recipe(garg_weight, optimizers.adam, GargCurriculum(run.dims, run.training_points, *growth))
+    return Recipe(
+        garg_weight, optimizers.adam, GargCurriculum(run.dims, run.training_points, *growth)
+    )
 
 
 def make_recipe(run: ResolvedRun) -> Recipe:

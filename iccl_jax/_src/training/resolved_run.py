@@ -66,7 +66,9 @@ class ResolvedRun(TaskDistribution):
 
     @property
     def architecture(self) -> Architecture:
-        return Architecture(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Architecture)})
+        return Architecture(
+            **{field.name: getattr(self, field.name) for field in dataclasses.fields(Architecture)}
+        )
 
     @property
     def own_network(self) -> NetworkFactory | None:
@@ -79,7 +81,9 @@ class ResolvedRun(TaskDistribution):
 
     @property
     def points_per_cued_task(self) -> int:
-        """The points that a cued prompt has for each task, at the least: 2 d + 1, if all its cues can then be used."""
+        """The points that a cued prompt has for each task, at the least: 2 d + 1, if all its cues
+        can then be used.
+        """
         return max(1, min(2 * self.dims + 1, self.points // max(self.cues, 1)))
 
     def training_sampler(self) -> Sampler:
@@ -90,14 +94,21 @@ class ResolvedRun(TaskDistribution):
             return TaskStream(with_cues(self._varied_tasks(self.cues)), schedule)
         if self.change_rate and self.family == "mixture":
             # Its inputs change with its labels, which a family of functions cannot express.
-            return TaskStream(self.tasks(self.training_points), Switching(self.change_rate, self.return_rate))
+            return TaskStream(
+                self.tasks(self.training_points), Switching(self.change_rate, self.return_rate)
+            )
         tasks: Any = self._varied_tasks(1)
         if self.change_rate:
-            tasks = dataclasses.replace(tasks, family=SwitchingFamily(tasks.family, self.change_rate, self.return_rate))
+            tasks = dataclasses.replace(
+                tasks, family=SwitchingFamily(tasks.family, self.change_rate, self.return_rate)
+            )
         return OneTask(tasks)
 
     def held_out_sampler(self) -> Sampler:
-        """Returns the prompts on which the run reports its error. For a family they hold a single task."""
+        """Returns the prompts on which the run reports its error.
+
+        For a family they hold a single task.
+        """
         if isinstance(self.own_sampler, Sampler):
             return self.own_sampler
         return OneTask(with_cues(self.tasks(), np.eye(1, self.cues)) if self.cues else self.tasks())
@@ -117,10 +128,14 @@ class ResolvedRun(TaskDistribution):
 
     def without_code(self) -> Self:
         """Returns the run as a manifest stores it, which never names code to run."""
-        stored = dataclasses.replace(self, network=CUSTOM if self.own_network else self.network, own_sampler=None)
+        stored = dataclasses.replace(
+            self, network=CUSTOM if self.own_network else self.network, own_sampler=None
+        )
         if callable(self.teacher):
             stored = dataclasses.replace(stored, teacher=fingerprint(self.teacher, self.dims))
         if isinstance(self.family, str):
             return stored
         _, labels = sample_examples(jax.random.key(0), self.tasks(), 8)
-        return dataclasses.replace(stored, family=CUSTOM, family_labels=tuple(f"{y:.3g}" for y in np.asarray(labels)))
+        return dataclasses.replace(
+            stored, family=CUSTOM, family_labels=tuple(f"{y:.3g}" for y in np.asarray(labels))
+        )

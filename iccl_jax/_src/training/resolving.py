@@ -62,7 +62,10 @@ def _checked_network(network: Any) -> str | NetworkFactory:
         raise InputError(f"Name the class in your file too, as in `network={network}:MyNetwork`.")
     names = network.split(",") if isinstance(network, str) else network
     if not isinstance(names, Sequence) or not names:
-        raise InputError(f"`network` must be a name, a list of names or a Flax module's class, but got {network!r}.")
+        raise InputError(
+            "`network` must be a name, a list of names or a Flax module's class, but got "
+            f"{network!r}."
+        )
     return ",".join(checks.one_of("network", str(name).strip(), BLOCKS) for name in names)
 
 
@@ -110,7 +113,10 @@ def _inherited_tasks(parent: StoredModel, given: Mapping[str, Any]) -> dict[str,
         return inherited
     # Classes belong to the architecture as well.
     afresh = FAMILY_SETTINGS - ({"classes"} if given["family"] in CLASS_FAMILIES else set())
-    if given["family"] != inherited["family"] and "noisy_linear" in (given["family"], inherited["family"]):
+    if given["family"] != inherited["family"] and "noisy_linear" in (
+        given["family"],
+        inherited["family"],
+    ):
         afresh |= {"noise_std"}
     return {name: value for name, value in inherited.items() if name not in afresh}
 
@@ -124,16 +130,22 @@ def _inherited(parent: StoredModel, given: Mapping[str, Any]) -> dict[str, Any]:
     for name in architecture.keys() & given.keys():
         if architecture[name] != given[name]:
             raise InputError(
-                f"`init_from` has {name}={architecture[name]}, but {given[name]} was asked for. Leave it unset."
+                f"`init_from` has {name}={architecture[name]}, but {given[name]} was asked for. "
+                "Leave it unset."
             )
     inherited = architecture | _inherited_tasks(parent, given)
     if given.get("change_rate") == 0:
         inherited.pop("return_rate", None)
     has_classes = given.get("family", inherited.get("family")) in CLASS_FAMILIES
-    if "source" not in given and (has_classes != bool(model.classes) or model.architecture.label_size):
+    if "source" not in given and (
+        has_classes != bool(model.classes) or model.architecture.label_size
+    ):
         label = model.architecture.label.description
         raise InputError(f"`init_from` predicts {label}, which this `family` does not fit.")
-    return inherited | {"points": model.trained_points, "init_from_weights": fingerprint(model, model.dims)}
+    return inherited | {
+        "points": model.trained_points,
+        "init_from_weights": fingerprint(model, model.dims),
+    }
 
 
 def _lengths(values: Mapping[str, Any]) -> dict[str, int]:
@@ -143,31 +155,50 @@ def _lengths(values: Mapping[str, Any]) -> dict[str, int]:
     points = values.get("points", min(usual_points, values.get("positions", _LIMITS["points"])))
     network = values.get("network", "gpt2")
     may_learn_positions = callable(network) or "gpt2" in network
-    # A sampler may lay out its prompt by the length, so it is asked for no other than the user named.
-    has_margin = may_learn_positions and values["recipe"] == "fast" and values.get("source") != "sampler"
+    # A sampler may lay out its prompt by the length, so it is asked for no other than the user
+    # named.
+    has_margin = (
+        may_learn_positions and values["recipe"] == "fast" and values.get("source") != "sampler"
+    )
     usual_margin = math.ceil(points * _MARGIN_SHARE) if has_margin else 0
     room = values.get("positions", math.inf) - points
     margin = values.get("margin", max(0, min(usual_margin, room)))
     if room < margin:
         raise InputError(
-            f"`positions` ({values['positions']}) must be at least `points` ({points}) and the `margin` ({margin})."
+            f"`positions` ({values['positions']}) must be at least `points` ({points}) and the "
+            f"`margin` ({margin})."
         )
-    return {"points": points, "margin": margin, "positions": values.get("positions", points + margin)}
+    return {
+        "points": points,
+        "margin": margin,
+        "positions": values.get("positions", points + margin),
+    }
 
 
 def _require_consistent(run: ResolvedRun) -> None:
-    checks.checked("vary_scale", run.vary_scale, "from 1 to 1,000", lambda x: (x >= 1) & (x <= 1000), ndim=(0,))
+    checks.checked(
+        "vary_scale", run.vary_scale, "from 1 to 1,000", lambda x: (x >= 1) & (x <= 1000), ndim=(0,)
+    )
     checks.non_negative("vary_skew", run.vary_skew)
     if run.return_rate and not run.change_rate:
-        raise InputError("`return_rate` needs a `change_rate` above 0: no task can return where none changes.")
+        raise InputError(
+            "`return_rate` needs a `change_rate` above 0: no task can return where none changes."
+        )
     if run.cues and run.change_rate and run.source == "family":
-        raise InputError("With cues each prompt draws its own chance of a change. Leave `change_rate` unset.")
+        raise InputError(
+            "With cues each prompt draws its own chance of a change. Leave `change_rate` unset."
+        )
     if run.classes:
         for name in ("loss", "vary_scale", "vary_skew"):
             if getattr(run, name) != getattr(ResolvedRun, name):
                 raise InputError(f"`{name}` does not apply to classes. Leave it unset.")
-    if checks.whole_number("`first_scored`", run.first_scored, 0, run.points - 1) and run.source != "sampler":
-        raise InputError("`first_scored` needs a `sampler`, as a curriculum has shorter prompts too.")
+    if (
+        checks.whole_number("`first_scored`", run.first_scored, 0, run.points - 1)
+        and run.source != "sampler"
+    ):
+        raise InputError(
+            "`first_scored` needs a `sampler`, as a curriculum has shorter prompts too."
+        )
     if run.teacher is not None:
         if run.architecture.label != Number():
             raise InputError("A `teacher` is for labels that are numbers.")
@@ -178,19 +209,26 @@ def _require_consistent(run: ResolvedRun) -> None:
         )
     run.architecture.require_consistent()
     if run.positions != run.training_points and not run.architecture.has_position_table:
-        raise InputError("`positions` applies only to gpt2. Other networks run on under `allow_longer` without it.")
+        raise InputError(
+            "`positions` applies only to gpt2. Other networks run on under `allow_longer` without "
+            "it."
+        )
 
 
 def _require_effect(settings: TrainSettings, run: ResolvedRun) -> None:
     """Refuses what would change nothing, as two such runs would pass for a comparison."""
     if run.own_network and (settings.layers or settings.heads):
-        raise InputError("Your own network is given only its width. Leave `layers` and `heads` unset.")
+        raise InputError(
+            "Your own network is given only its width. Leave `layers` and `heads` unset."
+        )
     if settings.variant == "long_memory" and not run.architecture.is_recurrent:
         raise InputError("`variant` applies only to mamba2 and gated_deltanet. Leave it unset.")
 
 
 def resolve(
-    settings: TrainSettings, begun_as: ResolvedRun | None = None, own_prompts: OwnPrompts | None = None
+    settings: TrainSettings,
+    begun_as: ResolvedRun | None = None,
+    own_prompts: OwnPrompts | None = None,
 ) -> ResolvedRun:
     """Checks the settings, and fills in every default.
 
@@ -220,7 +258,9 @@ def resolve(
     values |= _lengths(values)
     values.setdefault("noise_std", float(values["family"] == "noisy_linear"))
     values.setdefault("learning_rate", _LEARNING_RATES[settings.recipe])
-    values.setdefault("steps", 500_000 if settings.recipe == "garg" else 1500 if values["dims"] <= 5 else 6400)
+    values.setdefault(
+        "steps", 500_000 if settings.recipe == "garg" else 1500 if values["dims"] <= 5 else 6400
+    )
     run = ResolvedRun(**values)
     run = run.normalized() if has_family else own_prompts.attached(run, settings, begun_as)
     _require_consistent(run)
@@ -230,7 +270,10 @@ def resolve(
 
 
 def _with_own_prompts(
-    settings: TrainSettings, given: Mapping[str, Any], parent: StoredModel | None, own_prompts: OwnPrompts
+    settings: TrainSettings,
+    given: Mapping[str, Any],
+    parent: StoredModel | None,
+    own_prompts: OwnPrompts,
 ) -> dict[str, Any]:
     """Replaces `sampler` or `tasks` by the settings that follow from it."""
     usual: dict[str, Any] = {}

@@ -1,4 +1,6 @@
-"""Training steps on the devices: draw a batch, and take a gradient step on it, many times in one program."""
+"""Training steps on the devices: draw a batch, and take a gradient step on it, many times in one
+program.
+"""
 
 import dataclasses
 import functools
@@ -42,7 +44,10 @@ class RunNumbers(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    """Consecutive steps. The arrays are padded to `MOST_STEPS_AT_ONCE`, so one program takes any number."""
+    """Consecutive steps.
+
+    The arrays are padded to `MOST_STEPS_AT_ONCE`, so one program takes any number.
+    """
 
     first: Any
     size: Any
@@ -59,11 +64,17 @@ class Stretch(NamedTuple):
 def choose_precision(precision: str, recipe: str, shape: Architecture, device: Any) -> Precision:
     """Returns bfloat16 and cuDNN's attention where they are wanted and `device` has them."""
     is_ampere_or_later = (
-        device.platform == "gpu" and "cuda" in device.client.platform_version and float(device.compute_capability) >= 8
+        device.platform == "gpu"
+        and "cuda" in device.client.platform_version
+        and float(device.compute_capability) >= 8
     )
     if precision == "auto":
         is_wanted = recipe == "fast" and not shape.is_custom
-        precision = "bfloat16" if is_wanted and (is_ampere_or_later or device.platform == "tpu") else "float32"
+        precision = (
+            "bfloat16"
+            if is_wanted and (is_ampere_or_later or device.platform == "tpu")
+            else "float32"
+        )
     return Precision(precision, precision == "bfloat16" and is_ampere_or_later)
 
 
@@ -89,13 +100,17 @@ class Stepper:
     splits_batch: bool = False
 
     def _starts(self, key: PRNGKeyArray, step: Array, points: int) -> Array | None:
-        """Moves half of the prompts to random positions within `spread_over` points, where they are shorter."""
+        """Moves half of the prompts to random positions within `spread_over` points, where they are
+        shorter.
+        """
         if points >= self.spread_over:
             return None
         # Steps count from 1, so no batch uses the branch 0 of the key.
         key = jax.random.fold_in(jax.random.fold_in(key, 0), step)
         room = self.spread_over - points
-        return jnp.maximum(jax.random.randint(key, (self.batch_size,), -room, room + 1, jnp.int32), 0)
+        return jnp.maximum(
+            jax.random.randint(key, (self.batch_size,), -room, room + 1, jnp.int32), 0
+        )
 
     def _microbatches(self, points: int) -> int:
         # The parts must divide both a device's rows and the batch.
@@ -122,25 +137,41 @@ class Stepper:
 
         targets = self._targets(xs, ys)
 
-        def share_of_loss(params: Params, xs: Array, ys: Array, targets: Array, starts: Array | None) -> Array:
+        def share_of_loss(
+            params: Params, xs: Array, ys: Array, targets: Array, starts: Array | None
+        ) -> Array:
             if self._learns_weights:
                 weights = network.read_out(params, xs, ys, self.shape, self.precision, starts)
                 losses = self.loss(weights, targets).sum(axis=-1)
             else:
-                losses = self.loss(network.predict(params, xs, ys, self.shape, self.precision, starts), targets)
+                losses = self.loss(
+                    network.predict(params, xs, ys, self.shape, self.precision, starts), targets
+                )
             chex.assert_shape(losses, ys.shape[:2])
-            return jnp.sum(jnp.where(counted[None], losses, 0)) / (points - self.first_scored) / self.batch_size
+            return (
+                jnp.sum(jnp.where(counted[None], losses, 0))
+                / (points - self.first_scored)
+                / self.batch_size
+            )
 
         def accumulate(total: Any, microbatch: tuple[Array, ...]) -> tuple[Any, None]:
-            return optax.tree.add(total, jax.value_and_grad(share_of_loss)(params, *microbatch)), None
+            return optax.tree.add(
+                total, jax.value_and_grad(share_of_loss)(params, *microbatch)
+            ), None
 
         count = self._microbatches(ys.shape[1])
-        parts = jax.tree.map(lambda array: array.reshape(count, -1, *array.shape[1:]), (xs, ys, targets, starts))
+        parts = jax.tree.map(
+            lambda array: array.reshape(count, -1, *array.shape[1:]), (xs, ys, targets, starts)
+        )
         if self.splits_batch:
             parts = jax.lax.with_sharding_constraint(parts, devices.sharding(False, True))
-        return jax.lax.scan(accumulate, (jnp.zeros((), ys.dtype), optax.tree.zeros_like(params)), parts)[0]
+        return jax.lax.scan(
+            accumulate, (jnp.zeros((), ys.dtype), optax.tree.zeros_like(params)), parts
+        )[0]
 
-    def _advance_one(self, state: State, own: RunNumbers, shared: Any, stretch: Stretch) -> tuple[State, Array]:
+    def _advance_one(
+        self, state: State, own: RunNumbers, shared: Any, stretch: Stretch
+    ) -> tuple[State, Array]:
         key = jax.random.wrap_key_data(own.key)
         sampler = shared if own.sampler is None else own.sampler
         optimizer = self.optimizer(own.rates)
@@ -149,9 +180,13 @@ class Stepper:
 
         def at_length(length: int, params: Params, index: Array) -> tuple[Array, Params]:
             step = stretch.first + index
-            xs, ys = sample_batch(key, sampler, step, self.batch_size, length, stretch.live_dims[index])
+            xs, ys = sample_batch(
+                key, sampler, step, self.batch_size, length, stretch.live_dims[index]
+            )
             with jax.default_matmul_precision(products):
-                return self.loss_and_gradient(params, xs, ys, stretch.points[index], self._starts(key, step, length))
+                return self.loss_and_gradient(
+                    params, xs, ys, stretch.points[index], self._starts(key, step, length)
+                )
 
         def take_step(index: Array, carried: tuple[State, Array]) -> tuple[State, Array]:
             state, losses = carried
@@ -160,12 +195,16 @@ class Stepper:
             loss, gradient = jax.lax.switch(branch, branches, state.params, index)
             with jax.default_matmul_precision(products):
                 updates, moments = optimizer.update(gradient, state.optimizer, state.params)
-            return State(optax.apply_updates(state.params, updates), moments), losses.at[index].set(loss)
+            return State(optax.apply_updates(state.params, updates), moments), losses.at[index].set(
+                loss
+            )
 
         losses = jnp.zeros(MOST_STEPS_AT_ONCE, jnp.float32)
         return jax.lax.fori_loop(jnp.int32(0), stretch.size, take_step, (state, losses))
 
-    def _advance_each(self, states: State, own: RunNumbers, shared: Any, stretch: Stretch) -> tuple[State, Array]:
+    def _advance_each(
+        self, states: State, own: RunNumbers, shared: Any, stretch: Stretch
+    ) -> tuple[State, Array]:
         if len(own.key) > 1:
             return jax.vmap(self._advance_one, (0, 0, None, None))(states, own, shared, stretch)
         # Mapping a single run would only turn its products into slower, batched ones.
@@ -174,10 +213,13 @@ class Stepper:
         return jax.tree.map(lambda leaf: leaf[None], result)
 
     @functools.partial(jax.jit, static_argnames="self", donate_argnames="states")
-    def advance(self, states: State, own: RunNumbers, shared: Sampler | None, stretch: Stretch) -> tuple[State, Array]:
+    def advance(
+        self, states: State, own: RunNumbers, shared: Sampler | None, stretch: Stretch
+    ) -> tuple[State, Array]:
         """Returns the states after some steps, and the loss before each step.
 
-        `states` and `own` have an axis of runs first. A run without a sampler of its own has the `shared` one.
+        `states` and `own` have an axis of runs first. A run without a sampler of its own has the
+        `shared` one.
         """
         if self.splits_batch:
             result = self._advance_each(states, own, shared, stretch)
@@ -185,7 +227,11 @@ class Stepper:
         split = devices.sharding(True)
         specs = (split.spec, split.spec, PartitionSpec(), PartitionSpec())
         on_devices = jax.shard_map(
-            self._advance_each, mesh=split.mesh, in_specs=specs, out_specs=split.spec, check_vma=False
+            self._advance_each,
+            mesh=split.mesh,
+            in_specs=specs,
+            out_specs=split.spec,
+            check_vma=False,
         )
         states, losses = on_devices(states, own, shared, stretch)
         return states, jax.lax.with_sharding_constraint(losses, devices.sharding())

@@ -20,12 +20,20 @@ from iccl_jax._src.training.settings import TrainSettings
 def divergence(folder: Path) -> str:
     """Says what became of a run that diverged."""
     saved = checkpoints.saved_steps(folder)
-    kept = f"The checkpoint of step {saved[-1]} is kept" if saved else "No checkpoint had been saved"
-    return f"The loss or the weights of {folder} stopped being finite at step {diverged_at(folder)}. {kept}."
+    kept = (
+        f"The checkpoint of step {saved[-1]} is kept" if saved else "No checkpoint had been saved"
+    )
+    return (
+        f"The loss or the weights of {folder} stopped being finite at step {diverged_at(folder)}. "
+        f"{kept}."
+    )
 
 
 def _train(
-    folders: Mapping[int, Path], settings: TrainSettings, recording: Recording | None, others: Sequence[Path] = ()
+    folders: Mapping[int, Path],
+    settings: TrainSettings,
+    recording: Recording | None,
+    others: Sequence[Path] = (),
 ) -> dict[int, TrainedModel]:
     """Trains or resumes each seed in its folder. `others` are a group's earlier seeds."""
     resolved = resolve(settings, begun_as([*folders.values(), *others]))
@@ -35,20 +43,27 @@ def _train(
     runs = {folder: dataclasses.replace(resolved, seed=seed) for seed, folder in folders.items()}
     train_runs(runs, recording or Recording())
     for folder in filter(diverged_at, runs):
-        raise InputError(f"{divergence(folder)} Check the labels, or lower `learning_rate` in a new `out`.")
-    return {seed: load_model(folder, network=resolved.own_network) for seed, folder in folders.items()}
+        raise InputError(
+            f"{divergence(folder)} Check the labels, or lower `learning_rate` in a new `out`."
+        )
+    return {
+        seed: load_model(folder, network=resolved.own_network) for seed, folder in folders.items()
+    }
 
 
-def train(out: str | os.PathLike, settings: TrainSettings, recording: Recording | None = None) -> TrainedModel:
+def train(
+    out: str | os.PathLike, settings: TrainSettings, recording: Recording | None = None
+) -> TrainedModel:
     """Trains a network to learn in context, or resumes the run in `out`, and returns the model.
 
-    It uses every device, and every host once `jax.distributed` is initialised. Ctrl-C and SIGTERM save first, and
-    then raise `KeyboardInterrupt`.
+    It uses every device, and every host once `jax.distributed` is initialised. Ctrl-C and SIGTERM
+    save first, and then raise `KeyboardInterrupt`.
 
     Args:
-        out: The run's folder, which `load_model` opens. Other settings than it was begun with are refused.
-        settings: The prompts, the model and the recipe. The prompts come from a `family`, from any `tasks`, or from
-            your own `sampler`. `network` may be your own Flax NNX module's class.
+        out: The run's folder, which `load_model` opens. Other settings than it was begun with are
+            refused.
+        settings: The prompts, the model and the recipe. The prompts come from a `family`, from any
+            `tasks`, or from your own `sampler`. `network` may be your own Flax NNX module's class.
         recording: How often to save and to evaluate.
     """
     seed = checks.whole_number("seed", settings.seed, 0, checks.MAX_SEED)
@@ -56,12 +71,16 @@ def train(out: str | os.PathLike, settings: TrainSettings, recording: Recording 
 
 
 def train_seeds(
-    out: str | os.PathLike, settings: TrainSettings, seeds: Iterable[int], recording: Recording | None = None
+    out: str | os.PathLike,
+    settings: TrainSettings,
+    seeds: Iterable[int],
+    recording: Recording | None = None,
 ) -> dict[int, TrainedModel]:
-    """`train` for several seeds at once, in one compiled program that deals them out among the devices.
+    """`train` for several seeds at once, in one compiled program that deals them out among the
+    devices.
 
-    Each seed has the folder `out/seed_<seed>`. On one CPU device it equals that seed's run alone, and elsewhere it
-    does but for rounding. Every measurement takes the result as one group.
+    Each seed has the folder `out/seed_<seed>`. On one CPU device it equals that seed's run alone,
+    and elsewhere it does but for rounding. Every measurement takes the result as one group.
 
     Args:
         out: The folder of the seeds' folders.

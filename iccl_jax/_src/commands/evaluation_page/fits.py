@@ -20,15 +20,22 @@ from iccl_jax._src.storage import kernels, surrogates
 from iccl_jax._src.storage.models import StoredModel
 
 
-def _fitted_section(kind: str, stored: StoredModel, caption: str, misses: Sequence[HeldOutError]) -> Section:
+def _fitted_section(
+    kind: str, stored: StoredModel, caption: str, misses: Sequence[HeldOutError]
+) -> Section:
     caption += " Give it to `iccl plan` or `iccl sweep` as --predictor."
     if stored.measured_on.favours_directions:
         caption += f" {direction_remark(kind, stored.name)}"
     note(caption)
-    rows = [[miss.geometries, *(f"{share:.1%}" for share in (miss.value, miss.noise, miss.median))] for miss in misses]
+    rows = [
+        [miss.geometries, *(f"{share:.1%}" for share in (miss.value, miss.noise, miss.median))]
+        for miss in misses
+    ]
     header = ["Case", "Miss", "Sampling noise", "Median relative miss"]
     table = Table(
-        "Its miss on cases that it was not fitted to: sum |predicted - measured| / sum measured", header, rows
+        "Its miss on cases that it was not fitted to: sum |predicted - measured| / sum measured",
+        header,
+        rows,
     )
     return Section(kind, f"Its {kind}", caption, tables=[table], has_figure=False)
 
@@ -48,8 +55,8 @@ def _fit_surrogate(testbed: Testbed) -> Surrogate:
 def _publish_surrogate(testbed: Testbed, folder: Path, fitted: Surrogate) -> Section:
     surrogates.save_surrogate(fitted, folder / surrogates.NAME)
     caption = (
-        f"{surrogates.NAME} predicts this model's errors on up to {fitted.max_tasks} linear tasks in up to "
-        f"{fitted.max_points} points, with the noise {fitted.noise_std:g}."
+        f"{surrogates.NAME} predicts this model's errors on up to {fitted.max_tasks} linear tasks "
+        f"in up to {fitted.max_points} points, with the noise {fitted.noise_std:g}."
     )
     return _fitted_section("surrogate", testbed.models[0], caption, fitted.misses)
 
@@ -69,8 +76,8 @@ def _fit_kernel(testbed: Testbed) -> Kernel:
 def _publish_kernel(testbed: Testbed, folder: Path, kernel: Kernel) -> Section:
     kernels.save_kernel(kernel, folder / kernels.NAME)
     caption = (
-        f"{kernels.NAME} predicts this model's errors on any {len(kernel.num_examples)} linear tasks of "
-        f"{kernel.num_examples[0]} examples each, with the noise {kernel.noise_std:g}."
+        f"{kernels.NAME} predicts this model's errors on any {len(kernel.num_examples)} linear "
+        f"tasks of {kernel.num_examples[0]} examples each, with the noise {kernel.noise_std:g}."
     )
     return _fitted_section("kernel", testbed.models[0], caption, kernel.misses)
 
@@ -96,5 +103,13 @@ def fitting_jobs(testbed: Testbed, folder: Path) -> list[Job]:
 
 
 def require_fittable(testbed: Testbed, setting: str) -> None:
-    if len(testbed.models) != 1 or not testbed.has_family or testbed.classes or len(testbed.tasks) > MAX_TASKS:
-        raise InputError(f"`{setting}` takes one `model` for regression, with at most {MAX_TASKS} tasks and no `data`.")
+    if (
+        len(testbed.models) != 1
+        or not testbed.has_family
+        or testbed.classes
+        or len(testbed.tasks) > MAX_TASKS
+    ):
+        raise InputError(
+            f"`{setting}` takes one `model` for regression, with at most {MAX_TASKS} tasks and no "
+            "`data`."
+        )

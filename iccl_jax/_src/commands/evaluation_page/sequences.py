@@ -22,34 +22,54 @@ from iccl_jax._src.report.tables import (
 )
 
 
-def sequence_errors(testbed: Testbed, baselines: dict[str, Learner], past_queries: str) -> xr.Dataset:
+def sequence_errors(
+    testbed: Testbed, baselines: dict[str, Learner], past_queries: str
+) -> xr.Dataset:
     lengths = dataclasses.replace(testbed.lengths, past_queries=past_queries)
-    examples, theory = lengths.fitting(testbed.examples), testbed.theory(past_queries)
+    examples = lengths.fitting(testbed.examples)
+    theory = testbed.theory(past_queries)
     learners: dict[str, Learner] = {**testbed.named_models, **baselines}
     if not testbed.classes:
         learners["predict_zero"] = predict_zero()
 
     def at(count: int) -> xr.Dataset:
         layout = lengths.standard_layout(count, largest=examples[-1])
-        parts = [replicates(own, tasks, layout, testbed.counts) for own, tasks in testbed.by_cues(learners)]
+        parts = [
+            replicates(own, tasks, layout, testbed.counts)
+            for own, tasks in testbed.by_cues(learners)
+        ]
         measured = xr.concat(parts, "learner").sel(learner=list(learners))
-        return xr.concat([measured, theory_like(measured, *theory, count)], "learner") if theory else measured
+        return (
+            xr.concat([measured, theory_like(measured, *theory, count)], "learner")
+            if theory
+            else measured
+        )
 
     dataset = grouped(along("examples", examples, map(at, examples)), testbed.groups)
-    dataset = dataset.assign_coords(past_queries=("learner", [past_queries] * dataset.sizes["learner"]))
+    dataset = dataset.assign_coords(
+        past_queries=("learner", [past_queries] * dataset.sizes["learner"])
+    )
     if testbed.task_names:
         dataset = dataset.assign_coords(task_name=("position", list(testbed.task_names)))
-    dataset = dataset.assign_attrs(most_trained_examples=lengths.most_trained_examples, loss=testbed.loss_name)
+    dataset = dataset.assign_attrs(
+        most_trained_examples=lengths.most_trained_examples, loss=testbed.loss_name
+    )
     gaps = [] if np.isfinite(dataset.generalization).all() else [heavy_tails.EXPLANATION]
     return noted(dataset, *lengths.notes(testbed.examples), *gaps)
 
 
 def _task_name(dataset: xr.Dataset) -> str:
-    return str(dataset.task_name.item() if "task_name" in dataset.coords else dataset.position.item() + 1)
+    return str(
+        dataset.task_name.item() if "task_name" in dataset.coords else dataset.position.item() + 1
+    )
 
 
 def _metrics(dataset: xr.Dataset) -> tuple[str, ...]:
-    return (*ACCURACIES, *LABEL_ERRORS) if "accuracy" in dataset else ("generalization", "final_error", "forgetting")
+    return (
+        (*ACCURACIES, *LABEL_ERRORS)
+        if "accuracy" in dataset
+        else ("generalization", "final_error", "forgetting")
+    )
 
 
 def _shown_positions(dataset: xr.Dataset) -> list[int]:
@@ -62,7 +82,10 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
         title = f"Task {_task_name(own):.25}, the {'last' if position else 'first'}"
         for panel, metric in zip(row, _metrics(dataset), strict=True):
             plots.learners_against(panel, own, metric, "examples", title)
-            panel.set(ylabel=plots.axis_label(dataset, metric), ylim=(0, 1 if metric in ACCURACIES else None))
+            panel.set(
+                ylabel=plots.axis_label(dataset, metric),
+                ylim=(0, 1 if metric in ACCURACIES else None),
+            )
             # A few wild points must not flatten all others.
             typical = float(own[metric].where(np.isfinite(own[metric]), 0).median("examples").max())
             if typical < 1e-9:
@@ -84,8 +107,9 @@ def sequence_exhibit(name: str, title: str, caption: str = "") -> Exhibit:
     return Exhibit(
         name=name,
         title=title,
-        caption="Generalization is a task's error right after its own examples, and the final error that at the end of "
-        f"the prompt. The figure shows the first and the last task, and the table all. {caption}",
+        caption="Generalization is a task's error right after its own examples, and the final "
+        "error that at the end of the prompt. The figure shows the first and the last task, and "
+        f"the table all. {caption}",
         draw=_draw,
         panels=lambda dataset: (len(_shown_positions(dataset)), len(_metrics(dataset))),
         tables=_tables,

@@ -21,18 +21,24 @@ CHOICE_OF_PARTS = ("only", "shifts", "calibrate", "surrogate")
 class EvaluateSettings(Preparation, Sampling):
     model: tuple[str, ...] = setting(
         (),
-        help="Shipped names, folders of runs, seeds or a grid, or file.py:function. `data` needs none.",
+        help="Shipped names, folders of runs, seeds or a grid, or file.py:function. `data` needs "
+        "none.",
     )
     test_tasks: str | None = setting(
         None,
-        help=f"A model, on whose training tasks all are measured; or {STANDARD}, for noiseless linear ones. Default: "
-        "those that the models were all trained on.",
+        help=f"A model, on whose training tasks all are measured; or {STANDARD}, for noiseless "
+        "linear ones. Default: those that the models were all trained on.",
     )
     sampler: str | SamplerFunction | None = setting(
-        None, help="Measure on your own prompts: file.py:name of a function (key, points) -> (xs, ys)."
+        None,
+        help="Measure on your own prompts: file.py:name of a function (key, points) -> (xs, ys).",
     )
-    points: int | None = setting(None, help="`sampler`: a prompt's length. Default: the models' own, or 64.")
-    only: tuple[str, ...] | None = setting(None, help="Some of the page's parts, which are listed below.")
+    points: int | None = setting(
+        None, help="`sampler`: a prompt's length. Default: the models' own, or 64."
+    )
+    only: tuple[str, ...] | None = setting(
+        None, help="Some of the page's parts, which are listed below."
+    )
     shifts: tuple[str, ...] | None = setting(
         None, help=f"Also measure under shifts: all, or some of {', '.join(TITLES)}."
     )
@@ -41,7 +47,9 @@ class EvaluateSettings(Preparation, Sampling):
         False, help="Also save the model's surrogate, for up to `num_tasks` tasks of any lengths."
     )
     network: str | NetworkFactory | None = setting(None, help=NETWORK_HELP)
-    classify: bool = setting(False, help="`data`: the target holds classes. A classifier among the models implies it.")
+    classify: bool = setting(
+        False, help="`data`: the target holds classes. A classifier among the models implies it."
+    )
 
     def __post_init__(self) -> None:
         Preparation.__post_init__(self)
@@ -53,7 +61,10 @@ class EvaluateSettings(Preparation, Sampling):
             raise InputError("`points` needs a `sampler`. For task sequences, give `examples`.")
         for name in _NOT_FOR_A_SAMPLER if self.sampler is not None else ():
             if getattr(self, name) != getattr(EvaluateSettings, name):
-                raise InputError(f"`sampler` makes the prompts, so `{name}` would change nothing. Leave it unset.")
+                raise InputError(
+                    f"`sampler` makes the prompts, so `{name}` would change nothing. Leave it "
+                    "unset."
+                )
         if self.data and self.test_tasks:
             raise InputError("`data` brings its own tasks, so it takes no `test_tasks`.")
         if self.data and self.shifts:

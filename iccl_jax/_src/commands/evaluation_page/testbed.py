@@ -1,4 +1,6 @@
-"""What `iccl evaluate` measures on: the models, their tasks, the baselines that suit those, and the theory."""
+"""What `iccl evaluate` measures on: the models, their tasks, the baselines that suit those, and the
+theory.
+"""
 
 import dataclasses
 from collections.abc import Collection, Iterator, Sequence
@@ -105,7 +107,11 @@ class Testbed:
     @property
     def networks(self) -> dict[str, TrainedModel]:
         """The models that have insides."""
-        return {name: model for name, model in self.named_models.items() if isinstance(model, TrainedModel)}
+        return {
+            name: model
+            for name, model in self.named_models.items()
+            if isinstance(model, TrainedModel)
+        }
 
     def groups_among(self, runs: Collection[str]) -> Groups:
         return {name: members for name, members in self.groups.items() if members[0] in runs}
@@ -132,7 +138,10 @@ class Testbed:
         return 2 * self.tasks.dims
 
     def by_cues(self, learners: dict[str, Learner]) -> Iterator[tuple[dict[str, Learner], Tasks]]:
-        """Yields the learners that take each size of cue, with their tasks. All get the same examples."""
+        """Yields the learners that take each size of cue, with their tasks.
+
+        All get the same examples.
+        """
         for size in dict.fromkeys(spec_of(one).cue_dims for one in learners.values()):
             own = {name: one for name, one in learners.items() if spec_of(one).cue_dims == size}
             yield own, tasks_for(next(iter(own.values())), self.tasks)
@@ -142,25 +151,38 @@ class Testbed:
             return class_baselines(self.classes)
         if self.has_family:
             found = {"least_squares": baselines.least_squares()}
-            by_cue, penalty = "cued_ridge", max(self.distribution.noise_std**2, _LEAST_PENALTY)
+            by_cue = "cued_ridge"
+            penalty = max(self.distribution.noise_std**2, _LEAST_PENALTY)
         else:
-            # Real rows are noisy, so least squares is wild near d points, and no fit of one task alone is a limit.
-            weights = optimal_weights(pretraining_covariance(self.tasks), train_length=self.train_length)
+            # Real rows are noisy, so least squares is wild near d points, and no fit of one task
+            # alone is a limit.
+            weights = optimal_weights(
+                pretraining_covariance(self.tasks), train_length=self.train_length
+            )
             found = {"ridge": baselines.ridge(1.0), "attention": linear_attention(*weights)}
-            by_cue, penalty = "ridge_by_cue", 1.0
+            by_cue = "ridge_by_cue"
+            penalty = 1.0
         if self.cue_dims:
             found[by_cue] = baselines.cued_ridge(penalty, cue_dims=self.cue_dims)
         return found
 
     def theory(self, past_queries: str) -> tuple[OneLayer, Tasks] | None:
-        """The one-layer theory without cues, and tasks for it: for the paper's layout, and for real rows in any."""
+        """The one-layer theory without cues, and tasks for it: for the paper's layout, and for real
+        rows in any.
+        """
         if self.classes:
             return None
         if self.has_family:
-            tasks = solvable_like(self.distribution, len(self.tasks)) if past_queries == "zero" else None
+            tasks = (
+                solvable_like(self.distribution, len(self.tasks))
+                if past_queries == "zero"
+                else None
+            )
             return None if tasks is None else (one_layer(train_length=self.train_length), tasks)
         covariance = pretraining_covariance(self.tasks)
-        layer = one_layer(train_length=self.train_length, train_covariance=covariance, past_queries=past_queries)
+        layer = one_layer(
+            train_length=self.train_length, train_covariance=covariance, past_queries=past_queries
+        )
         with float64_on_host():
             return layer, row_moments(self.tasks)  # type: ignore[arg-type]
 
@@ -168,20 +190,36 @@ class Testbed:
     def introduction(self) -> str:
         intervals = "Every bar and ± is a 95% interval, over the prompts and over a group's seeds."
         if not self.has_tasks:
-            return f"All learners get the same prompts of {self.points} points from your sampler. {intervals}"
+            return (
+                f"All learners get the same prompts of {self.points} points from your sampler. "
+                f"{intervals}"
+            )
         if self.has_family:
-            sentences = [f"All learners get the same prompts. The test tasks are {self.distribution.description}."]
+            sentences = [
+                "All learners get the same prompts. The test tasks are "
+                f"{self.distribution.description}."
+            ]
         else:
-            sentences = ["All learners get the same prompts of your own rows, none of which comes twice in a prompt."]
-        sentences.append("Past queries are dropped unless a part says otherwise, so M examples are M points.")
+            sentences = [
+                "All learners get the same prompts of your own rows, none of which comes twice in "
+                "a prompt."
+            ]
+        sentences.append(
+            "Past queries are dropped unless a part says otherwise, so M examples are M points."
+        )
         if self.cue_dims:
-            sentences.append("Each task has a one-hot cue, which only the learners that take cues can see.")
+            sentences.append(
+                "Each task has a one-hot cue, which only the learners that take cues can see."
+            )
         if not self.classes:
             sentences.append("Errors are not divided by d.")
-            sentences.append(f"The theory is for one layer, pretrained with N = {self.train_length}.")
+            sentences.append(
+                f"The theory is for one layer, pretrained with N = {self.train_length}."
+            )
         if not (self.has_family or self.classes):
             sentences.append(
-                "It was pretrained on your features' second moment, and is exact for rows drawn with replacement."
+                "It was pretrained on your features' second moment, and is exact for rows drawn "
+                "with replacement."
             )
         sentences.append(intervals)
         return " ".join(sentences)

@@ -44,7 +44,10 @@ class Client:
 
     def __init__(self, settings: LLMSettings, runtime: LLMRuntime, *, is_chat: bool) -> None:
         if not os.environ.get("OPENAI_API_KEY", "").isascii():
-            raise InputError("OPENAI_API_KEY holds characters that no key has, such as curly quotes. Set it again.")
+            raise InputError(
+                "OPENAI_API_KEY holds characters that no key has, such as curly quotes. Set it "
+                "again."
+            )
         self._openai = openai.OpenAI(
             base_url=settings.server,
             api_key=os.environ.get("OPENAI_API_KEY", "").strip() or _NO_KEY,
@@ -66,7 +69,10 @@ class Client:
         if "temperature" in self._refused:
             yield "Without the temperature 0 its answers are sampled, and a second run would differ."
         if self._is_ollama:
-            yield "No request can switch off Ollama's repetition penalty. Set repeat_penalty to 1 in the Modelfile."
+            yield (
+                "No request can switch off Ollama's repetition penalty. Set repeat_penalty to 1 "
+                "in the Modelfile."
+            )
 
     def without_key(self, error: BaseException) -> str:
         return str(error).replace(self._openai.api_key, "[key]")[:400].rstrip(".")
@@ -75,13 +81,18 @@ class Client:
     def listed_model(self) -> str | None:
         """The model in the server's list that will answer. Not every server has such a list."""
         try:
-            listed = [model.id for model in self._openai.with_options(max_retries=0).models.list().data or ()]
+            listed = [
+                model.id
+                for model in self._openai.with_options(max_retries=0).models.list().data or ()
+            ]
         except (openai.OpenAIError, AttributeError, ValueError):
             return None
         if self._settings.model in listed:
             return self._settings.model
         if len(listed) > 1 and named_model(self._settings) is None:
-            raise InputError(f"The server has several models: {', '.join(listed):.400}. Choose one with `model`.")
+            raise InputError(
+                f"The server has several models: {', '.join(listed):.400}. Choose one with `model`."
+            )
         # llama.cpp answers with its one model, whatever is asked for.
         return listed[0] if len(listed) == 1 else None
 
@@ -94,7 +105,10 @@ class Client:
         known_as = self.listed_model or named_model(self._settings) or "the server's unnamed model"
         name = known_as if said in (None, "", self._asked_model) else str(said)
         if self.served_model not in (None, name):
-            raise InputError(f"The server changed its model from {self.served_model} to {name}. Restore the first.")
+            raise InputError(
+                f"The server changed its model from {self.served_model} to {name}. Restore the "
+                "first."
+            )
         self.served_model = name
         self._is_ollama = getattr(reply, "system_fingerprint", None) == "fp_ollama"
 
@@ -102,8 +116,12 @@ class Client:
         body = {**parameters, self._limit_name: max_tokens}
         if self._is_chat:
             messages = json.loads(prompt)
-            return self._openai.chat.completions.create(model=self._asked_model, messages=messages, extra_body=body)
-        return self._openai.completions.create(model=self._asked_model, prompt=prompt, extra_body=body)
+            return self._openai.chat.completions.create(
+                model=self._asked_model, messages=messages, extra_body=body
+            )
+        return self._openai.completions.create(
+            model=self._asked_model, prompt=prompt, extra_body=body
+        )
 
     def _send_bare(self, prompt: str, max_tokens: int, options: Mapping[str, Any]) -> Any:
         """Leaves out all that is optional. Reasoning models have another name for the limit."""

@@ -28,7 +28,9 @@ def pretrained(kind: str, name: str, **options: Any) -> Any:
         return getattr(transformers, kind).from_pretrained(location, **options)
     except (OSError, ValueError) as error:
         cause = " ".join(str(error).split())
-        raise InputError(f"Cannot load {name}: {cause:.400} Give a hub name or a model's folder.") from error
+        raise InputError(
+            f"Cannot load {name}: {cause:.400} Give a hub name or a model's folder."
+        ) from error
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +62,9 @@ class PromptFormat:
     def control_tokens(self) -> tuple[str, ...]:
         if self.tokenizer is None:
             return ()
-        added = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        added = [
+            token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special
+        ]
         return tuple(sorted({*self.tokenizer.all_special_tokens, *added}))
 
     def prompt(self, messages: Sequence[Message]) -> str:
@@ -74,7 +78,9 @@ class PromptFormat:
     def beginning(self, messages: Sequence[Message]) -> str:
         """Returns that text up to the end of the last message, which a query may continue."""
         *earlier, last = messages
-        return self.as_text([*earlier, Message(last.role, last.content + _MARK)]).rpartition(_MARK)[0]
+        return self.as_text([*earlier, Message(last.role, last.content + _MARK)]).rpartition(_MARK)[
+            0
+        ]
 
     def beginning_length(self, messages: Sequence[Message]) -> int:
         return self.length(self.beginning(messages))
@@ -92,7 +98,9 @@ class PromptFormat:
         """Returns the start of `text` that makes one token after a prompt, or else all of it."""
         if self.tokenizer is None or not self.tokenizer.is_fast:
             return text
-        spans = self.tokenizer(f":{text}", add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
+        spans = self.tokenizer(f":{text}", add_special_tokens=False, return_offsets_mapping=True)[
+            "offset_mapping"
+        ]
         return next((text[: end - 1] for _, end in spans if text[: max(end - 1, 0)].strip()), text)
 
     def bare_tokens(self, texts: Sequence[str]) -> list[list[int]]:
@@ -111,7 +119,9 @@ class PromptFormat:
 
     def tokens(self, prompts: Sequence[str]) -> list[list[int]]:
         start = self._start_tokens
-        return [ids if ids[: len(start)] == start else start + ids for ids in self.bare_tokens(prompts)]
+        return [
+            ids if ids[: len(start)] == start else start + ids for ids in self.bare_tokens(prompts)
+        ]
 
     def length(self, text: str) -> int:
         return len(text) if self.tokenizer is None else len(self.tokens([text])[0])
@@ -125,10 +135,16 @@ def _templated(tokenizer: Any, chat: list[dict[str, str]], *, is_open: bool = Tr
         raise InputError("This model has no chat template. Drop `chat_template` and chat_turns.")
     try:
         text = tokenizer.apply_chat_template(
-            chat, tokenize=False, add_generation_prompt=is_open, enable_thinking=False, strftime_now=_TODAY.strftime
+            chat,
+            tokenize=False,
+            add_generation_prompt=is_open,
+            enable_thinking=False,
+            strftime_now=_TODAY.strftime,
         )
     except jinja2.TemplateError as error:
-        raise InputError(f"The model's chat template refuses the prompt: {error}. Change [prompt].") from error
+        raise InputError(
+            f"The model's chat template refuses the prompt: {error}. Change [prompt]."
+        ) from error
     # Some templates open the thinking whatever they are told, so it is closed at once.
     return f"{text}\n</think>\n\n" if text.rstrip().endswith("<think>") else text
 
@@ -145,10 +161,16 @@ class TemplatedChat(PromptFormat):
     def around_answer(self) -> tuple[str, str]:
         question = [{"role": "user", "content": "question"}]
         prompt = _templated(self.tokenizer, question)
-        whole = _templated(self.tokenizer, [*question, {"role": "assistant", "content": _MARK}], is_open=False)
+        whole = _templated(
+            self.tokenizer, [*question, {"role": "assistant", "content": _MARK}], is_open=False
+        )
         before, _, after = whole.partition(_MARK)
         # The model stops at its end-of-turn token, so it never learnt to write what follows that.
-        ends = [after.index(token) + len(token) for token in self.control_tokens if token.strip() and token in after]
+        ends = [
+            after.index(token) + len(token)
+            for token in self.control_tokens
+            if token.strip() and token in after
+        ]
         closing = after[: min(ends)] if ends else after.rstrip() or after
         return before[len(prompt) :] if before.startswith(prompt) else "", closing
 

@@ -10,8 +10,8 @@ from iccl_jax._src.llm.replies import Answer, Generated, Request, Stops
 from iccl_jax._src.llm.settings import LLMRuntime, LLMSettings
 
 NO_CHAT_TEMPLATE = (
-    "This model looks instruction-tuned, but runs without its chat template, as in the paper. If you "
-    "will use it in a chat, give `chat_template`."
+    "This model looks instruction-tuned, but runs without its chat template, as in the paper. If "
+    "you will use it in a chat, give `chat_template`."
 )
 
 
@@ -58,11 +58,17 @@ class LanguageModel(abc.ABC):
 
     @property
     def context_tokens(self) -> int | None:
-        return self.settings.context_tokens or getattr(self.format.config, "max_position_embeddings", None)
+        return self.settings.context_tokens or getattr(
+            self.format.config, "max_position_embeddings", None
+        )
 
     def identity(self) -> dict[str, Any]:
         """Returns what tells this model from another. None is for what cannot be found out now."""
-        return {"model": self.settings.model, "dtype": self.settings.dtype, "model_fingerprint": None}
+        return {
+            "model": self.settings.model,
+            "dtype": self.settings.dtype,
+            "model_fingerprint": None,
+        }
 
     def warnings(self, *, scores_labels: bool) -> Iterator[str]:
         """Yields what a user should know before the run."""

@@ -62,17 +62,26 @@ def _compute_output_in_float32(network: Any) -> None:
 
 def _finite(distributions: torch.Tensor) -> torch.Tensor:
     if distributions.isnan().any():
-        raise InputError("The model returned NaN, which would read as wrong answers. Try `dtype=float32`.")
+        raise InputError(
+            "The model returned NaN, which would read as wrong answers. Try `dtype=float32`."
+        )
     return distributions
 
 
-def _tree_tokens(prompts: Sequence[list[int]], endings: Sequence[list[list[int]]], shared: int) -> list[Token]:
+def _tree_tokens(
+    prompts: Sequence[list[int]], endings: Sequence[list[list[int]]], shared: int
+) -> list[Token]:
     """Returns the tokens after the shared prefix: each prompt's own, and then its candidates'."""
     tokens = []
     for query, ids in enumerate(prompts):
-        tokens += [Token(ids[at], at, query, 0, at == len(ids) - 1) for at in range(shared, len(ids))]
+        tokens += [
+            Token(ids[at], at, query, 0, at == len(ids) - 1) for at in range(shared, len(ids))
+        ]
         for continuation, ending in enumerate(endings[query], 1):
-            tokens += [Token(token, at, query, continuation, True) for at, token in enumerate(ending[:-1], len(ids))]
+            tokens += [
+                Token(token, at, query, continuation, True)
+                for at, token in enumerate(ending[:-1], len(ids))
+            ]
     return tokens
 
 
@@ -91,12 +100,18 @@ class LocalModel(LanguageModel):
         return "float32" if self.settings.dtype == "auto" and is_cpu else self.settings.dtype
 
     def identity(self) -> dict[str, Any]:
-        return super().identity() | {"dtype": self._dtype, "model_fingerprint": _fingerprint(self.settings.model)}
+        return super().identity() | {
+            "dtype": self._dtype,
+            "model_fingerprint": _fingerprint(self.settings.model),
+        }
 
     def warnings(self, *, scores_labels: bool) -> Iterator[str]:
         yield from super().warnings(scores_labels=scores_labels)
         if self.context_tokens is None:
-            yield "The model's context is unknown, so no prompt is checked against it. Give `context_tokens`."
+            yield (
+                "The model's context is unknown, so no prompt is checked against it. Give "
+                "`context_tokens`."
+            )
 
     def times_sent(self, request: Request) -> int:
         return 1
@@ -128,21 +143,33 @@ class LocalModel(LanguageModel):
         """Returns each candidate's tokens after the prompt, or its own if the two merge."""
         if not request.candidates:
             return []
-        joined = self.format.tokens([request.prompt + candidate for candidate in request.candidates])
+        joined = self.format.tokens(
+            [request.prompt + candidate for candidate in request.candidates]
+        )
         return [
-            whole[len(prompt) :] if whole[: len(prompt)] == prompt else self.format.bare_tokens([candidate])[0]
+            whole[len(prompt) :]
+            if whole[: len(prompt)] == prompt
+            else self.format.bare_tokens([candidate])[0]
             for candidate, whole in zip(request.candidates, joined, strict=True)
         ]
 
     def _generate_all(
-        self, tree: TokenTree | SeparatePasses, distributions: torch.Tensor, lengths: Sequence[int], stops: Stops
+        self,
+        tree: TokenTree | SeparatePasses,
+        distributions: torch.Tensor,
+        lengths: Sequence[int],
+        stops: Stops,
     ) -> list[Generated]:
         written: dict[int, list[int]] = {query: [] for query in range(len(lengths))}
         finished = {}
         while True:
-            for query, token in zip(list(written), _finite(distributions).argmax(-1).tolist(), strict=True):
+            for query, token in zip(
+                list(written), _finite(distributions).argmax(-1).tolist(), strict=True
+            ):
                 written[query].append(token)
-                text = self.format.tokenizer.decode([one for one in written[query] if one not in self._hidden_tokens])
+                text = self.format.tokenizer.decode(
+                    [one for one in written[query] if one not in self._hidden_tokens]
+                )
                 is_complete = token in self._end_tokens or stops.ended(text) is not None
                 if is_complete or len(written[query]) == stops.max_new_tokens:
                     finished[query] = Generated(text, not is_complete, stops).under(stops)
@@ -150,21 +177,34 @@ class LocalModel(LanguageModel):
             if not written:
                 return [finished[query] for query in sorted(finished)]
             distributions = tree.grow(
-                [Token(ids[-1], lengths[query] + len(ids) - 1, query, -1, True) for query, ids in written.items()]
+                [
+                    Token(ids[-1], lengths[query] + len(ids) - 1, query, -1, True)
+                    for query, ids in written.items()
+                ]
             )
 
-    def _total(self, prompt: list[int], ending: list[int], distributions: Sequence[torch.Tensor]) -> float:
+    def _total(
+        self, prompt: list[int], ending: list[int], distributions: Sequence[torch.Tensor]
+    ) -> float:
         # A label that takes the text past the switch changes how all its positions are read.
         if len(prompt) <= rope_switch(self.format.config) < len(prompt) + len(ending):
             return plain_score(self.network, prompt, ending)
-        return math.fsum(float(row[token]) for row, token in zip(distributions, ending, strict=True))
+        return math.fsum(
+            float(row[token]) for row, token in zip(distributions, ending, strict=True)
+        )
 
     @torch.inference_mode()
-    def _answer_together(self, requests: Sequence[Request], prompts: Sequence[list[int]], shared: int) -> list[Answer]:
-        endings = [self._endings(request, ids) for request, ids in zip(requests, prompts, strict=True)]
+    def _answer_together(
+        self, requests: Sequence[Request], prompts: Sequence[list[int]], shared: int
+    ) -> list[Answer]:
+        endings = [
+            self._endings(request, ids) for request, ids in zip(requests, prompts, strict=True)
+        ]
         stops = requests[0].stops
         tree, distributions = self._tree.grown(
-            prompts[0][:shared], _tree_tokens(prompts, endings, shared), stops.max_new_tokens if stops else 0
+            prompts[0][:shared],
+            _tree_tokens(prompts, endings, shared),
+            stops.max_new_tokens if stops else 0,
         )
         rows = iter(_finite(distributions))
         after_prompts = []
@@ -172,13 +212,16 @@ class LocalModel(LanguageModel):
         for request, ids, own in zip(requests, prompts, endings, strict=True):
             after_prompts.append(next(rows))
             totals = [
-                self._total(ids, ending, [after_prompts[-1], *(next(rows) for _ in ending[1:])]) for ending in own
+                self._total(ids, ending, [after_prompts[-1], *(next(rows) for _ in ending[1:])])
+                for ending in own
             ]
             answers.append(Answer(dict(zip(request.candidates, totals, strict=True))))
         if stops is None:
             return answers
         texts = self._generate_all(tree, torch.stack(after_prompts), list(map(len, prompts)), stops)
-        return [answer._replace(generated=text) for answer, text in zip(answers, texts, strict=True)]
+        return [
+            answer._replace(generated=text) for answer, text in zip(answers, texts, strict=True)
+        ]
 
     def answer(self, batches: Iterable[Sequence[Request]]) -> Iterator[tuple[Request, Answer]]:
         """Computes a batch's shared prefix once, and scores and generates in the same pass."""
@@ -190,11 +233,18 @@ class LocalModel(LanguageModel):
             size = max(1, min(self.runtime.batch_size, _TOKENS_A_PASS // widest))
             for start in range(0, len(batch), size):
                 part = slice(start, start + size)
-                yield from zip(batch[part], self._answer_together(batch[part], prompts[part], shared), strict=True)
+                yield from zip(
+                    batch[part],
+                    self._answer_together(batch[part], prompts[part], shared),
+                    strict=True,
+                )
 
     @torch.inference_mode()
     def last_activations(self, prompt: str) -> np.ndarray:
-        """Returns `[layers, width]` at the prompt's last token. The last layer's have passed the final norm."""
+        """Returns `[layers, width]` at the prompt's last token.
+
+        The last layer's have passed the final norm.
+        """
         tokens = torch.tensor(self.format.tokens([prompt]), device=self.network.device)
         _, *layers = self.network.base_model(tokens, output_hidden_states=True).hidden_states
         return torch.stack(layers)[:, 0, -1].float().cpu().numpy()

@@ -16,8 +16,8 @@ _MOST_TOKENS_OF_A_WORD = 8
 # A text's tokens differ by a few where it is cut in two, or where a server adds a start token.
 _SLACK = 4
 RAISE_CONTEXT = (
-    "Raise its context (Ollama: OLLAMA_CONTEXT_LENGTH, or num_ctx in a Modelfile; llama.cpp: --ctx-size; vLLM: "
-    "--max-model-len), or shorten the prompt by fewer examples"
+    "Raise its context (Ollama: OLLAMA_CONTEXT_LENGTH, or num_ctx in a Modelfile; llama.cpp: "
+    "--ctx-size; vLLM: --max-model-len), or shorten the prompt by fewer examples"
 )
 
 
@@ -30,7 +30,11 @@ class PromptGuard:
     """`count` sends a prompt, and returns the server's count of its tokens, or None if refused."""
 
     def __init__(
-        self, count: Callable[[str], int | None], prompt_format: PromptFormat, *, accepts_wrapping: bool
+        self,
+        count: Callable[[str], int | None],
+        prompt_format: PromptFormat,
+        *,
+        accepts_wrapping: bool,
     ) -> None:
         self._count = count
         self._format = prompt_format
@@ -41,19 +45,30 @@ class PromptGuard:
         self.caveats: list[str] = []
 
     def _as_prompt(self, text: str, earlier: list[dict[str, str]] | None = None) -> str:
-        return json.dumps([*(earlier or ()), {"role": "user", "content": text}]) if self._format.is_chat else text
+        return (
+            json.dumps([*(earlier or ()), {"role": "user", "content": text}])
+            if self._format.is_chat
+            else text
+        )
 
     def _check_wrapping(self) -> int:
         if self._tokens_of_word is None:
             if (count := self._count(self._as_prompt(_WORD))) is None:
                 count = 1
-                self.caveats.append("The server refused a one-word prompt, so a cut or wrapped one may go unnoticed.")
+                self.caveats.append(
+                    "The server refused a one-word prompt, so a cut or wrapped one may go "
+                    "unnoticed."
+                )
             if count > _MOST_TOKENS_OF_A_WORD and not self._format.is_chat:
-                found = f"The server wraps a raw prompt in a chat template: it counts {count} tokens for one word."
+                found = (
+                    f"The server wraps a raw prompt in a chat template: it counts {count} tokens "
+                    "for one word."
+                )
                 if not self._accepts_wrapping:
                     raise InputError(
-                        f"{found} The model would not see the prompt that is reported. Give `chat_template` to send a "
-                        "chat, or `accept_chat_wrapping` to measure it as it is."
+                        f"{found} The model would not see the prompt that is reported. Give "
+                        "`chat_template` to send a chat, or `accept_chat_wrapping` to measure it "
+                        "as it is."
                     )
                 self.caveats.append(found)
             self._tokens_of_word = count
@@ -66,7 +81,9 @@ class PromptGuard:
         if longer is not None and longer <= reported:
             return True
         # A chat may lose whole turns and still grow. Its parts share a turn, so each is a chat too.
-        if turns := [index for index, message in enumerate(earlier) if message["role"] == "user"][1:]:
+        if turns := [index for index, message in enumerate(earlier) if message["role"] == "user"][
+            1:
+        ]:
             middle = turns[len(turns) // 2]
             parts = json.dumps(earlier[: middle + 1]), json.dumps([*earlier[middle:], last])
             overlap = self._count(json.dumps([earlier[middle]]))
@@ -74,7 +91,10 @@ class PromptGuard:
             first, second = _halves(last["content"])
             parts = self._as_prompt(first, earlier), self._as_prompt(second)
             overlap = tokens_of_word
-        return overlap is not None and reported < sum(self._count(part) or 0 for part in parts) - overlap - _SLACK
+        return (
+            overlap is not None
+            and reported < sum(self._count(part) or 0 for part in parts) - overlap - _SLACK
+        )
 
     def check(self, prompt: str, reported: int | None) -> None:
         """Raises unless the server's count of this prompt's tokens shows it whole and bare."""
@@ -82,7 +102,8 @@ class PromptGuard:
             if reported is None:
                 if not self.caveats:
                     self.caveats.append(
-                        "The server reports no usage, so a prompt that it cut or wrapped cannot be noticed."
+                        "The server reports no usage, so a prompt that it cut or wrapped cannot "
+                        "be noticed."
                     )
                 return
             tokens_of_word = self._check_wrapping()
@@ -90,13 +111,14 @@ class PromptGuard:
                 sent, word = self._format.prompt_lengths([prompt, self._as_prompt(_WORD)])
                 if reported < (expected := sent + tokens_of_word - word) - _SLACK - sent // 200:
                     raise InputError(
-                        f"The server cut a prompt: it read {reported:,} tokens of {expected:,}. {RAISE_CONTEXT}. If "
-                        "its context is larger than that, `tokenizer` is not the served model's."
+                        f"The server cut a prompt: it read {reported:,} tokens of {expected:,}. "
+                        f"{RAISE_CONTEXT}. If its context is larger than that, `tokenizer` is not "
+                        "the served model's."
                     )
             if reported > self._longest_whole:
                 if self._is_cut(prompt, reported, tokens_of_word):
                     raise InputError(
-                        f"The server cut a prompt: its count of the tokens stops growing at {reported:,}. That would "
-                        f"look exactly like forgetting. {RAISE_CONTEXT}."
+                        "The server cut a prompt: its count of the tokens stops growing at "
+                        f"{reported:,}. That would look exactly like forgetting. {RAISE_CONTEXT}."
                     )
                 self._longest_whole = reported

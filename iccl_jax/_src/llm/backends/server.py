@@ -22,7 +22,9 @@ from iccl_jax._src.llm.backends.prompt_guard import RAISE_CONTEXT, PromptGuard
 from iccl_jax._src.llm.replies import Answer, Generated, Request, Stops
 from iccl_jax._src.llm.settings import LLMRuntime, LLMSettings, named_model
 
-_CANNOT_SCORE = "The server cannot score labels: {}. Use `scoring=generation`, or a server such as vLLM."
+_CANNOT_SCORE = (
+    "The server cannot score labels: {}. Use `scoring=generation`, or a server such as vLLM."
+)
 _TUNED_NAME = re.compile(r"instruct|chat|-it\b", re.IGNORECASE)
 
 
@@ -36,13 +38,21 @@ class _Echo(NamedTuple):
 def _candidate_score(prompt: str, candidate: str, whole: _Echo, bare: Callable[[], _Echo]) -> float:
     """Returns NaN if the echo does not hold the candidate."""
     # Counted from the end, since servers differ on whether they echo a start token.
-    for start in range(len(whole.tokens) - 1, max(0, len(whole.tokens) - 4 * len(candidate) - 1), -1):
-        if "".join(whole.tokens[start:]) == candidate and "".join(whole.tokens[:start]).endswith(prompt[-1]):
+    for start in range(
+        len(whole.tokens) - 1, max(0, len(whole.tokens) - 4 * len(candidate) - 1), -1
+    ):
+        if "".join(whole.tokens[start:]) == candidate and "".join(whole.tokens[:start]).endswith(
+            prompt[-1]
+        ):
             return sum(whole.values[start:])
     # SentencePiece's tokens and bytes do not add up to the text. The bare echo shows the cut.
     pairs = enumerate(zip(whole.tokens, bare().tokens, strict=False))
     start = next((index for index, (one, other) in pairs if one != other), len(bare().tokens))
-    return sum(whole.values[start:]) - sum(bare().values[start:]) if 0 < start < len(whole.tokens) else math.nan
+    return (
+        sum(whole.values[start:]) - sum(bare().values[start:])
+        if 0 < start < len(whole.tokens)
+        else math.nan
+    )
 
 
 class ServerModel(LanguageModel):
@@ -50,7 +60,9 @@ class ServerModel(LanguageModel):
         super().__init__(settings, runtime, is_chat=is_chat)
         self._concurrency = runtime.concurrency
         self._client = Client(settings, runtime, is_chat=is_chat)
-        self._guard = PromptGuard(self._count, self.format, accepts_wrapping=settings.accept_chat_wrapping)
+        self._guard = PromptGuard(
+            self._count, self.format, accepts_wrapping=settings.accept_chat_wrapping
+        )
         # The server's own count of each text that is under way.
         self._reported_tokens: dict[str, int | None] = {}
 
@@ -71,7 +83,10 @@ class ServerModel(LanguageModel):
     def warnings(self, *, scores_labels: bool) -> Iterator[str]:
         yield from super().warnings(scores_labels=scores_labels)
         if self.format.is_chat and scores_labels:
-            yield "A server's chat endpoint cannot score labels, so a run will stop. Give `scoring=generation`."
+            yield (
+                "A server's chat endpoint cannot score labels, so a run will stop. Give "
+                "`scoring=generation`."
+            )
         is_only_named = self.format.tokenizer is None and not self.format.is_chat
         if is_only_named and _TUNED_NAME.search(named_model(self.settings) or ""):
             yield NO_CHAT_TEMPLATE
@@ -100,7 +115,9 @@ class ServerModel(LanguageModel):
 
     def _echo(self, text: str) -> _Echo:
         if self.format.is_chat:
-            raise InputError(_CANNOT_SCORE.format("the chat endpoint gives no probabilities for a given answer"))
+            raise InputError(
+                _CANNOT_SCORE.format("the chat endpoint gives no probabilities for a given answer")
+            )
         try:
             reply = self._ask(text, 1, echo=True, logprobs=1)
         except (*REFUSALS, openai.InternalServerError) as error:
@@ -116,43 +133,62 @@ class ServerModel(LanguageModel):
         if written is None:
             written = int(not "".join(tokens).endswith(text[-16:]))
         count = max(len(tokens) - written, 0) if len(values) == len(tokens) else 0
-        return _Echo(tokens[:count], [math.nan if value is None else value for value in values[:count]])
+        return _Echo(
+            tokens[:count], [math.nan if value is None else value for value in values[:count]]
+        )
 
     def score(self, prompt: str, candidates: Sequence[str]) -> dict[str, float]:
         bare = functools.cache(lambda: self._echo(prompt))
         scores = {}
         for candidate in candidates:
-            scores[candidate] = _candidate_score(prompt, candidate, self._echo(prompt + candidate), bare)
+            scores[candidate] = _candidate_score(
+                prompt, candidate, self._echo(prompt + candidate), bare
+            )
             if not math.isfinite(scores[candidate]):
-                raise InputError(_CANNOT_SCORE.format(f"it did not echo {candidate!r} with log-probabilities"))
+                raise InputError(
+                    _CANNOT_SCORE.format(f"it did not echo {candidate!r} with log-probabilities")
+                )
         return scores
 
     def generate(self, prompt: str, stops: Stops) -> Generated:
         choice = self._ask(prompt, stops.max_new_tokens).choices[0]
         if choice.finish_reason in ("content_filter", "error", "abort"):
-            raise openai.OpenAIError(f"it gave no text, with the finish_reason {choice.finish_reason}")
+            raise openai.OpenAIError(
+                f"it gave no text, with the finish_reason {choice.finish_reason}"
+            )
         text = getattr(choice.message, "content", None) if self.format.is_chat else choice.text
         return Generated(text or "", choice.finish_reason == "length", stops).under(stops)
 
     def answer_one(self, request: Request) -> Answer:
         """Adds the prompt's tokens. Where it was only sent with labels, those have at least one."""
         answer = super().answer_one(request)
-        with_labels = [self._reported_tokens.pop(request.prompt + label, None) for label in request.candidates]
+        with_labels = [
+            self._reported_tokens.pop(request.prompt + label, None) for label in request.candidates
+        ]
         least = min((count - 1 for count in with_labels if count), default=None)
-        return answer._replace(prompt_tokens=self._reported_tokens.pop(request.prompt, None) or least)
+        return answer._replace(
+            prompt_tokens=self._reported_tokens.pop(request.prompt, None) or least
+        )
 
     def _go_on_with_fewer(self, at_once: int) -> None:
         if self._concurrency > at_once // 2:
             self._concurrency = at_once // 2
-            note(f"Parallel requests overflow the server's shared context. Going on with {self._concurrency} at once.")
+            note(
+                "Parallel requests overflow the server's shared context. Going on with "
+                f"{self._concurrency} at once."
+            )
 
     def _explained(self, failure: BaseException) -> BaseException:
         if not isinstance(failure, openai.OpenAIError | json.JSONDecodeError):
             return failure
-        remedy = RAISE_CONTEXT if is_overflow(failure) else "Mend the cause; the key is read from OPENAI_API_KEY"
+        remedy = (
+            RAISE_CONTEXT
+            if is_overflow(failure)
+            else "Mend the cause; the key is read from OPENAI_API_KEY"
+        )
         return InputError(
-            f"A request to {self.settings.server} failed: {self._client.without_key(failure)}. {remedy}. The "
-            "answers so far are kept, and the same command goes on from there."
+            f"A request to {self.settings.server} failed: {self._client.without_key(failure)}. "
+            f"{remedy}. The answers so far are kept, and the same command goes on from there."
         )
 
     def answer(self, batches: Iterable[Sequence[Request]]) -> Iterator[tuple[Request, Answer]]:

@@ -36,7 +36,9 @@ class Token(NamedTuple):
 
 def shared_length(sequences: Sequence[Sequence[int]]) -> int:
     """Returns the number of tokens with which all sequences begin."""
-    differing = (index for index, tokens in enumerate(zip(*sequences, strict=False)) if len(set(tokens)) > 1)
+    differing = (
+        index for index, tokens in enumerate(zip(*sequences, strict=False)) if len(set(tokens)) > 1
+    )
     return next(differing, min(map(len, sequences)))
 
 
@@ -45,7 +47,9 @@ class TokenTree:
         self._model = model
         self._cache = transformers.DynamicCache()
         # transformers renames this argument in the course of its version 5.
-        self._cache_argument = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        self._cache_argument = (
+            "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        )
         self._prefix: list[int] = []
         self._paths = torch.zeros((0, 2), dtype=torch.long)
 
@@ -55,7 +59,10 @@ class TokenTree:
         self._cache.crop(kept - len(self._paths))
         self._prefix = list(prefix)
         self._paths = self._paths[:kept]
-        tokens = [Token(prefix[position], position, _PREFIX, 0, False) for position in range(kept, len(prefix))]
+        tokens = [
+            Token(prefix[position], position, _PREFIX, 0, False)
+            for position in range(kept, len(prefix))
+        ]
         for start in range(0, len(tokens), _PREFIX_CHUNK):
             self.grow(tokens[start : start + _PREFIX_CHUNK])
 
@@ -91,7 +98,9 @@ class SeparatePasses:
         self.restart([])
 
     def restart(self, prefix: Sequence[int]) -> None:
-        self._tokens = [Token(token, position, _PREFIX, 0, False) for position, token in enumerate(prefix)]
+        self._tokens = [
+            Token(token, position, _PREFIX, 0, False) for position, token in enumerate(prefix)
+        ]
 
     def grow(self, tokens: Sequence[Token]) -> torch.Tensor:
         self._tokens += tokens
@@ -103,11 +112,22 @@ class SeparatePasses:
                 for t in self._tokens
                 if t.query == _PREFIX or (t.query == query and t.continuation in (0, continuation))
             ]
-            own = [token for token in read if (token.query, token.continuation) == (query, continuation)]
+            own = [
+                token
+                for token in read
+                if (token.query, token.continuation) == (query, continuation)
+            ]
             # The logits of a long prompt would take more memory than the model.
-            options = {"logits_to_keep": len(path) - own[0].position} if self._can_skip_logits else {}
-            logits = self._model(input_ids=torch.tensor([path], device=self._model.device), **options).logits[0]
-            rows |= {token: logits[token.position - len(path)].float().log_softmax(-1).cpu() for token in own}
+            options = (
+                {"logits_to_keep": len(path) - own[0].position} if self._can_skip_logits else {}
+            )
+            logits = self._model(
+                input_ids=torch.tensor([path], device=self._model.device), **options
+            ).logits[0]
+            rows |= {
+                token: logits[token.position - len(path)].float().log_softmax(-1).cpu()
+                for token in own
+            }
         return torch.stack([rows[token] for token in read])
 
 
@@ -130,7 +150,11 @@ def _takes_trees(model: Any) -> bool:
         tree = TokenTree(model)
         tree.restart([5, 6, 7])
         return tree.grow(
-            [Token(first + n, 3 + n, query, 0, query == 1) for query, first in enumerate((other, 11)) for n in range(4)]
+            [
+                Token(first + n, 3 + n, query, 0, query == 1)
+                for query, first in enumerate((other, 11))
+                for n in range(4)
+            ]
         )
 
     try:
@@ -140,14 +164,24 @@ def _takes_trees(model: Any) -> bool:
         return False
 
 
-def _agrees_with_plain_pass(model: Any, prefix: Sequence[int], tokens: Sequence[Token], found: torch.Tensor) -> bool:
+def _agrees_with_plain_pass(
+    model: Any, prefix: Sequence[int], tokens: Sequence[Token], found: torch.Tensor
+) -> bool:
     """Compares the last path, which follows the most foreign tokens, on its likeliest tokens."""
     last = tokens[-1]
-    path = [token for token in tokens if token.query == last.query and token.continuation in (0, last.continuation)]
+    path = [
+        token
+        for token in tokens
+        if token.query == last.query and token.continuation in (0, last.continuation)
+    ]
     plain = SeparatePasses(model)
     plain.restart(prefix)
-    expected, likeliest = plain.grow([token._replace(continuation=0) for token in path]).topk(_COMPARED_TOKENS)
-    rows = [row for row, token in enumerate(token for token in tokens if token.is_read) if token in path]
+    expected, likeliest = plain.grow([token._replace(continuation=0) for token in path]).topk(
+        _COMPARED_TOKENS
+    )
+    rows = [
+        row for row, token in enumerate(token for token in tokens if token.is_read) if token in path
+    ]
     tolerance = 1e-3 if model.dtype == torch.float32 else 0.5
     return bool((found[rows].gather(1, likeliest) - expected).abs().max() <= tolerance)
 
@@ -169,8 +203,12 @@ class CheckedTree:
         self._plain = SeparatePasses(model)
         config = model.config.get_text_config()
         # A tree's mask would override a window, and a cached prefix keeps the rotation that it got.
-        limits = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
-        self._longest = min(filter(None, [*limits, rope_switch(config)])) if _takes_trees(model) else 0
+        limits = [
+            getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")
+        ]
+        self._longest = (
+            min(filter(None, [*limits, rope_switch(config)])) if _takes_trees(model) else 0
+        )
         # GPT-Neo's window counts places in the cache, which all queries share.
         self._largest = getattr(config, "window_size", None) or math.inf
         self._checked_length = 0
@@ -186,7 +224,10 @@ class CheckedTree:
             return None  # If the tree is not the cause, the plain passes raise the same error.
         length = max(token.position for token in tokens)
         has_branches = tokens[-1].query > 0
-        if length <= _CHECK_AGAIN * self._checked_length and has_branches <= self._has_checked_branches:
+        if (
+            length <= _CHECK_AGAIN * self._checked_length
+            and has_branches <= self._has_checked_branches
+        ):
             return found
         self._checked_length = max(self._checked_length, length)
         self._has_checked_branches |= has_branches
@@ -205,7 +246,10 @@ class CheckedTree:
             cause = "With a shared prefix this model differs from a plain forward pass"
             self._longest = 0
         if not self._has_warned:
-            note(f"{cause}, so it falls back to plain passes, one for each query. That is slower, but right.")
+            note(
+                f"{cause}, so it falls back to plain passes, one for each query. That is slower, "
+                "but right."
+            )
             self._has_warned = True
         self._plain.restart(prefix)
         return self._plain, self._plain.grow(tokens)

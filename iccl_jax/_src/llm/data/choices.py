@@ -9,7 +9,9 @@ from typing import Any
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.llm.data.labels import label_key, single_spaced
 
-_OPTION_WORD = re.compile(r"(choice|option|opt?|answer|ans|ending|sol|solution|alternative|candidate)s?", re.IGNORECASE)
+_OPTION_WORD = re.compile(
+    r"(choice|option|opt?|answer|ans|ending|sol|solution|alternative|candidate)s?", re.IGNORECASE
+)
 _NUMBERED_NAME = re.compile(r"(?P<stem>.*?)[\s_.-]*\(?(?P<mark>[0-9a-z])\)?", re.IGNORECASE)
 _LETTERS = string.ascii_uppercase[:10]
 # With this many rows an option, the last letter is all but sure to be some row's answer.
@@ -46,7 +48,9 @@ def letters_among(labels: Collection[str]) -> str:
 def lettered(options: Sequence[str], letters: str) -> list[str]:
     """Puts the letters before the options, unless they have their own."""
     pairs = list(zip(letters, options, strict=False))
-    have_own = all(re.match(rf"\(?{letter}[.):]", option, re.IGNORECASE) for letter, option in pairs)
+    have_own = all(
+        re.match(rf"\(?{letter}[.):]", option, re.IGNORECASE) for letter, option in pairs
+    )
     if have_own or len(options) > len(letters):
         return list(options)
     return [f"{letter}. {option}" for letter, option in pairs if option]
@@ -55,7 +59,10 @@ def lettered(options: Sequence[str], letters: str) -> list[str]:
 def _numbered_columns(names: Sequence[str | int]) -> tuple[range, str]:
     """Returns the places of the last run of names such as `choice0`, `choice1`, and their stem."""
     matches = [_NUMBERED_NAME.fullmatch(name) if isinstance(name, str) else None for name in names]
-    parts = [(match["stem"].rpartition(".")[2], match["mark"].lower()) if match else None for match in matches]
+    parts = [
+        (match["stem"].rpartition(".")[2], match["mark"].lower()) if match else None
+        for match in matches
+    ]
     found = range(0), ""
     for start, first in enumerate(parts):
         if first is None or first[1] not in "01a":
@@ -81,12 +88,18 @@ def _unnamed_columns(where: str, columns: int, keys: Sequence[str], *, are_liste
     return range(columns - count, columns) if columns > count > 1 else range(0)
 
 
-def _places_by_number(where: str, keys: Mapping[int, str], options: Sequence[Sequence[str]]) -> dict[int, int]:
+def _places_by_number(
+    where: str, keys: Mapping[int, str], options: Sequence[Sequence[str]]
+) -> dict[int, int]:
     """Returns the right option of each row that numbers it. Empty if they count no options."""
     numbers = {row: int(label_key(key)) for row, key in keys.items() if label_key(key).isdecimal()}
     letters = {row for row, key in keys.items() if len(key) == 1 and key.upper() in _LETTERS}
     from_0, from_1 = (
-        {row: number - first for row, number in numbers.items() if 0 <= number - first < len(options[row])}
+        {
+            row: number - first
+            for row, number in numbers.items()
+            if 0 <= number - first < len(options[row])
+        }
         for first in (0, 1)
     )
     places = max(from_1, from_0, key=len)
@@ -133,14 +146,20 @@ def find_choices(
     if listed and not letters:
         return Choices()
     places, name = _numbered_columns(names)
-    if name and not _OPTION_WORD.fullmatch(name) and (lists or len(listed or set(keys.values())) > len(places)):
+    if (
+        name
+        and not _OPTION_WORD.fullmatch(name)
+        and (lists or len(listed or set(keys.values())) > len(places))
+    ):
         places = range(0)  # Such as `passage1` and `passage2`, which are too few to be the options.
     if not places and lists:
         name = list(lists)[-1].partition(".")[0]
         rows = [cell if isinstance(cell, list) else [] for cell in list(lists.values())[-1]]
     else:
         if letters and len(names) > 1 and all(str(column).isdecimal() for column in names):
-            places = _unnamed_columns(where, len(names), [*listed] or [*keys.values()], are_listed=bool(listed))
+            places = _unnamed_columns(
+                where, len(names), [*listed] or [*keys.values()], are_listed=bool(listed)
+            )
         rows = [list(row) for row in zip(*(columns[place] for place in places), strict=True)]
     are_named_options = not name or _OPTION_WORD.fullmatch(name)
     if not rows or not (letters or are_named_options):
@@ -149,9 +168,15 @@ def find_choices(
     options = [[single_spaced(str(option or "")) for option in row] for row in rows]
     by_text = _places_by_text(keys, options) if places and not letters else {}
     right = by_text or _places_by_number(where, keys, options)
-    if not letters and (len(right) < len(keys) or max(map(len, options)) > len(string.ascii_uppercase)):
+    if not letters and (
+        len(right) < len(keys) or max(map(len, options)) > len(string.ascii_uppercase)
+    ):
         return Choices()
     letters = letters or string.ascii_uppercase
     answers = {row: letters[place] for row, place in right.items()}
-    other_case = {row: key.swapcase() for row, key in keys.items() if len(key) == 1 and key.swapcase() in letters}
+    other_case = {
+        row: key.swapcase()
+        for row, key in keys.items()
+        if len(key) == 1 and key.swapcase() in letters
+    }
     return Choices(letters, places, answers | other_case)

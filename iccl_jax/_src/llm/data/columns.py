@@ -11,7 +11,13 @@ from iccl_jax._src.tables.reader import CellTable
 _TURNS = ("messages", "conversations", "conversation")
 _SPEAKER = ("role", "from")
 _WORDS = ("content", "value")
-_ROLES = {"user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant", "system": "system"}
+_ROLES = {
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+    "system": "system",
+}
 _CHAT_COLUMNS = {"text": "user", "label": "assistant"} | {role: role for role in _ROLES.values()}
 
 
@@ -60,7 +66,9 @@ def column_values(table: CellTable, column: str | int, option: str) -> list[Any]
         return _values(table, column, option)
     if column.isdigit():
         return _values(table, int(column), option)
-    if column in _CHAT_COLUMNS and (turns := next((name for name in _TURNS if _has(table, name)), None)):
+    if column in _CHAT_COLUMNS and (
+        turns := next((name for name in _TURNS if _has(table, name)), None)
+    ):
         return [_turn(value, _CHAT_COLUMNS[column]) for value in _values(table, turns, option)]
     first, *path = column.split(".")
     values = outer = _values(table, first if _has(table, first) else column, option)
@@ -74,18 +82,29 @@ def column_values(table: CellTable, column: str | int, option: str) -> list[Any]
 def unused_turns(table: CellTable, used: Collection[str | int]) -> int:
     """Counts a chat file's rows that hold more turns than the columns `used` take from them."""
     turns = next((name for name in _TURNS if _has(table, name)), None)
-    roles = {_CHAT_COLUMNS[str(name)] for name in used if name in _CHAT_COLUMNS and not _has(table, str(name))}
-    return sum(len(value) > len(roles) for value in _values(table, turns, "text")) if turns and roles else 0
+    roles = {
+        _CHAT_COLUMNS[str(name)]
+        for name in used
+        if name in _CHAT_COLUMNS and not _has(table, str(name))
+    }
+    return (
+        sum(len(value) > len(roles) for value in _values(table, turns, "text"))
+        if turns and roles
+        else 0
+    )
 
 
 def answers_in(value: Any) -> list[str]:
     """A cell holds one right answer, a list of them, or a score for each possible one."""
-    if isinstance(value, dict) and all(isinstance(score, int | float | None) for score in value.values()):
+    if isinstance(value, dict) and all(
+        isinstance(score, int | float | None) for score in value.values()
+    ):
         best = max(filter(None, value.values()), default=0)
         value = [key for key, score in value.items() if score == best > 0]
     answers = value if isinstance(value, list) else [value]
     for nested in (answer for answer in answers if isinstance(answer, dict)):
         raise InputError(
-            f"The label holds the keys {', '.join(nested):.200}. Give the key label the dotted path to one."
+            f"The label holds the keys {', '.join(nested):.200}. Give the key label the dotted "
+            "path to one."
         )
     return [str(answer) for answer in answers if answer is not None and str(answer).strip()]

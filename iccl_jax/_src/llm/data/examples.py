@@ -19,7 +19,9 @@ from iccl_jax._src.tables.reader import CellTable
 _WITHHELD = "-1"
 # `text` stands for all the columns of that key, and `text#1` for the second of them.
 _TEXT_PART = re.compile(r"text#(\d+)")
-_UNUSED_TURNS = "lost all but the last exchange of their chat ({system} in an example shows the system's turn)"
+_UNUSED_TURNS = (
+    "lost all but the last exchange of their chat ({system} in an example shows the system's turn)"
+)
 
 
 class Example(NamedTuple):
@@ -81,13 +83,21 @@ def _inputs(table: CellTable, source: Source, fields: Sequence[str]) -> dict[str
     inputs = {}
     for name in fields:
         if re.fullmatch(r"[\w.]+", name) or columns.exists(table, name):
-            inputs[name] = [columns.column_values(table, column, "text") for column in _column_names(name, source)]
+            inputs[name] = [
+                columns.column_values(table, column, "text")
+                for column in _column_names(name, source)
+            ]
         else:
-            note(f"warning: {{{name}}} names no column of {table.path}, so the prompt shows it as it stands.")
+            note(
+                f"warning: {{{name}}} names no column of {table.path}, so the prompt shows it as "
+                "it stands."
+            )
     return inputs
 
 
-def _answers(table: CellTable, source: Source, inputs: Mapping[str, list[list[Any]]]) -> list[list[str]]:
+def _answers(
+    table: CellTable, source: Source, inputs: Mapping[str, list[list[Any]]]
+) -> list[list[str]]:
     if source.labels_file:
         return list(map(columns.answers_in, labels_beside(source, source.labels_file, table)))
     if len(table.columns) == 1 and not isinstance(table.columns[0][0], Nested):
@@ -97,7 +107,9 @@ def _answers(table: CellTable, source: Source, inputs: Mapping[str, list[list[An
         )
     values = columns.column_values(table, source.label, "label")
     if len(values) > 1 and any(values == column for own in inputs.values() for column in own):
-        raise InputError(f"In {table.path} the label is also among the inputs, which gives the answer away.")
+        raise InputError(
+            f"In {table.path} the label is also among the inputs, which gives the answer away."
+        )
     answers = list(map(columns.answers_in, values))
     # Only a whole column tells decimal commas from a cell that lists the labels 1 and 0.
     if all(re.fullmatch(r"-?\d+,0", answer.strip()) for own in answers for answer in own):
@@ -106,7 +118,10 @@ def _answers(table: CellTable, source: Source, inputs: Mapping[str, list[list[An
 
 
 def _choices(
-    source: Source, inputs: Mapping[str, list[list[Any]]], answers: Sequence[list[str]], listed: Mapping[str, str]
+    source: Source,
+    inputs: Mapping[str, list[list[Any]]],
+    answers: Sequence[list[str]],
+    listed: Mapping[str, str],
 ) -> Choices:
     lists = {
         str(name): column
@@ -120,7 +135,9 @@ def _choices(
         if own and label_key(own[0]) not in source.skip_labels
     }
     names = source.text if "text" in inputs else ()
-    choices = find_choices(source.name, names, inputs.get("text", []), lists, keys, set(listed.values()))
+    choices = find_choices(
+        source.name, names, inputs.get("text", []), lists, keys, set(listed.values())
+    )
     if choices.answers and any(len(own) > 1 for own in answers):
         raise InputError(
             f'{source.name} lists several right options by number. Give their letters, as in labels = {{ 0 = "A" }}.'
@@ -133,24 +150,33 @@ def read_columns(source: Source, fields: Sequence[str]) -> FileColumns:
     used = [column for name in fields for column in _column_names(name, source)]
     if not source.labels_file:
         used.append(source.label)
-    table, class_names = read_source(source, [int(one) if str(one).isdigit() else one for one in used])
+    table, class_names = read_source(
+        source, [int(one) if str(one).isdigit() else one for one in used]
+    )
     inputs = _inputs(table, source, fields)
     answers = _answers(table, source, inputs)
     if {label_key(answer) for own in answers for answer in own} <= {_WITHHELD}:
         raise InputError(
-            f"{table.path}: this split has no labels, as is usual for a published test split. Take the validation "
-            "split, or leave the key test out, so that queries are held out of train."
+            f"{table.path}: this split has no labels, as is usual for a published test split. "
+            "Take the validation split, or leave the key test out, so that queries are held out "
+            "of train."
         )
     listed = source.labels or class_names
     choices = _choices(source, inputs, answers, listed)
-    return FileColumns(source, table, inputs, answers, listed, choices, columns.unused_turns(table, used))
+    return FileColumns(
+        source, table, inputs, answers, listed, choices, columns.unused_turns(table, used)
+    )
 
 
 def _written(value: Any, name: str, *, verbatim: bool, letters: str = "") -> str:
     if isinstance(value, dict):
-        raise InputError(f"{name} holds the keys {', '.join(value):.200}. Give the dotted path to one of them.")
+        raise InputError(
+            f"{name} holds the keys {', '.join(value):.200}. Give the dotted path to one of them."
+        )
     if isinstance(value, list):
-        return "\n".join(lettered([_written(item, name, verbatim=verbatim) for item in value], letters))
+        return "\n".join(
+            lettered([_written(item, name, verbatim=verbatim) for item in value], letters)
+        )
     text = "" if value is None else str(value).encode(errors="replace").decode()
     return text if verbatim else single_spaced(text)
 
@@ -196,7 +222,9 @@ def _labels(found: FileColumns, row: int, words: Mapping[str, str]) -> Iterator[
 
 
 def _changes_of_text(cells: Sequence[Any], *, verbatim: bool, letters: str) -> Iterator[str]:
-    if not verbatim and any(isinstance(cell, str) and cell.strip() != single_spaced(cell) for cell in cells):
+    if not verbatim and any(
+        isinstance(cell, str) and cell.strip() != single_spaced(cell) for cell in cells
+    ):
         yield "put on one line with single spaces (verbatim = true keeps them)"
     if not letters and any(isinstance(cell, list) for cell in cells):
         yield 'show a list without letters (for options, set labels = { 0 = "A", 1 = "B" } and so on)'
@@ -215,10 +243,14 @@ def _reason_to_drop(found: FileColumns, row: int, text: str) -> str | None:
         return "with no label"
     if not text.strip():
         return "with no text"
-    return "by skip_labels" if label_key(found.answers[row][0]) in found.source.skip_labels else None
+    return (
+        "by skip_labels" if label_key(found.answers[row][0]) in found.source.skip_labels else None
+    )
 
 
-def examples_of(found: FileColumns, fields: Sequence[str], *, verbatim: bool, is_free: bool = False) -> FileExamples:
+def examples_of(
+    found: FileColumns, fields: Sequence[str], *, verbatim: bool, is_free: bool = False
+) -> FileExamples:
     """Returns the rows in their order. With `is_free`, answers keep their own spelling."""
     words = found.listed or common_spellings(answer for own in found.answers for answer in own)
     keeps_answers = is_free and not (found.listed or found.choices.letters)
@@ -227,7 +259,10 @@ def examples_of(found: FileColumns, fields: Sequence[str], *, verbatim: bool, is
     changed = collections.Counter({_UNUSED_TURNS: found.unused_turns})
     for row, answers in enumerate(found.answers):
         cells = _cells(found, fields, row)
-        values = {name: _field_text(name, own, found.choices, verbatim=verbatim) for name, own in cells.items()}
+        values = {
+            name: _field_text(name, own, found.choices, verbatim=verbatim)
+            for name, own in cells.items()
+        }
         text = " ".join(filter(None, values.values()))
         if reason := _reason_to_drop(found, row, text):
             dropped[reason] += 1

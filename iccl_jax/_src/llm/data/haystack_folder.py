@@ -17,7 +17,10 @@ from iccl_jax._src.tables import files
 PROTOCOL = "task_haystack"
 DRAWS = 5
 _TEMPLATE = Template(preamble="", heading="", separator="\n", between_tasks="\n")
-_NOTE = "The tasks and the protocol are those of Task Haystack (Xu, Ye and Ren 2024), which credits each data set."
+_NOTE = (
+    "The tasks and the protocol are those of Task Haystack (Xu, Ye and Ren 2024), which credits "
+    "each data set."
+)
 _STRAY = "with a label that is none of the task's options"
 
 
@@ -27,7 +30,9 @@ def _read(path: Path, form: Form, options: Sequence[str]) -> FileExamples:
     found = read_columns(Source(path=path, labels=words), form.inputs)
     strays = {label_key(own[0]) for own in found.answers if own and word_for(own[0], words) is None}
     source = dataclasses.replace(found.source, skip_labels=frozenset(strays))
-    rows = examples_of(dataclasses.replace(found, source=source, choices=Choices()), form.inputs, verbatim=True)
+    rows = examples_of(
+        dataclasses.replace(found, source=source, choices=Choices()), form.inputs, verbatim=True
+    )
     dropped = rows.dropped.copy()
     dropped[_STRAY] = dropped.pop("by skip_labels", 0)
     return dataclasses.replace(rows, dropped=+dropped)
@@ -41,8 +46,12 @@ def _task(folder: Path) -> TextTask:
         example = str(config["demonstration_prompt"])
         instruction = str(config["instruction"])
     except (json.JSONDecodeError, KeyError, TypeError) as error:
-        raise InputError(f"{path} must be JSON with options, instruction and demonstration_prompt: {error}.") from error
-    form = dataclasses.replace(Form.checked(str(path), example, verbatim=True), labels=", ".join(options))
+        raise InputError(
+            f"{path} must be JSON with options, instruction and demonstration_prompt: {error}."
+        ) from error
+    form = dataclasses.replace(
+        Form.checked(str(path), example, verbatim=True), labels=", ".join(options)
+    )
     draws = [_read(folder / f"train_{draw}.jsonl", form, options) for draw in range(DRAWS)]
     for number, draw in enumerate(draws):
         if missing := set(options) - {row.label for row in draw.examples}:
@@ -66,7 +75,9 @@ def _task(folder: Path) -> TextTask:
 
 def read_haystack(folder: Path) -> TaskFile:
     """Reads the tasks' folders, or those in a checkout's `data`. A faulty one is skipped."""
-    configs = sorted(folder.glob("[!.]*/config.json")) or sorted(folder.glob("data/[!.]*/config.json"))
+    configs = sorted(folder.glob("[!.]*/config.json")) or sorted(
+        folder.glob("data/[!.]*/config.json")
+    )
     tasks = []
     skipped = []
     for config in configs:
@@ -76,7 +87,8 @@ def read_haystack(folder: Path) -> TaskFile:
             skipped.append(f"The task {config.parent.name} is skipped: {error}")
     if len(tasks) < 2:
         raise InputError(
-            f"{folder} is a folder, but not one of Task Haystack, which has two or more tasks' folders, each with a "
-            f"config.json. Give `tasks` such a folder, or a TOML file. {' '.join(skipped):.600}".strip()
+            f"{folder} is a folder, but not one of Task Haystack, which has two or more tasks' "
+            "folders, each with a config.json. Give `tasks` such a folder, or a TOML file. "
+            f"{' '.join(skipped):.600}".strip()
         )
     return TaskFile(tuple(tasks), _TEMPLATE, _NOTE, PROTOCOL, tuple(skipped))

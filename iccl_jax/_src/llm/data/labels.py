@@ -101,4 +101,6 @@ def require_classes(where: str, labels: Sequence[str]) -> None:
 
 def require_few_enough(where: str, labels: Collection[str]) -> None:
     if len(labels) > _MOST_LABELS:
-        raise InputError(f'{where} has over {_MOST_LABELS:,} labels. For free text, set metric = "exact" or "f1".')
+        raise InputError(
+            f'{where} has over {_MOST_LABELS:,} labels. For free text, set metric = "exact" or "f1".'
+        )

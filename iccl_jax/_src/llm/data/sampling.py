@@ -41,7 +41,10 @@ def distinct(task: TextTask, rows: FileExamples) -> FileExamples:
 
 def _skeleton(text: str) -> str:
     """Twins differ only in case, spaces and a sentence's punctuation."""
-    return re.sub(r"[\s.,;:!?'\"`\u2018-\u201f]+", "", unicodedata.normalize("NFKC", text).casefold()) or text
+    return (
+        re.sub(r"[\s.,;:!?'\"`\u2018-\u201f]+", "", unicodedata.normalize("NFKC", text).casefold())
+        or text
+    )
 
 
 def twins_together(rows: Iterable[Example]) -> list[list[Example]]:
@@ -63,10 +66,16 @@ def _by_class(task: TextTask, rows: Iterable[Example], *salt: object) -> dict[st
     return classes
 
 
-def in_asking_order(task: TextTask, rows: Iterable[Example], seed: int, *, is_held_out: bool) -> list[Example]:
+def in_asking_order(
+    task: TextTask, rows: Iterable[Example], seed: int, *, is_held_out: bool
+) -> list[Example]:
     """Every beginning has the classes in proportion. Held out, each keeps a row to the last."""
     places = {
-        row: (is_held_out and index == len(own) - 1, (index + 0.5) / len(own), seeded_key(seed, row.text))
+        row: (
+            is_held_out and index == len(own) - 1,
+            (index + 0.5) / len(own),
+            seeded_key(seed, row.text),
+        )
         for own in _by_class(task, rows, seed).values()
         for index, row in enumerate(own)
     }
@@ -125,25 +134,46 @@ class TaskSample:
 def _fresh_queries(task: TextTask, rows: Sequence[Example], count: int, seed: int) -> list[Example]:
     spare = in_asking_order(task, task.train.examples, seed, is_held_out=True) if task.test else []
     asked = {_skeleton(row.text) for row in rows[:count]}
-    unasked = [row for row in [*rows[count:], *spare[: len(spare) // 2]] if _skeleton(row.text) not in asked]
+    unasked = [
+        row
+        for row in [*rows[count:], *spare[: len(spare) // 2]]
+        if _skeleton(row.text) not in asked
+    ]
     if not unasked:
-        raise InputError(f"{task.name} has no text left to confirm the best order on. Lower `queries`.")
+        raise InputError(
+            f"{task.name} has no text left to confirm the best order on. Lower `queries`."
+        )
     return unasked[:count]
 
 
-def _sample(task: TextTask, wanted: int | None, seed: int, *, is_nested: bool, fresh: bool) -> TaskSample:
-    rows = in_asking_order(task, (task.test or task.train).examples, seed, is_held_out=task.test is None)
+def _sample(
+    task: TextTask, wanted: int | None, seed: int, *, is_nested: bool, fresh: bool
+) -> TaskSample:
+    rows = in_asking_order(
+        task, (task.test or task.train).examples, seed, is_held_out=task.test is None
+    )
     # Without a test file, the last third of the rows is kept for demonstrations.
     askable = max(1, 2 * len(rows) // 3) if is_nested and task.test is None else len(rows)
     usual = max(1, min(DEFAULT_QUERIES, len(rows) if task.test else len(rows) // 2))
     count = task.queries or min(wanted or usual, askable)
     if not 0 < count <= len(rows):
-        raise InputError(f"{task.name} has only {len(rows)} different texts to ask about. Add rows, or ask fewer.")
+        raise InputError(
+            f"{task.name} has only {len(rows)} different texts to ask about. Add rows, or ask "
+            "fewer."
+        )
     queries = _fresh_queries(task, rows, count, seed) if fresh else rows[:count]
     if not is_nested:
         queries = [row for _, own in sorted(_by_class(task, queries, seed).items()) for row in own]
     most_queries = task.queries or askable
-    return TaskSample(task, tuple(queries), task.train.examples, 0, most_queries, frozenset(rows[askable:]), is_nested)
+    return TaskSample(
+        task,
+        tuple(queries),
+        task.train.examples,
+        0,
+        most_queries,
+        frozenset(rows[askable:]),
+        is_nested,
+    )
 
 
 def _without_asked(sample: TaskSample, asked: Collection[str]) -> TaskSample:
@@ -155,7 +185,12 @@ def _without_asked(sample: TaskSample, asked: Collection[str]) -> TaskSample:
 
 
 def sample_rows(
-    tasks: Sequence[TextTask], queries: int | None, seed: int, *, is_nested: bool, fresh: bool = False
+    tasks: Sequence[TextTask],
+    queries: int | None,
+    seed: int,
+    *,
+    is_nested: bool,
+    fresh: bool = False,
 ) -> list[TaskSample]:
     """Samples up to `queries` of each task. `fresh` ones are others, to confirm a choice on."""
     samples = [_sample(task, queries, seed, is_nested=is_nested, fresh=fresh) for task in tasks]

@@ -50,15 +50,25 @@ _TASK_KEYS = _SOURCE_KEYS | {
     **dict.fromkeys(("instruction", "example", "user", "assistant", "metric", "pattern"), (str,)),
 }
 _PROMPT_KEYS = {field.name: (type(field.default),) for field in dataclasses.fields(Template)}
-_TYPE_NAMES = {str: "a string", int: "a whole number", list: "a list", dict: "a table", bool: "true or false"}
+_TYPE_NAMES = {
+    str: "a string",
+    int: "a whole number",
+    list: "a list",
+    dict: "a table",
+    bool: "true or false",
+}
 
 
-def _checked(where: str, table: Any, types: Mapping[str, tuple[type, ...]], *required: str) -> dict[str, Any]:
+def _checked(
+    where: str, table: Any, types: Mapping[str, tuple[type, ...]], *required: str
+) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise InputError(f"{where} must be a table.")
     for key, value in table.items():
         if key not in types:
-            raise InputError(f"{where} has the unknown key {key!r}. The keys are {', '.join(types)}.")
+            raise InputError(
+                f"{where} has the unknown key {key!r}. The keys are {', '.join(types)}."
+            )
         if type(value) not in types[key]:
             kinds = " or ".join(_TYPE_NAMES[kind] for kind in types[key])
             raise InputError(f"{where}: {key} must be {kinds}, but is {value!r:.60}.")
@@ -70,13 +80,17 @@ def _checked(where: str, table: Any, types: Mapping[str, tuple[type, ...]], *req
 def _labels(where: str, labels: dict[str, Any] | list[Any]) -> dict[str, str]:
     """A list stands for a file that holds the words themselves."""
     result: dict[str, str] = {}
-    for value, word in labels.items() if isinstance(labels, dict) else zip(labels, labels, strict=True):
+    for value, word in (
+        labels.items() if isinstance(labels, dict) else zip(labels, labels, strict=True)
+    ):
         if isinstance(word, dict) and len(word) == 1:
             # TOML reads the bare key 0.0 as a table 0 with the key 0.
             ((decimals, word),) = word.items()
             value = f"{value}.{decimals}"
         if not isinstance(word, str) or not word.strip():
-            raise InputError(f'{where}: the label {value} needs a word in quotes, as in 0 = "Negative".')
+            raise InputError(
+                f'{where}: the label {value} needs a word in quotes, as in 0 = "Negative".'
+            )
         if result.setdefault(label_key(value), single_spaced(word)) != single_spaced(word):
             raise InputError(f"{where}: labels gives {value} two different words.")
     return result
@@ -86,19 +100,31 @@ def _source(where: str, folder: Path, task: dict[str, Any], role: str) -> Source
     where = f"{where}, {role}"
     entry = task[role]
     if isinstance(entry, str):
-        is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w-]+", entry) and not (folder / entry.partition("/")[0]).exists()
+        is_hub_id = (
+            re.fullmatch(r"\w[\w.-]*/[\w-]+", entry)
+            and not (folder / entry.partition("/")[0]).exists()
+        )
         entry = {"dataset" if is_hub_id else "path": entry}
-    entry = _checked(where, {"split": role, **{k: task[k] for k in _SOURCE_KEYS if k in task}, **entry}, _SPLIT_KEYS)
+    entry = _checked(
+        where,
+        {"split": role, **{k: task[k] for k in _SOURCE_KEYS if k in task}, **entry},
+        _SPLIT_KEYS,
+    )
     if ("path" in entry) == ("dataset" in entry):
         raise InputError(f"{where} needs either a path or a dataset.")
-    if re.search(r"\.(txt|lst|csv|tsv)$", str(entry.get("label"))) and (folder / entry["label"]).is_file():
+    if (
+        re.search(r"\.(txt|lst|csv|tsv)$", str(entry.get("label")))
+        and (folder / entry["label"]).is_file()
+    ):
         entry["labels_file"] = entry.pop("label")
     for key in entry.keys() & {"path", "labels_file"}:
         entry[key] = folder / Path(entry[key].replace("\\", "/")).expanduser()
     text = entry.get("text", "text")
     entry["text"] = tuple(text) if isinstance(text, list) else (text,)
     if not entry["text"] or any(type(column) not in _COLUMN for column in entry["text"]):
-        raise InputError(f"{where}: text must list columns by name or 0-based number, but is {text!r}.")
+        raise InputError(
+            f"{where}: text must list columns by name or 0-based number, but is {text!r}."
+        )
     if "delimiter" in entry:
         checks.one_of(f"{where}: delimiter", entry["delimiter"], [*DELIMITERS, NO_DELIMITER])
     entry["labels"] = _labels(where, entry.get("labels", {}))
@@ -110,7 +136,11 @@ def _caption(name: str, names: Sequence[str]) -> str:
     if re.fullmatch("[A-H]", name):
         return f"{name}."
     outer = name.partition(".")[0]
-    words = outer if sum(other.partition(".")[0] == outer for other in names) == 1 else name.rpartition(".")[2]
+    words = (
+        outer
+        if sum(other.partition(".")[0] == outer for other in names) == 1
+        else name.rpartition(".")[2]
+    )
     words = re.sub(r"[_{}]", " ", words).strip()
     caption = words[:1].upper() + words[1:]
     return caption if caption.endswith(("?", ":")) else f"{caption}:"
@@ -129,11 +159,18 @@ def _in_own_places(example: str, columns: FileColumns) -> str:
     """Lays several `text` columns out in place of `{text}`, with the options last."""
     names = columns.source.text
     choices = columns.choices
-    lines = _question_lines({place: name for place, name in enumerate(names) if place not in choices.places})
+    lines = _question_lines(
+        {place: name for place, name in enumerate(names) if place not in choices.places}
+    )
     if not choices.places and len(lines) < 2:
         return example
-    lines += [f"{letter}. {{text#{place}}}" for letter, place in zip(choices.letters, choices.places, strict=False)]
-    return example.replace("Text: {text}" if example == Template.example else "{text}", "\n".join(lines))
+    lines += [
+        f"{letter}. {{text#{place}}}"
+        for letter, place in zip(choices.letters, choices.places, strict=False)
+    ]
+    return example.replace(
+        "Text: {text}" if example == Template.example else "{text}", "\n".join(lines)
+    )
 
 
 def _form(where: str, task: dict[str, Any], example: str) -> Form:
@@ -145,7 +182,9 @@ def _form(where: str, task: dict[str, Any], example: str) -> Form:
     return Form.checked(where, example, turns, task.get("verbatim", False))
 
 
-def _words(where: str, labels: Mapping[str, str], keywords: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
+def _words(
+    where: str, labels: Mapping[str, str], keywords: Mapping[str, Any]
+) -> dict[str, tuple[str, ...]]:
     words: dict[str, tuple[str, ...]] = {word: (word,) for word in labels.values()}
     by_key = {label_key(word): word for word in words} | dict(labels)
     for key, value in keywords.items():
@@ -160,7 +199,9 @@ def _words(where: str, labels: Mapping[str, str], keywords: Mapping[str, Any]) -
     for label, own in words.items():
         for word in own:
             if owners.setdefault(label_key(word), label) != label:
-                raise InputError(f"{where}: {word!r} would count as both {owners[label_key(word)]} and {label}.")
+                raise InputError(
+                    f"{where}: {word!r} would count as both {owners[label_key(word)]} and {label}."
+                )
     if len(words) < 2:
         raise InputError(f"{where} needs at least two different labels.")
     return words
@@ -170,7 +211,9 @@ def _pattern(where: str, pattern: str | None) -> re.Pattern[str] | None:
     try:
         return None if pattern is None else re.compile(pattern)
     except re.error as error:
-        raise InputError(f"{where}: pattern is no regular expression: {error}. Put it in single quotes.") from error
+        raise InputError(
+            f"{where}: pattern is no regular expression: {error}. Put it in single quotes."
+        ) from error
 
 
 def _whole_number(where: str, task: dict[str, Any], key: str, least: int) -> int | None:
@@ -201,9 +244,13 @@ def _task(where: str, folder: Path, table: Any, template: Template) -> TextTask:
         form = _form(where, task, _in_own_places(template.example, splits[0]))
     metric = _metric(where, task, splits[0], form)
     is_free = metric != "label"
-    train, *tests = (examples_of(split, form.inputs, verbatim=form.verbatim, is_free=is_free) for split in splits)
+    train, *tests = (
+        examples_of(split, form.inputs, verbatim=form.verbatim, is_free=is_free) for split in splits
+    )
 
-    labels = {key: word for key, word in sources[0].labels.items() if key not in sources[0].skip_labels}
+    labels = {
+        key: word for key, word in sources[0].labels.items() if key not in sources[0].skip_labels
+    }
     if not (is_free or labels):
         # An option may happen never to be right among the demonstrations.
         labelled = [train, *tests] if splits[0].choices.letters else [train]
@@ -230,8 +277,13 @@ def _with_labels_of_train(where: str, test: FileExamples, words: Collection[str]
     if not words:
         return test
     spellings = {label_key(word): word for word in words}
-    if unknown := sorted({row.label for row in test.examples if label_key(row.label) not in spellings}):
-        raise InputError(f"{where}: test has the label {unknown[0]!r}, which train lacks. skip_labels leaves it out.")
+    if unknown := sorted(
+        {row.label for row in test.examples if label_key(row.label) not in spellings}
+    ):
+        raise InputError(
+            f"{where}: test has the label {unknown[0]!r}, which train lacks. skip_labels leaves "
+            "it out."
+        )
     examples = tuple(row._replace(label=spellings[label_key(row.label)]) for row in test.examples)
     changed = test.changed.copy()
     changed["had their label spelled as in train"] = sum(map(operator.ne, examples, test.examples))
@@ -249,12 +301,17 @@ def read_task_file(name_or_path: str | os.PathLike) -> TaskFile:
     try:
         content = tomllib.loads(files.read_text(path, MAX_BYTES, None, "plain letters"))
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}. Use straight quotes, and / in paths.") from error
+        raise InputError(
+            f"{path} is not valid TOML: {error}. Use straight quotes, and / in paths."
+        ) from error
     if isinstance(content.get("task"), dict) or not content.get("task"):
         raise InputError(f"{path} must begin each task with [[task]], in double brackets.")
     _checked(str(path), content, {"task": (list,), "prompt": (dict,), "note": (str,)})
     template = Template(**_checked(f"{path}, [prompt]", content.get("prompt", {}), _PROMPT_KEYS))
-    tasks = tuple(_task(f"{path}, task {n}", path.parent, one, template) for n, one in enumerate(content["task"], 1))
+    tasks = tuple(
+        _task(f"{path}, task {n}", path.parent, one, template)
+        for n, one in enumerate(content["task"], 1)
+    )
     if len({task.name for task in tasks} - {""}) < len(tasks):
         raise InputError(f"Each task of {path} needs a name of its own.")
     labels = {"labels": ", ".join(dict.fromkeys(word for task in tasks for word in task.words))}

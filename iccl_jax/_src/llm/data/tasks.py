@@ -65,7 +65,14 @@ class TaskFile:
 def data_fingerprint(task_file: TaskFile) -> str:
     """Covers all that prompts are made from. Keywords, patterns and metrics only grade."""
     tasks = [
-        [task.name, vars(task.form), task.instruction, task.examples, task.queries, task.fixed_draws]
+        [
+            task.name,
+            vars(task.form),
+            task.instruction,
+            task.examples,
+            task.queries,
+            task.fixed_draws,
+        ]
         + [rows.examples for rows in (task.train, task.test) if rows]
         # Without a pattern, free text is generated only up to its first line break.
         + (["whole replies"] if task.pattern is not None and not task.words else [])

@@ -11,7 +11,9 @@ from iccl_jax._src.llm.data.examples import Example
 
 _FIELD = re.compile(r"\{(\w[^{}\n\":]*)\}")
 # What common chat models' control tokens look like, for when no tokenizer is at hand.
-_CONTROL_TOKENS = r"<[|\uff5c][^<>\s]{1,40}>|</?s>|<(?:bos|eos|start_of_turn|end_of_turn)>|\[/?INST\]"
+_CONTROL_TOKENS = (
+    r"<[|\uff5c][^<>\s]{1,40}>|</?s>|<(?:bos|eos|start_of_turn|end_of_turn)>|\[/?INST\]"
+)
 
 
 class Message(NamedTuple):
@@ -32,7 +34,9 @@ def filled(pattern: str, values: Mapping[str, object]) -> str:
 
 
 def _inputs(pattern: str) -> list[str]:
-    return [name for name in dict.fromkeys(_FIELD.findall(pattern)) if name not in ("label", "labels")]
+    return [
+        name for name in dict.fromkeys(_FIELD.findall(pattern)) if name not in ("label", "labels")
+    ]
 
 
 def _turns(example: str) -> tuple[str, str]:
@@ -60,16 +64,31 @@ class Form:
     labels: str = ""
 
     @classmethod
-    def checked(cls, where: str, example: str, turns: tuple[str, str] | None = None, verbatim: bool = False) -> Self:
+    def checked(
+        cls, where: str, example: str, turns: tuple[str, str] | None = None, verbatim: bool = False
+    ) -> Self:
         question, _, rest = example.partition("{label}")
-        if example.count("{label}") != 1 or not _inputs(question) or {*_inputs(rest)} & {"text", *_inputs(question)}:
+        if (
+            example.count("{label}") != 1
+            or not _inputs(question)
+            or {*_inputs(rest)} & {"text", *_inputs(question)}
+        ):
             raise InputError(
-                f"{where}: example must hold {{text}} or other columns, then {{label}}, but is {example!r}."
+                f"{where}: example must hold {{text}} or other columns, then {{label}}, but is "
+                f"{example!r}."
             )
         user, assistant = turns or _turns(example)
         if "{label}" in user or assistant.count("{label}") != 1 or not _inputs(user):
-            raise InputError(f"{where}: user must hold the columns, and only assistant may hold {{label}}.")
-        return cls(example=example, user=user, assistant=assistant, has_own_turns=bool(turns), verbatim=verbatim)
+            raise InputError(
+                f"{where}: user must hold the columns, and only assistant may hold {{label}}."
+            )
+        return cls(
+            example=example,
+            user=user,
+            assistant=assistant,
+            has_own_turns=bool(turns),
+            verbatim=verbatim,
+        )
 
     @property
     def inputs(self) -> list[str]:
@@ -106,7 +125,10 @@ class Template:
     """A task file's `[prompt]`. The defaults are those of Li et al. (2026, Appendix G.5)."""
 
     system: str = ""
-    preamble: str = "You are an expert text classifier. Read the examples and classify the final text accordingly."
+    preamble: str = (
+        "You are an expert text classifier. Read the examples and classify the final text "
+        "accordingly."
+    )
     heading: str = "--- Task {number}: {name} ---"
     example: str = "Text: {text}\nLabel: {label}"
     separator: str = "\n\n"
@@ -114,27 +136,43 @@ class Template:
     between_tasks: str = ""
 
     def __post_init__(self) -> None:
-        if unknown := set(filter(str.isidentifier, _FIELD.findall(self.heading))) - {"number", "name", "labels"}:
+        if unknown := set(filter(str.isidentifier, _FIELD.findall(self.heading))) - {
+            "number",
+            "name",
+            "labels",
+        }:
             raise InputError(
-                f"[prompt] heading may hold {{number}}, {{name}} and {{labels}}, but not {{{unknown.pop()}}}."
+                f"[prompt] heading may hold {{number}}, {{name}} and {{labels}}, but not "
+                f"{{{unknown.pop()}}}."
             )
 
     def as_text(self, row: Example, form: Form, control_tokens: tuple[str, ...]) -> Example:
         """Breaks up what would read as a control token or, unless verbatim, as a marker."""
         markers = _markers("" if form.verbatim else form.example + self.separator, control_tokens)
         fields = tuple((name, markers.sub(_broken_up, value)) for name, value in row.fields)
-        return row._replace(fields=fields, label=_markers("", control_tokens).sub(_broken_up, row.label))
+        return row._replace(
+            fields=fields, label=_markers("", control_tokens).sub(_broken_up, row.label)
+        )
 
     def beginnings(self, forms: Sequence[Form]) -> tuple[str, ...]:
         """Returns the marks that show that a model has gone on to write another example."""
-        starts = (_FIELD.split(pattern)[0].strip() for pattern in (self.heading, *(form.example for form in forms)))
-        return tuple(dict.fromkeys(f"\n{start}" for start in starts if re.search(r"[^\w\s]", start) and start[1:]))
+        starts = (
+            _FIELD.split(pattern)[0].strip()
+            for pattern in (self.heading, *(form.example for form in forms))
+        )
+        return tuple(
+            dict.fromkeys(
+                f"\n{start}" for start in starts if re.search(r"[^\w\s]", start) and start[1:]
+            )
+        )
 
     def _opening(self, block: TaskBlock) -> str:
         if block.number is None:
             return ""
         values = {"number": block.number, "name": block.name, "labels": block.form.labels}
-        return "".join(f"{line}\n" for line in (filled(self.heading, values), block.instruction) if line)
+        return "".join(
+            f"{line}\n" for line in (filled(self.heading, values), block.instruction) if line
+        )
 
     def _appended(
         self, messages: Sequence[Message], pending: str, block: TaskBlock, index: int, is_chat: bool
@@ -160,7 +198,9 @@ class Template:
             found = self._appended(*found, block, index, is_chat)
         return found
 
-    def before_query(self, blocks: Sequence[TaskBlock], asked: TaskBlock, *, is_chat: bool) -> Opening:
+    def before_query(
+        self, blocks: Sequence[TaskBlock], asked: TaskBlock, *, is_chat: bool
+    ) -> Opening:
         shown = sum(bool(block.examples) for block in blocks)
         return self._appended(*self.shared_part(blocks, is_chat=is_chat), asked, shown, is_chat)
 
@@ -170,7 +210,10 @@ class Template:
         """Returns the blocks, then `asked` with the query as its last example."""
         messages, pending = self.before_query(blocks, asked, is_chat=is_chat)
         form = asked.form
-        return (*messages, Message("user", pending + form.write(form.user if is_chat else form.question, query)))
+        return (
+            *messages,
+            Message("user", pending + form.write(form.user if is_chat else form.question, query)),
+        )
 
 
 @functools.lru_cache(maxsize=256)
@@ -178,7 +221,9 @@ def _markers(pattern: str, control_tokens: tuple[str, ...]) -> re.Pattern[str]:
     """Matches the signs that structure a prompt. On one line, plain words forge nothing."""
     literals = [line.strip() for piece in _FIELD.split(pattern)[::2] for line in piece.splitlines()]
     is_one_line = "\n" not in pattern
-    signs = {word for word in literals if re.search(r"[^\w\s]", word) and (len(word) > 1 or is_one_line)}
+    signs = {
+        word for word in literals if re.search(r"[^\w\s]", word) and (len(word) > 1 or is_one_line)
+    }
     # An option's letter is no marker: "vitamin A." is plain text.
     signs = {sign for sign in signs if not re.fullmatch(r"\(?\w[.)]", sign)}
     longest_first = sorted({*signs, *filter(str.strip, control_tokens)}, key=len, reverse=True)
@@ -189,7 +234,13 @@ def _markers(pattern: str, control_tokens: tuple[str, ...]) -> re.Pattern[str]:
 
 def _broken_up(found: re.Match[str]) -> str:
     sign = found[0]
-    return " " if len(sign) == 1 else f"{sign[:-1]} -" if sign.endswith(":") else f"{sign[0]} {sign[1:]}"
+    return (
+        " "
+        if len(sign) == 1
+        else f"{sign[:-1]} -"
+        if sign.endswith(":")
+        else f"{sign[0]} {sign[1:]}"
+    )
 
 
 def plain_text(messages: Sequence[Message]) -> str:

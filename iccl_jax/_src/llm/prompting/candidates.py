@@ -82,29 +82,43 @@ class PromptWriter:
 
     def lengths(self, prompts: Sequence[str]) -> list[int]:
         return (
-            list(map(_estimated_tokens, prompts)) if self.is_estimated else self.experiment.model.count_tokens(prompts)
+            list(map(_estimated_tokens, prompts))
+            if self.is_estimated
+            else self.experiment.model.count_tokens(prompts)
         )
 
     def length(self, text: str) -> int:
-        return _estimated_tokens(text) if self.is_estimated else self.experiment.model.format.length(text)
+        return (
+            _estimated_tokens(text)
+            if self.is_estimated
+            else self.experiment.model.format.length(text)
+        )
 
     @functools.cached_property
     def _most(self) -> list[int]:
         """A task's own `examples` in its file is the most that it gets."""
         drawn = self.experiment.protocol.drawn
         return [
-            min(*(len(drawn(index, draw)) for draw in range(DRAWS)), task.examples or self.budget, self.budget)
+            min(
+                *(len(drawn(index, draw)) for draw in range(DRAWS)),
+                task.examples or self.budget,
+                self.budget,
+            )
             for index, task in enumerate(self.experiment.tasks)
         ]
 
     def _blocks(self, candidate: Candidate) -> list[TaskBlock]:
         whole = [
-            self.experiment.protocol.block(task, number, candidate.draws[task], candidate.counts[task])
+            self.experiment.protocol.block(
+                task, number, candidate.draws[task], candidate.counts[task]
+            )
             for number, task in enumerate(candidate.order, 1)
         ]
         if not candidate.is_interleaved:
             return whole
-        return [block._replace(examples=block.examples[turn::2]) for turn in range(2) for block in whole]
+        return [
+            block._replace(examples=block.examples[turn::2]) for turn in range(2) for block in whole
+        ]
 
     def _shared_messages(self, blocks: Sequence[TaskBlock]) -> tuple[Message, ...]:
         is_chat = self.experiment.model.format.is_chat
@@ -118,7 +132,9 @@ class PromptWriter:
             return _estimated_tokens(prompt_format.beginning(messages))
         return prompt_format.beginning_length(messages)
 
-    def filled(self, layout: Candidate, shares: Sequence[float], budget: int | None = None) -> Candidate | None:
+    def filled(
+        self, layout: Candidate, shares: Sequence[float], budget: int | None = None
+    ) -> Candidate | None:
         """Gives `layout` the examples that fit, by `shares`. None if not even one a task does."""
         turns = (
             [(count / share, task) for count in range(2, most + 1)]
@@ -129,7 +145,9 @@ class PromptWriter:
         def with_first(added: int) -> Candidate:
             counts = tuple(1 + further[:added].count(task) for task in range(self.num_tasks))
             # With one example a task, nothing is left for a second round.
-            return layout._replace(counts=counts, is_interleaved=layout.is_interleaved and added > 0)
+            return layout._replace(
+                counts=counts, is_interleaved=layout.is_interleaved and added > 0
+            )
 
         def is_too_long(added: int) -> bool:
             return self.tokens(with_first(added)) > (budget or self.budget)
@@ -148,8 +166,8 @@ class PromptWriter:
         least = Candidate(tuple(range(count)), (1,) * count, (0,) * count)
         if (found := self.filled(least, [1] * count)) is None:
             raise InputError(
-                f"A budget of {self.budget} tokens cannot hold one example of each of {count} tasks. The least that "
-                f"works is `budget_tokens={self.tokens(least)}`."
+                f"A budget of {self.budget} tokens cannot hold one example of each of {count} "
+                f"tasks. The least that works is `budget_tokens={self.tokens(least)}`."
             )
         return found
 
@@ -176,7 +194,9 @@ class PromptWriter:
             # A task that the prompt lacks would come next.
             number = (*candidate.order, index).index(index) + 1
             asked = experiment.protocol.block(index, number, 0, 0)
-            opening = experiment.task_file.template.before_query(blocks, asked, is_chat=prompt_format.is_chat)
+            opening = experiment.task_file.template.before_query(
+                blocks, asked, is_chat=prompt_format.is_chat
+            )
             heading = opening.pending.removeprefix(messages[-1].content)
             tails.append(_escaped(heading) + self._question(task))
         closing = prompt_format.closing(messages[:-1])
@@ -185,14 +205,20 @@ class PromptWriter:
             tails = [tail.rstrip() for tail in tails]
         queries = tuple(tail + _escaped(closing) for tail in tails)
         return ExportedPrompt(
-            prompt_format.beginning(messages), queries, self.tokens(candidate), messages, tuple(tails)
+            prompt_format.beginning(messages),
+            queries,
+            self.tokens(candidate),
+            messages,
+            tuple(tails),
         )
 
     def text(self, prompt: ExportedPrompt, task: int, query: Example) -> str:
         """Returns what is sent for a query. It is made from the exported pieces alone."""
         own = self.experiment.tasks[task]
         prompt_format = self.experiment.model.format
-        safe = self.experiment.task_file.template.as_text(query, own.form, prompt_format.control_tokens)
+        safe = self.experiment.task_file.template.as_text(
+            query, own.form, prompt_format.control_tokens
+        )
         fields = {field_name(own, name): value for name, value in safe.fields}
         *earlier, last = prompt.messages
         ending = prompt.chat_queries[task].format(**fields)

@@ -26,6 +26,10 @@ def interference(scores: Mapping[Candidate, np.ndarray]) -> np.ndarray:
     measured = np.array([scores[candidate] for candidate in in_blocks])
     for task, other in itertools.permutations(range(num_tasks), 2):
         follows = 1.0 * (places > places[:, [task]])
-        beside = np.column_stack([np.ones(len(places)), log_counts[:, task], np.delete(follows, other, axis=1)])
-        found[task, other] = statistics.coefficient_interval(follows[:, other], beside, measured[:, task])
+        beside = np.column_stack(
+            [np.ones(len(places)), log_counts[:, task], np.delete(follows, other, axis=1)]
+        )
+        found[task, other] = statistics.coefficient_interval(
+            follows[:, other], beside, measured[:, task]
+        )
     return found

@@ -15,7 +15,10 @@ from iccl_jax._src.report.exhibit import Exhibit
 from iccl_jax._src.report.page import Section, write_page
 from iccl_jax._src.report.tables import Table
 
-_LOOKS = {"plain": style.Look("Plain prompt", style.GREY, "o"), "chosen": style.Look("Chosen prompt", style.RED, "D")}
+_LOOKS = {
+    "plain": style.Look("Plain prompt", style.GREY, "o"),
+    "chosen": style.Look("Chosen prompt", style.RED, "D"),
+}
 
 
 def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
@@ -35,7 +38,12 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
         )
         tokens.plot(own.tokens, own.objective, marker=look.marker, color=look.color)
     tasks.set_yticks(places, names)
-    tasks.set(xlim=(0, 1), ylim=(len(places) - 0.5, -0.5), xlabel="accuracy, with its 95% interval", title="Each task")
+    tasks.set(
+        xlim=(0, 1),
+        ylim=(len(places) - 0.5, -0.5),
+        xlabel="accuracy, with its 95% interval",
+        title="Each task",
+    )
     tokens.set(
         xlim=(0, None),
         ylim=(0, 1),
@@ -77,8 +85,18 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
         ]
         for own in tasks
     ]
-    pairs = [[own.task.item(), *(_with_interval(cell, "+") for cell in own.interference)] for own in tasks]
-    header = ["Task", "Plain examples", "Chosen examples", "Plain accuracy", "Chosen accuracy", "Change"]
+    pairs = [
+        [own.task.item(), *(_with_interval(cell, "+") for cell in own.interference)]
+        for own in tasks
+    ]
+    header = [
+        "Task",
+        "Plain examples",
+        "Chosen examples",
+        "Plain accuracy",
+        "Chosen accuracy",
+        "Change",
+    ]
     return [
         Table("On unseen queries, with 95% intervals", header, before_and_after),
         Table(
@@ -92,10 +110,11 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
 EXHIBIT = Exhibit(
     name="accuracy",
     title="Before and after",
-    caption="The plain prompt has the file's order and as equal shares of examples as fill the same budget. The "
-    "middle panel cuts both prompts to smaller budgets. Interference compares the search's random prompts in which one "
-    "task follows another with those in which it comes first. Its score is the probability of the right answer, where "
-    "the model gives one, and it holds for the search's own queries. One interval in twenty excludes 0 by chance.",
+    caption="The plain prompt has the file's order and as equal shares of examples as fill the "
+    "same budget. The middle panel cuts both prompts to smaller budgets. Interference compares "
+    "the search's random prompts in which one task follows another with those in which it comes "
+    "first. Its score is the probability of the right answer, where the model gives one, and it "
+    "holds for the search's own queries. One interval in twenty excludes 0 by chance.",
     draw=_draw,
     panels=lambda _: (1, 3),
     tables=_tables,
@@ -119,7 +138,13 @@ def usage(content: Mapping[str, Any]) -> str:
                 'messages[-1]["content"] += saved["chat_queries"][task].format(**fields)',
             ]
         )
-    return "\n".join([*lines, 'prompt = saved["prefix"] + saved["queries"][task].format(**fields)', "print(prompt)"])
+    return "\n".join(
+        [
+            *lines,
+            'prompt = saved["prefix"] + saved["queries"][task].format(**fields)',
+            "print(prompt)",
+        ]
+    )
 
 
 def write(
@@ -130,13 +155,21 @@ def write(
     accounts: Sequence[str],
     settings: Mapping[str, Any],
 ) -> None:
-    texts = Table("What follows it for each task", ["Task", "Text"], list(content["queries"].items()), is_prose=True)
+    texts = Table(
+        "What follows it for each task",
+        ["Task", "Text"],
+        list(content["queries"].items()),
+        is_prose=True,
+    )
     shared = content["prefix"]
     if "messages" in content:
-        shared = "\n\n".join("[{role}]\n{content}".format(**message) for message in content["messages"])
+        shared = "\n\n".join(
+            "[{role}]\n{content}".format(**message) for message in content["messages"]
+        )
     about = "About " if content["tokens_are_estimated"] else ""
     size = (
-        f"{about}{content['tokens']:,} tokens of the budget of {content['budget_tokens']:,}, which all queries share."
+        f"{about}{content['tokens']:,} tokens of the budget of {content['budget_tokens']:,}, "
+        "which all queries share."
     )
     sections = [
         EXHIBIT.publish(dataset, folder),
@@ -144,8 +177,9 @@ def write(
         Section(
             "use",
             "Using it",
-            "prompt.json holds exactly what was measured. Unless a task is verbatim, each text of a query was put on "
-            "one line first, and whatever in it would read as a part of the prompt was broken up.",
+            "prompt.json holds exactly what was measured. Unless a task is verbatim, each text of "
+            "a query was put on one line first, and whatever in it would read as a part of the "
+            "prompt was broken up.",
             has_figure=False,
             code=usage(content),
         ),

@@ -75,7 +75,10 @@ def _content(setup: SearchSetup, candidate: Candidate, model_name: str) -> dict[
 def _curve(setup: SearchSetup, scorer: Scorer, candidate: Candidate) -> list[tuple[float, float]]:
     """Returns the tokens and the objective of one layout in smaller budgets, and the whole."""
     writer = setup.writer
-    cuts = (writer.filled(candidate, candidate.counts, max(1, round(share * writer.budget))) for share in CURVE)
+    cuts = (
+        writer.filled(candidate, candidate.counts, max(1, round(share * writer.budget)))
+        for share in CURVE
+    )
     return [
         (writer.tokens(one), float(setup.objective(means(scorer.metric(one, setup.held_out)))))
         if one
@@ -95,7 +98,10 @@ def _dataset(
     both = (plain, chosen)
     curves = np.array([_curve(setup, scorer, one) for one in both])
     accuracies = [[bounded_interval(own, (0, 1)) for own in scores[one]] for one in both]
-    changes = [bounded_interval(new - old, (-1, 1)) for old, new in zip(scores[plain], scores[chosen], strict=True)]
+    changes = [
+        bounded_interval(new - old, (-1, 1))
+        for old, new in zip(scores[plain], scores[chosen], strict=True)
+    ]
     variables = {
         "accuracy": (("prompt", "task", "part"), accuracies),
         "change": (("task", "part"), changes),
@@ -105,25 +111,41 @@ def _dataset(
         "objective": (("prompt", "budget"), curves[..., 1]),
         "interference": (("task", "follower", "part"), interference(explored)),
     }
-    coords = {"prompt": ["plain", "chosen"], "task": setup.names, "follower": setup.names, "part": [*Interval._fields]}
-    return xr.Dataset(variables, coords, {"objective_name": setup.objective.name, "model": scorer.folder.model_name})
+    coords = {
+        "prompt": ["plain", "chosen"],
+        "task": setup.names,
+        "follower": setup.names,
+        "part": [*Interval._fields],
+    }
+    return xr.Dataset(
+        variables,
+        coords,
+        {"objective_name": setup.objective.name, "model": scorer.folder.model_name},
+    )
 
 
 def _headline(dataset: xr.Dataset, gain: Interval, shows_gain: bool, is_plain: bool) -> str:
     name = dataset.attrs["objective_name"]
     before, after = dataset.objective.isel(budget=-1).values
     if is_plain:
-        return f"No gain: no prompt beat the plain one, so that is saved. Its {name} on unseen queries is {before:.3f}."
+        return (
+            f"No gain: no prompt beat the plain one, so that is saved. Its {name} on unseen "
+            f"queries is {before:.3f}."
+        )
     measured = (
-        f"On {int(dataset.queries.sum()):,} queries that the search never saw, the {name} goes from {before:.3f} with "
-        f"the plain prompt to {after:.3f} with the chosen one: {gain.value:+.3f}, with the 95% interval "
-        f"{gain.low:+.3f} to {gain.high:+.3f}."
+        f"On {int(dataset.queries.sum()):,} queries that the search never saw, the {name} goes "
+        f"from {before:.3f} with the plain prompt to {after:.3f} with the chosen one: "
+        f"{gain.value:+.3f}, with the 95% interval {gain.low:+.3f} to {gain.high:+.3f}."
     )
     if shows_gain:
         return f"A gain is shown. {measured}"
     if gain.high < 0:
         return f"No gain: the search's choice did worse, so the plain prompt is saved. {measured}"
-    remark = "That falls short of three standard errors; more queries may settle it." if gain.low > 0 else ""
+    remark = (
+        "That falls short of three standard errors; more queries may settle it."
+        if gain.low > 0
+        else ""
+    )
     return f"No gain is shown. {measured} {remark or 'The plain prompt may be as good, or better.'}"
 
 
@@ -138,10 +160,14 @@ def _search(setup: SearchSetup, scorer: Scorer) -> PromptResult:
     gain = Interval(0.0, 0.0, 0.0) if chosen == plain else gain_at()
     dataset = _dataset(setup, scorer, explored, scores, chosen)
     content = _content(setup, plain if gain.high < 0 else chosen, scorer.folder.model_name)
-    return PromptResult(content, gain, shows_gain, _headline(dataset, gain, shows_gain, chosen == plain), dataset)
+    return PromptResult(
+        content, gain, shows_gain, _headline(dataset, gain, shows_gain, chosen == plain), dataset
+    )
 
 
-def best_prompt(out: str | os.PathLike, settings: PromptSettings, runtime: LLMRuntime | None = None) -> PromptResult:
+def best_prompt(
+    out: str | os.PathLike, settings: PromptSettings, runtime: LLMRuntime | None = None
+) -> PromptResult:
     """Searches for the best prompt within a budget of tokens.
 
     It chooses the order of the tasks, how many examples each gets and which, and whether to
@@ -159,9 +185,19 @@ def best_prompt(out: str | os.PathLike, settings: PromptSettings, runtime: LLMRu
     with scoring_in(path, setup, kept) as scorer:
         result = _search(setup, scorer)
         files.write_json(path / NAME, result.prompt)
-        introduction = [result.headline, *setup.experiment.warnings(), *setup.warnings, *scorer.folder.caveats]
+        introduction = [
+            result.headline,
+            *setup.experiment.warnings(),
+            *setup.warnings,
+            *scorer.folder.caveats,
+        ]
         page.write(
-            path, introduction, result.prompt, result.dataset, setup.experiment.accounts, scorer.folder.shown_settings
+            path,
+            introduction,
+            result.prompt,
+            result.dataset,
+            setup.experiment.accounts,
+            scorer.folder.shown_settings,
         )
     return result
 
@@ -172,10 +208,11 @@ def preview_prompt(settings: PromptSettings) -> str:
     stages = setup.stages
     prompt = setup.writer.exported(setup.writer.plain)
     totals = [
-        f"The search explores {stages.explored} prompts on up to {stages.exploring_queries} queries a task, races "
-        f"{stages.finalists} on up to {stages.racing_queries}, and reports on up to {stages.held_out_queries} others.",
-        f"It asks at most {setup.most_queries:,} queries, of {setup.most_tokens:,} tokens in all before any prefix is "
-        "shared. `search_tokens` sets another bound.",
+        f"The search explores {stages.explored} prompts on up to {stages.exploring_queries} "
+        f"queries a task, races {stages.finalists} on up to {stages.racing_queries}, and reports "
+        f"on up to {stages.held_out_queries} others.",
+        f"It asks at most {setup.most_queries:,} queries, of {setup.most_tokens:,} tokens in all "
+        "before any prefix is shared. `search_tokens` sets another bound.",
         *setup.experiment.model.remarks_on_cost(),
     ]
     first = setup.writer.text(prompt, 0, setup.searching[0][0])

@@ -46,19 +46,36 @@ class Scorer:
 
     def _right_answer(self, task: int, query: Example) -> str:
         experiment = self.writer.experiment
-        return experiment.model.format.around_answer[0] + experiment.grader.answer_pattern(task)[0] + query.label
+        return (
+            experiment.model.format.around_answer[0]
+            + experiment.grader.answer_pattern(task)[0]
+            + query.label
+        )
 
-    def _grade(self, scoring: str, task: int, shown: set[str], query: Example, answer: Answer) -> dict[str, Any]:
+    def _grade(
+        self, scoring: str, task: int, shown: set[str], query: Example, answer: Answer
+    ) -> dict[str, Any]:
         if scoring == _PROBABILITY:
-            return {"outcome": None, "score": math.exp(answer.scores[self._right_answer(task, query)])}
+            return {
+                "outcome": None,
+                "score": math.exp(answer.scores[self._right_answer(task, query)]),
+            }
         return self.writer.experiment.grader.grade(scoring, task, shown, query, answer)
 
-    def _share_of_right_labels(self, task: int, shown: set[str], query: Example, answer: Answer) -> float:
+    def _share_of_right_labels(
+        self, task: int, shown: set[str], query: Example, answer: Answer
+    ) -> float:
         experiment = self.writer.experiment
         scores = experiment.grader.label_scores(task, shown, answer.scores)
-        labels = list(experiment.tasks[task].words if experiment.settings.rank_among == "own" else scores)
+        labels = list(
+            experiment.tasks[task].words if experiment.settings.rank_among == "own" else scores
+        )
         shares = softmax([scores[label] for label in labels])
-        return float(sum(share for label, share in zip(labels, shares, strict=True) if label in query.answers))
+        return float(
+            sum(
+                share for label, share in zip(labels, shares, strict=True) if label in query.answers
+            )
+        )
 
     def _scores(self, candidate: Candidate, queries: Queries, *, is_smooth: bool) -> Scores:
         experiment = self.writer.experiment
@@ -82,7 +99,9 @@ class Scorer:
                 journal.append(self.folder.path / journal.NAME, [record])
             is_share = is_smooth and scoring == "likelihood"
             scores[task][index] = (
-                self._share_of_right_labels(task, shown, query, answer) if is_share else grade["score"]
+                self._share_of_right_labels(task, shown, query, answer)
+                if is_share
+                else grade["score"]
             )
             self.bar.update()
 
@@ -95,7 +114,9 @@ class Scorer:
                 if scorings[task] == _PROBABILITY:
                     request = Request(request.prompt, (self._right_answer(task, query),))
                 is_new = self.folder.cache.missing(request) is not None
-                batch.append((request, functools.partial(receive, task, index, request.prompt, is_new)))
+                batch.append(
+                    (request, functools.partial(receive, task, index, request.prompt, is_new))
+                )
             batches.append(batch)
         self.folder.cache.ask(batches)
         return scores

@@ -36,7 +36,11 @@ def _random_candidates(writer: PromptWriter, generator: np.random.Generator) -> 
         shares = np.exp(generator.normal(0, _SHARE_SPREAD, len(order))).tolist()
         layout = Candidate(order, plain.counts, draws, is_interleaved)
         # A tight budget may have no room for other examples, or for a second round of headings.
-        yield writer.filled(layout, shares) or writer.filled(plain._replace(order=order), shares) or plain
+        yield (
+            writer.filled(layout, shares)
+            or writer.filled(plain._replace(order=order), shares)
+            or plain
+        )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,7 +55,9 @@ class RandomSearch:
         writer = self.setup.writer
         stages = self.setup.stages
         generator = np.random.default_rng([self.setup.settings.seed, int(Stream.ORDERS)])
-        candidates = dict.fromkeys(itertools.islice(_random_candidates(writer, generator), stages.explored))
+        candidates = dict.fromkeys(
+            itertools.islice(_random_candidates(writer, generator), stages.explored)
+        )
         asked = _first(self.setup.searching, stages.exploring_queries)
         # In this order, prompts that begin alike follow each other, and that part is computed once.
         in_turn = sorted(candidates, key=lambda one: writer.exported(one).prefix)
@@ -70,6 +76,9 @@ class RandomSearch:
         found: dict[Candidate, np.ndarray] = {}
         for count, queries in self.setup.stages.rounds():
             running = running[:count]
-            found |= {one: means(self.scorer.metric(one, _first(self.setup.searching, queries))) for one in running}
+            found |= {
+                one: means(self.scorer.metric(one, _first(self.setup.searching, queries)))
+                for one in running
+            }
             running.sort(key=lambda one: -round(float(objective(found[one])), 9))
         return running[0], (int(found[running[0]].argmin()), int(found[plain].argmin()))

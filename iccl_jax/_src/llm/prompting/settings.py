@@ -21,19 +21,29 @@ class PromptSettings:
     """The settings of `best_prompt`. `iccl prompt --help` describes each as a flag."""
 
     budget_tokens: int = setting(help="The most tokens in the text that all queries share.")
-    model: str = setting(LLMSettings.model, help="A hub name, a folder, or the model's name on --server.")
+    model: str = setting(
+        LLMSettings.model, help="A hub name, a folder, or the model's name on --server."
+    )
     tasks: str = _as_in_llm("tasks")
     objective: str = setting(
         "mean", help="mean: the tasks' mean accuracy, weighted by any --weights. worst: the least."
     )
-    weights: tuple[float, ...] | None = setting(None, help="One for each task, in the file's order.")
+    weights: tuple[float, ...] | None = setting(
+        None, help="One for each task, in the file's order."
+    )
     search_tokens: int | None = setting(
-        None, help="The most tokens to send in all, counting each prompt whole. Default: what --dry_run shows."
+        None,
+        help="The most tokens to send in all, counting each prompt whole. Default: what --dry_run "
+        "shows.",
     )
     queries: int | None = setting(
-        None, help="Queries a task, half to search on and half to report on. Default: up to 200, and 2/3 of the rows."
+        None,
+        help="Queries a task, half to search on and half to report on. Default: up to 200, and "
+        "2/3 of the rows.",
     )
-    scoring: str = setting("likelihood", help="likelihood or generation. Free text is always generated.")
+    scoring: str = setting(
+        "likelihood", help="likelihood or generation. Free text is always generated."
+    )
     rank_among: str | None = _as_in_llm("rank_among")
     chat_template: bool = _as_in_llm("chat_template")
     max_new_tokens: int = _as_in_llm("max_new_tokens")
@@ -49,21 +59,32 @@ class PromptSettings:
         for name in ("model", "tasks"):
             object.__setattr__(self, name, os.fspath(getattr(self, name)))
         checks.whole_number("`budget_tokens`", self.budget_tokens, most=10**6)
-        checks.whole_number("`search_tokens`", 1 if self.search_tokens is None else self.search_tokens, most=10**12)
+        checks.whole_number(
+            "`search_tokens`", 1 if self.search_tokens is None else self.search_tokens, most=10**12
+        )
         checks.whole_number("`queries`", 4 if self.queries is None else self.queries, 4)
         checks.one_of("`scoring`", self.scoring, SCORINGS)
-        if checks.one_of("`objective`", self.objective, ("mean", "worst")) == "worst" and self.weights is not None:
+        if (
+            checks.one_of("`objective`", self.objective, ("mean", "worst")) == "worst"
+            and self.weights is not None
+        ):
             raise InputError("`weights` apply only to `objective=mean`.")
         if self.weights is not None:
             object.__setattr__(
-                self, "weights", tuple(checks.positive_number("Each of `weights`", w) for w in self.weights)
+                self,
+                "weights",
+                tuple(checks.positive_number("Each of `weights`", w) for w in self.weights),
             )
         if len(compared_models(llm_settings(self))) > 1:
-            raise InputError("A prompt is searched for one model at a time. Give each its own `out`.")
+            raise InputError(
+                "A prompt is searched for one model at a time. Give each its own `out`."
+            )
 
 
 def llm_settings(settings: PromptSettings) -> LLMSettings:
     """Returns the settings of the experiment whose tasks and model a search uses."""
-    shared: dict[str, Any] = {name: value for name, value in vars(settings).items() if name in _OF_LLM}
+    shared: dict[str, Any] = {
+        name: value for name, value in vars(settings).items() if name in _OF_LLM
+    }
     shared |= {"scoring": (settings.scoring,), "examples": (1,)}
     return LLMSettings(**shared)

@@ -14,7 +14,12 @@ from iccl_jax._src.base.progress import note, progress
 from iccl_jax._src.base.settings import as_json
 from iccl_jax._src.llm import journal
 from iccl_jax._src.llm.data.examples import Example
-from iccl_jax._src.llm.data.sampling import DEFAULT_QUERIES, TaskSample, in_asking_order, twins_together
+from iccl_jax._src.llm.data.sampling import (
+    DEFAULT_QUERIES,
+    TaskSample,
+    in_asking_order,
+    twins_together,
+)
 from iccl_jax._src.llm.data.task_file import read_task_file
 from iccl_jax._src.llm.data.tasks import TaskFile, TextTask
 from iccl_jax._src.llm.experiment import Experiment, experiment_of, without_repeats
@@ -29,8 +34,8 @@ from iccl_jax._src.llm.settings import LLMRuntime
 KIND = "prompt"
 _MOST_TASKS = 128
 _ESTIMATED = (
-    f"Without `tokenizer`, a token is taken to be {BYTES_A_TOKEN} bytes, so all counts of tokens are estimates and the "
-    "budget may be passed."
+    f"Without `tokenizer`, a token is taken to be {BYTES_A_TOKEN} bytes, so all counts of tokens "
+    "are estimates and the budget may be passed."
 )
 
 
@@ -56,7 +61,9 @@ class SearchSetup:
 
     @property
     def most_queries(self) -> int:
-        return self.stages.cost(*([np.ones(len(own)) for own in part] for part in (self.searching, self.held_out)))
+        return self.stages.cost(
+            *([np.ones(len(own)) for own in part] for part in (self.searching, self.held_out))
+        )
 
     @property
     def warnings(self) -> list[str]:
@@ -66,9 +73,14 @@ class SearchSetup:
 
 def _with_queries(task: TextTask, wanted: int | None) -> TextTask:
     if task.examples == 0:
-        raise InputError(f"{task.name} has examples = 0, but the search gives every task at least one. Raise that.")
+        raise InputError(
+            f"{task.name} has examples = 0, but the search gives every task at least one. Raise "
+            "that."
+        )
     rows = len(task.test.examples) if task.test else 2 * len(task.train.examples) // 3
-    return dataclasses.replace(task, queries=task.queries or wanted or max(1, min(DEFAULT_QUERIES, rows)))
+    return dataclasses.replace(
+        task, queries=task.queries or wanted or max(1, min(DEFAULT_QUERIES, rows))
+    )
 
 
 def _halves(sample: TaskSample, seed: int) -> list[list[Example]]:
@@ -77,9 +89,9 @@ def _halves(sample: TaskSample, seed: int) -> list[list[Example]]:
     halves = [list(itertools.chain(*sets[turn::2])) for turn in range(2)]
     if min(map(len, halves)) < 2 or not sample.pool:
         raise InputError(
-            f"{sample.task.name} has {len(sample.queries)} queries and {len(sample.pool)} other rows, but needs "
-            "at least 4 and 1: to search on, to report on, and to show. Add rows, or change `queries`, or the "
-            "task's own queries if it has them."
+            f"{sample.task.name} has {len(sample.queries)} queries and {len(sample.pool)} other "
+            "rows, but needs at least 4 and 1: to search on, to report on, and to show. Add rows, "
+            "or change `queries`, or the task's own queries if it has them."
         )
     return [in_asking_order(sample.task, half, seed, is_held_out=False) for half in halves]
 
@@ -92,17 +104,25 @@ def search_setup(
     count = len(task_file.tasks)
     weights = np.array(settings.weights or [1.0] * count)
     if count > _MOST_TASKS:
-        raise InputError(f"The search takes up to {_MOST_TASKS} tasks, but {settings.tasks} has {count:,}.")
+        raise InputError(
+            f"The search takes up to {_MOST_TASKS} tasks, but {settings.tasks} has {count:,}."
+        )
     if len(weights) != count:
-        raise InputError(f"`weights` must have one value for each of {count} tasks, but has {len(weights)}.")
+        raise InputError(
+            f"`weights` must have one value for each of {count} tasks, but has {len(weights)}."
+        )
     task_file = dataclasses.replace(
         task_file, tasks=tuple(_with_queries(task, settings.queries) for task in task_file.tasks)
     )
     # With other queries a search takes another course, so nesting them would save no answer.
-    experiment = experiment_of(llm_settings(settings), runtime or LLMRuntime(), task_file, is_nested=False)
+    experiment = experiment_of(
+        llm_settings(settings), runtime or LLMRuntime(), task_file, is_nested=False
+    )
     experiment.announce()
     writer = PromptWriter(experiment, settings.budget_tokens)
-    searching, held_out = zip(*(_halves(sample, settings.seed) for sample in experiment.protocol.samples), strict=True)
+    searching, held_out = zip(
+        *(_halves(sample, settings.seed) for sample in experiment.protocol.samples), strict=True
+    )
     costs = [token_costs(writer, queries) for queries in (searching, held_out)]
     stages = fitting_stages(costs[0], costs[1], settings.search_tokens)
     setup = SearchSetup(
@@ -120,10 +140,14 @@ def search_setup(
 
 
 @contextlib.contextmanager
-def scoring_in(path: Path, setup: SearchSetup, kept_defaults: Mapping[str, Any]) -> Iterator[Scorer]:
+def scoring_in(
+    path: Path, setup: SearchSetup, kept_defaults: Mapping[str, Any]
+) -> Iterator[Scorer]:
     """Locks the search's folder, and yields a scorer that knows every answer in it."""
     settings = as_json(setup.settings)
-    with answer_folder(path, KIND, setup.experiment, settings, kept_defaults=kept_defaults) as folder:
+    with answer_folder(
+        path, KIND, setup.experiment, settings, kept_defaults=kept_defaults
+    ) as folder:
         # This drops a line that a kill tore, which the next would otherwise continue.
         journal.write(path / journal.NAME, journal.read(path / journal.NAME))
         if folder.cache:

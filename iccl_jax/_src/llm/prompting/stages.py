@@ -38,7 +38,10 @@ class SearchStages:
         """Yields each round's prompts, and the queries that each has had by its end."""
         count = math.ceil(math.log2(self.finalists))
         for number in range(count):
-            yield math.ceil(self.finalists / 2**number), math.ceil(self.racing_queries * (number + 1) / count)
+            yield (
+                math.ceil(self.finalists / 2**number),
+                math.ceil(self.racing_queries * (number + 1) / count),
+            )
 
     def cost(self, searching: list[np.ndarray], held_out: list[np.ndarray]) -> int:
         """Returns the most that it costs, given each task's cost for each query."""
@@ -67,10 +70,14 @@ def token_costs(writer: PromptWriter, queries: Queries) -> list[np.ndarray]:
         excess = longest.max() + experiment.answer_tokens[task] - (context or np.inf)
         if excess > 0:
             spare = int(writer.budget - excess)
-            remedy = f"The most that fits is `budget_tokens={spare}`." if spare > 0 else "No budget would fit."
+            remedy = (
+                f"The most that fits is `budget_tokens={spare}`."
+                if spare > 0
+                else "No budget would fit."
+            )
             raise InputError(
-                f"With a query of {experiment.tasks[task].name} and its answer, the budget passes the "
-                f"model's context of {context:,} tokens. {remedy}"
+                f"With a query of {experiment.tasks[task].name} and its answer, the budget passes "
+                f"the model's context of {context:,} tokens. {remedy}"
             )
         request = experiment.widest_request(task)
         label = max(map(writer.length, request.candidates), default=0)
@@ -78,7 +85,9 @@ def token_costs(writer: PromptWriter, queries: Queries) -> list[np.ndarray]:
     return costs
 
 
-def fitting_stages(searching: list[np.ndarray], held_out: list[np.ndarray], most_tokens: int | None) -> SearchStages:
+def fitting_stages(
+    searching: list[np.ndarray], held_out: list[np.ndarray], most_tokens: int | None
+) -> SearchStages:
     """Returns the usual stages, or the largest like them that `most_tokens` pay for."""
     racing = max(map(len, searching))
     reporting = max(map(len, held_out))
@@ -101,4 +110,7 @@ def fitting_stages(searching: list[np.ndarray], held_out: list[np.ndarray], most
         if scaled(size).cost(searching, held_out) <= most_tokens:
             return scaled(size)
     least = scaled(size).cost(searching, held_out)
-    raise InputError(f"{most_tokens:,} tokens pay for no search. The least that works is `search_tokens={least}`.")
+    raise InputError(
+        f"{most_tokens:,} tokens pay for no search. The least that works is "
+        f"`search_tokens={least}`."
+    )

@@ -1,4 +1,6 @@
-"""Split classes and permuted features on handwritten digits, for a model that has seen only Gaussian mixtures."""
+"""Split classes and permuted features on handwritten digits, for a model that has seen only
+Gaussian mixtures.
+"""
 
 import dataclasses
 import functools
@@ -21,7 +23,9 @@ from iccl_jax._src.studies.trained import fingerprints, trained
 from iccl_jax._src.tasks.streams import permuted_features, projected, split_classes
 from iccl_jax._src.training.settings import TrainSettings
 
-_DIMS, _CLASSES, _TASKS = 8, 10, 5
+_DIMS = 8
+_CLASSES = 10
+_TASKS = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,30 +47,50 @@ _TRAINING = TrainSettings(
     batch_size=32,
 )
 _FULL = _Design(_TRAINING, 20)
-_TINY = _Design(dataclasses.replace(_TRAINING, points=6, layers=1, width=8, steps=1, batch_size=2), 1)
+_TINY = _Design(
+    dataclasses.replace(_TRAINING, points=6, layers=1, width=8, steps=1, batch_size=2), 1
+)
 _LEARNS = Statement(
     "learns_real_classes",
-    "Pairs of digits are learned in context: after its block, a pair has under half the errors of a guess.",
+    "Pairs of digits are learned in context: after its block, a pair has under half the errors of "
+    "a guess.",
     OUR_SOURCE,
 )
 _FORGETS = Statement(
-    "forgets_real_classes", "Digits are forgotten: the backward transfer is negative in both streams.", OUR_SOURCE
+    "forgets_real_classes",
+    "Digits are forgotten: the backward transfer is negative in both streams.",
+    OUR_SOURCE,
 )
 
 
 def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
     pixels, digits = optional_module("sklearn.datasets", "studies").load_digits(return_X_y=True)
-    xs, models = projected(pixels, _DIMS), {"classifier": trained(context, "classifier", design.training, 1)}
+    xs = projected(pixels, _DIMS)
+    models = {"classifier": trained(context, "classifier", design.training, 1)}
     streams = {
         "Split classes": split_classes(xs, digits),
-        "Permuted features": permuted_features(xs, digits, num_tasks=_TASKS, seed=context.settings.seed),
+        "Permuted features": permuted_features(
+            xs, digits, num_tasks=_TASKS, seed=context.settings.seed
+        ),
     }
-    learners: dict[str, Learner] = {"classifier": models["classifier"][0], **class_baselines(_CLASSES)}
+    learners: dict[str, Learner] = {
+        "classifier": models["classifier"][0],
+        **class_baselines(_CLASSES),
+    }
     tables = (
-        continual_table(learners, tasks, design.examples, **context.settings.counts) for tasks in streams.values()
+        continual_table(learners, tasks, design.examples, **context.settings.counts)
+        for tasks in streams.values()
     )
-    dataset = along("stream", streams, (table.dataset.drop_dims("run").assign_attrs(names="ours") for table in tables))
-    return made_with(dataset, design, fingerprints(models) | {"digits": digest((pixels, digits.astype(np.int64)))})
+    dataset = along(
+        "stream",
+        streams,
+        (table.dataset.drop_dims("run").assign_attrs(names="ours") for table in tables),
+    )
+    return made_with(
+        dataset,
+        design,
+        fingerprints(models) | {"digits": digest((pixels, digits.astype(np.int64)))},
+    )
 
 
 def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
@@ -81,37 +105,49 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
     half_guess = (1 - 1 / _CLASSES) / 2
     return [
         *_LEARNS.judge_each(
-            own, lambda errors: {f"{half_guess:g} minus the error, split classes": half_guess - errors[0]}
+            own,
+            lambda errors: {
+                f"{half_guess:g} minus the error, split classes": half_guess - errors[0]
+            },
         ),
         *_FORGETS.judge_each(
             dataset.backward_transfer_replicates,
-            lambda transfer: {f"loss, {name.lower()}": -transfer.sel(stream=name) for name in dataset.stream.values},
+            lambda transfer: {
+                f"loss, {name.lower()}": -transfer.sel(stream=name)
+                for name in dataset.stream.values
+            },
         ),
     ]
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
-    tables = {name: matrices.summary_table(dataset.sel(stream=name)) for name in dataset.stream.values}
-    return [dataclasses.replace(table, caption=f"{name}. {table.caption}") for name, table in tables.items()]
+    tables = {
+        name: matrices.summary_table(dataset.sel(stream=name)) for name in dataset.stream.values
+    }
+    return [
+        dataclasses.replace(table, caption=f"{name}. {table.caption}")
+        for name, table in tables.items()
+    ]
 
 
 def _finding(dataset: xr.Dataset) -> str:
     accuracy = 1 - dataset.average.sel(stream="Split classes")
     rival = accuracy.drop_sel(learner="classifier").idxmax().item()
     return (
-        f"A model that never saw a digit ends five pairs of them with the accuracy "
-        f"{float(accuracy.sel(learner='classifier')):.0%}. The best baseline, {style.look(rival).label.lower()}, has "
-        f"{float(accuracy.sel(learner=rival)):.0%}."
+        "A model that never saw a digit ends five pairs of them with the accuracy "
+        f"{float(accuracy.sel(learner='classifier')):.0%}. The best baseline, "
+        f"{style.look(rival).label.lower()}, has {float(accuracy.sel(learner=rival)):.0%}."
     )
 
 
 STUDY = Study(
     name="class_streams",
     title="Split classes and permuted features, on real digits",
-    caption=f"The handwritten digits of Alpaydin and Kaynak (1998), as scikit-learn has them, in their first {_DIMS} "
-    "principal components. Above, each task brings the next two digits. Below, each has all ten, with the components "
-    "in another order. A block has 20 examples, and a cell is the share of wrong answers. The model is one seed of a "
-    "three-layer Llama, trained for 2,000 steps on sequences of Gaussian mixtures.",
+    caption="The handwritten digits of Alpaydin and Kaynak (1998), as scikit-learn has them, in "
+    f"their first {_DIMS} principal components. Above, each task brings the next two digits. "
+    "Below, each has all ten, with the components in another order. A block has 20 examples, and "
+    "a cell is the share of wrong answers. The model is one seed of a three-layer Llama, trained "
+    "for 2,000 steps on sequences of Gaussian mixtures.",
     run=_run,
     draw=_draw,
     panels=lambda dataset: (dataset.sizes["stream"], dataset.sizes["learner"]),

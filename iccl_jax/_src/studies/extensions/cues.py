@@ -44,44 +44,67 @@ class _Design:
     repeats: int
 
 
-_FULL, _TINY = _Design(tuple(_MODELS), 16), _Design((), 1)
+_FULL = _Design(tuple(_MODELS), 16)
+_TINY = _Design((), 1)
 _BEATS_FLOOR = Statement(
-    "cues_beat_the_floor", "With cues, every task's final error is under a tenth of the floor without them.", OUR_SOURCE
+    "cues_beat_the_floor",
+    "With cues, every task's final error is under a tenth of the floor without them.",
+    OUR_SOURCE,
 )
 _NO_LEAK = Statement(
-    "unseen_cue_gives_nothing", "Under an unseen cue the error is at least 95% of that of predicting 0.", OUR_SOURCE
+    "unseen_cue_gives_nothing",
+    "Under an unseen cue the error is at least 95% of that of predicting 0.",
+    OUR_SOURCE,
 )
 
 
 def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
-    plain, models = ranking.independent_tasks(), {name: load_model(_MODELS[name]) for name in design.models}
+    plain = ranking.independent_tasks()
+    models = {name: load_model(_MODELS[name]) for name in design.models}
     tasks = with_cues(plain, task_cues(TASKS, size=_CUES))
-    counts = context.settings.counts | {"num_prompts": design.repeats * context.settings.num_prompts}
+    counts = context.settings.counts | {
+        "num_prompts": design.repeats * context.settings.num_prompts
+    }
     limit: dict[str, Learner] = {"cued_ridge": cued_ridge(NOISE**2, cue_dims=_CUES)}
-    learners = {name: ignoring_cues(model, _CUES - model.cue_dims) for name, model in models.items()} | limit
-    table = continual_table(learners, tasks, EXAMPLES + 1, **counts).dataset.drop_dims("run").assign_attrs(names="ours")  # type: ignore[arg-type]
+    learners = {
+        name: ignoring_cues(model, _CUES - model.cue_dims) for name, model in models.items()
+    } | limit
+    table = (
+        continual_table(learners, tasks, EXAMPLES + 1, **counts)
+        .dataset.drop_dims("run")
+        .assign_attrs(names="ours")
+    )  # type: ignore[arg-type]
     controlled = {name: one for name, one in learners.items() if spec_of(one).cue_dims} | {
-        "cued_attention": linear_attention(*optimal_weights(np.eye(DIMS), train_length=TRAIN_LENGTH), cue_dims=_CUES),
+        "cued_attention": linear_attention(
+            *optimal_weights(np.eye(DIMS), train_length=TRAIN_LENGTH), cue_dims=_CUES
+        ),
         "predict_zero": predict_zero(),
     }
-    controls = summarized(control_replicates(controlled, tasks, EXAMPLES, "labelled", counts)).rename(
-        learner="controlled"
-    )  # type: ignore[arg-type]
-    dataset = table.merge(controls, combine_attrs="override").assign(floor=float(final_error_floor(plain)))
-    return made_with(dataset, design, {name: digest(load_model(name).params) for name in _MODELS.values()})
+    controls = summarized(
+        control_replicates(controlled, tasks, EXAMPLES, "labelled", counts)
+    ).rename(learner="controlled")  # type: ignore[arg-type]
+    dataset = table.merge(controls, combine_attrs="override").assign(
+        floor=float(final_error_floor(plain))
+    )
+    return made_with(
+        dataset, design, {name: digest(load_model(name).params) for name in _MODELS.values()}
+    )
 
 
 def _claims(dataset: xr.Dataset) -> list[Claim]:
-    errors = dataset.final_error_replicates.drop_vars("learner", errors="ignore").rename(controlled="learner")
-    guess, learners = (
-        errors.sel(learner="predict_zero", cue="unseen", drop=True),
-        errors.drop_sel(learner="predict_zero"),
+    errors = dataset.final_error_replicates.drop_vars("learner", errors="ignore").rename(
+        controlled="learner"
     )
+    guess = errors.sel(learner="predict_zero", cue="unseen", drop=True)
+    learners = errors.drop_sel(learner="predict_zero")
     tenth = float(dataset.floor) / 10
     return [
         *_BEATS_FLOOR.judge_each(
             learners.sel(cue="right"),
-            lambda own: {f"{tenth:.3f} minus task {t + 1}'s": tenth - own.isel(position=t) for t in range(TASKS)},
+            lambda own: {
+                f"{tenth:.3f} minus task {t + 1}'s": tenth - own.isel(position=t)
+                for t in range(TASKS)
+            },
         ),
         *_NO_LEAK.judge_each(
             learners.sel(cue="unseen"),
@@ -100,26 +123,35 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
     by_cue = columns_along(means, "cue", mean_cell("error"))
     return [
         matrices.summary_table(dataset),
-        table_of(f"Under the right cue, with {EXAMPLES} examples before a task's own query", dataset, rows, by_task),
+        table_of(
+            f"Under the right cue, with {EXAMPLES} examples before a task's own query",
+            dataset,
+            rows,
+            by_task,
+        ),
         table_of("Mean final error by the query's cue, on the same prompts", means, rows, by_cue),
     ]
 
 
 def _finding(dataset: xr.Dataset) -> str:
-    cued, limit, adapting = dataset.average.sel(learner=["cued", "cued_ridge", "task_sequences"]).values
+    cued, limit, adapting = dataset.average.sel(
+        learner=["cued", "cued_ridge", "task_sequences"]
+    ).values
     return (
-        "Say which task you are asking about. After three tasks, a model that only adapts has the error "
-        f"{adapting:.1f}, and without a cue no learner gets below {float(dataset.floor):.2f}. A small model that was "
-        f"trained with cues has {cued:.3f}, where the limit is {limit:.3f}."
+        "Say which task you are asking about. After three tasks, a model that only adapts has the "
+        f"error {adapting:.1f}, and without a cue no learner gets below "
+        f"{float(dataset.floor):.2f}. A small model that was trained with cues has {cued:.3f}, "
+        f"where the limit is {limit:.3f}."
     )
 
 
 STUDY = Study(
     name="cues",
     title="A model that adapts and remembers",
-    caption=f"Three unrelated tasks of {EXAMPLES + 1} points at d = {DIMS}, with the noise {NOISE}. Each row adds one "
-    "task's points to the prompt, and each column asks about one task; light is good, and predicting 0 costs 5. The "
-    "two GPT-2s see no cue. The Llama is iccl:cued-d5, which gets a one-hot cue with every input.",
+    caption=f"Three unrelated tasks of {EXAMPLES + 1} points at d = {DIMS}, with the noise "
+    f"{NOISE}. Each row adds one task's points to the prompt, and each column asks about one "
+    "task; light is good, and predicting 0 costs 5. The two GPT-2s see no cue. The Llama is "
+    "iccl:cued-d5, which gets a one-hot cue with every input.",
     run=_run,
     draw=matrices.draw,
     panels=matrices.panels,

@@ -1,4 +1,6 @@
-"""The frontier between adapting and remembering, by exact theory, with the trained networks placed on it."""
+"""The frontier between adapting and remembering, by exact theory, with the trained networks placed
+on it.
+"""
 
 import dataclasses
 import functools
@@ -37,13 +39,17 @@ from iccl_jax._src.tasks.prompts import sequence_layout
 from iccl_jax._src.theory.limits import final_error_floor
 from iccl_jax._src.training.settings import TrainSettings
 
-_CURVE_POINTS, _TOLERANCE = 60, 0.1
+_CURVE_POINTS = 60
+_TOLERANCE = 0.1
 _LENGTHS = {"train_length": np.geomspace(1, 1e4, 41)}
 _LAYER = one_layer(train_length=1, past_queries="labelled")
 _DELTA = delta_layer(1.0, past_queries="labelled")
 _THEORIES: dict[str, tuple[Predictor, dict[str, np.ndarray]]] = {
     "attention": (_LAYER, _LENGTHS),
-    "decayed_attention": (_LAYER, _LENGTHS | {"decay": 1 - np.append(0, np.geomspace(1e-3, 0.5, 40))}),
+    "decayed_attention": (
+        _LAYER,
+        _LENGTHS | {"decay": 1 - np.append(0, np.geomspace(1e-3, 0.5, 40))},
+    ),
     "delta_rule": (_DELTA, DELTA_GRID),
     "least_squares": (pooled_least_squares(past_queries="labelled"), {}),
 }
@@ -65,23 +71,36 @@ class _Design:
     theories: tuple[str, ...] = tuple(_THEORIES)
 
 
-_ONE_LAYER = dataclasses.replace(networks.FULL.training, network="gated_deltanet", layers=1, heads=1, noise_std=NOISE)
-_FULL = _Design(networks.FULL, _ONE_LAYER, {"task_sequences": ranking.MODELS["task_sequences"], "cued": "iccl:cued-d5"})
-_TINY = _Design(dataclasses.replace(networks.TINY, networks=()), networks.TINY.training, {}, ("least_squares",))
+_ONE_LAYER = dataclasses.replace(
+    networks.FULL.training, network="gated_deltanet", layers=1, heads=1, noise_std=NOISE
+)
+_FULL = _Design(
+    networks.FULL,
+    _ONE_LAYER,
+    {"task_sequences": ranking.MODELS["task_sequences"], "cued": "iccl:cued-d5"},
+)
+_TINY = _Design(
+    dataclasses.replace(networks.TINY, networks=()), networks.TINY.training, {}, ("least_squares",)
+)
 _FOLLOWS = Statement(
     "deltanet_follows_its_theory",
-    "A trained gated DeltaNet of one layer follows the delta rule's theory, at its best-fitting rate and decay, to "
-    "within 10% in all.",
+    "A trained gated DeltaNet of one layer follows the delta rule's theory, at its best-fitting "
+    "rate and decay, to within 10% in all.",
     OUR_SOURCE,
 )
 
 
 def _frontier(predictor: Predictor, grid: dict[str, np.ndarray]) -> np.ndarray:
-    """Returns the mean generalization and final error at those values that no others beat in both, padded with NaN."""
+    """Returns the mean generalization and final error at those values that no others beat in both,
+    padded with NaN.
+    """
 
     def errors(values: jax.Array) -> list[jax.Array]:
         varied = with_values(predictor, **dict(zip(grid, values, strict=True)))
-        return [predict(varied, name, ranking.independent_tasks(), EXAMPLES).total.mean() for name in LABEL_ERRORS]
+        return [
+            predict(varied, name, ranking.independent_tasks(), EXAMPLES).total.mean()
+            for name in LABEL_ERRORS
+        ]
 
     points = np.array(list(itertools.product(*grid.values())))
     found = np.transpose(jax.jit(lambda points: jax.lax.map(errors, points))(points))
@@ -92,28 +111,35 @@ def _frontier(predictor: Predictor, grid: dict[str, np.ndarray]) -> np.ndarray:
 
 
 def _placed(model: TrainedModel, context: Context) -> xr.Dataset:
-    tasks, counts = tasks_for(model, ranking.independent_tasks()), ranking.more_prompts(context.settings)
-    found = evaluate({"": model}, tasks, EXAMPLES, past_queries="labelled", transfer=False, **counts).replicates
+    tasks = tasks_for(model, ranking.independent_tasks())
+    counts = ranking.more_prompts(context.settings)
+    found = evaluate(
+        {"": model}, tasks, EXAMPLES, past_queries="labelled", transfer=False, **counts
+    ).replicates
     return found[list(LABEL_ERRORS)].mean(["learner", "position"])
 
 
 def _against_theory(model: TrainedModel, context: Context) -> xr.Dataset:
     """Fits the rate and the decay on five geometries, and predicts five others."""
-    seed, repeats = context.settings.seed, 4 * context.settings.num_prompts
-    generator, layout = (
-        np.random.default_rng([seed, int(Stream.TASKS)]),
-        sequence_layout(TASKS, EXAMPLES, past_queries="labelled"),
-    )
+    seed = context.settings.seed
+    repeats = 4 * context.settings.num_prompts
+    generator = np.random.default_rng([seed, int(Stream.TASKS)])
+    layout = sequence_layout(TASKS, EXAMPLES, past_queries="labelled")
     weights = DIMS**0.5 * held_out_geometries(generator, TASKS, DIMS)
     turned = rotated(generator, np.broadcast_to(weights, (repeats, *weights.shape)))
-    samples = errors_on(model, turned, key=seeded_key(seed, Stream.EVALUATION), noise_std=NOISE, layout=layout)
-    theory = closest(_DELTA, DELTA_GRID, weights[::2], NOISE, EXAMPLES, samples.mean(axis=0)[::2, 0])
-    axes, replicates = (
-        ("geometry", "metric", "position"),
-        samples[:, 1::2].reshape(REPLICATES, -1, *samples[0, 1::2].shape).mean(axis=1),
+    samples = errors_on(
+        model, turned, key=seeded_key(seed, Stream.EVALUATION), noise_std=NOISE, layout=layout
     )
+    theory = closest(
+        _DELTA, DELTA_GRID, weights[::2], NOISE, EXAMPLES, samples.mean(axis=0)[::2, 0]
+    )
+    axes = ("geometry", "metric", "position")
+    replicates = samples[:, 1::2].reshape(REPLICATES, -1, *samples[0, 1::2].shape).mean(axis=1)
     predicted = np.asarray(predicted_errors(theory, weights[1::2], NOISE, EXAMPLES))
-    variables = {"measured_replicates": (("replicate", *axes), replicates), "predicted": (axes, predicted)}
+    variables = {
+        "measured_replicates": (("replicate", *axes), replicates),
+        "predicted": (axes, predicted),
+    }
     return xr.Dataset({**variables, **tunable_of(theory)}, {"metric": list(LABEL_ERRORS)})
 
 
@@ -122,13 +148,24 @@ def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
     models = networks.trained_networks(context, design.networks)
     models["one_layer_deltanet"] = trained(context, "one_layer_deltanet", design.one_layer, seeds)
     placed = {name: [_placed(model, context) for model in own] for name, own in models.items()}
-    placed |= {name: [_placed(load_model(shipped), context)] * seeds for name, shipped in design.shipped.items()}
-    dataset = summarized(along("learner", placed, (along("seed", range(seeds), own) for own in placed.values())))
+    placed |= {
+        name: [_placed(load_model(shipped), context)] * seeds
+        for name, shipped in design.shipped.items()
+    }
+    dataset = summarized(
+        along("learner", placed, (along("seed", range(seeds), own) for own in placed.values()))
+    )
     curves = np.stack([_frontier(*_THEORIES[name]) for name in design.theories])
     dataset = dataset.merge(
-        along("seed", range(seeds), (_against_theory(one, context) for one in models["one_layer_deltanet"]))
+        along(
+            "seed",
+            range(seeds),
+            (_against_theory(one, context) for one in models["one_layer_deltanet"]),
+        )
     )
-    dataset["frontier"] = xr.DataArray(curves, {"theory": list(design.theories)}, ("theory", "place", "metric"))
+    dataset["frontier"] = xr.DataArray(
+        curves, {"theory": list(design.theories)}, ("theory", "place", "metric")
+    )
     dataset["floor"] = float(final_error_floor(ranking.independent_tasks()))
     shipped = {name: digest(load_model(name).params) for name in design.shipped.values()}
     return made_with(dataset, design, fingerprints(models) | shipped)
@@ -158,13 +195,20 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
             markersize=7,
             label=look.label,
         )
-    trade.axhline(float(dataset.floor), color=style.BLACK, linestyle="--", linewidth=1, label=style.look("floor").label)
+    trade.axhline(
+        float(dataset.floor),
+        color=style.BLACK,
+        linestyle="--",
+        linewidth=1,
+        label=style.look("floor").label,
+    )
     trade.set(
         xlabel=plots.LABELS["generalization"],
         ylabel=plots.LABELS["final_error"],
         title="Down remembers, and left adapts",
     )
-    look, measured = style.look("one_layer_deltanet"), dataset.measured_replicates.mean("replicate")
+    look = style.look("one_layer_deltanet")
+    measured = dataset.measured_replicates.mean("replicate")
     fit.axline((0, 0), slope=1, color=style.GREY, linewidth=0.8)
     fit.plot(
         measured.values.ravel(),
@@ -190,7 +234,9 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
     for metric in LABEL_ERRORS:
         by_seed = [found for found, _ in _misses(dataset, metric)]
         for name in by_seed[0]:
-            contrasts[f"{name}, {in_words(metric)}"] = xr.concat([xr.DataArray(one[name]) for one in by_seed], "seed")
+            contrasts[f"{name}, {in_words(metric)}"] = xr.concat(
+                [xr.DataArray(one[name]) for one in by_seed], "seed"
+            )
     return [_FOLLOWS.judge("one_layer_deltanet", contrasts)]
 
 
@@ -200,11 +246,16 @@ def _relative_error(row: xr.Dataset) -> str:
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
     placed = {in_words(name).capitalize(): mean_cell(name) for name in LABEL_ERRORS}
-    fitted = {"Fitted rate": number_cell("rate", ".3g"), "Fitted decay": number_cell("decay", ".3g")}
+    fitted = {
+        "Fitted rate": number_cell("rate", ".3g"),
+        "Fitted decay": number_cell("decay", ".3g"),
+    }
     fitted |= columns_along(dataset, "metric", _relative_error, "Miss of {}")
     return [
         table_of("MSE, with its 95% interval", dataset, {"Model": "learner"}, placed),
-        table_of("One layer of gated DeltaNet against its theory", dataset, {"Seed": "seed"}, fitted),
+        table_of(
+            "One layer of gated DeltaNet against its theory", dataset, {"Seed": "seed"}, fitted
+        ),
     ]
 
 
@@ -212,20 +263,21 @@ def _finding(dataset: xr.Dataset) -> str:
     misses = [miss["miss"] for metric in LABEL_ERRORS for _, miss in _misses(dataset, metric)]
     adapting, its_final = dataset.frontier.sel(theory="delta_rule").values[0]
     return (
-        f"Without a cue, adapting costs remembering: the delta rule's best generalization, {adapting:.2f}, comes with "
-        f"the final error {its_final:.1f}. Its exact theory misses a trained layer of gated DeltaNet by "
-        f"{min(misses):.0%} to {max(misses):.0%}."
+        "Without a cue, adapting costs remembering: the delta rule's best generalization, "
+        f"{adapting:.2f}, comes with the final error {its_final:.1f}. Its exact theory misses a "
+        f"trained layer of gated DeltaNet by {min(misses):.0%} to {max(misses):.0%}."
     )
 
 
 STUDY = Study(
     name="frontier",
     title="The frontier between adapting and remembering",
-    caption=f"Three unrelated tasks of {EXAMPLES + 1} points at d = {DIMS}, with the noise {NOISE} and true labels. A "
-    "line joins the settings of one exact theory that no other setting beats in both errors. Large markers are "
-    "trained networks, on single tasks unless their name says otherwise; bars are 95% intervals over five seeds "
-    "and their prompts. On the right, the rate and the decay are fitted to the generalization on five geometries, "
-    "and both errors on five others are shown.",
+    caption=f"Three unrelated tasks of {EXAMPLES + 1} points at d = {DIMS}, with the noise "
+    f"{NOISE} and true labels. A line joins the settings of one exact theory that no other "
+    "setting beats in both errors. Large markers are trained networks, on single tasks unless "
+    "their name says otherwise; bars are 95% intervals over five seeds and their prompts. On the "
+    "right, the rate and the decay are fitted to the generalization on five geometries, and both "
+    "errors on five others are shown.",
     run=_run,
     draw=_draw,
     panels=lambda _: (1, 2),

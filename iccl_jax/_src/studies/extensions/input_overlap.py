@@ -40,33 +40,42 @@ _OVERLAP = Statement(
 )
 _ANGLE = Statement(
     "angle_matters_with_overlap",
-    "The angle between the weights matters more where the inputs coincide than where they are apart.",
+    "The angle between the weights matters more where the inputs coincide than where they are "
+    "apart.",
     OUR_SOURCE,
 )
 
 
 def _tasks(overlap: float, degrees: float) -> Tasks:
-    """Each task's weights lie in its own subspace, where they have the norm sqrt(d) and the second is turned."""
+    """Each task's weights lie in its own subspace, where they have the norm sqrt(d) and the second
+    is turned.
+    """
     turns = np.radians([0, degrees])
-    own, units = (
-        DIMS**0.5 * np.stack([np.cos(turns), np.sin(turns)], axis=1),
-        overlapping_units(jnp.float32(overlap), 2),
-    )
+    own = DIMS**0.5 * np.stack([np.cos(turns), np.sin(turns)], axis=1)
+    units = overlapping_units(jnp.float32(overlap), 2)
     weights = np.pad(
-        [np.kron(unit, vector) for unit, vector in zip(units, own, strict=True)], ((0, 0), (0, DIMS - 2 * _RANK))
+        [np.kron(unit, vector) for unit, vector in zip(units, own, strict=True)],
+        ((0, 0), (0, DIMS - 2 * _RANK)),
     )
     return linear_tasks(
-        weights, covariance=input_subspaces(num_tasks=2, dims=DIMS, overlap=overlap, rank=_RANK), noise_std=NOISE
+        weights,
+        covariance=input_subspaces(num_tasks=2, dims=DIMS, overlap=overlap, rank=_RANK),
+        noise_std=NOISE,
     )
 
 
 def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
     models = {name: load_model(MODELS[name]) for name in design.models}
-    layer = one_layer(train_length=TRAIN_LENGTH, train_covariance=np.eye(DIMS), past_queries="labelled")
+    layer = one_layer(
+        train_length=TRAIN_LENGTH, train_covariance=np.eye(DIMS), past_queries="labelled"
+    )
 
     def at(overlap: float, degrees: float) -> xr.Dataset:
-        tasks, counts = _tasks(overlap, degrees), more_prompts(context.settings)
-        measured = evaluate(models, tasks, EXAMPLES, past_queries="labelled", transfer=False, **counts).replicates
+        tasks = _tasks(overlap, degrees)
+        counts = more_prompts(context.settings)
+        measured = evaluate(
+            models, tasks, EXAMPLES, past_queries="labelled", transfer=False, **counts
+        ).replicates
         return xr.concat([theory_like(measured, layer, tasks, EXAMPLES), measured], "learner").isel(
             position=0, drop=True
         )
@@ -76,18 +85,26 @@ def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
         for overlap in design.overlaps
     )
     dataset = summarized(along("overlap", design.overlaps, rows)[["forgetting", "error_increase"]])
-    return made_with(dataset, design, {MODELS[name]: digest(model.params) for name, model in models.items()})
+    return made_with(
+        dataset, design, {MODELS[name]: digest(model.params) for name, model in models.items()}
+    )
 
 
 def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     for panel, name in zip(axes[0], dataset.learner.values, strict=True):
         image = plots.heat_map(
-            panel, dataset.forgetting.sel(learner=name), style.look(name).label, top=float(dataset.forgetting.max())
+            panel,
+            dataset.forgetting.sel(learner=name),
+            style.look(name).label,
+            top=float(dataset.forgetting.max()),
         )
         panel.set(
-            xlabel="angle between the weights (degrees)", ylabel="overlap of the inputs" if panel is axes[0, 0] else ""
+            xlabel="angle between the weights (degrees)",
+            ylabel="overlap of the inputs" if panel is axes[0, 0] else "",
         )
-    panel.figure.colorbar(image, ax=list(axes[0]), label="the first task's forgetting", fraction=0.03, pad=0.01)
+    panel.figure.colorbar(
+        image, ax=list(axes[0]), label="the first task's forgetting", fraction=0.03, pad=0.01
+    )
 
 
 def _claims(dataset: xr.Dataset) -> list[Claim]:
@@ -100,7 +117,10 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
         ),
         *_ANGLE.judge_each(
             by_angle,
-            lambda own: {"the angle's effect at overlap 1, minus at 0": own.isel(overlap=-1) - own.isel(overlap=0)},
+            lambda own: {
+                "the angle's effect at overlap 1, minus at 0": own.isel(overlap=-1)
+                - own.isel(overlap=0)
+            },
         ),
     ]
 
@@ -108,17 +128,18 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
 def _finding(dataset: xr.Dataset) -> str:
     apart, shared = dataset.forgetting.sel(learner="single_task").isel(degrees=-1).values[[0, -1]]
     return (
-        "Inputs that differ are a cue of their own. After an opposite task, a trained GPT-2's forgetting is "
-        f"{shared:.2g} where the two share their inputs, and {apart:.2g} where their inputs are orthogonal."
+        "Inputs that differ are a cue of their own. After an opposite task, a trained GPT-2's "
+        f"forgetting is {shared:.2g} where the two share their inputs, and {apart:.2g} where "
+        "their inputs are orthogonal."
     )
 
 
 STUDY = Study(
     name="input_overlap",
     title="Forgetting over the overlap of inputs and the angle of weights",
-    caption=f"Two tasks of {EXAMPLES + 1} points at d = {DIMS}, with true labels. Each draws its inputs from a plane "
-    "of its own, and has its weights in that plane. The overlap is the cosine of the angles between the planes. "
-    "Neither model was trained on such inputs.",
+    caption=f"Two tasks of {EXAMPLES + 1} points at d = {DIMS}, with true labels. Each draws its "
+    "inputs from a plane of its own, and has its weights in that plane. The overlap is the cosine "
+    "of the angles between the planes. Neither model was trained on such inputs.",
     run=_run,
     draw=_draw,
     panels=lambda dataset: (1, dataset.sizes["learner"]),

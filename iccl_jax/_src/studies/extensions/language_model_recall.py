@@ -17,7 +17,12 @@ from iccl_jax._src.studies.study import Context, Study
 _REMINDERS = (1, 2)
 _HISTORIES = {"reminded": "The task returns", "unseen": "The task is new"}
 _FULL = LLMSettings(
-    examples=(8,), queries=300, draws=30, reminders=_REMINDERS, scoring=("likelihood",), dtype="bfloat16"
+    examples=(8,),
+    queries=300,
+    draws=30,
+    reminders=_REMINDERS,
+    scoring=("likelihood",),
+    dtype="bfloat16",
 )
 _TINY = dataclasses.replace(_FULL, examples=(1,), queries=2, draws=2)
 _FASTER = Statement(
@@ -32,9 +37,14 @@ def _run(context: Context, design: LLMSettings = _FULL) -> xr.Dataset:
     settings = dataclasses.replace(design, model=chosen.language_model, tasks=chosen.text_tasks)
     outcomes = run_language_model(context, "language_model_recall", settings)
     first = outcomes.score.isel(task=0, examples=0, scoring=0, drop=True)
-    scores = [[first.sel(condition=f"{history}_{count}") for count in _REMINDERS] for history in _HISTORIES]
+    scores = [
+        [first.sel(condition=f"{history}_{count}") for count in _REMINDERS]
+        for history in _HISTORIES
+    ]
     coords = {"history": list(_HISTORIES), "reminders": list(_REMINDERS), "draw": outcomes.draw}
-    return xr.Dataset({"score": (("history", "reminders", "query"), scores)}, coords, outcomes.attrs)
+    return xr.Dataset(
+        {"score": (("history", "reminders", "query"), scores)}, coords, outcomes.attrs
+    )
 
 
 def _gains(dataset: xr.Dataset) -> xr.DataArray:
@@ -48,14 +58,24 @@ def _accuracy(dataset: xr.Dataset, history: str) -> Interval:
 def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     panel = axes[0, 0]
     for (history, label), color in zip(_HISTORIES.items(), style.PALETTE, strict=False):
-        value, low, high = np.transpose([_accuracy(dataset.sel(reminders=count), history) for count in _REMINDERS])
-        style.draw(panel, _REMINDERS, value, [value - low, high - value], style.Look(label, color, "o"))
-    panel.set(xlabel="reminders", ylabel="accuracy on the first task", xticks=_REMINDERS, xlim=(0.5, 2.5))
+        value, low, high = np.transpose(
+            [_accuracy(dataset.sel(reminders=count), history) for count in _REMINDERS]
+        )
+        style.draw(
+            panel, _REMINDERS, value, [value - low, high - value], style.Look(label, color, "o")
+        )
+    panel.set(
+        xlabel="reminders", ylabel="accuracy on the first task", xticks=_REMINDERS, xlim=(0.5, 2.5)
+    )
 
 
 def _claims(dataset: xr.Dataset) -> list[Claim]:
     gain = functools.partial(grouped_interval, _gains(dataset).mean("reminders"), dataset.draw)
-    return [_FASTER.judge_intervals(dataset.attrs["model"].rpartition("/")[2], {"returning minus new": gain})]
+    return [
+        _FASTER.judge_intervals(
+            dataset.attrs["model"].rpartition("/")[2], {"returning minus new": gain}
+        )
+    ]
 
 
 def _shown(interval: Interval) -> str:
@@ -68,23 +88,32 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
         "New": lambda row: _shown(_accuracy(row, "unseen")),
         "Gain": lambda row: _shown(grouped_interval(_gains(row), row.draw)),
     }
-    return [table_of("Accuracy on the first task, with 95% intervals", dataset, {"Reminders": "reminders"}, columns)]
+    return [
+        table_of(
+            "Accuracy on the first task, with 95% intervals",
+            dataset,
+            {"Reminders": "reminders"},
+            columns,
+        )
+    ]
 
 
 def _finding(dataset: xr.Dataset) -> str:
     one = dataset.isel(reminders=0)
     return (
-        f"After one reminder, {dataset.attrs['model']} has the accuracy {_shown(_accuracy(one, 'reminded'))} on a "
-        f"task that returns, and {_shown(_accuracy(one, 'unseen'))} on the same task when it is new."
+        f"After one reminder, {dataset.attrs['model']} has the accuracy "
+        f"{_shown(_accuracy(one, 'reminded'))} on a task that returns, and "
+        f"{_shown(_accuracy(one, 'unseen'))} on the same task when it is new."
     )
 
 
 STUDY = Study(
     name="language_model_recall",
     title="Does a language model know a task that returns?",
-    caption=f"{_FULL.examples[0]} examples of the first task, as many of the second, and then reminders of the first "
-    "under its heading. In the paired prompt the first block is missing. The model may know both tasks from "
-    "pretraining, so a gain need not be a memory of the examples' content.",
+    caption=f"{_FULL.examples[0]} examples of the first task, as many of the second, and then "
+    "reminders of the first under its heading. In the paired prompt the first block is missing. "
+    "The model may know both tasks from pretraining, so a gain need not be a memory of the "
+    "examples' content.",
     run=_run,
     draw=_draw,
     panels=lambda _: (1, 1),

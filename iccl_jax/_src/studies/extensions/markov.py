@@ -23,13 +23,17 @@ _TOLERANCE = 0.02
 _LAST_POINTS = 4
 _NEAR_BAYES = Statement(
     "markov_nears_bayes",
-    f"On one Markov chain a model comes within {_TOLERANCE} nats of the Bayes learner, over all points and at the last.",
+    f"On one Markov chain a model comes within {_TOLERANCE} nats of the Bayes learner, over all "
+    "points and at the last.",
     f"{OUR_SOURCE}, after Edelman et al. (2024)",
 )
-_FORGETS = Statement("markov_forgets", "After another chain, the first is predicted worse than before.", OUR_SOURCE)
+_FORGETS = Statement(
+    "markov_forgets", "After another chain, the first is predicted worse than before.", OUR_SOURCE
+)
 _TRADE = Statement(
     "markov_adapting_costs_remembering",
-    "Training on changing chains lowers the error on the second chain, and raises the final error on the first.",
+    "Training on changing chains lowers the error on the second chain, and raises the final error "
+    "on the first.",
     OUR_SOURCE,
 )
 
@@ -42,7 +46,9 @@ class _Design:
 
 
 _FULL = _Design(markov.TRAINING, 5, 8192)
-_TINY = _Design(dataclasses.replace(markov.TRAINING, layers=1, width=8, steps=1, batch_size=2), 1, 32)
+_TINY = _Design(
+    dataclasses.replace(markov.TRAINING, layers=1, width=8, steps=1, batch_size=2), 1, 32
+)
 
 
 def _summaries(errors: xr.DataArray, bayes: xr.DataArray) -> xr.Dataset:
@@ -65,11 +71,15 @@ def _summaries(errors: xr.DataArray, bayes: xr.DataArray) -> xr.Dataset:
 
 def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
     seeds = seeds_for(context, design.seeds)
-    found, models = markov.run(context.folder / "runs" / "markov", design.training, seeds, design.num_prompts)
+    found, models = markov.run(
+        context.folder / "runs" / "markov", design.training, seeds, design.num_prompts
+    )
     bayes = found.error_replicates.sel(learner="chain_bayes", drop=True)
     by_seed = [seeds_of(found, "error", name) for name in _MODELS]
     by_seed.append(bayes.expand_dims(seed=design.seeds))
-    summaries = summarized(along("learner", found.learner.values, (_summaries(own, bayes) for own in by_seed)))
+    summaries = summarized(
+        along("learner", found.learner.values, (_summaries(own, bayes) for own in by_seed))
+    )
     dataset = found[["error", "error_se", "error_ci95"]].merge(summaries).drop_attrs()
     return made_with(dataset, design, group_fingerprints(models))
 
@@ -92,12 +102,16 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
         for name in ("mean", "last")
     }
     trade = {
-        "gain on the second": of("second_chain", "one_chain") - of("second_chain", "changing_chains"),
+        "gain on the second": of("second_chain", "one_chain")
+        - of("second_chain", "changing_chains"),
         "loss on the first": of("first_again", "changing_chains") - of("first_again", "one_chain"),
     }
     return [
         _NEAR_BAYES.judge("one_chain", near),
-        *(_FORGETS.judge(name, {"rise": of("first_again", name) - of("first_chain", name)}) for name in _MODELS),
+        *(
+            _FORGETS.judge(name, {"rise": of("first_again", name) - of("first_chain", name)})
+            for name in _MODELS
+        ),
         _TRADE.judge("changing_chains", trade),
     ]
 
@@ -109,25 +123,34 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
         "Second chain": mean_cell("second_chain"),
         "First chain again": mean_cell("first_again"),
     }
-    return [table_of("Log-loss, with 95% intervals over seeds and prompts", dataset, {"Learner": "learner"}, columns)]
+    return [
+        table_of(
+            "Log-loss, with 95% intervals over seeds and prompts",
+            dataset,
+            {"Learner": "learner"},
+            columns,
+        )
+    ]
 
 
 def _finding(dataset: xr.Dataset) -> str:
     one, changing = (dataset.sel(learner=name) for name in _MODELS)
     return (
-        f"On one Markov chain a small Llama is {mean_cell('mean_excess', 4)(one)} nats above the Bayes learner. After "
-        f"a second chain its log-loss on the first goes from {mean_cell('first_chain', 2)(one)} to "
-        f"{mean_cell('first_again', 2)(one)}. Trained on changing chains, it goes to "
-        f"{mean_cell('first_again', 2)(changing)}. Guessing costs {np.log(markov.STATES):.2f}."
+        f"On one Markov chain a small Llama is {mean_cell('mean_excess', 4)(one)} nats above the "
+        "Bayes learner. After a second chain its log-loss on the first goes from "
+        f"{mean_cell('first_chain', 2)(one)} to {mean_cell('first_again', 2)(one)}. Trained on "
+        f"changing chains, it goes to {mean_cell('first_again', 2)(changing)}. Guessing costs "
+        f"{np.log(markov.STATES):.2f}."
     )
 
 
 STUDY = Study(
     name="markov",
     title="Markov chains, alone and one after another",
-    caption=f"Chains of three states with Dirichlet(1) rows, in blocks of {BLOCK} points. Two-layer Llamas of width 32 "
-    f"are trained for {_FULL.training.steps:,} steps in five seeds: on one chain a prompt, or on chains that change at "
-    f"random. The Bayes learner assumes one chain. A chain's own error is the mean over its last {_LAST_POINTS} points.",
+    caption=f"Chains of three states with Dirichlet(1) rows, in blocks of {BLOCK} points. "
+    f"Two-layer Llamas of width 32 are trained for {_FULL.training.steps:,} steps in five seeds: "
+    "on one chain a prompt, or on chains that change at random. The Bayes learner assumes one "
+    f"chain. A chain's own error is the mean over its last {_LAST_POINTS} points.",
     run=_run,
     draw=_draw,
     panels=lambda _: (1, 2),

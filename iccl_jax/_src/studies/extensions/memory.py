@@ -26,7 +26,9 @@ from iccl_jax._src.tasks.prompts import sequence_layout
 from iccl_jax._src.theory.limits import final_error_floor
 from iccl_jax._src.training.settings import TrainSettings
 
-_DIMS, _NOISE, _POINTS_A_TASK = 3, 0.1, 7
+_DIMS = 3
+_NOISE = 0.1
+_POINTS_A_TASK = 7
 _SMALL_STATE = 8
 _NETWORKS: dict[str, dict] = {
     "llama": {"network": "llama"},
@@ -35,7 +37,8 @@ _NETWORKS: dict[str, dict] = {
     "gated_deltanet_small": {"network": "gated_deltanet", "state_size": _SMALL_STATE},
     "hybrid": {"network": "gated_deltanet,llama,gated_deltanet", "state_size": _SMALL_STATE},
 }
-# Forgetting by age means that the oldest task ends worse than the newest by this share of what guessing costs.
+# Forgetting by age means that the oldest task ends worse than the newest by this share of what
+# guessing costs.
 _MARGIN = 0.05
 
 
@@ -46,23 +49,33 @@ class _Design:
     networks: tuple[str, ...] = tuple(_NETWORKS)
 
 
-_TRAINING = TrainSettings(dims=_DIMS, noise_std=_NOISE, tokens="paired", cues=8, points=60, steps=10_000, batch_size=32)
+_TRAINING = TrainSettings(
+    dims=_DIMS, noise_std=_NOISE, tokens="paired", cues=8, points=60, steps=10_000, batch_size=32
+)
 _FULL = _Design(_TRAINING, 5)
 _TINY = _Design(
     dataclasses.replace(_TRAINING, cues=2, points=15, layers=1, width=8, steps=1, batch_size=2),
     1,
     ("mamba2",),
 )
-_ATTENTION = Statement("attention_keeps_old_tasks", "With cues, attention does not forget by age.", OUR_SOURCE)
-_FIXED_STATE = Statement("fixed_state_forgets", "With cues, a state of fixed size forgets by age.", OUR_SOURCE)
+_ATTENTION = Statement(
+    "attention_keeps_old_tasks", "With cues, attention does not forget by age.", OUR_SOURCE
+)
+_FIXED_STATE = Statement(
+    "fixed_state_forgets", "With cues, a state of fixed size forgets by age.", OUR_SOURCE
+)
 _LARGER = Statement("larger_state_forgets_less", "A larger state forgets less.", OUR_SOURCE)
 _ONE_LAYER = Statement(
-    "one_attention_layer_suffices", "One attention layer is enough not to forget by age.", OUR_SOURCE
+    "one_attention_layer_suffices",
+    "One attention layer is enough not to forget by age.",
+    OUR_SOURCE,
 )
 
 
 def _by_age(learner: Learner, context: Context, most: int) -> xr.Dataset:
-    """A prompt of fewer tasks is the beginning of one with more, so one pass gives every number of them."""
+    """A prompt of fewer tasks is the beginning of one with more, so one pass gives every number of
+    them.
+    """
     tasks = prior_tasks(np.zeros((most, _DIMS), np.float32), noise_std=_NOISE)
     layout = sequence_layout(most, _POINTS_A_TASK, past_queries="dropped")
 
@@ -77,27 +90,46 @@ def _by_age(learner: Learner, context: Context, most: int) -> xr.Dataset:
         )
 
     # A network may keep some cues better than others, so each cue takes each age in turn.
-    errors = xr.concat(map(with_first_cue, range(most)), "cue").mean("cue").squeeze("learner", drop=True)
-    ages = (errors.isel(block=last, task=slice(last, None, -1), drop=True) for last in range(1, most))
+    errors = (
+        xr.concat(map(with_first_cue, range(most)), "cue").mean("cue").squeeze("learner", drop=True)
+    )
+    ages = (
+        errors.isel(block=last, task=slice(last, None, -1), drop=True) for last in range(1, most)
+    )
     parts = (
-        own.rename(task="age").assign_coords(age=range(own.sizes["task"])).to_dataset(name="final_error")
+        own.rename(task="age")
+        .assign_coords(age=range(own.sizes["task"]))
+        .to_dataset(name="final_error")
         for own in ages
     )
     return along("tasks", range(2, most + 1), parts)
 
 
 def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
-    most, seeds = design.training.cues or 0, range(design.seeds)
+    most = design.training.cues or 0
+    seeds = range(design.seeds)
     models = {
-        name: trained(context, f"cued_{name}", dataclasses.replace(design.training, **_NETWORKS[name]), design.seeds)
+        name: trained(
+            context,
+            f"cued_{name}",
+            dataclasses.replace(design.training, **_NETWORKS[name]),
+            design.seeds,
+        )
         for name in design.networks
     }
-    measured = {name: [_by_age(model, context, most) for model in own] for name, own in models.items()}
-    measured["cued_ridge"] = [_by_age(cued_ridge(_NOISE**2, cue_dims=most), context, most)] * design.seeds
-    dataset = summarized(along("learner", measured, (along("seed", seeds, own) for own in measured.values())))
+    measured = {
+        name: [_by_age(model, context, most) for model in own] for name, own in models.items()
+    }
+    measured["cued_ridge"] = [
+        _by_age(cued_ridge(_NOISE**2, cue_dims=most), context, most)
+    ] * design.seeds
+    dataset = summarized(
+        along("learner", measured, (along("seed", seeds, own) for own in measured.values()))
+    )
     improvements = [late_improvement(context, f"cued_{name}", design.seeds) for name in models]
     floors = (
-        final_error_floor(prior_tasks(np.zeros((count, _DIMS)), noise_std=_NOISE)) for count in dataset.tasks.values
+        final_error_floor(prior_tasks(np.zeros((count, _DIMS)), noise_std=_NOISE))
+        for count in dataset.tasks.values
     )
     dataset["late_improvement"] = ("learner", "seed"), [*improvements, [np.nan] * design.seeds]
     dataset["floor"] = "tasks", list(map(float, floors))
@@ -105,18 +137,27 @@ def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
 
 
 def _shown_counts(dataset: xr.Dataset) -> list[int]:
-    return sorted({2, *(count for count in (4,) if count in dataset.tasks), int(dataset.tasks.max())})
+    return sorted(
+        {2, *(count for count in (4,) if count in dataset.tasks), int(dataset.tasks.max())}
+    )
 
 
 def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     *by_age, by_count = axes[0]
-    floor = {"color": style.BLACK, "linestyle": "--", "linewidth": 1, "label": "Floor for the mean without cues"}
+    floor = {
+        "color": style.BLACK,
+        "linestyle": "--",
+        "linewidth": 1,
+        "label": "Floor for the mean without cues",
+    }
     for panel, count in zip(by_age, _shown_counts(dataset), strict=True):
         own = dataset.sel(tasks=count).isel(age=slice(count))
         plots.learners_against(panel, own, "final_error", "age", f"{count} tasks")
         panel.axhline(float(own.floor), **floor)
         panel.set(xlabel="age: the tasks that came after it", xticks=own.age)
-    plots.learners_against(by_count, dataset.sel(age=dataset.tasks - 1), "final_error", "tasks", "The oldest task")
+    plots.learners_against(
+        by_count, dataset.sel(age=dataset.tasks - 1), "final_error", "tasks", "The oldest task"
+    )
     by_count.plot(dataset.tasks, dataset.floor, **floor)
     by_count.set(xlabel="tasks in the prompt", xticks=dataset.tasks)
     for panel in axes[0]:
@@ -132,9 +173,12 @@ def _ageing(dataset: xr.Dataset) -> xr.DataArray:
 
 
 def _claims(dataset: xr.Dataset) -> list[Claim]:
-    ageing = dict(zip(dataset.learner.values, _ageing(dataset).transpose("learner", ...), strict=True))
+    ageing = dict(
+        zip(dataset.learner.values, _ageing(dataset).transpose("learner", ...), strict=True)
+    )
     margin = _MARGIN * _DIMS
-    keeps, forgets = f"{margin:g} minus (oldest minus newest)", f"oldest minus newest, minus {margin:g}"
+    keeps = f"{margin:g} minus (oldest minus newest)"
+    forgets = f"oldest minus newest, minus {margin:g}"
     fixed = ("mamba2", "gated_deltanet", "gated_deltanet_small")
     less = ageing["gated_deltanet_small"] - ageing["gated_deltanet"]
     oldest = dataset.final_error_replicates.isel(tasks=-1, age=-1)
@@ -142,14 +186,16 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
     def remembers(name: str) -> dict[str, xr.DataArray]:
         """A network that learned nothing would not forget either."""
         return {
-            "half the floor without cues, minus the oldest": dataset.floor[-1].item() / 2 - oldest.sel(learner=name)
+            "half the floor without cues, minus the oldest": dataset.floor[-1].item() / 2
+            - oldest.sel(learner=name)
         }
 
     return [
         _ATTENTION.judge("llama", {keeps: margin - ageing["llama"]} | remembers("llama")),
         *(_FIXED_STATE.judge(name, {forgets: ageing[name] - margin}) for name in fixed),
         _LARGER.judge(
-            "gated_deltanet", {"the small state's rise with age, minus its own": less} | remembers("gated_deltanet")
+            "gated_deltanet",
+            {"the small state's rise with age, minus its own": less} | remembers("gated_deltanet"),
         ),
         _ONE_LAYER.judge("hybrid", {keeps: margin - ageing["hybrid"]} | remembers("hybrid")),
     ]
@@ -167,7 +213,10 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
         "Oldest task": mean_cell("final_error", age=most.age[-1]),
         "Fall of the loss in the last tenth of training": _late_fall,
     }
-    caption = f"Final error among {most.tasks.item()} tasks: means with 95% intervals over seeds and prompts"
+    caption = (
+        f"Final error among {most.tasks.item()} tasks: means with 95% intervals over seeds and "
+        "prompts"
+    )
     return [table_of(caption, most, {"Learner": "learner"}, columns)]
 
 
@@ -178,21 +227,23 @@ def _finding(dataset: xr.Dataset) -> str:
         return f"{errors.sel(learner=name).values[-1]:.2f}"
 
     return (
-        f"Among {errors.tasks.item()} cued tasks, the oldest ends with the error {oldest('llama')} under attention, "
-        f"{oldest('mamba2')} under Mamba-2 and {oldest('gated_deltanet')} under gated DeltaNet, where guessing costs "
-        f"{_DIMS}. Every network ends the newest with {float(errors.isel(age=0).max()):.2f} or less."
+        f"Among {errors.tasks.item()} cued tasks, the oldest ends with the error "
+        f"{oldest('llama')} under attention, {oldest('mamba2')} under Mamba-2 and "
+        f"{oldest('gated_deltanet')} under gated DeltaNet, where guessing costs {_DIMS}. Every "
+        f"network ends the newest with {float(errors.isel(age=0).max()):.2f} or less."
     )
 
 
 STUDY = Study(
     name="memory",
     title="How much can a network remember?",
-    caption=f"Cued tasks of {_POINTS_A_TASK} examples at d = {_DIMS}, with the noise {_NOISE}. Each cue takes each age "
-    "equally often. Every network has three "
-    f"layers, and the same {_TRAINING.steps:,} steps of training in each of five seeds. A recurrent head has 32 key "
-    f"coordinates, or {_SMALL_STATE} in the small state. To forget by age means that among eight tasks the oldest ends "
-    f"over {_MARGIN * _DIMS:.2f} worse than the newest. The table says how fast the loss still fell, though a "
-    "falling learning rate can hide that. Longer runs may change the verdicts.",
+    caption=f"Cued tasks of {_POINTS_A_TASK} examples at d = {_DIMS}, with the noise {_NOISE}. "
+    "Each cue takes each age equally often. Every network has three layers, and the same "
+    f"{_TRAINING.steps:,} steps of training in each of five seeds. A recurrent head has 32 key "
+    f"coordinates, or {_SMALL_STATE} in the small state. To forget by age means that among eight "
+    f"tasks the oldest ends over {_MARGIN * _DIMS:.2f} worse than the newest. The table says how "
+    "fast the loss still fell, though a falling learning rate can hide that. Longer runs may "
+    "change the verdicts.",
     run=_run,
     draw=_draw,
     panels=lambda dataset: (1, len(_shown_counts(dataset)) + 1),

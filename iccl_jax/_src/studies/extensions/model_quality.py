@@ -31,14 +31,18 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
-    return [plots.single_task_table(dataset.sel(family=name), f"MSE of iccl:{name}") for name in _FAMILIES]
+    return [
+        plots.single_task_table(dataset.sel(family=name), f"MSE of iccl:{name}")
+        for name in _FAMILIES
+    ]
 
 
 STUDY = Study(
     name="model_quality",
     title="How well the shipped models learn a single task",
-    caption="Each tiny model at d = 20, on a task of its family, beside classical estimators on the same prompts. "
-    "Lasso has the penalty 0.01. The arc-cosine kernel is the ReLU family's own covariance.",
+    caption="Each tiny model at d = 20, on a task of its family, beside classical estimators on "
+    "the same prompts. Lasso has the penalty 0.01. The arc-cosine kernel is the ReLU family's own "
+    "covariance.",
     run=_run,
     draw=_draw,
     panels=lambda _: (1, len(_FAMILIES)),

@@ -41,21 +41,36 @@ class _Case:
 
 _FULL = {
     "Single-task model, M = 20, 8, 8, 8": _Case(MODELS["single_task"], None, (20, 8, 8, 8)),
-    "Sequence model, 0, 20, 160 and 180 degrees": _Case(MODELS["task_sequences"], (0, 20, 160, 180), (9,) * 4),
+    "Sequence model, 0, 20, 160 and 180 degrees": _Case(
+        MODELS["task_sequences"], (0, 20, 160, 180), (9,) * 4
+    ),
     "Single-task model, M = 9": _Case(MODELS["single_task"], None, (9,) * 4),
 }
 _PREDICTORS = ("one_layer", "pooled_least_squares", "kernel")
-_TINY = {"Two tasks": _Case(MODELS["single_task"], (0, 20), (7, 7), num_prompts=32, calibration_prompts=256)}
+_TINY = {
+    "Two tasks": _Case(
+        MODELS["single_task"], (0, 20), (7, 7), num_prompts=32, calibration_prompts=256
+    )
+}
 
 
 def _measure(case: _Case, seed: int) -> xr.Dataset:
-    generator, stored, counts = np.random.default_rng(seed), open_model(case.model), np.array(case.examples)
+    generator = np.random.default_rng(seed)
+    stored = open_model(case.model)
+    counts = np.array(case.examples)
     weights = generator.normal(size=(len(counts), DIMS))
     if case.degrees:
         turns = np.radians(case.degrees)
-        weights = rotated(generator, np.pad(np.stack([np.cos(turns), np.sin(turns)], axis=1), ((0, 0), (0, DIMS - 2))))
-    tasks = linear_tasks(DIMS**0.5 * weights / np.linalg.norm(weights, axis=1, keepdims=True), noise_std=NOISE)
-    layer = one_layer(train_length=stored.train_length, train_noise_std=NOISE, past_queries="labelled")
+        weights = rotated(
+            generator,
+            np.pad(np.stack([np.cos(turns), np.sin(turns)], axis=1), ((0, 0), (0, DIMS - 2))),
+        )
+    tasks = linear_tasks(
+        DIMS**0.5 * weights / np.linalg.norm(weights, axis=1, keepdims=True), noise_std=NOISE
+    )
+    layer = one_layer(
+        train_length=stored.train_length, train_noise_std=NOISE, past_queries="labelled"
+    )
 
     @functools.cache
     def kernel(examples: tuple[int, ...]) -> Kernel:
@@ -71,7 +86,9 @@ def _measure(case: _Case, seed: int) -> xr.Dataset:
             num_prompts=case.calibration_prompts,
         )
 
-    orders, measured, predicted = np.array(list(itertools.permutations(range(len(counts))))), [], []
+    orders = np.array(list(itertools.permutations(range(len(counts)))))
+    measured = []
+    predicted = []
     for order in orders:
         found = evaluate(
             {case.model: stored.model},
@@ -84,8 +101,17 @@ def _measure(case: _Case, seed: int) -> xr.Dataset:
             seed=seed,
         )
         measured.append(found.replicates.generalization.sum(["learner", "position"]).values)
-        predictors = (layer, pooled_least_squares(past_queries="labelled"), kernel(tuple(counts[order].tolist())))
-        predicted.append([float(one.generalization(tasks[order], counts[order]).total.sum()) for one in predictors])
+        predictors = (
+            layer,
+            pooled_least_squares(past_queries="labelled"),
+            kernel(tuple(counts[order].tolist())),
+        )
+        predicted.append(
+            [
+                float(one.generalization(tasks[order], counts[order]).total.sum())
+                for one in predictors
+            ]
+        )
     dataset = summarized(xr.Dataset({"measured": (("order", "replicate"), measured)}))
     return dataset.assign(predicted=(("order", "predictor"), predicted)).assign_coords(
         order=["".join(map(str, o)) for o in orders], predictor=list(_PREDICTORS)
@@ -93,12 +119,20 @@ def _measure(case: _Case, seed: int) -> xr.Dataset:
 
 
 def _run(context: Context, design: Mapping[str, _Case] = _FULL) -> xr.Dataset:
-    dataset = along("case", list(design), (_measure(case, context.settings.seed) for case in design.values()))
-    return made_with(dataset, design, {case.model: digest(load_model(case.model).params) for case in design.values()})
+    dataset = along(
+        "case", list(design), (_measure(case, context.settings.seed) for case in design.values())
+    )
+    return made_with(
+        dataset,
+        design,
+        {case.model: digest(load_model(case.model).params) for case in design.values()},
+    )
 
 
 def _above_mean(costs: xr.DataArray) -> xr.DataArray:
-    """A ranking rests on the differences between orders, which the predictors' very different levels would hide."""
+    """A ranking rests on the differences between orders, which the predictors' very different
+    levels would hide.
+    """
     return 100 * (costs - costs.mean("order")) / costs.mean()
 
 
@@ -107,14 +141,24 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
         part = dataset.sel(case=case).sortby("measured")
         ranks = np.arange(1, part.sizes["order"] + 1)
         paired = _above_mean(part.measured_replicates)
-        error, look = (
-            half_width(standard_error(paired, axis=paired.get_axis_num("replicate")), paired.sizes["replicate"]),
-            style.Look("Measured", style.RED, "_"),
+        error = half_width(
+            standard_error(paired, axis=paired.get_axis_num("replicate")), paired.sizes["replicate"]
         )
+        look = style.Look("Measured", style.RED, "_")
         for name in _PREDICTORS:
-            style.draw(panel, ranks, _above_mean(part.predicted.sel(predictor=name)), None, style.look(name))
+            style.draw(
+                panel,
+                ranks,
+                _above_mean(part.predicted.sel(predictor=name)),
+                None,
+                style.look(name),
+            )
         style.draw(panel, ranks, paired.mean("replicate"), error, look, joined=True)
-        panel.set(xlabel="order, by its measured rank", ylabel="cost above the mean order's (%)", title=str(case))
+        panel.set(
+            xlabel="order, by its measured rank",
+            ylabel="cost above the mean order's (%)",
+            title=str(case),
+        )
 
 
 def _measured_costs(row: xr.Dataset) -> str:
@@ -133,7 +177,8 @@ def _ceiling(row: xr.Dataset) -> str:
 
 def _regret(row: xr.Dataset) -> str:
     replicates = row.measured_replicates
-    # The best order is chosen without the replicate that it is scored on, or noise alone would give a regret.
+    # The best order is chosen without the replicate that it is scored on, or noise alone would give
+    # a regret.
     best = replicates.isel(order=claims.chosen_by_others(-replicates, "order"))
     regret = 100 * (replicates.isel(order=int(row.predicted.argmin("order"))) - best) / best.mean()
     return with_error(regret.mean(), half_width(standard_error(regret), regret.size), 1)
@@ -152,9 +197,10 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
 STUDY = Study(
     name="order_ranking",
     title="Does a predictor pick the right order?",
-    caption=f"All orders of four tasks of equal norm at d = 5, each measured on the same {_Case.num_prompts} prompts "
-    "with true labels. A cost is the summed generalization. The rank correlation is Spearman's. Its ceiling is "
-    "sqrt(2r / (1 + r)), for the correlation r between two halves of the measurement.",
+    caption="All orders of four tasks of equal norm at d = 5, each measured on the same "
+    f"{_Case.num_prompts} prompts with true labels. A cost is the summed generalization. The rank "
+    "correlation is Spearman's. Its ceiling is sqrt(2r / (1 + r)), for the correlation r between "
+    "two halves of the measurement.",
     run=_run,
     draw=_draw,
     panels=lambda dataset: (1, dataset.sizes["case"]),

@@ -30,7 +30,9 @@ from iccl_jax._src.tasks.prompts import sequence_layout
 
 @dataclasses.dataclass(frozen=True)
 class _Case:
-    """A model, its layout, the prompts of its calibration, and those for each geometry that it is tested on."""
+    """A model, its layout, the prompts of its calibration, and those for each geometry that it is
+    tested on.
+    """
 
     model: str
     num_tasks: int
@@ -58,8 +60,12 @@ _NAMES = {
 
 def _compare(case: _Case, context: Context) -> xr.Dataset:
     seed = context.settings.seed
-    stored, count, examples = open_model(case.model), case.num_tasks, case.num_examples
-    model, dims, noise = stored.model, stored.dims, stored.measured_on.noise_std
+    stored = open_model(case.model)
+    count = case.num_tasks
+    examples = case.num_examples
+    model = stored.model
+    dims = stored.dims
+    noise = stored.measured_on.noise_std
     kernel = calibrate(
         model,
         dims=dims,
@@ -74,10 +80,18 @@ def _compare(case: _Case, context: Context) -> xr.Dataset:
     weights = dims**0.5 * held_out_geometries(generator, count, dims)
     turned = rotated(generator, np.broadcast_to(weights, (case.repeats, *weights.shape)))
     layout = sequence_layout(count, examples, past_queries="labelled")
-    samples = errors_on(model, turned, key=seeded_key(seed, Stream.EVALUATION), noise_std=noise, layout=layout)
-    layer = one_layer(train_length=stored.train_length, train_noise_std=noise, past_queries="labelled")
+    samples = errors_on(
+        model, turned, key=seeded_key(seed, Stream.EVALUATION), noise_std=noise, layout=layout
+    )
+    layer = one_layer(
+        train_length=stored.train_length, train_noise_std=noise, past_queries="labelled"
+    )
     nearest = functools.partial(
-        closest, weights=weights, noise_std=noise, examples=examples, measured=samples.mean(axis=0)[:, 0]
+        closest,
+        weights=weights,
+        noise_std=noise,
+        examples=examples,
+        measured=samples.mean(axis=0)[:, 0],
     )
     best_layer = nearest(layer, {"train_length": np.append(np.geomspace(1, 1000, 61), np.inf)})
     best_rule = nearest(delta_layer(1.0, past_queries="labelled"), DELTA_GRID)
@@ -91,7 +105,13 @@ def _compare(case: _Case, context: Context) -> xr.Dataset:
         "case": [miss.geometries for miss in kernel.misses],
     }
     measured = xr.Dataset(
-        {"measured": (("replicate", *axes), samples.reshape(REPLICATES, -1, *samples.shape[1:]).mean(axis=1))}, coords
+        {
+            "measured": (
+                ("replicate", *axes),
+                samples.reshape(REPLICATES, -1, *samples.shape[1:]).mean(axis=1),
+            )
+        },
+        coords,
     )
     return (
         summarized(measured)
@@ -121,8 +141,15 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
             part = dataset.sel(learner=name, metric=metric)
             diagonal = np.linspace(float(part.measured.min()), float(part.measured.max()))
             panel.plot(diagonal, diagonal, color=style.GREY, linewidth=0.8)
-            for predictor in ("one_layer", "pooled_least_squares", "delta_layer", "kernel", "surrogate"):
-                look, predicted = style.look(predictor), part.predicted.sel(predictor=predictor).values.ravel()
+            for predictor in (
+                "one_layer",
+                "pooled_least_squares",
+                "delta_layer",
+                "kernel",
+                "surrogate",
+            ):
+                look = style.look(predictor)
+                predicted = part.predicted.sel(predictor=predictor).values.ravel()
                 panel.errorbar(
                     part.measured.values.ravel(),
                     predicted,
@@ -134,7 +161,11 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
                     linewidth=0.7,
                     alpha=0.8,
                 )
-            panel.set(xlabel="measured MSE", ylabel="predicted MSE", title=f"{name}, {metric.replace('_', ' ')}")
+            panel.set(
+                xlabel="measured MSE",
+                ylabel="predicted MSE",
+                title=f"{name}, {metric.replace('_', ' ')}",
+            )
             # On a linear axis, a predictor that is far off would flatten the others.
             if part.predicted.max() > 10 * part.measured.max():
                 style.log_scale(panel)
@@ -175,8 +206,14 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
         )
         for metric in LABEL_ERRORS
     ]
-    lengths = {"In training": number_cell("train_length", "g"), "Best-fitting": number_cell("fitted_length", ".3g")}
-    checks = {"Miss": number_cell("kernel_miss", ".1%"), "Sampling noise": number_cell("kernel_noise", ".1%")}
+    lengths = {
+        "In training": number_cell("train_length", "g"),
+        "Best-fitting": number_cell("fitted_length", ".3g"),
+    }
+    checks = {
+        "Miss": number_cell("kernel_miss", ".1%"),
+        "Sampling noise": number_cell("kernel_noise", ".1%"),
+    }
     return [
         *errors,
         table_of("The one-layer theory's N", dataset, {"Model": "learner"}, lengths),
@@ -190,20 +227,22 @@ def _finding(dataset: xr.Dataset) -> str:
         return f"{min(misses):.0%} to {max(misses):.0%}"
 
     return (
-        f"The one-layer theory misses three trained GPT-2s' generalization by {span('one_layer')}. At equal norms "
-        f"and one length, a kernel misses by {span('kernel')}, and a surrogate by {span('surrogate')}."
+        "The one-layer theory misses three trained GPT-2s' generalization by "
+        f"{span('one_layer')}. At equal norms and one length, a kernel misses by "
+        f"{span('kernel')}, and a surrogate by {span('surrogate')}."
     )
 
 
 STUDY = Study(
     name="predictors",
     title="Which theory describes a trained model",
-    caption="Ten geometries of equal norm that no kernel or surrogate saw, each turned at random for hundreds of "
-    "prompts, with true labels and each model's training noise: five tasks of 19 examples at d = 20, and four of 9 at "
-    "d = 5. The one-layer theory gets the same layout and the model's training length; its best-fitting N, and the "
-    "delta rule's rate and decay, are fitted to these very measurements of generalization. For a trained model choose "
-    "the surrogate, which holds at any length. The closed forms are exact for their own learners, and a kernel holds "
-    "for one layout.",
+    caption="Ten geometries of equal norm that no kernel or surrogate saw, each turned at random "
+    "for hundreds of prompts, with true labels and each model's training noise: five tasks of 19 "
+    "examples at d = 20, and four of 9 at d = 5. The one-layer theory gets the same layout and "
+    "the model's training length; its best-fitting N, and the delta rule's rate and decay, are "
+    "fitted to these very measurements of generalization. For a trained model choose the "
+    "surrogate, which holds at any length. The closed forms are exact for their own learners, and "
+    "a kernel holds for one layout.",
     run=_run,
     draw=_draw,
     panels=lambda dataset: (len(LABEL_ERRORS), dataset.sizes["learner"]),

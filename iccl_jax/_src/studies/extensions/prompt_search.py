@@ -25,7 +25,9 @@ from iccl_jax._src.report.tables import Table
 from iccl_jax._src.studies.study import Context, Study, made_with
 
 _PROMPTS = {"plain": "Plain prompt", "chosen": "Chosen prompt"}
-_BEATS_PLAIN = Statement("search_beats_plain", "On unseen queries, the chosen prompt beats the plain one.", OUR_SOURCE)
+_BEATS_PLAIN = Statement(
+    "search_beats_plain", "On unseen queries, the chosen prompt beats the plain one.", OUR_SOURCE
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +67,9 @@ _HAYSTACK = _TaskSet(
 def _before_and_after(setup: SearchSetup, scorer: Scorer) -> xr.Dataset:
     search = RandomSearch(setup, scorer)
     chosen, _ = search.race(search.explore())
-    scores = [np.concatenate(scorer.metric(one, setup.held_out)) for one in (setup.writer.plain, chosen)]
+    scores = [
+        np.concatenate(scorer.metric(one, setup.held_out)) for one in (setup.writer.plain, chosen)
+    ]
     texts = [f"{task} {query.text}" for task, own in enumerate(setup.held_out) for query in own]
     variables = {
         "score": (("prompt", "query"), scores),
@@ -80,38 +84,68 @@ def _alone(setup: SearchSetup, scorer: Scorer) -> xr.Dataset:
     majorities = []
     for task, queries in enumerate(setup.held_out):
         asked = [own if other == task else [] for other, own in enumerate(setup.held_out)]
-        accuracies.append(scorer.metric(setup.writer.plain._replace(order=(task,)), asked)[task].mean())
-        majorities.append(np.mean([setup.experiment.grader.majority_score(task, query) for query in queries]))
+        accuracies.append(
+            scorer.metric(setup.writer.plain._replace(order=(task,)), asked)[task].mean()
+        )
+        majorities.append(
+            np.mean([setup.experiment.grader.majority_score(task, query) for query in queries])
+        )
     variables = {"alone": accuracies, "majority": majorities, "task_name": setup.names}
     return xr.Dataset({name: ("task", values) for name, values in variables.items()})
 
 
-def _measure(context: Context, task_set: _TaskSet, index: int, fingerprints: dict[str, str]) -> xr.Dataset:
-    settings = dataclasses.replace(task_set.settings, seed=derived_seed(context.settings.seed, Stream.RUNS, index))
+def _measure(
+    context: Context, task_set: _TaskSet, index: int, fingerprints: dict[str, str]
+) -> xr.Dataset:
+    settings = dataclasses.replace(
+        task_set.settings, seed=derived_seed(context.settings.seed, Stream.RUNS, index)
+    )
     task_file = read_task_file(settings.tasks)
-    kept = tuple(task for task in task_file.tasks if task.name in task_set.only or not task_set.only)
-    setup = search_setup(settings, LLMRuntime(batch_size=40), dataclasses.replace(task_file, tasks=kept))
-    folder = context.folder / "runs" / f"prompt_{Path(settings.tasks).name.removeprefix('iccl:')}_{index}"
+    kept = tuple(
+        task for task in task_file.tasks if task.name in task_set.only or not task_set.only
+    )
+    setup = search_setup(
+        settings, LLMRuntime(batch_size=40), dataclasses.replace(task_file, tasks=kept)
+    )
+    folder = (
+        context.folder
+        / "runs"
+        / f"prompt_{Path(settings.tasks).name.removeprefix('iccl:')}_{index}"
+    )
     with scoring_in(folder, setup, kept_defaults={}) as scorer:
         stored = scorer.folder.settings
-        fingerprints |= {settings.model: stored["model_fingerprint"], task_set.name: stored["data_fingerprint"]}
+        fingerprints |= {
+            settings.model: stored["model_fingerprint"],
+            task_set.name: stored["data_fingerprint"],
+        }
         return xr.merge([_alone(setup, scorer), _before_and_after(setup, scorer)])
 
 
 def _task_sets(context: Context) -> list[_TaskSet]:
     if not (folder := context.settings.haystack_tasks):
         return [_WORDS]
-    return [_WORDS, dataclasses.replace(_HAYSTACK, settings=dataclasses.replace(_HAYSTACK.settings, tasks=folder))]
+    return [
+        _WORDS,
+        dataclasses.replace(
+            _HAYSTACK, settings=dataclasses.replace(_HAYSTACK.settings, tasks=folder)
+        ),
+    ]
 
 
 def _run(context: Context, task_sets: list[_TaskSet] | None = None) -> xr.Dataset:
     task_sets = task_sets or _task_sets(context)
     fingerprints: dict[str, str] = {}
     parts = [
-        along("seed", range(one.seeds), (_measure(context, one, index, fingerprints) for index in range(one.seeds)))
+        along(
+            "seed",
+            range(one.seeds),
+            (_measure(context, one, index, fingerprints) for index in range(one.seeds)),
+        )
         for one in task_sets
     ]
-    return made_with(along("learner", [one.name for one in task_sets], parts), task_sets, fingerprints)
+    return made_with(
+        along("learner", [one.name for one in task_sets], parts), task_sets, fingerprints
+    )
 
 
 def _trial(context: Context) -> xr.Dataset:
@@ -142,13 +176,23 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
         for seed in dataset.seed.values:
             look = style.look(f"Seed {seed}", int(seed))
             accuracies = dataset.score.sel(learner=name, seed=seed).mean("query")
-            panel.plot(dataset.prompt.values, accuracies, marker=look.marker, color=look.color, label=look.label)
-        panel.set(title=f"{name}: on unseen queries", xlabel="prompt", ylabel="mean accuracy", xmargin=0.3)
+            panel.plot(
+                dataset.prompt.values,
+                accuracies,
+                marker=look.marker,
+                color=look.color,
+                label=look.label,
+            )
+        panel.set(
+            title=f"{name}: on unseen queries", xlabel="prompt", ylabel="mean accuracy", xmargin=0.3
+        )
 
 
 def _claims(dataset: xr.Dataset) -> list[Claim]:
     return [
-        _BEATS_PLAIN.judge_intervals(name, {"gain": functools.partial(_gain, dataset.sel(learner=name))})
+        _BEATS_PLAIN.judge_intervals(
+            name, {"gain": functools.partial(_gain, dataset.sel(learner=name))}
+        )
         for name in dataset.learner.values
     ]
 
@@ -161,29 +205,45 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
         accuracies = [f"{value:.3f}" for value in _by_text(own).mean()]
         gains.append([name, *accuracies, *(f"{end:+.3f}" for end in _gain(own))])
         for index, task in enumerate(own.task_name.values[0]):
-            alone.append([name, str(task), *(f"{own[part][:, index].mean():.2f}" for part in ("alone", "majority"))])
+            alone.append(
+                [
+                    name,
+                    str(task),
+                    *(f"{own[part][:, index].mean():.2f}" for part in ("alone", "majority")),
+                ]
+            )
     return [
-        Table("Accuracy, over the seeds", ["Tasks", *_PROMPTS.values(), "Gain", "95% interval, from", "to"], gains),
-        Table("Each task alone, over the seeds", ["Tasks", "Task", "Accuracy", "Its commonest answer's"], alone),
+        Table(
+            "Accuracy, over the seeds",
+            ["Tasks", *_PROMPTS.values(), "Gain", "95% interval, from", "to"],
+            gains,
+        ),
+        Table(
+            "Each task alone, over the seeds",
+            ["Tasks", "Task", "Accuracy", "Its commonest answer's"],
+            alone,
+        ),
     ]
 
 
 def _finding(dataset: xr.Dataset) -> str:
     gain = _gain(dataset.isel(learner=0))
     return (
-        "iccl prompt chooses the order of the tasks and their examples. In the same number of tokens, that changes a "
-        f"real language model's accuracy on five word tasks by {gain.value:+.2f} (95% interval "
-        f"{gain.low:+.2f} to {gain.high:+.2f}) against the plain prompt."
+        "iccl prompt chooses the order of the tasks and their examples. In the same number of "
+        "tokens, that changes a real language model's accuracy on five word tasks by "
+        f"{gain.value:+.2f} (95% interval {gain.low:+.2f} to {gain.high:+.2f}) against the plain "
+        "prompt."
     )
 
 
 STUDY = Study(
     name="prompt_search",
     title="Searching for a language model's prompt",
-    caption="SmolLM2-135M-Instruct on the five model-written tasks of iccl:words, within 300 tokens. With "
-    "--haystack_tasks, a second panel has SmolLM2-360M-Instruct on five tasks of Task Haystack (Xu, Ye and Ren 2024), "
-    "within 800 tokens, each ranked among its own options. Both models compute in bfloat16. Intervals count each text "
-    "once, and hold for these three seeds' prompts.",
+    caption="SmolLM2-135M-Instruct on the five model-written tasks of iccl:words, within 300 "
+    "tokens. With --haystack_tasks, a second panel has SmolLM2-360M-Instruct on five tasks of "
+    "Task Haystack (Xu, Ye and Ren 2024), within 800 tokens, each ranked among its own options. "
+    "Both models compute in bfloat16. Intervals count each text once, and hold for these three "
+    "seeds' prompts.",
     run=_run,
     draw=_draw,
     panels=lambda dataset: (1, dataset.sizes["learner"]),

@@ -33,15 +33,19 @@ _USUAL_BEAM = 8
 _TASKS = np.zeros((4, _DIMS), np.float32)
 _NO_CUE = Statement(
     "recall_needs_no_cue",
-    f"After {TESTED_EXAMPLES} examples of a returning task, its error is under half that of the best learner that "
-    "assumes no returns.",
+    f"After {TESTED_EXAMPLES} examples of a returning task, its error is under half that of the "
+    "best learner that assumes no returns.",
     OUR_SOURCE,
 )
 _STILL_LEARNS = Statement(
-    "recall_still_learns", f"After {_POINTS - 1} examples of a new task, its error is below 0.25.", OUR_SOURCE
+    "recall_still_learns",
+    f"After {_POINTS - 1} examples of a new task, its error is below 0.25.",
+    OUR_SOURCE,
 )
 _BEAM = Statement(
-    "usual_beam_suffices", f"A beam wider than {_USUAL_BEAM} gains less than 0.05 on a returning task.", OUR_SOURCE
+    "usual_beam_suffices",
+    f"A beam wider than {_USUAL_BEAM} gains less than 0.05 on a returning task.",
+    OUR_SOURCE,
 )
 
 
@@ -68,7 +72,10 @@ def _belief(seed: int) -> xr.Dataset:
 def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
     counts = PromptCounts(num_prompts=design.num_prompts, num_probes=4, seed=context.settings.seed)
     tasks = prior_tasks(_TASKS, noise_std=_NOISE)
-    models = {"recall": load_model("iccl:recall"), "task_sequences": load_model("iccl:task-sequences-d5")}
+    models = {
+        "recall": load_model("iccl:recall"),
+        "task_sequences": load_model("iccl:task-sequences-d5"),
+    }
     learners: dict[str, Learner] = {
         "recall_filter": _filter(),
         "change_point": change_point(_CHANGE_RATE, noise_std=_NOISE),
@@ -80,7 +87,9 @@ def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
     by_beam = by_beam.isel(age=-1, examples=-1, drop=True).rename(learner="beam")
     found["error_by_beam"] = by_beam.assign_coords(beam=list(design.beams))
     dataset = summarized(found).merge(_belief(counts["seed"])).assign_attrs(found.attrs)
-    return made_with(dataset, design, fingerprints({name: [model] for name, model in models.items()}))
+    return made_with(
+        dataset, design, fingerprints({name: [model] for name, model in models.items()})
+    )
 
 
 def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
@@ -89,12 +98,22 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     image = belief.imshow(dataset.same_task, cmap="Blues", vmin=0, vmax=1)
     belief.figure.colorbar(image, ax=belief, label="chance of the same task")
     edges = np.arange(0, 4 * _POINTS, _POINTS)
-    belief.set(title="The filter's belief: A, B, C, A", xlabel="point", ylabel="point", xticks=edges, yticks=edges)
+    belief.set(
+        title="The filter's belief: A, B, C, A",
+        xlabel="point",
+        ylabel="point",
+        xticks=edges,
+        yticks=edges,
+    )
     belief.grid(False)
     back = dataset.sel(history="returning")
     look = style.looks(dataset.learner.values)["recall_filter"]
     style.draw(beams, back.beam, back.error_by_beam, ci95(back, "error_by_beam"), look)
-    beams.set(title=f"Returning, after {TESTED_EXAMPLES} examples", xlabel="the filter's beam", ylabel="MSE")
+    beams.set(
+        title=f"Returning, after {TESTED_EXAMPLES} examples",
+        xlabel="the filter's beam",
+        ylabel="MSE",
+    )
     style.log_scale(beams, "x")
     style.log_scale(beams)
     unused.remove()
@@ -109,34 +128,44 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
     by_beam = dataset.error_by_beam_replicates.sel(history="returning")
     gain = by_beam.sel(beam=_USUAL_BEAM) - by_beam.isel(beam=-1)
     return [
-        *_NO_CUE.judge_each(back.sel(recalling), lambda own: {"half of change_point's, minus its own": limit - own}),
+        *_NO_CUE.judge_each(
+            back.sel(recalling), lambda own: {"half of change_point's, minus its own": limit - own}
+        ),
         *_STILL_LEARNS.judge_each(learned, lambda own: {"0.25 minus its error": 0.25 - own}),
         _BEAM.judge("recall_filter", {"0.05 minus the widest beam's gain": 0.05 - gain}),
     ]
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
-    columns = {name.capitalize(): mean_cell("error_by_beam", history=name) for name in ("returning", "new")}
-    by_beam = table_of(f"The filter's MSE after {TESTED_EXAMPLES} examples", dataset, {"Beam": "beam"}, columns)
+    columns = {
+        name.capitalize(): mean_cell("error_by_beam", history=name) for name in ("returning", "new")
+    }
+    by_beam = table_of(
+        f"The filter's MSE after {TESTED_EXAMPLES} examples", dataset, {"Beam": "beam"}, columns
+    )
     return [*SAVINGS.tables(dataset), by_beam]
 
 
 def _finding(dataset: xr.Dataset) -> str:
     def error(learner: str, history: str = "returning", examples: int = TESTED_EXAMPLES) -> str:
-        return mean_cell("error", 2, learner=learner, history=history, examples=examples)(dataset.isel(age=-1))
+        return mean_cell("error", 2, learner=learner, history=history, examples=examples)(
+            dataset.isel(age=-1)
+        )
 
     return (
-        f"With no cue, a network knows a returning task from {TESTED_EXAMPLES} examples: its error is "
-        f"{error('recall')}, against {error('recall', 'new')} when the same task is new. The Bayes learner has "
-        f"{error('recall_filter')}, and the best that assumes no returns {error('change_point')}."
+        f"With no cue, a network knows a returning task from {TESTED_EXAMPLES} examples: its "
+        f"error is {error('recall')}, against {error('recall', 'new')} when the same task is new. "
+        f"The Bayes learner has {error('recall_filter')}, and the best that assumes no returns "
+        f"{error('change_point')}."
     )
 
 
 STUDY = Study(
     name="recall",
     title="Remembering without being told",
-    caption=f"Three tasks of {_POINTS} points at d = {_DIMS}, with the noise {_NOISE}. {SAVINGS.caption} The "
-    "networks are one seed each, so their intervals cover the prompts alone.",
+    caption=f"Three tasks of {_POINTS} points at d = {_DIMS}, with the noise {_NOISE}. "
+    f"{SAVINGS.caption} The networks are one seed each, so their intervals cover the prompts "
+    "alone.",
     run=_run,
     draw=_draw,
     panels=lambda _: (2, 3),

@@ -15,10 +15,14 @@ from iccl_jax._src.studies.study import Context, Study, made_with
 from iccl_jax._src.studies.trained import fingerprints
 
 _RECALLS = Statement(
-    "network_has_savings", "With no cue, a network does better on a task that returns than on a new one.", OUR_SOURCE
+    "network_has_savings",
+    "With no cue, a network does better on a task that returns than on a new one.",
+    OUR_SOURCE,
 )
 _ATTENTION = Statement(
-    "attention_recalls_better", "Attention has a lower error on a returning task than a fixed state.", OUR_SOURCE
+    "attention_recalls_better",
+    "Attention has a lower error on a returning task than a fixed state.",
+    OUR_SOURCE,
 )
 
 
@@ -29,7 +33,9 @@ def _run(context: Context, design: returning.Design = returning.FULL) -> xr.Data
     def of_seed(seed: int) -> xr.Dataset:
         learners = {name: seeds[seed] for name, seeds in models.items()}
         everyone = {**learners, "recall_filter": returning.the_filter()}
-        return savings_replicates(everyone, returning.tasks_of(4), design.examples, design.examples - 1, counts)
+        return savings_replicates(
+            everyone, returning.tasks_of(4), design.examples, design.examples - 1, counts
+        )
 
     found = along("seed", range(design.seeds), map(of_seed, range(design.seeds)))
     return made_with(summarized(found).assign_attrs(found.attrs), design, fingerprints(models))
@@ -52,13 +58,16 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
 
 def _finding(dataset: xr.Dataset) -> str:
     def errors(learner: str) -> str:
-        cells = (mean_cell("error", 2, learner=learner, history=history) for history in ("returning", "new"))
+        cells = (
+            mean_cell("error", 2, learner=learner, history=history)
+            for history in ("returning", "new")
+        )
         return " against ".join(cell(_tested(dataset)) for cell in cells)
 
     return (
-        f"After {TESTED_EXAMPLES} examples, the error on a returning task against a new one is {errors('llama')} "
-        f"under attention, {errors('gated_deltanet')} under gated DeltaNet, and {errors('recall_filter')} for the "
-        "recall filter."
+        f"After {TESTED_EXAMPLES} examples, the error on a returning task against a new one is "
+        f"{errors('llama')} under attention, {errors('gated_deltanet')} under gated DeltaNet, and "
+        f"{errors('recall_filter')} for the recall filter."
     )
 
 

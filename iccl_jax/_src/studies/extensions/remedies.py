@@ -26,20 +26,23 @@ _PRETRAINING = Statement(
 )
 _NEAR_BAYES = Statement(
     "sequence_pretraining_nears_bayes",
-    "After pretraining on task sequences, the last task's error is within four times that of the Bayes learner "
-    "without its hedge.",
+    "After pretraining on task sequences, the last task's error is within four times that of the "
+    "Bayes learner without its hedge.",
     OUR_SOURCE,
 )
 _TRADE = Statement(
     "adapting_costs_remembering",
-    "Against the layer without decay, a learner that adapts has a lower generalization error and a higher final error.",
+    "Against the layer without decay, a learner that adapts has a lower generalization error and "
+    "a higher final error.",
     OUR_SOURCE,
 )
 
 
 def _run(context: Context) -> xr.Dataset:
     counts = ranking.more_prompts(context.settings)
-    curves = summarized(ranking.over_grids(counts).rename({name: f"curve_{name}" for name in LABEL_ERRORS}))
+    curves = summarized(
+        ranking.over_grids(counts).rename({name: f"curve_{name}" for name in LABEL_ERRORS})
+    )
     return ranking.ranked({}, counts).merge(curves, combine_attrs="override")
 
 
@@ -48,11 +51,16 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     for name in dataset.family.values:
         curve = dataset.sel(family=name)
         trade.plot(
-            curve.curve_generalization, curve.curve_final_error, ".-", color=style.look(str(name)).color, linewidth=0.9
+            curve.curve_generalization,
+            curve.curve_final_error,
+            ".-",
+            color=style.look(str(name)).color,
+            linewidth=0.9,
         )
     shown = dataset.drop_sel(learner="floor")
     for place, name in enumerate(shown.learner.values):
-        cell, look = shown.sel(learner=name), style.look(str(name), place)
+        cell = shown.sel(learner=name)
+        look = style.look(str(name), place)
         marks = {"fmt": look.marker, "color": look.color, "markersize": 7}
         if name not in ranking.LIMITS:
             trade.errorbar(
@@ -72,9 +80,14 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
         label=style.look("floor").label,
     )
     trade.set(
-        xlabel=plots.LABELS["generalization"], ylabel=plots.LABELS["final_error"], title="Adapting against remembering"
+        xlabel=plots.LABELS["generalization"],
+        ylabel=plots.LABELS["final_error"],
+        title="Adapting against remembering",
     )
-    ranks.set_yticks(-np.arange(shown.sizes["learner"]), [style.look(str(name)).label for name in shown.learner.values])
+    ranks.set_yticks(
+        -np.arange(shown.sizes["learner"]),
+        [style.look(str(name)).label for name in shown.learner.values],
+    )
     ranks.set(xlabel=plots.LABELS["generalization"], title="Ranked")
     style.log_scale(ranks, "x")
 
@@ -89,7 +102,8 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
     )
     return [
         _PRETRAINING.judge(
-            "task_sequences", {"a fifth of the single-task model's, minus its own": single / 5 - sequences}
+            "task_sequences",
+            {"a fifth of the single-task model's, minus its own": single / 5 - sequences},
         ),
         _NEAR_BAYES.judge(
             "task_sequences",
@@ -97,7 +111,11 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
             ratio=round(float(sequences.mean() / bayes.mean()), 2),
         ),
         *_TRADE.judge_each(
-            gaps, lambda gap: {"generalization gained": -gap.isel(metric=0), "final error added": gap.isel(metric=1)}
+            gaps,
+            lambda gap: {
+                "generalization gained": -gap.isel(metric=0),
+                "final error added": gap.isel(metric=1),
+            },
         ),
     ]
 
@@ -116,24 +134,30 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
 
 
 def _finding(dataset: xr.Dataset) -> str:
-    single, sequences, bayes = (float(dataset.last_task.sel(learner=name)) for name in (*ranking.MODELS, "unhedged"))
-    before, after, floor = (float(dataset.final_error.sel(learner=name)) for name in (*ranking.MODELS, "floor"))
+    single, sequences, bayes = (
+        float(dataset.last_task.sel(learner=name)) for name in (*ranking.MODELS, "unhedged")
+    )
+    before, after, floor = (
+        float(dataset.final_error.sel(learner=name)) for name in (*ranking.MODELS, "floor")
+    )
     return (
-        f"Pretraining on task sequences takes a GPT-2's error on the last of three tasks from {single:.2f} to "
-        f"{sequences:.2f}; a Bayes learner has {bayes:.2f}. Its final error goes from {before:.1f} to {after:.1f}, "
-        f"and without a cue to the asked task no learner gets below {floor:.1f}."
+        "Pretraining on task sequences takes a GPT-2's error on the last of three tasks from "
+        f"{single:.2f} to {sequences:.2f}; a Bayes learner has {bayes:.2f}. Its final error goes "
+        f"from {before:.1f} to {after:.1f}, and without a cue to the asked task no learner gets "
+        f"below {floor:.1f}."
     )
 
 
 STUDY = Study(
     name="remedies",
     title="What reduces interference, and how near the limit it gets",
-    caption=f"Three independent tasks of 13 points at d = {DIMS}, with the noise {NOISE} and true labels. Thin lines "
-    "follow a learner as its decay, rate or factor moves; the large marker is the value tuned for generalization on "
-    "other prompts. The Bayes learner is optimal only for changes at random points, at the rate 1/13 that it assumes. "
-    "It hedges against a change at the query, which these prompts never have and which the GPT-2s' Huber loss ignores, "
-    "so it is also shown without that hedge. The oracle and the best token weights are told which task is asked, so "
-    "the floor does not bind them.",
+    caption=f"Three independent tasks of 13 points at d = {DIMS}, with the noise {NOISE} and true "
+    "labels. Thin lines follow a learner as its decay, rate or factor moves; the large marker is "
+    "the value tuned for generalization on other prompts. The Bayes learner is optimal only for "
+    "changes at random points, at the rate 1/13 that it assumes. It hedges against a change at "
+    "the query, which these prompts never have and which the GPT-2s' Huber loss ignores, so it is "
+    "also shown without that hedge. The oracle and the best token weights are told which task is "
+    "asked, so the floor does not bind them.",
     run=_run,
     draw=_draw,
     panels=lambda _: (1, 2),

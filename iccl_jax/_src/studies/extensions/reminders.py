@@ -1,4 +1,6 @@
-"""Reminders before the final query, the forgetting curve, and examples in one block against the same spaced out."""
+"""Reminders before the final query, the forgetting curve, and examples in one block against the
+same spaced out.
+"""
 
 import jax
 import numpy as np
@@ -19,7 +21,9 @@ from iccl_jax._src.report.tables import (
 )
 from iccl_jax._src.studies.study import Context, Study
 
-_MOST, _TESTED, _TASKS = 9, 3, 4
+_MOST = 9
+_TESTED = 3
+_TASKS = 4
 # Every schedule has the same number of blocks and of points, so all share one compilation.
 _REMINDED = [13, 13, 13] + [1] * _MOST
 _SCHEDULES = {
@@ -41,7 +45,9 @@ _SPACING = Statement(
     f"{OUR_SOURCE}, after Kang et al. (2025)",
 )
 _SPACING_ALL = Statement(
-    "spacing_helps_on_average", "Spacing examples out lowers the final error averaged over all tasks.", OUR_SOURCE
+    "spacing_helps_on_average",
+    "Spacing examples out lowers the final error averaged over all tasks.",
+    OUR_SOURCE,
 )
 
 
@@ -56,15 +62,28 @@ def _theory(schedule: Array, counts: Array) -> Array:
 
 def _run(context: Context) -> xr.Dataset:
     learners = ranking.tuned_remedies(ranking.more_prompts(context.settings)).learners
-    options = context.settings.counts | {"num_prompts": 2 * context.settings.num_prompts, "num_probes": 4}
+    options = context.settings.counts | {
+        "num_prompts": 2 * context.settings.num_prompts,
+        "num_probes": 4,
+    }
 
     def errors(schedule: list[int], sizes: list[int]) -> xr.DataArray:
         found: xr.DataArray = forgetting_curve(
-            learners, ranking.independent_tasks(_TASKS), schedule, sizes, past_queries="dropped", **options
+            learners,
+            ranking.independent_tasks(_TASKS),
+            schedule,
+            sizes,
+            past_queries="dropped",
+            **options,
         ).error_replicates
         exact = found.isel(learner=[0]).assign_coords(learner=["theory"])
         return xr.concat(
-            [exact.copy(data=np.broadcast_to(_theory(np.array(schedule), np.array(sizes)), exact.shape)), found],
+            [
+                exact.copy(
+                    data=np.broadcast_to(_theory(np.array(schedule), np.array(sizes)), exact.shape)
+                ),
+                found,
+            ],
             "learner",
         )
 
@@ -76,7 +95,9 @@ def _run(context: Context) -> xr.Dataset:
         .assign_coords(reminders=np.arange(_MOST + 1))
         for name in ("reminded", "unseen")
     )
-    massed, spaced = (found[name].isel(block=8, task=slice(3), drop=True) for name in ("massed", "spaced"))
+    massed, spaced = (
+        found[name].isel(block=8, task=slice(3), drop=True) for name in ("massed", "spaced")
+    )
     variables = {
         "reminded": reminded,
         "unseen": unseen,
@@ -104,9 +125,19 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     for panel, name in zip(axes[1], _CURVES, strict=True):
         for task, (letter, line) in enumerate(zip("ABC", ("-", "--", ":"), strict=True)):
             curve = dataset.sel(learner=name, task=task)
-            panel.errorbar(curve.block, curve.curve, ci95(curve, "curve"), linestyle=line, color=style.look(name).color)
+            panel.errorbar(
+                curve.block,
+                curve.curve,
+                ci95(curve, "curve"),
+                linestyle=line,
+                color=style.look(name).color,
+            )
             panel.annotate(
-                letter, (task, float(curve.curve[task])), xytext=(0, -11), textcoords="offset points", ha="center"
+                letter,
+                (task, float(curve.curve[task])),
+                xytext=(0, -11),
+                textcoords="offset points",
+                ha="center",
             )
         panel.set_xticks(dataset.block, list("ABCABC"))
         panel.set(
@@ -120,15 +151,22 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
 def _claims(dataset: xr.Dataset) -> list[Claim]:
     return [
         *_MEMORY.judge_each(
-            dataset.memory_replicates.sel(reminders=_TESTED), lambda gap: {"unseen minus reminded": gap}
+            dataset.memory_replicates.sel(reminders=_TESTED),
+            lambda gap: {"unseen minus reminded": gap},
         ),
-        *_SPACING.judge_each(dataset.spacing_gain_replicates, lambda gain: {"massed minus spaced": gain}),
-        *_SPACING_ALL.judge_each(dataset.mean_spacing_gain_replicates, lambda gain: {"massed minus spaced": gain}),
+        *_SPACING.judge_each(
+            dataset.spacing_gain_replicates, lambda gain: {"massed minus spaced": gain}
+        ),
+        *_SPACING_ALL.judge_each(
+            dataset.mean_spacing_gain_replicates, lambda gain: {"massed minus spaced": gain}
+        ),
     ]
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
-    reminders = {f"{n} reminders": mean_cell("reminded", 2, reminders=n) for n in (0, _TESTED, 6, _MOST)}
+    reminders = {
+        f"{n} reminders": mean_cell("reminded", 2, reminders=n) for n in (0, _TESTED, 6, _MOST)
+    }
     reminders[f"Memory at {_TESTED}"] = mean_cell("memory", 2, reminders=_TESTED)
     spacing = {
         "In one block": mean_cell("massed", 2),
@@ -140,16 +178,21 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
     rows = {"Learner": "learner"}
     return [
         table_of(caption, dataset, rows, reminders),
-        table_of(f"{caption}, with 12 examples of each task: AAABBBCCC or ABCABCABC", dataset, rows, spacing),
+        table_of(
+            f"{caption}, with 12 examples of each task: AAABBBCCC or ABCABCABC",
+            dataset,
+            rows,
+            spacing,
+        ),
     ]
 
 
 STUDY = Study(
     name="reminders",
     title="Reminders, the forgetting curve and spacing",
-    caption="The learners and tasks of the last study. Above, three tasks of 13 points are followed by fresh examples "
-    "of the first, or of a task never seen; only the gap between the two is memory. Below, three tasks return in "
-    "blocks of 8.",
+    caption="The learners and tasks of the last study. Above, three tasks of 13 points are "
+    "followed by fresh examples of the first, or of a task never seen; only the gap between the "
+    "two is memory. Below, three tasks return in blocks of 8.",
     run=_run,
     draw=_draw,
     panels=lambda _: (2, 3),

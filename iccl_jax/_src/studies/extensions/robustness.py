@@ -16,8 +16,12 @@ from iccl_jax._src.tasks.distribution import TaskDistribution
 from iccl_jax._src.tasks.shifts import TITLES
 from iccl_jax._src.training.settings import TrainSettings
 
-_DIMS, _POINTS = 5, 18
-_TRAININGS: dict[str, dict] = {"standard_inputs": {}, "varied_inputs": {"vary_scale": 3.0, "vary_skew": 2.0}}
+_DIMS = 5
+_POINTS = 18
+_TRAININGS: dict[str, dict] = {
+    "standard_inputs": {},
+    "varied_inputs": {"vary_scale": 3.0, "vary_skew": 2.0},
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +33,13 @@ class _Design:
 
 
 _TRAINING = TrainSettings(
-    dims=_DIMS, points=_POINTS, network="llama", tokens="paired", loss="huber", steps=2000, batch_size=32
+    dims=_DIMS,
+    points=_POINTS,
+    network="llama",
+    tokens="paired",
+    loss="huber",
+    steps=2000,
+    batch_size=32,
 )
 _FULL = _Design(_TRAINING, 5)
 _TINY = _Design(
@@ -39,24 +49,37 @@ _TINY = _Design(
     ("varied_inputs",),
 )
 _SCALE = Statement(
-    "varied_scale_helps", "Varying the inputs in training lowers the error on scaled inputs.", OUR_SOURCE
+    "varied_scale_helps",
+    "Varying the inputs in training lowers the error on scaled inputs.",
+    OUR_SOURCE,
 )
 _SKEW = Statement(
-    "varied_covariance_helps", "Varied inputs in training lower the error under a skewed covariance.", OUR_SOURCE
+    "varied_covariance_helps",
+    "Varied inputs in training lower the error under a skewed covariance.",
+    OUR_SOURCE,
 )
-_PRICE = Statement("varied_inputs_cost", "Varied inputs in training raise the error on unshifted prompts.", OUR_SOURCE)
+_PRICE = Statement(
+    "varied_inputs_cost",
+    "Varied inputs in training raise the error on unshifted prompts.",
+    OUR_SOURCE,
+)
 
 
 def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
     models = {
-        name: trained(context, name, dataclasses.replace(design.training, **_TRAININGS[name]), design.seeds)
+        name: trained(
+            context, name, dataclasses.replace(design.training, **_TRAININGS[name]), design.seeds
+        )
         for name in design.trainings
     }
 
     def of_seed(seed: int) -> xr.Dataset:
-        own, counts = {name: seeds[seed] for name, seeds in models.items()}, more_prompts(context.settings)
+        own = {name: seeds[seed] for name, seeds in models.items()}
+        counts = more_prompts(context.settings)
         limits = {"most_examples": _POINTS - 1, "train_length": _POINTS - 1}
-        return shift_errors(own, TaskDistribution(dims=_DIMS), design.shifts, **limits, counts=counts)
+        return shift_errors(
+            own, TaskDistribution(dims=_DIMS), design.shifts, **limits, counts=counts
+        )
 
     dataset = summarized(along("seed", range(design.seeds), map(of_seed, range(design.seeds))))
     # Verdicts read only the most examples, and the rest would make the file ten times as large.
@@ -93,9 +116,10 @@ def _finding(dataset: xr.Dataset) -> str:
 STUDY = Study(
     name="robustness",
     title="Training on varied inputs, against shifts",
-    caption=f"Two Llamas at d = {_DIMS}, with the same 2,000 steps in each of five seeds. One sees only standard "
-    "normal inputs. For the other, each prompt scales its inputs by a factor from 1/3 to 3 and skews their covariance, "
-    f"so those shifts lie within its training. {SHIFTS.caption}",
+    caption=f"Two Llamas at d = {_DIMS}, with the same 2,000 steps in each of five seeds. One "
+    "sees only standard normal inputs. For the other, each prompt scales its inputs by a factor "
+    "from 1/3 to 3 and skews their covariance, so those shifts lie within its training. "
+    f"{SHIFTS.caption}",
     run=_run,
     draw=SHIFTS.draw,
     panels=SHIFTS.panels,

@@ -21,10 +21,12 @@ from iccl_jax._src.studies.study import Context, Study
 from iccl_jax._src.theory.two_parameter import flow, peak_time
 from iccl_jax._src.theory.two_parameter_sequences import sequence_errors
 
-_TASKS, _GRID = 5, (2, 5, EXAMPLES, 80)
+_TASKS = 5
+_GRID = (2, 5, EXAMPLES, 80)
 _WORSE = Statement(
     "prior_forgetting_worsens_forgetting",
-    "In-context forgetting is larger at the end of pretraining than at the prior's peak, at every M.",
+    "In-context forgetting is larger at the end of pretraining than at the prior's peak, at every "
+    "M.",
     OUR_SOURCE,
 )
 _STOP = Statement(
@@ -43,7 +45,9 @@ _STOP_OWN = Statement(
 def _errors(times: Array, counts: Array) -> Any:
     theta = flow(times, **PRIOR, train_length=EXAMPLES)
     return jax.vmap(
-        lambda m: sequence_errors(theta.alpha, theta.kappa, **PRIOR, num_tasks=_TASKS, num_examples=m).mean()
+        lambda m: sequence_errors(
+            theta.alpha, theta.kappa, **PRIOR, num_tasks=_TASKS, num_examples=m
+        ).mean()
     )(counts)
 
 
@@ -72,25 +76,41 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
                 markevery=25,
                 label=look.label,
             )
-        panel.axvline(dataset.attrs["peak_time"], color=style.GREY, linestyle=":", label="The prior's peak")
+        panel.axvline(
+            dataset.attrs["peak_time"], color=style.GREY, linestyle=":", label="The prior's peak"
+        )
         panel.set(xlabel="pretraining time", ylabel=plots.LABELS[metric], ylim=(0, None))
         style.log_scale(panel, "x")
 
 
 def _claims(dataset: xr.Dataset) -> list[Claim]:
-    end, peak = dataset.isel(time=-1), dataset.interp(time=dataset.attrs["peak_time"])
+    end = dataset.isel(time=-1)
+    peak = dataset.interp(time=dataset.attrs["peak_time"])
     gains = 1 - dataset.min("time") / end
     return [
         _WORSE.judge("two_parameter", {"least increase": float((end - peak).forgetting.min())}),
-        _STOP.judge("two_parameter", {"least relative gain minus 0.01": float(gains.final_error.min()) - 0.01}),
-        _STOP_OWN.judge("two_parameter", {"least relative gain minus 0.01": float(gains.generalization.min()) - 0.01}),
+        _STOP.judge(
+            "two_parameter",
+            {"least relative gain minus 0.01": float(gains.final_error.min()) - 0.01},
+        ),
+        _STOP_OWN.judge(
+            "two_parameter",
+            {"least relative gain minus 0.01": float(gains.generalization.min()) - 0.01},
+        ),
     ]
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
     def table(caption: str, columns: dict[str, xr.DataArray]) -> Table:
-        values = xr.Dataset({title: column.reset_coords(drop=True) for title, column in columns.items()})
-        return table_of(caption, values, {"M": "examples"}, {title: number_cell(title, ".3f") for title in columns})
+        values = xr.Dataset(
+            {title: column.reset_coords(drop=True) for title, column in columns.items()}
+        )
+        return table_of(
+            caption,
+            values,
+            {"M": "examples"},
+            {title: number_cell(title, ".3f") for title in columns},
+        )
 
     def best_time(metric: str) -> Table:
         errors = dataset[metric]
@@ -111,8 +131,9 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
 STUDY = Study(
     name="stopping_time",
     title="In-context forgetting against pretraining time",
-    caption=f"The two-parameter model, at {SETTING}, is stopped at each time of its flow and given {_TASKS} tasks from "
-    "the same prior, under Li et al.'s mask. Each curve is a closed form, averaged over the tasks.",
+    caption=f"The two-parameter model, at {SETTING}, is stopped at each time of its flow and "
+    f"given {_TASKS} tasks from the same prior, under Li et al.'s mask. Each curve is a closed "
+    "form, averaged over the tasks.",
     run=_run,
     draw=_draw,
     panels=lambda _: (1, len(OBJECTIVES)),

@@ -30,12 +30,15 @@ from iccl_jax._src.studies.fitted import FITS, TINY_FIT, Fit, fitted_surrogate
 from iccl_jax._src.studies.study import Context, Study, made_with
 from iccl_jax._src.tasks.linear import linear_tasks
 
-_TARGET, _PLANNED_TASKS = 0.08, 4
+_TARGET = 0.08
+_PLANNED_TASKS = 4
 
 
 @dataclasses.dataclass(frozen=True)
 class _Design:
-    """Each fit with the prompts for one of its `cases`; and the sets of tasks that are planned, with their prompts."""
+    """Each fit with the prompts for one of its `cases`; and the sets of tasks that are planned,
+    with their prompts.
+    """
 
     fits: tuple[tuple[Fit, int], ...]
     cases: int
@@ -47,7 +50,8 @@ _FULL = _Design(tuple(zip(FITS.values(), (512, 512, 512, 1024, 768), strict=True
 _TINY = _Design(((TINY_FIT, 32),), 1, 1, 32)
 _PREDICTS = Statement(
     "surrogate_predicts_any_length",
-    "A surrogate predicts both errors at random lengths and norms to within 8% in all, noise included.",
+    "A surrogate predicts both errors at random lengths and norms to within 8% in all, noise "
+    "included.",
     OUR_SOURCE,
 )
 _PLANS = Statement(
@@ -58,52 +62,78 @@ _PLANS = Statement(
 
 
 def _accuracy(model: Learner, fitted: Surrogate, repeats: int, count: int, seed: int) -> xr.Dataset:
-    cases = unseen_cases(model, fitted, repeats=repeats, seed=derived_seed(seed, Stream.EVALUATION), count=count)
-    predicted = np.concatenate([case.predicted_by(fitted, fitted.noise_std) for case in cases], axis=-1)
+    cases = unseen_cases(
+        model, fitted, repeats=repeats, seed=derived_seed(seed, Stream.EVALUATION), count=count
+    )
+    predicted = np.concatenate(
+        [case.predicted_by(fitted, fitted.noise_std) for case in cases], axis=-1
+    )
     samples = np.concatenate([case.samples for case in cases], axis=-1)
-    misses = [held_out_error("", predicted[index], samples[:, index]) for index in range(len(LABEL_ERRORS))]
-    axes, means = ("metric", "query"), samples.reshape(REPLICATES, -1, *predicted.shape).mean(axis=1)
+    misses = [
+        held_out_error("", predicted[index], samples[:, index])
+        for index in range(len(LABEL_ERRORS))
+    ]
+    axes = ("metric", "query")
+    means = samples.reshape(REPLICATES, -1, *predicted.shape).mean(axis=1)
     measured = xr.DataArray(means, dims=("replicate", *axes))
     gaps = (measured - xr.DataArray(predicted, dims=axes)) * xr.DataArray(
         np.sign(means.mean(axis=0) - predicted), dims=axes
     )
-    variables = {name: ("metric", [getattr(miss, name) for miss in misses]) for name in ("noise", "median")}
-    dataset = xr.Dataset({"predicted": (axes, predicted), "measured": measured.mean("replicate"), **variables})
+    variables = {
+        name: ("metric", [getattr(miss, name) for miss in misses]) for name in ("noise", "median")
+    }
+    dataset = xr.Dataset(
+        {"predicted": (axes, predicted), "measured": measured.mean("replicate"), **variables}
+    )
     miss = summarized((gaps.sum("query") / dataset.measured.sum("query")).to_dataset(name="miss"))
-    return dataset.merge(miss).assign_coords(metric=list(LABEL_ERRORS), query=np.arange(predicted.shape[1]))
+    return dataset.merge(miss).assign_coords(
+        metric=list(LABEL_ERRORS), query=np.arange(predicted.shape[1])
+    )
 
 
 def _gains(model: Learner, fitted: Surrogate, design: _Design, seed: int) -> xr.Dataset:
     """Independent tasks from N(0, I), with the whole prompt as their budget."""
-    count, generator = min(_PLANNED_TASKS, fitted.max_tasks), np.random.default_rng([seed, int(Stream.TASKS)])
-    budget, costs = fitted.max_points - count - 1, []
+    count = min(_PLANNED_TASKS, fitted.max_tasks)
+    generator = np.random.default_rng([seed, int(Stream.TASKS)])
+    budget = fitted.max_points - count - 1
+    costs = []
     for number in range(design.plans):
-        weights, equal = (
-            generator.normal(size=(fitted.max_tasks, fitted.dims)).astype(np.float32),
-            equal_shares(budget, count),
-        )
+        weights = generator.normal(size=(fitted.max_tasks, fitted.dims)).astype(np.float32)
+        equal = equal_shares(budget, count)
         tasks = linear_tasks(weights[:count], noise_std=fitted.noise_std)
         order = best_order(tasks, equal, predictor=fitted).order
         split = best_split(tasks[order], budget, predictor=fitted, at_least=1).num_examples
-        planned, key = (
-            np.concatenate([weights[order], weights[count:]]),
-            jax.random.fold_in(seeded_key(seed, Stream.ORDERS), number),
-        )
+        planned = np.concatenate([weights[order], weights[count:]])
+        key = jax.random.fold_in(seeded_key(seed, Stream.ORDERS), number)
         found = (
             measured_case(model, fitted, own, counts, key, generator, design.plan_prompts)
             for own, counts in ((weights, equal), (planned, split))
         )
-        costs.append([case.samples[:, 0].mean(axis=-1).reshape(REPLICATES, -1).mean(axis=1) for case in found])
+        costs.append(
+            [
+                case.samples[:, 0].mean(axis=-1).reshape(REPLICATES, -1).mean(axis=1)
+                for case in found
+            ]
+        )
     given, planned = xr.DataArray(np.mean(costs, axis=0), dims=("layout", "replicate"))
-    return summarized(xr.Dataset({"equal_shares": given, "planned": planned, "gain": given - planned}))
+    return summarized(
+        xr.Dataset({"equal_shares": given, "planned": planned, "gain": given - planned})
+    )
 
 
 def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
-    parts, fingerprints, seed = [], {}, context.settings.seed
+    parts = []
+    fingerprints = {}
+    seed = context.settings.seed
     for fit, repeats in design.fits:
-        model, fitted = load_model(fit.model), fitted_surrogate(context, fit)
+        model = load_model(fit.model)
+        fitted = fitted_surrogate(context, fit)
         fingerprints[fit.model] = fitted.fingerprint
-        parts.append(_accuracy(model, fitted, repeats, design.cases, seed).merge(_gains(model, fitted, design, seed)))
+        parts.append(
+            _accuracy(model, fitted, repeats, design.cases, seed).merge(
+                _gains(model, fitted, design, seed)
+            )
+        )
     return made_with(along("learner", fingerprints, parts), design, fingerprints)
 
 
@@ -112,7 +142,9 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
         own = dataset.sel(learner=name)
         ends = [float(own.measured.min()), float(own.measured.max())]
         panel.plot(ends, ends, color=style.GREY, linewidth=0.8)
-        for metric, color, marker in zip(LABEL_ERRORS, (style.RED, style.INDIGO), "^o", strict=True):
+        for metric, color, marker in zip(
+            LABEL_ERRORS, (style.RED, style.INDIGO), "^o", strict=True
+        ):
             cells = own.sel(metric=metric)
             panel.plot(
                 cells.measured,
@@ -122,7 +154,9 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
                 markersize=2.5,
                 label=in_words(metric).capitalize(),
             )
-        panel.set(title=name, xlabel="measured MSE", ylabel="predicted MSE" if panel is axes[0, 0] else "")
+        panel.set(
+            title=name, xlabel="measured MSE", ylabel="predicted MSE" if panel is axes[0, 0] else ""
+        )
         for which in "xy":
             style.log_scale(panel, which)
 
@@ -136,7 +170,9 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
                 for name in LABEL_ERRORS
             },
         ),
-        *_PLANS.judge_each(dataset.gain_replicates, lambda gain: {"equal shares minus the plan": gain}),
+        *_PLANS.judge_each(
+            dataset.gain_replicates, lambda gain: {"equal shares minus the plan": gain}
+        ),
     ]
 
 
@@ -146,7 +182,11 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
         "Sampling noise": number_cell("noise", ".1%"),
         "Median relative miss": number_cell("median", ".1%"),
     }
-    gains = {"Equal shares": mean_cell("equal_shares"), "Planned": mean_cell("planned"), "Gain": mean_cell("gain")}
+    gains = {
+        "Equal shares": mean_cell("equal_shares"),
+        "Planned": mean_cell("planned"),
+        "Gain": mean_cell("gain"),
+    }
     of_errors = "The miss: sum |predicted - measured| / sum measured"
     of_gains = "Mean generalization of four tasks that fill the prompt, measured on the model"
     return [
@@ -158,18 +198,20 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
 def _finding(dataset: xr.Dataset) -> str:
     gains = dataset.gain / dataset.equal_shares
     return (
-        f"A surrogate, fitted once, misses the shipped models' errors at any length by {float(dataset.miss.min()):.0%} "
-        f"to {float(dataset.miss.max()):.0%}. Against equal shares, its plans lower the error by up to "
-        f"{float(gains.max()):.0%}, and by {float(gains.min()):z.0%} for the model that gains least."
+        "A surrogate, fitted once, misses the shipped models' errors at any length by "
+        f"{float(dataset.miss.min()):.0%} to {float(dataset.miss.max()):.0%}. Against equal "
+        f"shares, its plans lower the error by up to {float(gains.max()):.0%}, and by "
+        f"{float(gains.min()):z.0%} for the model that gains least."
     )
 
 
 STUDY = Study(
     name="surrogates",
     title="Predicting a trained model at any length",
-    caption="Each model's default surrogate, on 24 cases that it never saw: 2 to 5 tasks, random lengths and Gaussian "
-    "norms, each turned at random for 512 to 1,024 prompts. The cued model has 2 to 4 tasks, with a one-hot cue each. "
-    "Plans are for six sets of four unrelated tasks, and are measured on fresh prompts.",
+    caption="Each model's default surrogate, on 24 cases that it never saw: 2 to 5 tasks, random "
+    "lengths and Gaussian norms, each turned at random for 512 to 1,024 prompts. The cued model "
+    "has 2 to 4 tasks, with a one-hot cue each. Plans are for six sets of four unrelated tasks, "
+    "and are measured on fresh prompts.",
     run=_run,
     draw=_draw,
     panels=lambda dataset: (1, dataset.sizes["learner"]),

@@ -20,9 +20,13 @@ def _run(context: Context, design: LLMSettings = _FULL) -> xr.Dataset:
     chosen = context.settings
     folder = str(chosen.haystack_tasks)
     if not Path(folder).expanduser().is_dir():
-        raise InputError(f"`haystack_tasks` must be a folder of Task Haystack's tasks, but is {folder}.")
+        raise InputError(
+            f"`haystack_tasks` must be a folder of Task Haystack's tasks, but is {folder}."
+        )
     return run_language_model(
-        context, "task_haystack", dataclasses.replace(design, model=chosen.haystack_model, tasks=folder)
+        context,
+        "task_haystack",
+        dataclasses.replace(design, model=chosen.haystack_model, tasks=folder),
     )
 
 

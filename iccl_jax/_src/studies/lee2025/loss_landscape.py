@@ -9,13 +9,25 @@ from jaxtyping import Array
 
 from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.report import style
-from iccl_jax._src.studies.lee2025.setup import DIMS, EXAMPLES, MEAN, MEAN_NORM, PRIOR, SETTING, TASK_STD
+from iccl_jax._src.studies.lee2025.setup import (
+    DIMS,
+    EXAMPLES,
+    MEAN,
+    MEAN_NORM,
+    PRIOR,
+    SETTING,
+    TASK_STD,
+)
 from iccl_jax._src.studies.study import Context, Study
 from iccl_jax._src.theory.two_parameter import best_test_time, flow, losses
 
 
 def _depth(length: Array, norm: Array, spread: Array) -> Array:
-    options: dict[str, Any] = {"mean": MEAN * norm / MEAN_NORM, "task_std": spread, "train_length": length}
+    options: dict[str, Any] = {
+        "mean": MEAN * norm / MEAN_NORM,
+        "task_std": spread,
+        "train_length": length,
+    }
     theta = flow(jnp.stack([jnp.inf, best_test_time(**options)]), **options)
     return -jnp.diff(losses(theta.alpha, theta.kappa, **options).test)[0]
 
@@ -49,12 +61,17 @@ def _run(_: Context) -> xr.Dataset:
         "task_std": np.linspace(0, 1.5, 16),
     }
     dims = {1: ("time",), 2: ("kappa", "alpha"), 3: ("train_length", "mean_norm", "task_std")}
-    return xr.Dataset({name: (dims[values.ndim], np.asarray(values)) for name, values in _arrays(grid).items()}, grid)
+    return xr.Dataset(
+        {name: (dims[values.ndim], np.asarray(values)) for name, values in _arrays(grid).items()},
+        grid,
+    )
 
 
 def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     least = dataset.isel(time=int(dataset.path_test_loss.argmin("time")))
-    for panel, name, color in zip(axes[0], ("train", "test"), (style.RED, style.BLUE), strict=False):
+    for panel, name, color in zip(
+        axes[0], ("train", "test"), (style.RED, style.BLUE), strict=False
+    ):
         loss = dataset[f"{name}_loss"]
         lines = panel.contour(
             dataset.alpha,
@@ -65,9 +82,18 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
             linewidths=0.8,
         )
         panel.clabel(lines, fontsize=7)
-        panel.plot(dataset.path_alpha, dataset.path_kappa, color=style.BLACK, label="Gradient flow from zero")
-        panel.plot(least.path_alpha, least.path_kappa, "o", color=style.BLACK, label="Its least test loss")
-        panel.set(xlabel="alpha (prior)", ylabel="kappa (context)", title=f"Contours of the {name} loss")
+        panel.plot(
+            dataset.path_alpha,
+            dataset.path_kappa,
+            color=style.BLACK,
+            label="Gradient flow from zero",
+        )
+        panel.plot(
+            least.path_alpha, least.path_kappa, "o", color=style.BLACK, label="Its least test loss"
+        )
+        panel.set(
+            xlabel="alpha (prior)", ylabel="kappa (context)", title=f"Contours of the {name} loss"
+        )
         axes[0, 2].plot(
             dataset.time[1:],
             dataset[f"path_{name}_loss"][1:],
@@ -88,15 +114,17 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
         )
         panel.set(xlabel="sigma", ylabel="|mu|", title=f"Depth of the U at n = {length:g}")
     axes[1, 1].plot(TASK_STD, MEAN_NORM, "*", color="white", markersize=8)
-    axes[1, 0].figure.colorbar(shown, ax=axes[1, -1], label="final minus least test loss", format="%.0f")
+    axes[1, 0].figure.colorbar(
+        shown, ax=axes[1, -1], label="final minus least test loss", format="%.0f"
+    )
 
 
 STUDY = Study(
     name="loss_landscape",
     title="The two-parameter model's path, and the depth of the U",
-    caption=f"All in closed form. Above, at {SETTING}: the flow first moves both parameters, and then trades the prior "
-    f"for the context, away from the test loss's minimum. Below, at d = {DIMS}, what that costs; a star marks the "
-    "setting above.",
+    caption=f"All in closed form. Above, at {SETTING}: the flow first moves both parameters, and "
+    "then trades the prior for the context, away from the test loss's minimum. Below, at d = "
+    f"{DIMS}, what that costs; a star marks the setting above.",
     run=_run,
     draw=_draw,
     panels=lambda _: (2, 3),

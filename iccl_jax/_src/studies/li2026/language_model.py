@@ -34,7 +34,8 @@ _STATEMENTS = {
 }
 _DEMONSTRATIONS = Statement(
     "llm_bad_demonstrations_serve",
-    "For a language model, demonstrations help, and those with shuffled labels bring at least half of that gain.",
+    "For a language model, demonstrations help, and those with shuffled labels bring at least "
+    "half of that gain.",
     "Lee (2025), after Min et al. (2022)",
 )
 
@@ -55,7 +56,9 @@ _TINY = dataclasses.replace(_FULL, examples=(1, _CONTROLLED), queries=2, draws=2
 def _run(context: Context, design: LLMSettings = _FULL) -> xr.Dataset:
     chosen = context.settings
     dataset = run_language_model(
-        context, "language_model", dataclasses.replace(design, model=chosen.language_model, tasks=chosen.text_tasks)
+        context,
+        "language_model",
+        dataclasses.replace(design, model=chosen.language_model, tasks=chosen.text_tasks),
     )
     return noted(dataset, "The paper's model is Qwen2.5-1.5B-Instruct.")
 
@@ -72,7 +75,10 @@ def _verdicts(dataset: xr.Dataset) -> Iterator[Claim]:
             {"alone minus in sequence": -transfer.isel(examples=0)},
             {"transfer at 19 minus at 1": transfer.isel(examples=-1) - transfer.isel(examples=0)},
             {"alone minus final": loss.mean("examples")},
-            {"0.6 minus the final accuracy": 0.6 - sentiment.sel(condition="final").mean("examples")},
+            {
+                "0.6 minus the final accuracy": 0.6
+                - sentiment.sel(condition="final").mean("examples")
+            },
             {"loss at 1 minus at 19": loss.isel(examples=0) - loss.isel(examples=-1)},
         )
         good, bad, none = (
@@ -85,9 +91,15 @@ def _verdicts(dataset: xr.Dataset) -> Iterator[Claim]:
         ]
         for statement, own in (
             *pairs,
-            (_DEMONSTRATIONS, {"good minus none": good - none, "bad minus halfway": bad - (good + none) / 2}),
+            (
+                _DEMONSTRATIONS,
+                {"good minus none": good - none, "bad minus halfway": bad - (good + none) / 2},
+            ),
         ):
-            intervals = {key: functools.partial(grouped_interval, gap, dataset.draw) for key, gap in own.items()}
+            intervals = {
+                key: functools.partial(grouped_interval, gap, dataset.draw)
+                for key, gap in own.items()
+            }
             yield statement.judge_intervals(name, intervals)
 
 
@@ -100,24 +112,32 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
     rows = [[str(m), *(f"{v:.3f}" for v in row)] for m, row in _PRINTED.items()]
     header = ["M", "SST-2 alone", "SST-2 final", "AG News alone", "AG News in sequence"]
     printed = Table("As printed in Table 2, for Qwen2.5-1.5B-Instruct", header, rows)
-    return [*tables.accuracy_tables(summary), printed, *tables.ranking_tables(dataset), *tables.control_tables(summary)]
+    return [
+        *tables.accuracy_tables(summary),
+        printed,
+        *tables.ranking_tables(dataset),
+        *tables.control_tables(summary),
+    ]
 
 
 def _finding(dataset: xr.Dataset) -> str:
     first = upgraded_outcomes(dataset).isel(task=0).sel(examples=_CONTROLLED, scoring="generation")
-    alone, final, bare = (float(first.score.sel(condition=c).mean()) for c in ("alone", "final", "no_header"))
+    alone, final, bare = (
+        float(first.score.sel(condition=c).mean()) for c in ("alone", "final", "no_header")
+    )
     return (
-        f"On {dataset.attrs['model']} at M = {_CONTROLLED}, sentiment accuracy is {alone:.2f} alone and {final:.2f} "
-        f"after news examples. Without the task's heading before the query it is {bare:.2f}."
+        f"On {dataset.attrs['model']} at M = {_CONTROLLED}, sentiment accuracy is {alone:.2f} "
+        f"alone and {final:.2f} after news examples. Without the task's heading before the query "
+        f"it is {bare:.2f}."
     )
 
 
 STUDY = Study(
     name="language_model",
     title="A language model on SST-2 and AG News (Table 2)",
-    caption="The paper's template, with 200 queries a task split over 10 draws, in bfloat16. Likelihood ranks "
-    "all labels in the prompt, and generation stops at the first line "
-    f"break. {page.INTERVALS}",
+    caption="The paper's template, with 200 queries a task split over 10 draws, in bfloat16. "
+    "Likelihood ranks all labels in the prompt, and generation stops at the first line break. "
+    f"{page.INTERVALS}",
     run=_run,
     draw=_draw,
     panels=figure.panels,

@@ -22,10 +22,16 @@ from iccl_jax._src.tasks.linear import linear_tasks
 from iccl_jax._src.tasks.prompts import sequence_layout
 from iccl_jax._src.training.layer import gradient_flow, initial_weights, train_layer
 
-_DIMS, _LENGTH, _TASKS, _EXAMPLES, _SCALE = 4, 20, 5, 10, 0.3
+_DIMS = 4
+_LENGTH = 20
+_TASKS = 5
+_EXAMPLES = 10
+_SCALE = 0.3
 _COVARIANCE = 0.4 ** np.abs(np.subtract.outer(np.arange(_DIMS), np.arange(_DIMS)))
 _PANELS = ("generalization", "forgetting")
-_FLOW = Statement("flow_reaches_optimum", "Gradient flow reaches W* and V*; here, to within 1e-6.", "Theorem A.2")
+_FLOW = Statement(
+    "flow_reaches_optimum", "Gradient flow reaches W* and V*; here, to within 1e-6.", "Theorem A.2"
+)
 _TRAINED = Statement(
     "training_finds_gamma",
     "Training on sampled prompts brings the two blocks' product within 2% of Gamma^-1.",
@@ -33,19 +39,22 @@ _TRAINED = Statement(
 )
 _CHAIN = Statement(
     "trained_layer_follows_theory",
-    "A layer trained on sampled prompts has the predicted generalization and forgetting; here, to within 10% in all.",
+    "A layer trained on sampled prompts has the predicted generalization and forgetting; here, to "
+    "within 10% in all.",
     "Theorems 4.3 and 4.4",
 )
 
 
 def _run(context: Context) -> xr.Dataset:
-    generator, times = np.random.default_rng(context.settings.seed), np.linspace(0, 100, 101)
+    generator = np.random.default_rng(context.settings.seed)
+    times = np.linspace(0, 100, 101)
     theta = np.eye(_DIMS) + 0.3 * generator.normal(size=(_DIMS, _DIMS))
 
     @formula_jit
     def solve() -> Any:
         # Copies, because JAX remembers each NumPy array's dtype across `enable_x64`.
-        start, covariance = initial_weights(theta.copy(), scale=_SCALE), _COVARIANCE.copy()
+        start = initial_weights(theta.copy(), scale=_SCALE)
+        covariance = _COVARIANCE.copy()
         limit = optimal_weights(covariance, train_length=_LENGTH)
         return gradient_flow(times, *start, covariance, train_length=_LENGTH), limit
 
@@ -58,7 +67,9 @@ def _run(context: Context) -> xr.Dataset:
         train_length=_LENGTH,
     )
     found, inverse = (np.asarray(w)[-1, -1] * np.asarray(v)[:-1, :-1] for w, v in (trained, limit))
-    tasks = linear_tasks(generator.normal(size=(_TASKS, _DIMS)).astype(np.float32), covariance=_COVARIANCE)
+    tasks = linear_tasks(
+        generator.normal(size=(_TASKS, _DIMS)).astype(np.float32), covariance=_COVARIANCE
+    )
     sampling = dataclasses.replace(context.settings, num_prompts=8 * context.settings.num_prompts)
     measured = replicates(
         {"full_layer": linear_attention(*trained)},
@@ -66,21 +77,37 @@ def _run(context: Context) -> xr.Dataset:
         sequence_layout(_TASKS, _EXAMPLES, past_queries="zero"),
         sampling.counts,
     )
-    both = xr.concat([theory_like(measured, one_layer(train_length=_LENGTH), tasks, _EXAMPLES), measured], "learner")
+    both = xr.concat(
+        [theory_like(measured, one_layer(train_length=_LENGTH), tasks, _EXAMPLES), measured],
+        "learner",
+    )
     distances = {
         f"{name}_distance": ("time", np.abs(own - end).max(axis=(1, 2)))
         for name, own, end in zip("wv", path, limit, strict=True)
     }
     gap = np.linalg.norm(found - inverse) / np.linalg.norm(inverse)
-    return summarized(both[list(_PANELS)]).assign(distances).assign(product_gap=gap).assign_coords(time=times)
+    return (
+        summarized(both[list(_PANELS)])
+        .assign(distances)
+        .assign(product_gap=gap)
+        .assign_coords(time=times)
+    )
 
 
 def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     for name, color, line in (("w", style.RED, "-"), ("v", style.SKY, "--")):
         axes[0, 0].plot(
-            dataset.time, dataset[f"{name}_distance"], line, color=color, label=f"{name.upper()} from {name.upper()}*"
+            dataset.time,
+            dataset[f"{name}_distance"],
+            line,
+            color=color,
+            label=f"{name.upper()} from {name.upper()}*",
         )
-    axes[0, 0].set(xlabel="time of the flow", ylabel="largest entry of the difference", title="Exact gradient flow")
+    axes[0, 0].set(
+        xlabel="time of the flow",
+        ylabel="largest entry of the difference",
+        title="Exact gradient flow",
+    )
     style.log_scale(axes[0, 0])
     for panel, metric in zip(axes[0, 1:], _PANELS, strict=True):
         plots.learners_against(panel, dataset, metric, "position", "The layer that Optax trained")
@@ -89,10 +116,18 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
 def _claims(dataset: xr.Dataset) -> list[Claim]:
     left = max(float(dataset[f"{name}_distance"][-1]) for name in "wv")
     errors = dataset[[f"{metric}_replicates" for metric in _PANELS]].to_dataarray("metric")
-    contrasts, miss = claims.within(errors.sel(learner="theory"), errors.sel(learner="full_layer"), 0.1)
+    contrasts, miss = claims.within(
+        errors.sel(learner="theory"), errors.sel(learner="full_layer"), 0.1
+    )
     return [
-        _FLOW.judge("theory", {"1 minus the distance in millionths": 1 - 1e6 * left}, distance=float(f"{left:.2g}")),
-        _TRAINED.judge("full_layer", {"0.02 minus the relative gap": 0.02 - float(dataset.product_gap)}),
+        _FLOW.judge(
+            "theory",
+            {"1 minus the distance in millionths": 1 - 1e6 * left},
+            distance=float(f"{left:.2g}"),
+        ),
+        _TRAINED.judge(
+            "full_layer", {"0.02 minus the relative gap": 0.02 - float(dataset.product_gap)}
+        ),
         _CHAIN.judge("full_layer", contrasts, **miss),
     ]
 
@@ -100,9 +135,9 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
 STUDY = Study(
     name="layer_pretraining",
     title="From pretraining to forgetting (Theorem A.2)",
-    caption=f"One linear attention layer at d = {_DIMS} and N = {_LENGTH}, with correlated inputs, started as the "
-    f"corrected Assumption A.1 says. It is trained without a mask, and then measured with one, on {_TASKS} tasks of "
-    f"{_EXAMPLES} examples.",
+    caption=f"One linear attention layer at d = {_DIMS} and N = {_LENGTH}, with correlated "
+    "inputs, started as the corrected Assumption A.1 says. It is trained without a mask, and then "
+    f"measured with one, on {_TASKS} tasks of {_EXAMPLES} examples.",
     run=_run,
     draw=_draw,
     panels=lambda _: (1, 3),

@@ -36,27 +36,41 @@ from iccl_jax._src.tasks.prior import prior_tasks
 from iccl_jax._src.tasks.relu import relu_tasks
 
 _NAMES = {"sparse": "sparse", "relu": "ReLU"}
-_TASKS, _DIMS, _TRAIN_LENGTH, _SHORT_POINTS = 5, 20, 40, 41
+_TASKS = 5
+_DIMS = 20
+_TRAIN_LENGTH = 40
+_SHORT_POINTS = 41
 _BEFORE_JUMP = 7
 _CONTROL = Statement(
     "jump_is_untrained_length",
-    "The jump in the sparse half of Table 3 can come from the prompt's length alone: a model trained on 41 points "
-    "jumps, and past 41 points it is worse than one trained to full length, which does not jump.",
+    "The jump in the sparse half of Table 3 can come from the prompt's length alone: a model "
+    "trained on 41 points jumps, and past 41 points it is worse than one trained to full length, "
+    "which does not jump.",
     "This project's control for Table 3",
 )
 
 
 def _printed() -> xr.DataArray:
     table = pd.read_csv(RECORDED / "li_2026_table_3.csv", comment="#", index_col=[0, 1])
-    return table.rename(columns=int).rename_axis(columns="position").stack().to_xarray().sel(family=list(_NAMES))
+    return (
+        table.rename(columns=int)
+        .rename_axis(columns="position")
+        .stack()
+        .to_xarray()
+        .sel(family=list(_NAMES))
+    )
 
 
 @functools.partial(light_jit, static_argnames=("units", "draws"))
 def _relu_theory(key: PRNGKeyArray, counts: Array, units: int, draws: int) -> Array:
     def errors(key: PRNGKeyArray) -> Array:
-        networks = jax.vmap(lambda key: ReluFamily(units).weights(key, _DIMS))(jax.random.split(key, _TASKS))
+        networks = jax.vmap(lambda key: ReluFamily(units).weights(key, _DIMS))(
+            jax.random.split(key, _TASKS)
+        )
         tasks = relu_tasks(*networks)
-        return jax.vmap(lambda count: generalization(tasks, count, train_length=_TRAIN_LENGTH).total)(counts)
+        return jax.vmap(
+            lambda count: generalization(tasks, count, train_length=_TRAIN_LENGTH).total
+        )(counts)
 
     return jax.lax.map(errors, jax.random.split(key, draws))
 
@@ -65,17 +79,29 @@ def _theory(distribution: TaskDistribution, counts: np.ndarray, context: Context
     """Returns replicates of the exact error, averaged over the family."""
     if distribution.family == "relu":
         key = seeded_key(context.settings.seed, Stream.TASKS)
-        draws = np.asarray(_relu_theory(key, counts, distribution.hidden_units, context.settings.num_prompts))
+        draws = np.asarray(
+            _relu_theory(key, counts, distribution.hidden_units, context.settings.num_prompts)
+        )
         return draws.reshape(REPLICATES, -1, len(counts), _TASKS).mean(axis=1)
-    # The error is quadratic in the weights, so Gaussian ones of the same covariance give the same mean.
-    tasks = prior_tasks(np.zeros((_TASKS, _DIMS)), weight_covariance=np.eye(_DIMS) * distribution.sparsity / _DIMS)
-    exact = formula_jit(jax.vmap(lambda count: generalization(tasks, count, train_length=_TRAIN_LENGTH).total))(counts)
+    # The error is quadratic in the weights, so Gaussian ones of the same covariance give the same
+    # mean.
+    tasks = prior_tasks(
+        np.zeros((_TASKS, _DIMS)), weight_covariance=np.eye(_DIMS) * distribution.sparsity / _DIMS
+    )
+    exact = formula_jit(
+        jax.vmap(lambda count: generalization(tasks, count, train_length=_TRAIN_LENGTH).total)
+    )(counts)
     return np.broadcast_to(exact, (REPLICATES, *exact.shape))
 
 
 def _short_model() -> TrainedModel:
-    """The weights that were trained on 41 points, let run to full length. So they share the other model's programs."""
-    return dataclasses.replace(load_model("iccl:sparse"), params=load_model("iccl:sparse-41").params)
+    """The weights that were trained on 41 points, let run to full length.
+
+    So they share the other model's programs.
+    """
+    return dataclasses.replace(
+        load_model("iccl:sparse"), params=load_model("iccl:sparse-41").params
+    )
 
 
 def _measure(family: str, counts: np.ndarray, context: Context) -> xr.Dataset:
@@ -92,12 +118,18 @@ def _measure(family: str, counts: np.ndarray, context: Context) -> xr.Dataset:
         # Padded as the other studies' prompts are by default, which shares their compilations.
         layouts = {name: Lengths(_TASKS, [], name).layout(count, largest=20) for name in by_layout}
         return xr.concat(
-            [replicates(by_layout[n], tasks, layouts[n], context.settings.counts) for n in by_layout], "learner"
+            [
+                replicates(by_layout[n], tasks, layouts[n], context.settings.counts)
+                for n in by_layout
+            ],
+            "learner",
         )
 
     errors = along("examples", counts.tolist(), map(at, counts.tolist())).generalization
     template = errors.isel(learner=0).transpose("replicate", "examples", "position")
-    theory = template.copy(data=_theory(stored.measured_on, counts, context)).assign_coords(learner="theory")
+    theory = template.copy(data=_theory(stored.measured_on, counts, context)).assign_coords(
+        learner="theory"
+    )
     return xr.concat([theory.expand_dims("learner"), errors], "learner").to_dataset()
 
 
@@ -106,22 +138,41 @@ def _run(context: Context) -> xr.Dataset:
     parts = [_measure(family, printed.examples.values, context) for family in _NAMES]
     dataset = summarized(along("family", list(_NAMES), parts).sel(learner=parts[0].learner))
     cells = ("examples", "position")
-    low, high = dataset.generalization.min(cells), dataset.generalization.max(cells)
+    low = dataset.generalization.min(cells)
+    high = dataset.generalization.max(cells)
     scaled = (dataset.generalization - low) / (high - low)
-    return dataset.assign(scaled=scaled, scaled_se=dataset.generalization_se / (high - low), printed=printed)
+    return dataset.assign(
+        scaled=scaled, scaled_se=dataset.generalization_se / (high - low), printed=printed
+    )
 
 
 def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     for (raw, scaled), (family, name) in zip(axes.reshape(2, 2, -1), _NAMES.items(), strict=True):
         part = dataset.sel(family=family)
         plots.by_position(raw, part, "generalization", "examples", f"Task {{}}, {name}")
-        plots.by_position(scaled, part.drop_sel(learner=["attention", "gpt2_labelled"]), "scaled", "examples", "")
+        plots.by_position(
+            scaled, part.drop_sel(learner=["attention", "gpt2_labelled"]), "scaled", "examples", ""
+        )
         scaled[0].set(ylabel="min-max scaled")
         for position, panel in enumerate(scaled):
-            style.draw(panel, part.examples, part.printed.sel(position=position), None, style.look("printed"))
+            style.draw(
+                panel,
+                part.examples,
+                part.printed.sel(position=position),
+                None,
+                style.look("printed"),
+            )
             limit = _SHORT_POINTS / (position + 1) - 1
-            for marked in (panel, raw[position]) if family == "sparse" and limit < part.examples.max() else ():
-                marked.axvline(limit, color=style.GREY, linestyle="--", linewidth=1, label="The query passes point 41")
+            for marked in (
+                (panel, raw[position]) if family == "sparse" and limit < part.examples.max() else ()
+            ):
+                marked.axvline(
+                    limit,
+                    color=style.GREY,
+                    linestyle="--",
+                    linewidth=1,
+                    label="The query passes point 41",
+                )
 
 
 def _jump(errors: xr.DataArray) -> xr.DataArray:
@@ -134,7 +185,9 @@ def _is_past(cells: xr.DataArray) -> xr.DataArray:
 
 
 def _across_limit(errors: xr.DataArray) -> xr.DataArray:
-    """The mean error past point 41 minus that at the last M before it, over the tasks whose query gets there."""
+    """The mean error past point 41 minus that at the last M before it, over the tasks whose query
+    gets there.
+    """
     before = errors.isel(examples=(~_is_past(errors)).sum("examples") - 1, drop=True)
     return (errors.where(_is_past(errors)).mean("examples") - before).mean("position")
 
@@ -144,18 +197,28 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
     for family, name in _NAMES.items():
         errors = dataset.generalization_replicates.sel(family=family).dropna("learner", how="all")
         first = Statement(
-            f"{family}_first_task_improves", f"More examples lower the first {name} task's error.", "Section 5.4"
+            f"{family}_first_task_improves",
+            f"More examples lower the first {name} task's error.",
+            "Section 5.4",
         )
         rise = Statement(
             f"{family}_error_jumps",
-            f"The fifth {name} task's error rises sharply with M; here, by over a quarter from M = 7 to 19.",
+            f"The fifth {name} task's error rises sharply with M; here, by over a quarter from M "
+            "= 7 to 19.",
             "Section 5.4; Table 3",
         )
-        found += first.judge_each(errors.isel(position=0), lambda e: claims.falls(e, "examples", "M ="))
+        found += first.judge_each(
+            errors.isel(position=0), lambda e: claims.falls(e, "examples", "M =")
+        )
         found += rise.judge_each(errors, lambda e: {"at M = 19 minus 1.25 of that at 7": _jump(e)})
-    short, full = (dataset.generalization_replicates.sel(family="sparse", learner=n) for n in ("gpt2_short", "gpt2"))
+    short, full = (
+        dataset.generalization_replicates.sel(family="sparse", learner=n)
+        for n in ("gpt2_short", "gpt2")
+    )
     is_past = _is_past(short)
-    past, inside = ((short - full).where(cells).mean(("examples", "position")) for cells in (is_past, ~is_past))
+    past, inside = (
+        (short - full).where(cells).mean(("examples", "position")) for cells in (is_past, ~is_past)
+    )
     contrasts = {
         "the short model's rise across point 41": _across_limit(short),
         "the full model's fall across it": -_across_limit(full),
@@ -173,10 +236,13 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
 
 def _finding(dataset: xr.Dataset) -> str:
     errors = dataset.generalization.sel(family="sparse")
-    short, full = (float(_across_limit(errors.sel(learner=name))) for name in ("gpt2_short", "gpt2"))
+    short, full = (
+        float(_across_limit(errors.sel(learner=name))) for name in ("gpt2_short", "gpt2")
+    )
     return (
-        "The jump in the sparse half of Table 3 sits where a query passes point 41. Across that point, the error of a "
-        f"model trained on 41 points changes by {short:+.2f}, and that of one trained to full length by {full:+.2f}."
+        "The jump in the sparse half of Table 3 sits where a query passes point 41. Across that "
+        f"point, the error of a model trained on 41 points changes by {short:+.2f}, and that of "
+        f"one trained to full length by {full:+.2f}."
     )
 
 
@@ -200,10 +266,11 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
 STUDY = Study(
     name="nonlinear",
     title="Sparse and ReLU tasks (Table 3), with a control",
-    caption="The shipped models of each family, at d = 20 and N = 40, on five unrelated tasks. The paper scales each "
-    "family's table to run from 0 to 1, so raw errors come first and scaled ones below them. Garg et al. (2022), whose "
-    "procedure the paper follows, train their sparse model on 41 points; iccl:sparse-41 was trained to that length, "
-    "and gets the same prompts as iccl:sparse.",
+    caption="The shipped models of each family, at d = 20 and N = 40, on five unrelated tasks. "
+    "The paper scales each family's table to run from 0 to 1, so raw errors come first and scaled "
+    "ones below them. Garg et al. (2022), whose procedure the paper follows, train their sparse "
+    "model on 41 points; iccl:sparse-41 was trained to that length, and gets the same prompts as "
+    "iccl:sparse.",
     run=_run,
     draw=_draw,
     panels=lambda _: (4, _TASKS),

@@ -17,12 +17,14 @@ from iccl_jax.examples import training_effects
 _SOURCE = "Remark A.3"
 _STABLE = Statement(
     "loss_stabilises_with_length",
-    "Past a threshold, the final loss does not depend on the training length; here, 21 and 41 points agree within 10%.",
+    "Past a threshold, the final loss does not depend on the training length; here, 21 and 41 "
+    "points agree within 10%.",
     _SOURCE,
 )
 _NOT_ALWAYS = Statement(
     "longer_training_prompts_not_always_better",
-    "Longer training prompts are not always better: on the shortest prompts, the longest training does worse than some other.",
+    "Longer training prompts are not always better: on the shortest prompts, the longest training "
+    "does worse than some other.",
     _SOURCE,
 )
 _FACTORS = {"learning_rate": "learning rate", "width": "model's size", "heads": "number of heads"}
@@ -48,7 +50,9 @@ _TINY = _Design(
 def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
     out = context.folder / "runs" / "training_effects"
     seeds = seeds_for(context, design.seeds)
-    dataset, cells = training_effects.run(out, design.training, design.grid, seeds, design.num_prompts)
+    dataset, cells = training_effects.run(
+        out, design.training, design.grid, seeds, design.num_prompts
+    )
     return made_with(dataset, design, group_fingerprints(cells))
 
 
@@ -59,13 +63,20 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
     share = claims.magnitude(longest - middle, ["seed", "replicate"]) / middle.mean()
     found = [
         _STABLE.judge("gpt2_paired", {"0.1 minus the relative change": 0.1 - share}),
-        _NOT_ALWAYS.judge("gpt2_paired", {"at 41 points minus at 11": longest - by_length.isel(points=0)}),
+        _NOT_ALWAYS.judge(
+            "gpt2_paired", {"at 41 points minus at 11": longest - by_length.isel(points=0)}
+        ),
     ]
     for setting, words in _FACTORS.items():
         change = by_setting(dataset, "error", setting).change_replicates.isel({setting: -1})
-        statement = Statement(f"{setting}_affects_training", f"The {words} affects what is learned.", _SOURCE)
+        statement = Statement(
+            f"{setting}_affects_training", f"The {words} affects what is learned.", _SOURCE
+        )
         found.append(
-            statement.judge("gpt2_paired", {"size of the change": claims.magnitude(change, ["seed", "replicate"])})
+            statement.judge(
+                "gpt2_paired",
+                {"size of the change": claims.magnitude(change, ["seed", "replicate"])},
+            )
         )
     return found
 
@@ -77,15 +88,19 @@ def _finding(dataset: xr.Dataset) -> str:
         return f"{mean_cell('change')(own)} for {setting} from {first:g} to {last:g}"
 
     changes = "; ".join(map(change, training_effects.GRID))
-    return f"Over the grid the mean loss is {float(dataset.error.mean()):.2f}. It changes by {changes}."
+    return (
+        f"Over the grid the mean loss is {float(dataset.error.mean()):.2f}. It changes by "
+        f"{changes}."
+    )
 
 
 STUDY = Study(
     name="training_effects",
     title="Training length, learning rate, width and heads (Remark A.3)",
-    caption=f"GPT-2s of three layers with paired tokens, on noiseless linear tasks at d = {training_effects.DIMS}, in "
-    f"five seeds of {_FULL.training.steps} steps each, where the paper takes 500,000. All are measured on the same "
-    "prompts of 11 points. Under the fast recipe, models for 41 points train at that length in every sixth step.",
+    caption="GPT-2s of three layers with paired tokens, on noiseless linear tasks at d = "
+    f"{training_effects.DIMS}, in five seeds of {_FULL.training.steps} steps each, where the "
+    "paper takes 500,000. All are measured on the same prompts of 11 points. Under the fast "
+    "recipe, models for 41 points train at that length in every sixth step.",
     run=_run,
     draw=GRID.draw,
     panels=GRID.panels,

@@ -18,11 +18,17 @@ def _measure(testbed: Testbed) -> xr.Dataset:
     learners: dict[str, Learner] = {**testbed.named_models, **testbed.baselines()}
     found: dict[str, np.ndarray] = {}
     for own, tasks in testbed.by_cues(learners):
-        found |= continual.matrix_replicates(own, tasks, dict.fromkeys(own, layout), examples, testbed.counts)
+        found |= continual.matrix_replicates(
+            own, tasks, dict.fromkeys(own, layout), examples, testbed.counts
+        )
     found = {name: found[name] for name in learners}
     if theory := testbed.theory(layout.past_queries):
-        found |= continual.matrix_replicates({"theory": theory[0]}, theory[1], {}, examples, testbed.counts)
-    dataset = continual.matrices_dataset(found, testbed.groups, testbed.task_names, testbed.tasks.loss)
+        found |= continual.matrix_replicates(
+            {"theory": theory[0]}, theory[1], {}, examples, testbed.counts
+        )
+    dataset = continual.matrices_dataset(
+        found, testbed.groups, testbed.task_names, testbed.tasks.loss
+    )
     dataset = with_layouts(dataset, dict.fromkeys(dataset.learner.values, layout))
     return noted(dataset.assign_attrs(examples=examples), f"Each block has {examples} examples.")
 

@@ -12,7 +12,11 @@ from iccl_jax._src.report.positions import POSITIONS
 def _measure(testbed: Testbed) -> xr.Dataset:
     counts = testbed.counts
     found = position_replicates(
-        testbed.named_models, testbed.sampler, testbed.points, num_prompts=counts["num_prompts"], seed=counts["seed"]
+        testbed.named_models,
+        testbed.sampler,
+        testbed.points,
+        num_prompts=counts["num_prompts"],
+        seed=counts["seed"],
     )
     return grouped(found, testbed.groups)
 

@@ -23,7 +23,9 @@ def _measure(testbed: Testbed) -> xr.Dataset:
     layout = testbed.lengths.standard_layout(testbed.examples[-1], largest=testbed.examples[-1])
     models = {one.name: one.model for one in testbed.models if not spec_of(one.model).cue_dims}
     counts = testbed.counts
-    return resemblance.distances(models, testbed.tasks, layout, num_prompts=counts["num_prompts"], seed=counts["seed"])
+    return resemblance.distances(
+        models, testbed.tasks, layout, num_prompts=counts["num_prompts"], seed=counts["seed"]
+    )
 
 
 def _applies(testbed: Testbed) -> bool:
@@ -36,12 +38,19 @@ def _applies(testbed: Testbed) -> bool:
 
 def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     places = np.arange(dataset.sizes["learner"])
-    for name, look in zip(dataset.model.values, style.looks(map(label, dataset.model.values)).values(), strict=True):
+    for name, look in zip(
+        dataset.model.values, style.looks(map(label, dataset.model.values)).values(), strict=True
+    ):
         found = dataset.sel(model=name)
         style.draw(axes[0, 0], places, found.share, ci95(found, "share"), look, joined=False)
-    axes[0, 0].axhline(resemblance.FIT_THRESHOLD, color=style.GREY, linestyle="--", label="Counts as a fit")
+    axes[0, 0].axhline(
+        resemblance.FIT_THRESHOLD, color=style.GREY, linestyle="--", label="Counts as a fit"
+    )
     axes[0, 0].set_xticks(
-        places, [style.look(str(name)).label for name in dataset.learner.values], rotation=15, ha="right"
+        places,
+        [style.look(str(name)).label for name in dataset.learner.values],
+        rotation=15,
+        ha="right",
     )
     axes[0, 0].set(ylabel="squared difference / squared prediction", ylim=(0, None))
 
@@ -51,7 +60,11 @@ def _tuned_to(row: xr.Dataset) -> str:
 
 
 def _tables(dataset: xr.Dataset) -> Iterator[Table]:
-    columns = {"Tuned to": _tuned_to, "Mean squared difference": mean_cell("difference"), "Share": mean_cell("share")}
+    columns = {
+        "Tuned to": _tuned_to,
+        "Mean squared difference": mean_cell("difference"),
+        "Share": mean_cell("share"),
+    }
     for name in dataset.model.values:
         found = dataset.sel(model=name).sortby("share")
         nearest = resemblance.nearest(found)

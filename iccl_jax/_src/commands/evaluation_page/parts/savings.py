@@ -21,23 +21,35 @@ _MOST_FILTER_DIMS = 10
 def _filters(testbed: Testbed, examples: int) -> dict[str, Learner]:
     """They are the Bayes learners only for Gaussian weights round 0."""
     family = testbed.distribution
-    is_gaussian = family.family in ("linear", "noisy_linear") and not any(family.task_mean) and not family.pool_size
+    is_gaussian = (
+        family.family in ("linear", "noisy_linear")
+        and not any(family.task_mean)
+        and not family.pool_size
+    )
     if not is_gaussian or family.dims > _MOST_FILTER_DIMS or not family.task_std:
         return {}
     rate = 1 / (examples + 1)
     noise = max(family.noise_std, _LEAST_NOISE * family.task_std)
     return {
-        "recall_filter": recall_filter(rate, _RETURN_RATE, noise_std=noise, task_std=family.task_std),
+        "recall_filter": recall_filter(
+            rate, _RETURN_RATE, noise_std=noise, task_std=family.task_std
+        ),
         "change_point": change_point(rate, noise_std=noise, task_std=family.task_std),
     }
 
 
 def _measure(testbed: Testbed) -> xr.Dataset:
     blocks = min(len(testbed.tasks), _MOST_BLOCKS)
-    examples = max(1, min(max(testbed.asked_examples), testbed.lengths.usable_points // (blocks + 1)))
+    examples = max(
+        1, min(max(testbed.asked_examples), testbed.lengths.usable_points // (blocks + 1))
+    )
     learners: dict[str, Learner] = {**testbed.named_models, **_filters(testbed, examples)}
-    found = savings_replicates(learners, testbed.distribution.tasks(blocks + 1), examples, examples - 1, testbed.counts)
-    return noted(grouped(found, testbed.groups), f"{blocks} tasks of {examples} examples come first.")
+    found = savings_replicates(
+        learners, testbed.distribution.tasks(blocks + 1), examples, examples - 1, testbed.counts
+    )
+    return noted(
+        grouped(found, testbed.groups), f"{blocks} tasks of {examples} examples come first."
+    )
 
 
 def _applies(testbed: Testbed) -> bool:

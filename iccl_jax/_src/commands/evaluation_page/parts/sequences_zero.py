@@ -6,8 +6,8 @@ from iccl_jax._src.commands.evaluation_page.sequences import sequence_errors, se
 _EXHIBIT = sequence_exhibit(
     "sequences_zero",
     "Task sequences, with past queries labelled 0",
-    "This is the layout of Li et al. (2026), and a trained model reads each 0 as data. For linear tasks the black line "
-    "is their one-layer theory.",
+    "This is the layout of Li et al. (2026), and a trained model reads each 0 as data. For linear "
+    "tasks the black line is their one-layer theory.",
 )
 PART = Part(
     60,

@@ -17,7 +17,11 @@ def _measure(testbed: Testbed) -> xr.Dataset:
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
-    return [plots.single_task_table(dataset, f"{dataset.attrs.get('loss', 'MSE')}, with its 95% interval")]
+    return [
+        plots.single_task_table(
+            dataset, f"{dataset.attrs.get('loss', 'MSE')}, with its 95% interval"
+        )
+    ]
 
 
 _EXHIBIT = Exhibit(

@@ -1,4 +1,6 @@
-"""How well a surrogate predicts each shipped model at any length, and what a plan made by it gains."""
+"""How well a surrogate predicts each shipped model at any length, and what a plan made
+by it gains.
+"""
 
 import sys
 

@@ -66,7 +66,9 @@ def start(*arguments, devices=1, quickly=False, **options):
     Tests of equality to the bit need it compiled as users get it.
     """
     environment = os.environ | {
-        "XLA_FLAGS": f"--xla_force_host_platform_device_count={devices} {os.environ['XLA_FLAGS'] * quickly}",
+        "XLA_FLAGS": (
+            f"--xla_force_host_platform_device_count={devices} {os.environ['XLA_FLAGS'] * quickly}"
+        ),
         "JAX_PLATFORMS": "cpu",
     }
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

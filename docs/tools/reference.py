@@ -15,30 +15,33 @@ import iccl_jax as iccl
 
 JOBS = {
     "Describe tasks": """
-        linear_tasks task_weights input_subspaces prior_tasks relu_tasks family_tasks LinearFamily SparseFamily
-        ReluFamily TreeFamily class_tasks data_tasks split_classes permuted_features fit_tasks moment_tasks with_cues
-        task_cues Tasks Loss""",
+        linear_tasks task_weights input_subspaces prior_tasks relu_tasks family_tasks
+        LinearFamily SparseFamily ReluFamily TreeFamily class_tasks data_tasks split_classes
+        permuted_features fit_tasks moment_tasks with_cues task_cues Tasks Loss""",
     "Lay out a prompt": "sequence_layout schedule_layout sample_prompts Layout Prompts Role",
     "Predict errors exactly": """
-        one_layer OneLayer generalization final_error forgetting transfer delta_layer DeltaLayer pooled_least_squares
-        PooledLeastSquares risk regularized_covariance unmasked_error stationary_train_lengths sample_errors
-        final_error_floor best_token_weights Risk RiskDifference Forgetting ForgettingSources MeanFinalError""",
+        one_layer OneLayer generalization final_error forgetting transfer delta_layer
+        DeltaLayer pooled_least_squares PooledLeastSquares risk regularized_covariance
+        unmasked_error stationary_train_lengths sample_errors final_error_floor
+        best_token_weights Risk RiskDifference Forgetting ForgettingSources MeanFinalError""",
     "Predict a trained model's errors": """
-        surrogate Surrogate save_surrogate load_surrogate calibrate Kernel save_kernel load_kernel""",
+        surrogate Surrogate save_surrogate load_surrogate calibrate Kernel save_kernel
+        load_kernel""",
     "Choose a learner": """
-        load_model TrainedModel external_learner linear_attention least_squares ridge cued_ridge lasso averaging
-        gradient_descent nearest_neighbors delta_rule recursive_least_squares change_point logistic_regression
-        recall_filter RecallFilter discrete_bayes nearest_mean neighbor_votes ignoring_cues""",
+        load_model TrainedModel external_learner linear_attention least_squares ridge
+        cued_ridge lasso averaging gradient_descent nearest_neighbors delta_rule
+        recursive_least_squares change_point logistic_regression recall_filter RecallFilter
+        discrete_bayes nearest_mean neighbor_votes ignoring_cues""",
     "Measure learners": """
         continual_table ContinualTable evaluate Evaluation errors_by_position evaluate_grid
-        cue_controls forgetting_curve oracle_errors rank_learners
-        savings influence resemblance strengths prompt_errors PromptErrors draw""",
+        cue_controls forgetting_curve oracle_errors rank_learners savings influence resemblance
+        strengths prompt_errors PromptErrors draw""",
     "Look inside a model": "look_inside decodability",
     "Train": "train train_seeds train_grid task_pool TrainSettings Recording",
     "Plan and sweep": "best_order Plan best_split best_values leave_one_out sweep SweepSettings",
     "Test a language model's prompt": """
-        evaluate_llm preview_llm LLMSettings LLMResult TaskVerdict best_prompt preview_prompt PromptSettings
-        PromptResult LLMRuntime""",
+        evaluate_llm preview_llm LLMSettings LLMResult TaskVerdict best_prompt preview_prompt
+        PromptSettings PromptResult LLMRuntime""",
     "Extend": "Learner ProbingLearner Predictor Estimate Scope pytree",
     "Handle errors and warnings": "InputError DataWarning NonFiniteWarning CalibrationWarning",
     "Run the paper's layers literally": "layers",
@@ -48,8 +51,9 @@ _OPENING = """# API reference
 
 <!-- `make manual` writes this page from the docstrings. -->
 
-What does each public name do? Use `import iccl_jax as iccl`. Whatever starts with an underscore is private, and
-`iccl COMMAND --help` lists a command's flags. The [glossary](glossary.md) explains the symbols."""
+What does each public name do? Use `import iccl_jax as iccl`. Whatever starts with an underscore is
+private, and `iccl COMMAND --help` lists a command's flags. The [theory](theory.md) explains the
+symbols."""
 _ALIASES = {
     "Learner": (
         "Any causal function `(xs, ys) -> predictions`: prediction i sees `xs[:, :i + 1]` and "

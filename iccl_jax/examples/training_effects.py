@@ -29,6 +29,8 @@ def run(
     seeds: Sequence[int] = range(5),
     num_prompts: int = 1024,
 ) -> tuple[xr.Dataset, dict]:
-    """Returns every cell's errors on the shortest prompts of the grid, which all its models take."""
+    """Returns every cell's errors on the shortest prompts of the grid, which all its
+    models take.
+    """
     cells = iccl.train_grid(out, training, grid, seeds)
     return iccl.evaluate_grid(out, sampler=linear_task, num_prompts=num_prompts), cells

@@ -10,7 +10,8 @@ import numpy as np
 
 def averaging(xs, ys):
     products = xs * ys[..., None]
-    return np.sum((np.cumsum(products, axis=1) - products) * xs, axis=-1) / np.maximum(np.arange(xs.shape[1]), 1)
+    totals = np.sum((np.cumsum(products, axis=1) - products) * xs, axis=-1)
+    return totals / np.maximum(np.arange(xs.shape[1]), 1)
 
 def blind_to_the_newest(xs, ys):
     sums = np.cumsum(np.pad(xs * ys[..., None], ((0, 0), (2, 0), (0, 0))), axis=1)[:, :-2]

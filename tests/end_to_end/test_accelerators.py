@@ -21,7 +21,8 @@ product = jax.lax.dot_general_p.bind
 
 
 def rounded(*factors, **options):
-    return product(*(jax.lax.reduce_precision(x, 8, 10) if x.dtype == "float32" else x for x in factors), **options)
+    coarse = (jax.lax.reduce_precision(x, 8, 10) if x.dtype == "float32" else x for x in factors)
+    return product(*coarse, **options)
 
 
 jax.lax.dot_general_p.bind = rounded

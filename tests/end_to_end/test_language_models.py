@@ -100,9 +100,9 @@ def test_other_architectures_with_chat_turns_and_long_labels(folder, tmp_path, c
         "text,label\n" + "".join(f"{'word ' * n},{n % 3}\n" for n in range(1, 9))
     )
     (tmp_path / "t.toml").write_text(
-        '[prompt]\nsystem = "Be brief."\nchat_turns = true\n'
-        '[[task]]\nname = "T"\ntrain = "a.csv"\ntext = 0\nlabel = 1\n'
-        'labels = { 0 = "Spam", 1 = "Not spam at all", 2 = "Spam, but funny" }\ninstruction = "Sort it."\nexamples = 2'
+        '[prompt]\nsystem = "Be brief."\nchat_turns = true\n[[task]]\nname = "T"\ntrain = '
+        '"a.csv"\ntext = 0\nlabel = 1\nlabels = { 0 = "Spam", 1 = "Not spam at all", 2 = '
+        '"Spam, but funny" }\ninstruction = "Sort it."\nexamples = 2'
     )
     lines = run(
         tmp_path / "out", model=own, tasks=tmp_path / "t.toml", scoring=("likelihood", "generation")

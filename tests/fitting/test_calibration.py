@@ -21,7 +21,8 @@ class Recurrent(torch.nn.Module):
 
     def forward(self, xs, ys):
         products = torch.nn.functional.pad((xs * ys[..., None]).transpose(1, 2), (8, -1))
-        return (torch.nn.functional.conv1d(products, self.taps, groups=3).transpose(1, 2) * xs).sum(-1)
+        sums = torch.nn.functional.conv1d(products, self.taps, groups=3)
+        return (sums.transpose(1, 2) * xs).sum(-1)
 
 model = Recurrent()
 '''

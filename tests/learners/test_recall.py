@@ -1,4 +1,6 @@
-"""The recall filter against the exact sum over assignments, and savings against what they must be."""
+"""The recall filter against the exact sum over assignments, and savings against what
+they must be.
+"""
 
 import jax
 import numpy as np

@@ -28,7 +28,8 @@ def task_file(folder, name, content, columns=BY_NAME, more=""):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     path = folder / "tasks.toml"
     path.write_text(
-        f'[[task]]\nname = "T"\ntrain = "{name}"\n{columns}\nlabels = {{ 0 = "No", 1 = "Yes" }}\n{more}'
+        f'[[task]]\nname = "T"\ntrain = "{name}"\n{columns}\nlabels = {{ 0 = "No", 1 = '
+        f'"Yes" }}\n{more}'
     )
     return path
 
@@ -160,7 +161,8 @@ def test_a_data_set_in_the_hubs_layouts_is_read_by_its_library(tmp_path, monkeyp
 def test_the_real_ag_news_file_equals_the_csv_modules_reading(tmp_path):
     path = Path(os.environ["ICCL_TEST_DATA"]) / "ag_news" / "test.csv"
     (tmp_path / "t.toml").write_text(
-        f'[[task]]\nname = "N"\ntrain = "{path}"\ntext = [1, 2]\nlabel = 0\nlabels = ["1", "2", "3", "4"]'
+        f'[[task]]\nname = "N"\ntrain = "{path}"\ntext = [1, 2]\nlabel = 0\nlabels = ["1", '
+        '"2", "3", "4"]'
     )
     expected = [
         " ".join(f"{title} {body}".split())

@@ -151,7 +151,9 @@ def test_free_text_that_is_never_right_cannot_pass(use_model, two_tasks, tmp_pat
 
 
 def test_a_label_must_beat_every_label_in_the_prompt(use_model, command, tmp_path):
-    """This model would always say "big", which is in the first task's prompt only after the second."""
+    """This model would always say "big", which is in the first task's prompt only
+    after the second.
+    """
     sent = use_model(lambda p: [" big"] * (truth(p) in ("left", "right")) + [f" {truth(p)}"])
     assert iccl_command(*command, "--queries=100") == 3
     side = (

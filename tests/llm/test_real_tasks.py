@@ -200,7 +200,8 @@ def test_every_dropped_or_changed_row_is_counted(prepared, tmp_path, capsys):
     ("keys", "answer"),
     [
         (
-            """example = '''<r>{text}</r>\n{"verdict": "{label}"}'''\n[prompt]\nchat_turns = true""",
+            """example = '''<r>{text}</r>\n{"verdict": "{label}"}'''\n"""
+            "[prompt]\nchat_turns = true",
             '{"verdict": "%s"}',
         ),
         ('user = "<r>{text}</r>"\nassistant = "It is {label}."', "It is %s."),

@@ -150,8 +150,13 @@ def test_a_whole_prompt_passes_and_a_cut_one_stops_the_run(
     assert iccl_command(*flags(server, tmp_path / "whole", *more)) == 0
     assert "no usage" not in capsys.readouterr().err
     longest = max(line["prompt_tokens"] for line in lines(tmp_path / "whole"))
-    plateau = lambda body: min(words(body), longest - 1)
-    sawtooth = lambda body: words(body) - 30 * (words(body) > 70)
+
+    def plateau(body):
+        return min(words(body), longest - 1)
+
+    def sawtooth(body):
+        return words(body) - 30 * (words(body) > 70)
+
     for server.count in (plateau, newest_turns if is_chat else sawtooth):
         assert "OLLAMA_CONTEXT_LENGTH" in refusal(capsys, *flags(server, tmp_path / "cut", *more))
         for line in lines(tmp_path / "cut"):

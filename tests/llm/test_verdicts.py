@@ -1,4 +1,6 @@
-"""Verdicts, the gate, intervals, comparisons and Task Haystack, on models whose behaviour is known."""
+"""Verdicts, the gate, intervals, comparisons and Task Haystack, on models whose
+behaviour is known.
+"""
 
 import json
 import re

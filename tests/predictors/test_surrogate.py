@@ -26,9 +26,9 @@ def test_it_recovers_the_closed_form_and_knows_its_miss(fitted, rng):
         )
         for name in ("generalization", "final_error"):
             found, exact = (
-                jax.vmap(lambda t: getattr(one, name)(t, counts).total)(batch)
+                jax.vmap(lambda t: getattr(one, name)(t, counts).total)(batch)  # noqa: B023
                 for one in (fitted, EXACT)
-            )  # noqa: B023
+            )
             assert np.abs(found - exact).sum() / exact.sum() < 0.08
     assert all(miss.value < 0.05 + 1.5 * miss.noise for miss in fitted.misses)
 

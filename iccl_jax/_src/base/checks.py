@@ -90,7 +90,9 @@ def nan_unless(valid: Array, array: Array) -> Array:
 
 @jax.custom_jvp
 def without_derivative(values: Array, is_unknown: Array) -> Array:
-    """The identity, but with the derivative NaN where a formula's own would be plausible and wrong."""
+    """The identity, but with the derivative NaN where a formula's own would be
+    plausible and wrong.
+    """
     return values
 
 

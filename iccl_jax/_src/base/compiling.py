@@ -21,7 +21,10 @@ _SMALL_NUMBERS = 2**12
 
 
 def _runs_now_on_a_cpu(arguments: Any) -> bool:
-    """Only an outermost `jit` may have options. Inside another, even a constant comes back traced."""
+    """Only an outermost `jit` may have options.
+
+    Inside another, even a constant comes back traced.
+    """
     is_outermost = not any(map(is_traced, [*jax.tree.leaves(arguments), jax.device_put(0)]))
     return is_outermost and jax.default_backend() == "cpu"
 

@@ -90,7 +90,10 @@ class Hosts:
 
 
 def sharding(*axes: bool) -> NamedSharding:
-    """Splits the array axis marked True over every device. With no axes, every device holds a copy."""
+    """Splits the array axis marked True over every device.
+
+    With no axes, every device holds a copy.
+    """
     mesh = Mesh(np.array(jax.devices()), ("data",))
     return NamedSharding(mesh, PartitionSpec(*("data" if split else None for split in axes)))
 

@@ -109,7 +109,9 @@ class Interval(NamedTuple):
 
 
 def half_width(error: Values, count: float, level: float = SHOWN_LEVEL) -> Values:
-    """Returns half of Student's interval round a mean of `count` samples with this standard error."""
+    """Returns half of Student's interval round a mean of `count` samples with this
+    standard error.
+    """
     # Imported here, because SciPy takes longer to load than a plan takes to compute.
     from scipy.special import stdtrit
 
@@ -128,7 +130,9 @@ def interval(samples: ArrayLike, level: float = SHOWN_LEVEL) -> Interval:
 
 
 class SeedErrors(NamedTuple):
-    """The two independent errors of a mean over seeds that were all measured on the same prompts."""
+    """The two independent errors of a mean over seeds that were all measured on the
+    same prompts.
+    """
 
     of_seeds: np.ndarray
     of_prompts: np.ndarray

@@ -214,7 +214,9 @@ def from_flags(settings_class: type[Settings], flags: argparse.Namespace) -> Set
 
 
 def with_flags(message: str, parser: argparse.ArgumentParser) -> str:
-    """Turns each setting that a message names in backticks into its flag, if the command has one."""
+    """Turns each setting that a message names in backticks into its flag, if the
+    command has one.
+    """
     flags = {flag for action in parser._actions for flag in action.option_strings}
 
     def as_flag(match: re.Match[str]) -> str:

@@ -17,7 +17,9 @@ from iccl_jax._src.tables.task_tables import TaskSource
 EXAMPLE = "iccl plan --weights=tasks.csv --examples=20 --train_length=40 --budget=100"
 _QUERIES = {
     "generalization": "each task is asked right after its own examples",
-    "forgetting": "each task's prediction right after its own examples is compared with that at the very end",
+    "forgetting": (
+        "each task's prediction right after its own examples is compared with that at the very end"
+    ),
     "final_error": "each task is asked at the very end",
 }
 _SHOWN_EFFECTS = 3

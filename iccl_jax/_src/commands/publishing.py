@@ -71,7 +71,10 @@ class Page:
 
 
 def _to_do(folder: RunFolder, jobs: Sequence[Job], chosen: Collection[str]) -> list[Job]:
-    """The chosen parts, and those that the folder has from earlier runs. No part is measured twice."""
+    """The chosen parts, and those that the folder has from earlier runs.
+
+    No part is measured twice.
+    """
     finished = folder.finished_parts()
     at_hand = {job.name for job in jobs if job.name in finished and job.saved.exists()}
     if at_hand:

@@ -1,4 +1,6 @@
-"""Regressing measured errors on the tasks' inner products, so that no prediction can be negative."""
+"""Regressing measured errors on the tasks' inner products, so that no prediction can
+be negative.
+"""
 
 from typing import NamedTuple
 

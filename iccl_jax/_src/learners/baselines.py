@@ -118,7 +118,10 @@ class _Averaging(Estimator):
 
 
 def nearest_points(xs: Array, seen: Array, probes: Array, count: int) -> Array:
-    """Returns `[probes, count]` indices. Where fewer points were seen, unseen ones fill the rest."""
+    """Returns `[probes, count]` indices.
+
+    Where fewer points were seen, unseen ones fill the rest.
+    """
     distances = jnp.where(seen[None], jnp.sum((probes[:, None] - xs[None]) ** 2, axis=-1), jnp.inf)
     return jax.lax.top_k(-distances, min(count, len(xs)))[1]
 

@@ -19,7 +19,9 @@ from iccl_jax._src.tasks.tasks import Tasks
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Adapted(ProbingLearner):
-    """Takes `dropped` coordinates off every input, and appends the first of `added` one-hot cues."""
+    """Takes `dropped` coordinates off every input, and appends the first of `added`
+    one-hot cues.
+    """
 
     learner: Learner
     dropped: int = dataclasses.field(metadata={"static": True})
@@ -61,13 +63,18 @@ def ignoring_cues(learner: Learner, cue_dims: int) -> Learner:
 
 
 def under_one_cue(learner: Learner) -> Learner:
-    """Returns a learner for prompts of a single task. If it takes cues, every point gets the first."""
+    """Returns a learner for prompts of a single task.
+
+    If it takes cues, every point gets the first.
+    """
     added = spec_of(learner).cue_dims
     return _Adapted(interface.as_pytree(learner), 0, added) if added else learner
 
 
 def tasks_for(learner: Learner, tasks: Tasks) -> Tasks:
-    """Gives each task a one-hot cue of its own if the learner takes cues, and the tasks have none."""
+    """Gives each task a one-hot cue of its own if the learner takes cues, and the
+    tasks have none.
+    """
     if not spec_of(learner).cue_dims or isinstance(tasks, CuedTasks):
         return tasks
     return with_cues(tasks, task_cues(len(tasks), size=spec_of(learner).cue_dims))

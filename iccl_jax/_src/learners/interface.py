@@ -27,14 +27,19 @@ _ANY = Spec()
 
 
 class ProbingLearner(abc.ABC):
-    """A learner that answers many queries in one pass. Any other learner takes one pass for each."""
+    """A learner that answers many queries in one pass.
+
+    Any other learner takes one pass for each.
+    """
 
     # Whether compiling it takes longer than running it, as with a classical estimator.
     is_light: ClassVar[bool] = False
 
     @abc.abstractmethod
     def __call__(self, xs: Numeric, ys: Numeric) -> Float[Array, "batch points *classes"]:
-        """Returns the prediction at every point, from that point's input and the points before it."""
+        """Returns the prediction at every point, from that point's input and the
+        points before it.
+        """
 
     @abc.abstractmethod
     def predict_probes(

@@ -10,7 +10,8 @@ _BEFORE_LABEL = r"(?:[^\w-]|-(?!\d))*(?:(?:an?|the|[Oo]ption) +(?=\w))?"
 _ANSWER_IS = re.compile(rf"(?i:answer[\s*]+is)\b{_BEFORE_LABEL}")
 _CAPTION = re.compile(rf"(?:(?i:answer|label)[ *\"]*:|\\boxed){_BEFORE_LABEL}")
 _NEGATION = re.compile(
-    r"(?i)(?:\b(?:not|never|neither|nor|non|no)|n['\u2019]t)[ *\"'-]+(?:(?:an?|the|be|very|really) +)*$"
+    r"(?i)(?:\b(?:not|never|neither|nor|non|no)|n['\u2019]t)"
+    r"[ *\"'-]+(?:(?:an?|the|be|very|really) +)*$"
 )
 _ALTERNATIVE = re.compile(r"[ *\"']*(?:/|,? or )[ *\"']*")
 

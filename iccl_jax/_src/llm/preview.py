@@ -28,7 +28,9 @@ def _preview(settings: LLMSettings) -> str:
             (),
             *protocol.orders[:_ORDERS_SHOWN],
         ):
-            name = f"{experiment.tasks[group.task].name}, {group.condition} {order_name(group.order)}".strip()
+            name = (
+                f"{experiment.tasks[group.task].name}, {group.condition} {order_name(group.order)}"
+            ).strip()
             shown.setdefault(f"{name}, M = {group.examples}", requests[0].prompt)
     totals = [
         f"{len(sizes):,} different prompts make {sum(times for times, _ in sizes.values()):,} "

@@ -144,7 +144,8 @@ def _evaluate(run: _PreparedRun) -> LLMResult:
 
 
 def _subfolder(model: str) -> str:
-    return f"{re.sub(r'[^A-Za-z0-9.-]+', '_', Path(model).name).strip('.'):.60}_{short_hash(model.encode())[:6]}"
+    name = re.sub(r"[^A-Za-z0-9.-]+", "_", Path(model).name).strip(".")
+    return f"{name:.60}_{short_hash(model.encode())[:6]}"
 
 
 def _compare(

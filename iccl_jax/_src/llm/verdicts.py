@@ -185,7 +185,9 @@ def _finding(evidence: Evidence) -> str:
         if evidence.needed
         else "is hurt",
         "unparsed": f"cannot be judged, as {unread:,} of {size.queries:,} replies give no answer",
-        "no_better_than_baseline": "cannot be judged, as even alone it does no better than a constant answer",
+        "no_better_than_baseline": (
+            "cannot be judged, as even alone it does no better than a constant answer"
+        ),
         "too_few_queries": (
             f"has too few queries or draws ({size.queries:,} over {size.draws:,}) to show or rule "
             f"out a drop of {margin}"

@@ -27,7 +27,9 @@ MAX_TASKS = 100
 
 
 def _predicted(predictor: Predictor, tasks: Tasks, counts: np.ndarray) -> np.ndarray:
-    """A task's error after some blocks is its generalization as one more block, without examples."""
+    """A task's error after some blocks is its generalization as one more block,
+    without examples.
+    """
     if scope_of(predictor).learner is not None:
         raise InputError(
             "A fitted predictor knows only tasks that a prompt has shown. Give its learner instead."

@@ -67,7 +67,9 @@ def ci95(dataset: xr.Dataset, name: str) -> xr.DataArray:
 
 
 def with_seed_intervals(dataset: xr.Dataset) -> xr.Dataset:
-    """Migrates a file of version 0.2, whose `_se` held only the prompts' error beside `_seed_std`."""
+    """Migrates a file of version 0.2, whose `_se` held only the prompts' error beside
+    `_seed_std`.
+    """
 
     def seeds_of(learner: str) -> int:
         stated = re.search(r"\((\d+) seeds\)$", learner)

@@ -1,4 +1,6 @@
-"""The evaluator's core: a learner and a batch of prompts give each prompt's predictions and errors."""
+"""The evaluator's core: a learner and a batch of prompts give each prompt's
+predictions and errors.
+"""
 
 import dataclasses
 import functools

@@ -143,7 +143,8 @@ def look_inside(
 
     Examples:
         >>> from iccl_jax import load_model
-        >>> seen = look_inside(load_model("iccl:linear"), np.ones((1, 3, 20)), np.ones((1, 3)), tokens=-2)
+        >>> model = load_model("iccl:linear")
+        >>> seen = look_inside(model, np.ones((1, 3, 20)), np.ones((1, 3)), tokens=-2)
         >>> seen.attention.shape, seen.query_point.values.tolist()
         ((1, 3, 2, 1, 6), [2])
     """

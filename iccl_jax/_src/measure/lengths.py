@@ -14,7 +14,9 @@ ROUND_POINTS = 128
 
 @dataclasses.dataclass(frozen=True)
 class Lengths:
-    """The limits that some models set on M, for prompts of `num_tasks` tasks in one kind of layout."""
+    """The limits that some models set on M, for prompts of `num_tasks` tasks in one
+    kind of layout.
+    """
 
     num_tasks: int
     models: Sequence[Model]

@@ -191,8 +191,10 @@ def errors_by_position(
     Examples:
         >>> from iccl_jax import averaging
         >>> def constant(key, points):
-        ...     return jnp.ones((points, 1)), jnp.full(points, jax.random.rademacher(key, (), jnp.float32))
-        >>> errors_by_position({"mean": averaging()}, constant, 3, num_prompts=32).error.values.tolist()
+        ...     sign = jax.random.rademacher(key, (), jnp.float32)
+        ...     return jnp.ones((points, 1)), jnp.full(points, sign)
+        >>> found = errors_by_position({"mean": averaging()}, constant, 3, num_prompts=32)
+        >>> found.error.values.tolist()
         [[1.0, 0.0, 0.0]]
     """
     runs, groups = runs_of(learners)

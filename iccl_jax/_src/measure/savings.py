@@ -1,4 +1,6 @@
-"""Savings: how much faster a learner learns a task that returns than the same task when it is new."""
+"""Savings: how much faster a learner learns a task that returns than the same task
+when it is new.
+"""
 
 from collections.abc import Mapping
 
@@ -87,7 +89,8 @@ def savings(
     Examples:
         >>> from iccl_jax import prior_tasks, recall_filter
         >>> tasks = prior_tasks(np.zeros((3, 3)), noise_std=0.1)
-        >>> found = savings({"filter": recall_filter(0.1, 0.7, noise_std=0.1)}, tasks, 8, num_prompts=64)
+        >>> learners = {"filter": recall_filter(0.1, 0.7, noise_std=0.1)}
+        >>> found = savings(learners, tasks, 8, num_prompts=64)
         >>> bool(found.savings.sel(age=1, examples=2).item() > 3)
         True
     """

@@ -1,4 +1,6 @@
-"""A user's Flax NNX module as a network: building it, running it on plain weights, and checking it."""
+"""A user's Flax NNX module as a network: building it, running it on plain weights, and
+checking it.
+"""
 
 import functools
 import inspect
@@ -119,7 +121,9 @@ def signature(network: NetworkFactory, width: int, tokens: int) -> list[float]:
 
 
 def require_causal(network: NetworkFactory, width: int, tokens: int) -> None:
-    """Refuses a network in which a token's output depends on a later token, or on another prompt."""
+    """Refuses a network in which a token's output depends on a later token, or on
+    another prompt.
+    """
     params = _patterned_params(network, width)
     stream = _patterned((_PROMPTS, tokens, width))
     before = np.asarray(_run(network, params, stream))

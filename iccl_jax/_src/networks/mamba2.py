@@ -1,4 +1,6 @@
-"""Mamba-2's mixer (Dao and Gu 2024): a state that decays, and to which each token adds its value."""
+"""Mamba-2's mixer (Dao and Gu 2024): a state that decays, and to which each token adds
+its value.
+"""
 
 import jax
 import jax.numpy as jnp

@@ -36,7 +36,10 @@ class Steps(NamedTuple):
 
 
 def advance(state: Float[Array, "*rows keys values"], token: Steps) -> tuple[Array, Array]:
-    """The recurrence itself: returns the next state and the output. `token` has no axis of tokens."""
+    """The recurrence itself: returns the next state and the output.
+
+    `token` has no axis of tokens.
+    """
     state = state * jnp.exp(token.log_decay)[..., None]
     write = token.value
     if token.rate is not None:
@@ -71,7 +74,10 @@ def _inverse_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Arr
 
 
 def _chunk(state: Array | None, steps: Steps) -> tuple[Array, tuple[Array, Array]]:
-    """Returns the state after a chunk, and its outputs and writes. Here heads come before tokens."""
+    """Returns the state after a chunk, and its outputs and writes.
+
+    Here heads come before tokens.
+    """
     query, key, write, log_decay, rate = steps
     since_start = jnp.cumsum(log_decay, axis=-2)
     is_earlier = np.tri(key.shape[-2], k=-1, dtype=bool)
@@ -144,7 +150,10 @@ def states(steps: Steps) -> Float[Array, "batch tokens heads keys values"]:
 
 
 def mixing_matrix(steps: Steps) -> Float[Array, "batch heads query_tokens key_tokens"]:
-    """Returns how much of each token's value reaches each output. Outputs are linear in the values."""
+    """Returns how much of each token's value reaches each output.
+
+    Outputs are linear in the values.
+    """
     batch, tokens, heads, _ = steps.key.shape
     one_hot = jnp.broadcast_to(
         jnp.eye(tokens, dtype=steps.value.dtype)[None, :, None], (batch, tokens, heads, tokens)

@@ -1,4 +1,6 @@
-"""Trying layouts of equal length on the model itself, and confirming the winner on fresh prompts."""
+"""Trying layouts of equal length on the model itself, and confirming the winner on
+fresh prompts.
+"""
 
 import dataclasses
 import functools

@@ -73,7 +73,9 @@ class CostModel:
     def totals(
         self, orders: np.ndarray | None = None, counts: np.ndarray | None = None
     ) -> np.ndarray:
-        """Returns the cost of each row of `orders`, or of `counts`, which holds one value a task."""
+        """Returns the cost of each row of `orders`, or of `counts`, which holds one
+        value a task.
+        """
         orders, counts = np.broadcast_arrays(
             self.given if orders is None else orders,
             self.counts if counts is None else counts.astype(float),

@@ -98,7 +98,9 @@ def _one_or_each(values: tuple | None) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class _Check:
-    """The model on which a plan is tried, and the tasks for that: real rows, if the user gave any."""
+    """The model on which a plan is tried, and the tasks for that: real rows, if the
+    user gave any.
+    """
 
     model: Learner
     tasks: Tasks

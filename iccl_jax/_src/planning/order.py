@@ -150,7 +150,8 @@ def best_order(
 
     Examples:
         >>> from iccl_jax import linear_tasks, one_layer
-        >>> best_order(linear_tasks([[2.0], [1.0], [-1.0]]), 20, predictor=one_layer(train_length=40)).order.tolist()
+        >>> tasks = linear_tasks([[2.0], [1.0], [-1.0]])
+        >>> best_order(tasks, 20, predictor=one_layer(train_length=40)).order.tolist()
         [0, 2, 1]
     """
     return extreme_orders(

@@ -1,4 +1,6 @@
-"""The exact errors of the gated delta rule, which is the recurrence of DeltaNet and its successors."""
+"""The exact errors of the gated delta rule, which is the recurrence of DeltaNet and
+its successors.
+"""
 
 import dataclasses
 import functools
@@ -336,7 +338,8 @@ def delta_layer(
 
     Examples:
         >>> from iccl_jax import linear_tasks
-        >>> delta_layer(1.0).generalization(linear_tasks([[1.0, 0.0]]), 3).total.tolist()  # (1 - 1/d)^3
+        >>> tasks = linear_tasks([[1.0, 0.0]])
+        >>> delta_layer(1.0).generalization(tasks, 3).total.tolist()  # (1 - 1/d)^3
         [0.125]
     """
     checked_rate(rate, normalized)

@@ -1,4 +1,6 @@
-"""What the predictors that are fitted to a learner share: they hold only where they were measured."""
+"""What the predictors that are fitted to a learner share: they hold only where they
+were measured.
+"""
 
 from typing import Any
 

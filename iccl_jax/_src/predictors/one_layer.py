@@ -148,7 +148,10 @@ class OneLayer(Predictor):
         return _errors(*self._checked(tasks, num_examples)).error_alone
 
     def transfer(self, tasks: Tasks, num_examples: Numeric) -> RiskDifference:
-        """Returns each task's error alone minus G_t. It is positive where the earlier tasks help."""
+        """Returns each task's error alone minus G_t.
+
+        It is positive where the earlier tasks help.
+        """
         return _errors(*self._checked(tasks, num_examples)).transfer
 
     def error_increase(self, tasks: Tasks, num_examples: Numeric) -> RiskDifference:
@@ -248,7 +251,8 @@ def one_layer(
         >>> from iccl_jax import linear_tasks
         >>> same = linear_tasks(jnp.ones((5, 20)) / 20**0.5)
         >>> layer = one_layer(train_length=40)
-        >>> [round(float(f(same, 20).total[0]), 3) for f in (layer.forgetting, layer.error_increase)]
+        >>> measures = layer.forgetting, layer.error_increase
+        >>> [round(float(measure(same, 20).total[0]), 3) for measure in measures]
         [0.328, -0.325]
     """
     checks.checked_train_length(train_length)

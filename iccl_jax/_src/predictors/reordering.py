@@ -39,7 +39,10 @@ class Reorders(Protocol):
 @runtime_checkable
 class SweepsOrders(Protocol):
     def over_orders(self, tasks: Tasks, examples: Float[Array, " M"]) -> GridErrors | None:
-        """Shares work between the cells of a sweep's block. None where it cannot for these tasks."""
+        """Shares work between the cells of a sweep's block.
+
+        None where it cannot for these tasks.
+        """
 
 
 @runtime_checkable

@@ -12,7 +12,10 @@ _PAPERS = {"": "Li, Ding and Hu (2026)", "Lee": "Lee (2025)", OUR_SOURCE: OUR_SO
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """One claim, with its verdict for each learner. `study` names the first section that tests it."""
+    """One claim, with its verdict for each learner.
+
+    `study` names the first section that tests it.
+    """
 
     claims: Sequence[Claim]
     study: str
@@ -44,7 +47,10 @@ def _paper_of(claim: Claim) -> str:
 
 
 def by_paper(claims: Iterable[tuple[str, Claim]], explanations: Mapping[str, str]) -> list[Paper]:
-    """Each claim comes with its section's name. `explanations` says for some ids why they can fail."""
+    """Each claim comes with its section's name.
+
+    `explanations` says for some ids why they can fail.
+    """
     groups = collections.defaultdict(list)
     for study, claim in claims:
         groups[claim.id].append((study, claim))

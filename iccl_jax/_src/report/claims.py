@@ -162,7 +162,9 @@ def magnitude(difference: xr.DataArray, dims: Sequence[str] = ("replicate",)) ->
 def within(
     predicted: xr.DataArray, measured: xr.DataArray, tolerance: float
 ) -> tuple[Contrasts, dict[str, float]]:
-    """The claim that sum |predicted - measured| / sum measured is below `tolerance`, and that miss."""
+    """The claim that sum |predicted - measured| / sum measured is below `tolerance`,
+    and that miss.
+    """
     cells = [dim for dim in measured.dims if dim != "replicate"]
     gaps = magnitude(predicted - measured)
     miss = gaps.sum(cells) / measured.where(gaps.notnull()).mean("replicate").sum()

@@ -134,7 +134,10 @@ class ContinualTable:
         write_csv(files.local_path(path), long_table(self.dataset))
 
     def to_latex(self, learner: str | None = None) -> str:
-        """Returns all summaries as LaTeX, or one learner's matrix. It needs the package booktabs."""
+        """Returns all summaries as LaTeX, or one learner's matrix.
+
+        It needs the package booktabs.
+        """
         if learner is None:
             return latex_table(summary_table(self.dataset))
         return latex_table(

@@ -242,7 +242,9 @@ def mark_clipped(axes: Axes) -> None:
 
 
 def mark_infinite(axes: Axes, x: Any, values: Any) -> None:
-    """Marks the places where a value is infinite, which a line would skip as it does a missing one."""
+    """Marks the places where a value is infinite, which a line would skip as it does a
+    missing one.
+    """
     for place in np.asarray(x)[np.isinf(values)]:
         axes.axvline(place, color=GREY, linestyle="-.", linewidth=1, label="Infinite error")
 
@@ -283,7 +285,9 @@ def shared_legend(figure: Figure) -> None:
 
 
 def save_figure(figure: Figure, stem: Path, formats: Sequence[str] = ("png", "pdf")) -> None:
-    """Fixes the figure's layout, which takes longer than drawing does, and saves it in each format."""
+    """Fixes the figure's layout, which takes longer than drawing does, and saves it in
+    each format.
+    """
     with mpl.rc_context(_RC):
         figure.set_dpi(_DOTS_AN_INCH)
         if engine := figure.get_layout_engine():

@@ -127,7 +127,9 @@ def verified_record(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def load(checkpoint: Checkpoint, abstract: dict[str, Any]) -> tuple[dict[str, Any], int]:
-    """Returns the named pytrees as NumPy arrays, and the longest prompt that they were trained on."""
+    """Returns the named pytrees as NumPy arrays, and the longest prompt that they were
+    trained on.
+    """
     record = verified_record(checkpoint)
     targets = jax.tree.map(
         lambda leaf: np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape), abstract

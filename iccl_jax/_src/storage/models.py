@@ -37,7 +37,10 @@ _USUAL_DIMS = 20
 
 @dataclasses.dataclass(frozen=True)
 class StoredModel:
-    """A model with what its folder says of its training. For a user's function, `settings` is None."""
+    """A model with what its folder says of its training.
+
+    For a user's function, `settings` is None.
+    """
 
     name: str
     model: Model

@@ -25,23 +25,39 @@ EXPLANATIONS = {
         "A peak comes from fitting about d points exactly, as least squares does. One layer only "
         "averages."
     ),
-    "theory_predicts_error": "The theorem is about one linear attention layer. Other learners compute other things.",
+    "theory_predicts_error": (
+        "The theorem is about one linear attention layer. Other learners compute other things."
+    ),
     "attention_decays_with_distance": _FLAT_MASK,
-    "similar_tasks_amplify_forgetting": "Similar later tasks pull the prediction to where it already is.",
+    "similar_tasks_amplify_forgetting": (
+        "Similar later tasks pull the prediction to where it already is."
+    ),
     "sparse_error_jumps": _TABLE_3,
     "relu_error_jumps": _TABLE_3,
-    "llm_forgets_to_chance": "The heading before the query says which task is asked, and the model uses it.",
-    "bad_demonstrations_serve_late": "Late in training a model leans on its demonstrations, so bad ones mislead it.",
+    "llm_forgets_to_chance": (
+        "The heading before the query says which task is asked, and the model uses it."
+    ),
+    "bad_demonstrations_serve_late": (
+        "Late in training a model leans on its demonstrations, so bad ones mislead it."
+    ),
     "prior_forgetting_worsens_forgetting": _SHORT_OF_EVERY_M,
     "early_stopping_lowers_generalization": _SHORT_OF_EVERY_M,
     "reminders_bring_back_a_task": _ADAPTS,
     "spacing_helps": _FLAT_MASK,
-    "spacing_helps_on_average": f"{_FLAT_MASK} A learner with a short memory mixes the short blocks up.",
+    "spacing_helps_on_average": (
+        f"{_FLAT_MASK} A learner with a short memory mixes the short blocks up."
+    ),
     "one_layer_predicts_model": _OTHER_ALGORITHM,
     "one_layer_fitted_predicts_model": _OTHER_ALGORITHM,
     "pooled_least_squares_predicts_model": _OTHER_ALGORITHM,
     "delta_layer_predicts_model": _OTHER_ALGORITHM,
-    "passes_through_one_layer": "No checkpoint's predictions come near enough to the layer's to count as a fit.",
-    "cues_beat_the_floor": "Cues remove the layer's interference, but its mask still divides by all points.",
-    "deltanet_follows_its_theory": "The trained layer sets its rate and decay at each token. The theory fixes both.",
+    "passes_through_one_layer": (
+        "No checkpoint's predictions come near enough to the layer's to count as a fit."
+    ),
+    "cues_beat_the_floor": (
+        "Cues remove the layer's interference, but its mask still divides by all points."
+    ),
+    "deltanet_follows_its_theory": (
+        "The trained layer sets its rate and decay at each token. The theory fixes both."
+    ),
 }

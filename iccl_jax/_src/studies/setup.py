@@ -28,7 +28,9 @@ from iccl_jax._src.tasks.tasks import Tasks
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    """What the report's settings come to, once the model has had its say on d and on the lengths."""
+    """What the report's settings come to, once the model has had its say on d and on
+    the lengths.
+    """
 
     settings: ReportSettings
 

@@ -1,4 +1,7 @@
-"""Models that a recorded study trains. Their runs are kept under the report's folder, and resume."""
+"""Models that a recorded study trains.
+
+Their runs are kept under the report's folder, and resume.
+"""
 
 from collections.abc import Mapping, Sequence
 

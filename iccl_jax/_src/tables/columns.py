@@ -11,7 +11,8 @@ from iccl_jax._src.tables.numeric import counts_up
 from iccl_jax._src.tables.reader import CellTable
 
 _ID_HEADER = re.compile(
-    r"(?i:(.*[\W_])?(id|idx|uid)|id[\W_].*|key|level_\d|__index_level_\d+__|row[ _]?(no|num|number))|.*[a-z]I[dD]"
+    r"(?i:(.*[\W_])?(id|idx|uid)|id[\W_].*|key|level_\d"
+    r"|__index_level_\d+__|row[ _]?(no|num|number))|.*[a-z]I[dD]"
 )
 _WHOLE = re.compile(r"([+-]?\d+)([.,]0+)?")
 # Such as 12%, $3, 1.5 kg and [1, 2]. To leave them out as words would lose data.
@@ -57,7 +58,10 @@ def rises_evenly(column: Sequence[str], groups: Groups = ()) -> bool:
 
 
 def is_id(table: CellTable, index: int, row_names: bool | None, groups: Groups = ()) -> bool | None:
-    """Whether a column with numbers in it names or counts the rows. None if it may, or may be data."""
+    """Whether a column with numbers in it names or counts the rows.
+
+    None if it may, or may be data.
+    """
     column = table.columns[index]
     if index == 0 and row_names is not None:
         return row_names

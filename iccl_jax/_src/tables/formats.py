@@ -197,7 +197,8 @@ def _records(path: Path, document: dict, chosen: str | None) -> list:
         f"Its lists of rows are at {', '.join(found):.200}" if found else "It holds no list of rows"
     )
     raise InputError(
-        f'Cannot find the rows of {path}. {where}. Name one, as in records = "{min(found, default="data")}".'
+        f"Cannot find the rows of {path}. {where}. "
+        f'Name one, as in records = "{min(found, default="data")}".'
     )
 
 

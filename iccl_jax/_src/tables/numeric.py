@@ -17,7 +17,8 @@ from iccl_jax._src.tables.reader import CellTable, read_table, without_rows
 MAX_BYTES = 32 * 2**20
 MAX_DIMS = 4096
 SUMMARY_NAME = re.compile(
-    r"(grand |sub)?total(s|\b.*)|(sum|summe|gesamt|means?|average|avg|median|std\W*(dev)?|st\W*dev|sd|variance"
+    r"(grand |sub)?total(s|\b.*)|(sum|summe|gesamt|means?|average|avg|median"
+    r"|std\W*(dev)?|st\W*dev|sd|variance"
     r"|standard (deviation|error))\W*",
     re.I,
 )
@@ -216,7 +217,9 @@ def _decimal_mark(table: CellTable, indices: Sequence[int]) -> str:
 
 
 def numbers(table: CellTable, indices: Sequence[int], layout: TableFormat) -> np.ndarray:
-    """Returns those columns as `[rows, columns]`, and refuses a cell that is not a finite number."""
+    """Returns those columns as `[rows, columns]`, and refuses a cell that is not a
+    finite number.
+    """
     mark = DECIMAL_MARKS[layout.decimal] if layout.decimal else _decimal_mark(table, indices)
     values = np.column_stack(
         [[cells.number(cell, mark) for cell in table.columns[index]] for index in indices]

@@ -122,7 +122,8 @@ def task_weights(
         dtype: The result's.
 
     Examples:
-        >>> weights = task_weights(jax.random.key(0), "drift", num_tasks=3, dims=4, degrees=30, norm=1)
+        >>> key = jax.random.key(0)
+        >>> weights = task_weights(key, "drift", num_tasks=3, dims=4, degrees=30, norm=1)
         >>> round(float(weights[0] @ weights[2]), 4)
         0.5
     """

@@ -1,4 +1,6 @@
-"""The 14 shifts of Garg et al. (2022): ways in which a prompt can differ from those of pretraining."""
+"""The 14 shifts of Garg et al. (2022): ways in which a prompt can differ from those of
+pretraining.
+"""
 
 import dataclasses
 import math

@@ -15,7 +15,9 @@ from iccl_jax._src.tasks.tasks import Tasks
 
 
 def _numbered(xs: Numeric, labels: ArrayLike) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Returns the rows, each one's class as a number, and the classes' own labels in rising order."""
+    """Returns the rows, each one's class as a number, and the classes' own labels in
+    rising order.
+    """
     given = np.asarray(labels, dtype=object)
     if (is_missing := pd.isna(given)).any():
         raise InputError(f"The label of row {is_missing.argmax()} is missing. Drop that row.")

@@ -42,7 +42,9 @@ class Switching:
 
 @dataclasses.dataclass(frozen=True)
 class SwitchingAmong:
-    """Draws each point's task among a fixed number, which each prompt takes in an order of its own."""
+    """Draws each point's task among a fixed number, which each prompt takes in an
+    order of its own.
+    """
 
     num_tasks: int
     switching: Switching

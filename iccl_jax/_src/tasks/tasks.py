@@ -68,7 +68,10 @@ class Tasks:
 
     @property
     def own_moments(self) -> Float[Array, "T d d"] | None:
-        """Each task's `E[x x']`, for the one-layer theory. None where `covariance` is that of all."""
+        """Each task's `E[x x']`, for the one-layer theory.
+
+        None where `covariance` is that of all.
+        """
         return None
 
     @property
@@ -417,7 +420,10 @@ def own_labels(
 def sample_examples(
     key: PRNGKeyArray, tasks: Tasks, points: int, live_dims: Array | int | None = None
 ) -> tuple[Float[Array, "points d"], Float[Array, " points"]]:
-    """Draws one prompt of the first task alone, as in pretraining. Inputs past `live_dims` are 0."""
+    """Draws one prompt of the first task alone, as in pretraining.
+
+    Inputs past `live_dims` are 0.
+    """
     input_key, task_key, noise_key = jax.random.split(key, 3)
     xs, labels = tasks.draw([input_key], task_key, [jnp.zeros(points, jnp.int32)], live_dims)
     noise = tasks.noise_std[0] * jax.random.normal(noise_key, (points,), xs.dtype)

@@ -240,7 +240,9 @@ def any_covariances(
         gain = rate * einsum("r,rij->ij", shares, matrices)
 
         def step(state: tuple[Array, ...], label: int = 1) -> tuple[Array, ...]:
-            """`kept` is what the block so far has multiplied any earlier deviation of the state by."""
+            """`kept` is what the block so far has multiplied any earlier deviation of
+            the state by.
+            """
             mean, spread, kept = state
             miss = g * mean - label * weights[task]
             second = g**2 * spread + jnp.outer(miss, miss)

@@ -1,4 +1,6 @@
-"""The population loss of one linear attention layer in pretraining (Li et al. 2026, Theorem A.2)."""
+"""The population loss of one linear attention layer in pretraining (Li et al. 2026,
+Theorem A.2).
+"""
 
 import jax.numpy as jnp
 from jaxtyping import Array

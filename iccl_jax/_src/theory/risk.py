@@ -382,7 +382,8 @@ def risk(
 
     Examples:
         >>> from iccl_jax import linear_tasks
-        >>> risk(linear_tasks([[1.0]]), [1.0], [1 / 4], train_length=float("inf")).total.item()  # 4 examples
+        >>> tasks = linear_tasks([[1.0]])
+        >>> risk(tasks, [1.0], [1 / 4], train_length=float("inf")).total.item()  # 4 examples
         0.5
     """
     pretraining = checked_pretraining(tasks, train_length, train_covariance)

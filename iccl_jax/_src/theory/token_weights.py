@@ -165,7 +165,9 @@ class Blocks:
         )
 
     def mass(self, length: Array, power: int = 1) -> Array:
-        """Returns Z, the sum of g^(power k) over the last `length` points, which may be fractional."""
+        """Returns Z, the sum of g^(power k) over the last `length` points, which may
+        be fractional.
+        """
         if self.rate is None:
             return length
         rate = power * self.rate

@@ -36,7 +36,10 @@ class State(NamedTuple):
 
 
 class RunNumbers(NamedTuple):
-    """All in which the runs of one program may differ, beside their states. `key` is a key's data."""
+    """All in which the runs of one program may differ, beside their states.
+
+    `key` is a key's data.
+    """
 
     key: Array
     rates: Rates
@@ -131,7 +134,9 @@ class Stepper:
     def loss_and_gradient(
         self, params: Params, xs: Array, ys: Array, points: Array | int, starts: Array | None = None
     ) -> tuple[Array, Params]:
-        """The mean loss over the scored ones of each prompt's first `points`; the rest are padding."""
+        """The mean loss over the scored ones of each prompt's first `points`; the rest
+        are padding.
+        """
         index = jnp.arange(ys.shape[1])
         counted = (self.first_scored <= index) & (index < points)
 

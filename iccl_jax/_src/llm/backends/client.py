@@ -67,7 +67,9 @@ class Client:
         if self._refused:
             yield f"The server refuses {', '.join(self._refused)}, so its own default holds there."
         if "temperature" in self._refused:
-            yield "Without the temperature 0 its answers are sampled, and a second run would differ."
+            yield (
+                "Without the temperature 0 its answers are sampled, and a second run would differ."
+            )
         if self._is_ollama:
             yield (
                 "No request can switch off Ollama's repetition penalty. Set repeat_penalty to 1 "

@@ -15,10 +15,8 @@ _MARKERS = (
 
 
 def _counts(title: str, counts: collections.Counter[str]) -> str:
-    return (
-        f"{title}: "
-        f"{'; '.join(f'{count:,} {reason}' for reason, count in counts.items() if count) or 'none'}."
-    )
+    listed = "; ".join(f"{count:,} {reason}" for reason, count in counts.items() if count)
+    return f"{title}: {listed or 'none'}."
 
 
 def _of_file(
@@ -91,6 +89,7 @@ def unseen_labels(sample: TaskSample, template: Template, counts: Sequence[int])
     too_few = sorted({count for count in counts if min(count, len(shown)) < len(task.words)})
     if too_few and task.metric == "label" and not (is_listed or letters_among(task.words)):
         yield (
-            f"At M = {', '.join(map(str, too_few))} the prompt shows only some of the {len(task.words)} labels of "
-            f'{task.name}, and lists none. To list them, set instruction = "Answer with one of {{labels}}."'
+            f"At M = {', '.join(map(str, too_few))} the prompt shows only some of the "
+            f"{len(task.words)} labels of {task.name}, and lists none. To list them, set "
+            f'instruction = "Answer with one of {{labels}}."'
         )

@@ -82,8 +82,8 @@ def _unnamed_columns(where: str, columns: int, keys: Sequence[str], *, are_liste
     count = max(int(mark) if mark.isdecimal() else _LETTERS.find(mark) + 1 for mark in marks)
     if columns > count + 1 and not are_listed and len(keys) < _ROWS_AN_OPTION * count:
         raise InputError(
-            f"{where} has too few rows to tell which columns are the options. List every letter, as "
-            'in labels = ["A", "B", "C", "D"].'
+            f"{where} has too few rows to tell which columns are the options. List every letter, "
+            'as in labels = ["A", "B", "C", "D"].'
         )
     return range(columns - count, columns) if columns > count > 1 else range(0)
 
@@ -108,8 +108,9 @@ def _places_by_number(
         return {}
     if strays:
         raise InputError(
-            f"{where}: the answer {strays[0]!r:.60} is the key of no option. To leave such rows out, set "
-            f'skip_labels = ["{strays[0]:.60}"]. If the answers are no keys, list them as labels.'
+            f"{where}: the answer {strays[0]!r:.60} is the key of no option. To leave such rows "
+            f'out, set skip_labels = ["{strays[0]:.60}"]. If the answers are no keys, list them '
+            "as labels."
         )
     if len(from_0) == len(from_1) and not letters:
         raise InputError(

@@ -102,8 +102,8 @@ def _answers(
         return list(map(columns.answers_in, labels_beside(source, source.labels_file, table)))
     if len(table.columns) == 1 and not isinstance(table.columns[0][0], Nested):
         raise InputError(
-            f'{table.path} reads as one column. Set delimiter = "comma", "semicolon" or "tab", as it has, or name '
-            "the file of its labels as labels_file."
+            f'{table.path} reads as one column. Set delimiter = "comma", "semicolon" or '
+            '"tab", as it has, or name the file of its labels as labels_file.'
         )
     values = columns.column_values(table, source.label, "label")
     if len(values) > 1 and any(values == column for own in inputs.values() for column in own):
@@ -140,7 +140,8 @@ def _choices(
     )
     if choices.answers and any(len(own) > 1 for own in answers):
         raise InputError(
-            f'{source.name} lists several right options by number. Give their letters, as in labels = {{ 0 = "A" }}.'
+            f"{source.name} lists several right options by number. Give their letters, as in "
+            f'labels = {{ 0 = "A" }}.'
         )
     return choices
 
@@ -227,7 +228,9 @@ def _changes_of_text(cells: Sequence[Any], *, verbatim: bool, letters: str) -> I
     ):
         yield "put on one line with single spaces (verbatim = true keeps them)"
     if not letters and any(isinstance(cell, list) for cell in cells):
-        yield 'show a list without letters (for options, set labels = { 0 = "A", 1 = "B" } and so on)'
+        yield (
+            'show a list without letters (for options, set labels = { 0 = "A", 1 = "B" } and so on)'
+        )
 
 
 def _changes_of_label(found: FileColumns, row: int, label: str) -> Iterator[str]:

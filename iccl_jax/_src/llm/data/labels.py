@@ -83,8 +83,8 @@ def require_classes(where: str, labels: Sequence[str]) -> None:
     if_classes = 'If they are classes after all, set metric = "label".'
     if cell := _listing_cell(counts):
         raise InputError(
-            f"{where}: the label {cell!r:.60} lists several labels, and would be a class of its own. "
-            f'To match the whole list, set metric = "exact". {if_classes}'
+            f"{where}: the label {cell!r:.60} lists several labels, and would be a class of its "
+            f'own. To match the whole list, set metric = "exact". {if_classes}'
         )
     if _are_amounts(counts):
         raise InputError(
@@ -102,5 +102,6 @@ def require_classes(where: str, labels: Sequence[str]) -> None:
 def require_few_enough(where: str, labels: Collection[str]) -> None:
     if len(labels) > _MOST_LABELS:
         raise InputError(
-            f'{where} has over {_MOST_LABELS:,} labels. For free text, set metric = "exact" or "f1".'
+            f'{where} has over {_MOST_LABELS:,} labels. For free text, set metric = "exact" or '
+            '"f1".'
         )

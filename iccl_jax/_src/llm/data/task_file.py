@@ -192,7 +192,8 @@ def _words(
         label = word_for(key, by_key)
         if label is None or not all(isinstance(word, str) and word.strip() for word in extra):
             raise InputError(
-                f'{where}: keywords must map labels to lists of words, as in Science = ["tech"]; see {key}.'
+                f"{where}: keywords must map labels to lists of words, as in Science = "
+                f'["tech"]; see {key}.'
             )
         words[label] += tuple(word.strip() for word in extra)
     owners: dict[str, str] = {}

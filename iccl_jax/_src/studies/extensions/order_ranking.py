@@ -1,4 +1,6 @@
-"""How well each predictor ranks all orders of four tasks, as a trained model really does on them."""
+"""How well each predictor ranks all orders of four tasks, as a trained model really
+does on them.
+"""
 
 import dataclasses
 import functools

@@ -53,7 +53,9 @@ _SPACING_ALL = Statement(
 
 @formula_jit
 def _theory(schedule: Array, counts: Array) -> Array:
-    """Every task's error after every block: tasks with no examples are appended, to be asked about."""
+    """Every task's error after every block: tasks with no examples are appended, to be
+    asked about.
+    """
     tasks = ranking.independent_tasks(_TASKS)[jax.numpy.append(schedule, np.arange(_TASKS))]
     shown = jax.numpy.pad(counts[None] * np.tri(len(counts)), ((0, 0), (0, _TASKS)))
     layer = one_layer(train_length=ranking.TRAIN_LENGTH, past_queries="dropped")

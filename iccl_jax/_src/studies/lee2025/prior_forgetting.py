@@ -71,7 +71,9 @@ _STATEMENTS = {
     "test_loss_is_u_shaped": "Under concept shift the test loss falls and then rises.",
     "loss_gap_grows": "The gap between the test loss and the training loss grows.",
     "prior_forgetting": "The prior's strength rises, and then falls to under half of its peak.",
-    "context_keeps_growing": "The context's strength rises, and goes on rising after the prior's peak.",
+    "context_keeps_growing": (
+        "The context's strength rises, and goes on rising after the prior's peak."
+    ),
     "bad_demonstrations_serve_early": (
         "At the least test loss, no demonstrations < bad ones, which bring over half the gain of "
         "good ones."

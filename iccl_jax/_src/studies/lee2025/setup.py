@@ -1,4 +1,7 @@
-"""The setting of the pretraining studies. Lee (2025) gives none, and this one shows both effects."""
+"""The setting of the pretraining studies.
+
+Lee (2025) gives none, and this one shows both effects.
+"""
 
 from typing import Any
 

@@ -26,10 +26,18 @@ _PRINTED = {
     19: (0.922, 0.536, 0.668, 0.684),
 }
 _STATEMENTS = {
-    "llm_negative_transfer": "At M = 1, earlier sentiment examples lower a language model's accuracy on news.",
-    "llm_transfer_recovers": "The transfer from sentiment to news is better at M = 19 than at M = 1.",
-    "llm_forgets": "Later news examples lower a language model's accuracy on sentiment, averaged over M.",
-    "llm_forgets_to_chance": "News examples lower sentiment accuracy to about chance; here, below 0.6 on average.",
+    "llm_negative_transfer": (
+        "At M = 1, earlier sentiment examples lower a language model's accuracy on news."
+    ),
+    "llm_transfer_recovers": (
+        "The transfer from sentiment to news is better at M = 19 than at M = 1."
+    ),
+    "llm_forgets": (
+        "Later news examples lower a language model's accuracy on sentiment, averaged over M."
+    ),
+    "llm_forgets_to_chance": (
+        "News examples lower sentiment accuracy to about chance; here, below 0.6 on average."
+    ),
     "llm_examples_mitigate": "The loss of sentiment accuracy is smaller at M = 19 than at M = 1.",
 }
 _DEMONSTRATIONS = Statement(

@@ -1,4 +1,6 @@
-"""The effect of N, the length of the pretraining prompts (Li et al. 2026, section 4.1 and Table 1)."""
+"""The effect of N, the length of the pretraining prompts (Li et al. 2026, section 4.1
+and Table 1).
+"""
 
 import numpy as np
 import xarray as xr

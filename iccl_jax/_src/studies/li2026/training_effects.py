@@ -1,4 +1,6 @@
-"""Remark A.3 of Li et al. (2026): the training length, the learning rate, the width and the heads."""
+"""Remark A.3 of Li et al. (2026): the training length, the learning rate, the width
+and the heads.
+"""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""Whole processes of this checkout beside those of the first release, with the same interpreter and
+"""Whole processes of this checkout beside those of the last release, with the same interpreter and
 libraries.
 """
 
@@ -13,7 +13,7 @@ from pathlib import Path
 
 from timing import Process, whole_process
 
-RELEASE = "443c0c7"
+RELEASE = "8f2c9b2"
 CHECKOUT = Path(__file__).parents[1]
 
 

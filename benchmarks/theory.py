@@ -5,15 +5,16 @@ import itertools
 import math
 import time
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
-from release import CHECKOUT, compare, in_checkout, released_checkout
+from release import compare, released_checkout
 from timing import median_seconds, run_parts
 
 import iccl_jax as iccl
 from iccl_jax._src.sweeps.build import make_grid
-from iccl_jax._src.sweeps.grid import Grid
+from iccl_jax._src.sweeps.grid import SweepGrid
 from iccl_jax._src.sweeps.predict import PredictedCells
 
 TASKS = 8
@@ -61,7 +62,7 @@ def by_public_methods(
     return jax.vmap(jax.vmap(cell, (None, 0)), (0, None))(orders, EXAMPLES)
 
 
-def all_cells(grid: Grid) -> Callable[[], list[dict[str, np.ndarray]]]:
+def all_cells(grid: SweepGrid) -> Callable[[], list[dict[str, np.ndarray]]]:
     """Returns a function that makes every order's cells in a sweep's chunks.
 
     No call reuses another's table.
@@ -74,7 +75,7 @@ def all_cells(grid: Grid) -> Callable[[], list[dict[str, np.ndarray]]]:
         angle = float(next(angles))
         count = grid.orders.count
         return [
-            cells.between((0, 0, 0), angle, start, min(start + size, count))
+            cells.between((0,) * len(grid.outer_axes), angle, start, min(start + size, count))
             for start in range(0, count, size)
         ]
 
@@ -124,14 +125,27 @@ def inner_computation() -> None:
             )
 
 
+def other_sweeps() -> None:
+    def seconds(**changed: Any) -> float:
+        settings = iccl.SweepSettings(num_tasks=TASKS, dims=DIMS, **changed)
+        return median_seconds(all_cells(make_grid(settings, None, {})), 15)
+
+    plain = seconds()
+    others: dict[str, dict] = {
+        "The delta rule": {"predictor": "delta_layer"},
+        "Own inputs": {"input_overlap": (0.5,)},
+        "Own inputs and decay": {"input_overlap": (0.5,), "decay": (0.95,)},
+    }
+    for name, changed in others.items():
+        print(f"{name}: {seconds(**changed) / plain:.1f} times the cost of a plain cell")
+
+
 def whole_sweeps() -> None:
     command = ("-m", "iccl_jax", "sweep", "--out={out}", *REFERENCE)
     with released_checkout() as released:
         compare("The reference sweep", released, *command, "--degrees=0:90:15")
         compare("Ten times the angles", released, *command, "--degrees=0:69")
-    # The release can hang on this one, in a batch of factorisations.
-    decayed = in_checkout(CHECKOUT, *command, "--degrees=0:90:15", "--decay=0.95")
-    print(f"The reference sweep with decay: {decayed.seconds:.1f} s")
+        compare("With decay", released, *command, "--degrees=0:90:15", "--decay=0.95")
 
 
 def sampler() -> None:
@@ -203,4 +217,13 @@ def surrogates() -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, whole_sweeps, inner_computation, planner, sampler, calibration, surrogates)
+    run_parts(
+        __doc__,
+        whole_sweeps,
+        inner_computation,
+        other_sweeps,
+        planner,
+        sampler,
+        calibration,
+        surrogates,
+    )

@@ -1,4 +1,4 @@
-"""How long a user waits for each command, beside the first release."""
+"""How long a user waits for each command, beside the last release."""
 
 import statistics
 import tempfile

@@ -20,10 +20,21 @@ MANUAL = {"coordinator": "node0:9911", "num_processes": 2, "process_id": 1}
     ],
 )
 def test_what_jax_is_told(monkeypatch, given, expected):
+    monkeypatch.delenv("SLURM_LOCALID", raising=False)
     calls = []
     monkeypatch.setattr(jax.distributed, "initialize", lambda **options: calls.append(options))
     Hosts(**given).join()
     assert expected.items() <= calls[0].items()
+
+
+@pytest.mark.parametrize(("visible", "expected"), [("0,1,2,3", [2]), ("", [2]), ("2", [0])])
+def test_under_slurm_each_process_takes_one_gpu(monkeypatch, visible, expected):
+    calls = []
+    monkeypatch.setattr(jax.distributed, "initialize", lambda **options: calls.append(options))
+    monkeypatch.setenv("SLURM_LOCALID", "2")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    Hosts(**MANUAL).join()
+    assert calls[0]["local_device_ids"] == expected
 
 
 @pytest.mark.parametrize(

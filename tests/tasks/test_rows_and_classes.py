@@ -13,7 +13,7 @@ from support import assert_mean, assert_within_errors, iccl_command, refusal
 import iccl_jax as iccl
 from iccl_jax._src.measure.shifts import shift_errors
 from iccl_jax._src.tables.preparation import Preparation, prepared, without_padding
-from iccl_jax._src.tables.task_tables import Rows, TaskSource, fitted
+from iccl_jax._src.tables.task_tables import TaskRows, TaskSource, fitted
 from iccl_jax._src.tasks.distribution import TaskDistribution
 from iccl_jax._src.tasks.rows import row_moments
 from iccl_jax._src.tasks.shifts import shifted_prompt, shifts
@@ -153,7 +153,7 @@ def test_the_two_streams(rng):
 def test_projecting_adds_no_offset_and_its_padding_is_not_fitted(rng):
     xs = rng.normal(2, 1, size=(40, 3))
     rows = prepared(
-        Rows([xs], [xs.sum(axis=1)], ("a",), ("u", "v", "w"), ""),
+        TaskRows([xs], [xs.sum(axis=1)], ("a",), ("u", "v", "w"), ""),
         Preparation(data="rows.csv", project=True),
         5,
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,17 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from iccl_jax._src.base.checks import whole_number
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.settings import setting
+
+
+def _own_gpu_under_slurm() -> list[int] | None:
+    """JAX sees to this only where it finds the cluster itself.
+
+    A process that Slurm has bound to one GPU sees that one alone, and knows it as number 0.
+    """
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    if "SLURM_LOCALID" not in os.environ or "JAX_LOCAL_DEVICE_IDS" in os.environ:
+        return None
+    return [0 if visible and "," not in visible else int(os.environ["SLURM_LOCALID"])]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -86,6 +98,7 @@ class Hosts:
             "num_processes": count,
             "process_id": whole_number("`process_id`", self.process_id, 0, count - 1),
             "cluster_detection_method": "deactivate",
+            "local_device_ids": options["local_device_ids"] or _own_gpu_under_slurm(),
         }
 
 

@@ -180,7 +180,7 @@ def grouped_interval(
     The spread of the groups' means holds both kinds of noise, and gives a t interval. Few groups
     can agree by chance, so the interval also covers that over the samples alone, which adds made-up
     samples at each bound and therefore never has width 0: two for a share (Agresti and Coull 1998),
-    and one for a difference (Agresti and Min 2005).
+    and one for a difference (Bonett and Price 2012).
     """
     values = np.asarray(samples, float)
     groups = np.asarray(groups)

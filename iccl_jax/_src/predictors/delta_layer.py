@@ -4,7 +4,7 @@ its successors.
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -26,7 +26,7 @@ from iccl_jax._src.tasks.prior import PriorTasks
 from iccl_jax._src.tasks.prompts import PAST_QUERIES
 from iccl_jax._src.tasks.rounding import require_digits
 from iccl_jax._src.tasks.tasks import LinearTasks, Tasks, require_tasks
-from iccl_jax._src.theory import delta_rule
+from iccl_jax._src.theory import delta_rule, inner_products
 from iccl_jax._src.theory.delta_rule import COUNT_BITS, MOST_SINGLE_STEPS, Rule
 from iccl_jax._src.theory.results import SequenceErrors
 from iccl_jax._src.theory.token_weights import checked_decay
@@ -154,17 +154,18 @@ def _errors(
             errors = jax.tree.map(
                 functools.partial(jnp.where, skips), _isotropic(rule, alike, counts - steps), errors
             )
-    for leaf in jax.tree.leaves((rule, tasks, counts)):
-        valid &= jnp.isfinite(leaf).all()
+    valid &= _are_finite(rule, tasks, counts)
+    return jax.tree.map(functools.partial(_finished, valid), errors)
 
-    def finished(total: Array) -> Array:
-        # From valid arguments only an overflow gives NaN, and that is a rule that has diverged.
-        total = jnp.where(
-            jnp.isfinite(total), total - jax.lax.stop_gradient(jnp.minimum(total, 0)), jnp.inf
-        )
-        return checks.nan_unless(valid, total)
 
-    return jax.tree.map(finished, errors)
+def _are_finite(*arguments: object) -> Array:
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(arguments)]).all()
+
+
+def _finished(valid: Array, total: Array) -> Array:
+    """From valid arguments only an overflow gives NaN, and that is a rule that has diverged."""
+    at_least_zero = total - jax.lax.stop_gradient(jnp.minimum(total, 0))
+    return checks.nan_unless(valid, jnp.where(jnp.isfinite(total), at_least_zero, jnp.inf))
 
 
 @jax.custom_jvp
@@ -256,7 +257,7 @@ class DeltaLayer(Predictor):
             metric, tasks, not checks.is_traced(is_isotropic) and is_isotropic
         )
 
-    def over_orders(self, tasks: Tasks, examples: Float[Array, " M"]) -> GridErrors:
+    def over_orders(self, tasks: Tasks, examples: Float[np.ndarray, " M"]) -> GridErrors:
         counts = jnp.broadcast_to(examples[:, None], (len(examples), len(tasks)))
 
         def cells(is_isotropic: bool, orders: Array) -> dict[str, Array]:
@@ -266,8 +267,31 @@ class DeltaLayer(Predictor):
             }
             return {name: jax.vmap(row, (0, None))(orders, counts) for name, row in rows.items()}
 
-        routes = functools.partial(cells, True), functools.partial(cells, False)
-        return lambda orders, _: jax.lax.cond(_is_isotropic(tasks), *routes, orders)
+        if isinstance(tasks, OwnInputTasks):
+            return lambda orders, _: cells(False, orders)
+        isotropic: Callable[[Array], dict[str, Array]] = functools.partial(cells, True)
+        if not isinstance(tasks, PriorTasks) and inner_products.suits(len(tasks), examples):
+            isotropic = self._by_inner_products(tasks, examples)
+        general = functools.partial(cells, False)
+        return lambda orders, _: jax.lax.cond(_is_isotropic(tasks), isotropic, general, orders)
+
+    def _by_inner_products(
+        self, tasks: Tasks, examples: np.ndarray
+    ) -> Callable[[Array], dict[str, Array]]:
+        rule = self._rule(tasks)
+        valid = _applies(tasks, self.normalized)
+        counts = jax.vmap(lambda count: _checked_counts(count, tasks))(jnp.asarray(examples))
+        scale = jnp.trace(tasks.covariance) / tasks.dims
+
+        def formula(inner: Callable, noise: Array, counts: Array) -> SequenceErrors:
+            return delta_rule.isotropic(rule, inner, scale, tasks.dims, noise, counts)
+
+        terms = inner_products.of_linear_formula(
+            formula, tasks.linear_part(), tasks.noise_std**2, counts
+        )
+        errors = inner_products.over_orders(*terms)
+        valid &= _are_finite(rule, tasks, counts)
+        return lambda orders: jax.tree.map(functools.partial(_finished, valid), errors(orders))
 
     def _in_any_order(self, metric: str, tasks: Tasks, is_isotropic: bool) -> OrderErrors:
         errors = _IN_ORDER[metric, "isotropic" if is_isotropic else "steps"]

@@ -18,10 +18,11 @@ from iccl_jax._src.base.metrics import OBJECTIVES
 from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.predictors.predictor import Predictor
 from iccl_jax._src.predictors.reordering import GridErrors, OrderErrors, PlacementCost
+from iccl_jax._src.tasks.cues import split_cues
 from iccl_jax._src.tasks.prior import PriorTasks
 from iccl_jax._src.tasks.prompts import PAST_QUERIES
 from iccl_jax._src.tasks.tasks import Tasks, require_solvable
-from iccl_jax._src.theory import token_weights
+from iccl_jax._src.theory import inner_products, token_weights
 from iccl_jax._src.theory.over_orders import any_errors, undecayed_errors
 from iccl_jax._src.theory.results import (
     Forgetting,
@@ -194,13 +195,23 @@ class OneLayer(Predictor):
         _, pretraining, blocks = self._checked(tasks, np.zeros(len(tasks)))
         return jax.tree_util.Partial(_IN_ORDER[metric], _compressed(tasks, pretraining), blocks)
 
-    def over_orders(self, tasks: Tasks, examples: Float[Array, " M"]) -> GridErrors | None:
-        if isinstance(tasks, PriorTasks) or tasks.has_own_probes:
+    def over_orders(self, tasks: Tasks, examples: Float[np.ndarray, " M"]) -> GridErrors | None:
+        if isinstance(split_cues(tasks)[0], PriorTasks):
             return None
-        whitened = whiten(tasks, factoring(tasks, self._pretraining(tasks)))
-        if self.ignores_earlier_order and self.past_queries == "zero":
-            return lambda orders, _: undecayed_errors(whitened, examples, orders)
-        blocks = jax.vmap(lambda count: self._checked(tasks, count)[2])(examples)
+        pretraining = self._pretraining(tasks)
+        if not tasks.has_own_probes:
+            pretraining = factoring(tasks, pretraining)
+        whitened = whiten(tasks, pretraining)
+        counts = jnp.asarray(examples)
+        is_plain = self.ignores_earlier_order and self.past_queries == "zero"
+        if is_plain and not tasks.has_own_probes:
+            return lambda orders, _: undecayed_errors(whitened, counts, orders)
+        blocks = jax.vmap(lambda count: self._checked(tasks, count)[2])(counts)
+        if inner_products.suits(len(tasks), examples):
+            errors = inner_products.over_orders(*inner_products.of_layer(whitened, blocks))
+            return lambda orders, _: errors(orders)
+        if tasks.has_own_probes:
+            return None
         return functools.partial(any_errors, whitened.compressed(), blocks)
 
     def placement_cost(

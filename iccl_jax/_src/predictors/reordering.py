@@ -38,7 +38,7 @@ class Reorders(Protocol):
 
 @runtime_checkable
 class SweepsOrders(Protocol):
-    def over_orders(self, tasks: Tasks, examples: Float[Array, " M"]) -> GridErrors | None:
+    def over_orders(self, tasks: Tasks, examples: Float[np.ndarray, " M"]) -> GridErrors | None:
         """Shares work between the cells of a sweep's block.
 
         None where it cannot for these tasks.
@@ -76,7 +76,9 @@ def in_any_order(predictor: Predictor, metric: str, tasks: Tasks) -> OrderErrors
     return jax.tree_util.Partial(_IN_ORDER[metric], jit_argument(predictor), tasks)
 
 
-def over_orders(predictor: Predictor, tasks: Tasks, examples: Float[Array, " M"]) -> GridErrors:
+def over_orders(
+    predictor: Predictor, tasks: Tasks, examples: Float[np.ndarray, " M"]
+) -> GridErrors:
     if isinstance(predictor, SweepsOrders) and (own := predictor.over_orders(tasks, examples)):
         return own
     counts = jnp.broadcast_to(examples[:, None], (len(examples), len(tasks)))

@@ -23,7 +23,7 @@ from iccl_jax._src.tasks.tasks import Tasks
 # A block's scratch should stay in a CPU's cache. An accelerator wants far more work at once.
 _SCRATCH_NUMBERS = 2**20
 _MOST_IN_A_BLOCK = 128
-_BLOCKS_A_SHARD = 8
+_BLOCKS_A_SHARD = 24
 _ACCELERATOR_FACTOR = 32
 _TABLE_NUMBERS = 2**23
 _KEPT_NUMBERS = 2**24
@@ -126,9 +126,7 @@ class PredictedCells:
     def _blocks(
         self, tuned: Mapping[str, Array], tasks: Tasks, blocks: Array, runs: tuple[int, ...]
     ) -> dict[str, Array]:
-        errors = over_orders(
-            with_values(self._grid.predictor, **tuned), tasks, jnp.asarray(self._examples)
-        )
+        errors = over_orders(with_values(self._grid.predictor, **tuned), tasks, self._examples)
         return jax.lax.map(lambda orders: errors(orders, runs), blocks)
 
     def _computed(
@@ -141,7 +139,8 @@ class PredictedCells:
     ) -> Errors:
         grid = self._grid
         # Measured sweeps go one order at a time, so a long shard would be mostly padding.
-        count = min(math.ceil(grid.orders.count / block), 1 if grid.learners else _BLOCKS_A_SHARD)
+        needed = self._table_rows if self.uses_table(outer) else grid.orders.count
+        count = min(math.ceil(needed / block), 1 if grid.learners else _BLOCKS_A_SHARD)
         size = count * block
         tuned = grid.tuned_values(outer)
         shards = []

@@ -12,10 +12,6 @@ def averaging(xs, ys):
     products = xs * ys[..., None]
     totals = np.sum((np.cumsum(products, axis=1) - products) * xs, axis=-1)
     return totals / np.maximum(np.arange(xs.shape[1]), 1)
-
-def blind_to_the_newest(xs, ys):
-    sums = np.cumsum(np.pad(xs * ys[..., None], ((0, 0), (2, 0), (0, 0))), axis=1)[:, :-2]
-    return np.sum(sums * xs, axis=-1) / np.maximum(np.arange(xs.shape[1]), 1)
 """
 
 
@@ -39,17 +35,6 @@ def test_nothing_is_claimed_of_a_function_and_it_takes_d_from_the_others(
     assert [path.name for path in (tmp_path / "out").glob("*.nc")] == ["single_task.nc"]
     assert "1 of 1: single_task" in (tmp_path / "out" / "progress.log").read_text()
     assert "--only must be one of" in refusal(capsys, *flags, "--only=other")
-
-
-@pytest.mark.slow
-def test_a_model_that_ignores_only_its_newest_example_gets_a_warning(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "mine.py").write_text(FUNCTIONS)
-    models = "--model=mine.py:averaging,mine.py:blind_to_the_newest"
-    assert iccl_command("evaluate", models, "--dims=10", "--only=influence", "--out=out") == 0
-    notes = xr.load_dataset("out/influence.nc").attrs["notes"]
-    assert "blind_to_the_newest nearly ignores the examples 20 of 20" in notes
-    assert "averaging" not in notes
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import iccl_jax as iccl
 from iccl_jax._src.predictors.reordering import over_orders
 from iccl_jax._src.theory import inner_products
 
-ORDERS = np.array(list(itertools.permutations(range(3))))
+ORDERS = np.array(list(itertools.permutations(range(3))), np.int32)
 EXAMPLES = np.array([0, 1, 7, 1300], np.float32)
 NOISE = np.array([0.0, 0.1, 0.3])
 

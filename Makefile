@@ -4,7 +4,7 @@ OUT ?= results/report
 # Tests need no GPU build of torch, which is several gigabytes; BUILD.md says how to get a CPU one.
 TORCH ?= torch==2.13.0
 
-.PHONY: reproduce test test-slow quick lint docs manual wheel benchmark
+.PHONY: reproduce test test-slow quick lint docs manual wheel benchmark accelerator
 
 reproduce: .venv/.core
 	$(BIN)/iccl reproduce --out=$(OUT)
@@ -44,8 +44,13 @@ benchmark: .venv/.dev
 	$(BIN)/python benchmarks/theory.py
 	$(BIN)/python benchmarks/mapped_gradients.py
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/launches.py
 	$(BIN)/python benchmarks/networks.py
 	$(BIN)/python benchmarks/llm.py
+
+accelerator: .venv/.dev
+	$(BIN)/pip install --quiet --editable '.[cuda]'
+	$(BIN)/python benchmarks/accelerator.py --out=results/accelerator
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

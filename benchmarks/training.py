@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch_gpt2
-from steps import step_seconds
-from timing import median_seconds, run_parts, whole_process
+from release import compare, released_checkout
+from steps import step_seconds, torch_step_seconds
+from timing import run_parts, whole_process
 
 import iccl_jax as iccl
 from iccl_jax._src.training.resolving import resolve
@@ -26,10 +27,7 @@ def both_steps(recipe: str, dims: int, points: int) -> tuple[float, float]:
         iccl.TrainSettings(dims=dims, points=points, margin=0, recipe=recipe, precision="float32")
     )
     ours = step_seconds(settings, points, in_a_row=STEPS_TIMED)
-    torch_step = torch_gpt2.make_step(
-        torch_gpt2.Regressor(dims, points), recipe, dims, points, 1500
-    )
-    return ours, median_seconds(lambda: [torch_step() for _ in range(STEPS_TIMED)]) / STEPS_TIMED
+    return ours, torch_step_seconds(settings, in_a_row=STEPS_TIMED)
 
 
 def our_run(seed: int) -> tuple[float, float]:
@@ -66,6 +64,12 @@ def process() -> None:
     print(f"  {torch_run('--recipe=fast', '--steps=1500') / seconds:.1f} times faster")
 
 
+def beside_the_release() -> None:
+    flags = ["--out={out}", "--dims=5", "--points=11", "--steps=1500"]
+    with released_checkout() as released:
+        compare("1,500 steps at d = 5", released, "-m", "iccl_jax", "train", *flags)
+
+
 def recipes() -> None:
     """Counts the steps that each recipe needs, which no machine changes."""
     print(
@@ -76,4 +80,4 @@ def recipes() -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, step, process, recipes)
+    run_parts(__doc__, step, process, beside_the_release, recipes)

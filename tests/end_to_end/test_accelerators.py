@@ -8,7 +8,7 @@ import time
 
 import pytest
 import xarray as xr
-from support import finish, free_address, iccl_command, start
+from support import ROOT, finish, free_address, iccl_command, start
 
 # Every float32 product gets the 10 bits that TF32 keeps, as on a GPU that ignores the precision
 # that was asked for.
@@ -93,3 +93,15 @@ def test_a_sweep_on_two_hosts_stops_when_one_gets_sigterm(tmp_path):
     assert not (tmp_path / "sweep.zarr").exists()
     assert iccl_command(*flags) == 0
     assert xr.load_dataset(tmp_path / "sweep.zarr").generalization.notnull().all()
+
+
+@pytest.mark.long
+def test_the_command_for_a_first_gpu_runs_at_a_tiny_size(tmp_path):
+    out = tmp_path / "out"
+    script = ROOT / "benchmarks" / "accelerator.py"
+    subprocess.run([sys.executable, script, "--tiny", f"--out={out}"], check=True)
+    table = (out / "benchmarks.md").read_text()
+    assert "times faster" in table
+    assert "not reached" in table
+    assert (out / "model" / "training.png").is_file()
+    assert (out / "figure_5" / "forgetting.png").is_file()

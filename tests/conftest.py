@@ -127,17 +127,3 @@ def tiny_language_model(tmp_path_factory):
     model.lm_head.weight.data[[n for n in range(257) if not tokenizer.decode([n]).strip()]] = 0
     model.save_pretrained(folder)
     return str(folder)
-
-
-@pytest.fixture(scope="session")
-def smol_model():
-    """The folder of a real, small, instruction-tuned model."""
-    import huggingface_hub
-
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    try:
-        return huggingface_hub.snapshot_download(
-            name, allow_patterns=["*.json", "*.txt", "model.safetensors"]
-        )
-    except OSError as error:
-        pytest.skip(f"{name} cannot be downloaded: {error}")

@@ -24,6 +24,17 @@ def pytree(cls: _Class) -> _Class:
     Put it above `@dataclass`.
 
     Fields are traced, unless they are declared with `dataclasses.field(metadata={"static": True})`.
+
+    Examples:
+        >>> import dataclasses
+        >>> import jax
+        >>> import iccl_jax as iccl
+        >>> @iccl.pytree
+        ... @dataclasses.dataclass(frozen=True)
+        ... class Scale:
+        ...     factor: float
+        >>> jax.tree.leaves(Scale(2.0))
+        [2.0]
     """
     fields = dataclasses.fields(cls)
     static = [field.name for field in fields if field.metadata.get("static")]

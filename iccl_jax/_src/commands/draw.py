@@ -29,6 +29,13 @@ def draw(dataset: xr.Dataset, axes: Any = None) -> Figure:
         dataset: From `xarray.load_dataset`.
         axes: Your own Matplotlib axes, one for each of the figure's panels. By default a new figure
             with a legend.
+
+    Examples:
+        >>> import importlib.resources
+        >>> import xarray as xr
+        >>> import iccl_jax as iccl
+        >>> path = importlib.resources.files("iccl_jax") / "recorded" / "input_overlap.nc"
+        >>> iccl.draw(xr.load_dataset(path)).savefig("overlap.png")
     """
     if not isinstance(dataset, xr.Dataset) or dataset.attrs.get("study") not in _EXHIBITS:
         raise InputError(

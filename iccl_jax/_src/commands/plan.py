@@ -45,8 +45,8 @@ def _scope(result: dict[str, Any]) -> Iterator[str]:
     if misses := result.get("held_out_errors"):
         worst = max(misses, key=lambda miss: miss["value"])
         yield (
-            "On unseen cases this predictor missed by up to {value:.0%} (sampling noise "
-            "{noise:.0%})."
+            "On unseen cases this predictor's relative error was up to {value:.0%} (sampling "
+            "error {noise:.0%})."
         ).format(**worst)
 
 

@@ -98,9 +98,9 @@ def warn_of_misses(kind: str, misses: Sequence[HeldOutError]) -> None:
     worst = max(misses, key=lambda one: one.value - one.noise)
     if worst.value - worst.noise > _LARGE_MISS:
         message = (
-            f"The {kind} misses this learner by {worst.value:.0%} ({worst.geometries}), where "
-            f"sampling explains {worst.noise:.0%}. Measure the layouts that matter with evaluate "
-            "instead."
+            f"The {kind}'s relative error on this learner is {worst.value:.0%} "
+            f"({worst.geometries}), where sampling explains {worst.noise:.0%}. Measure the "
+            "layouts that matter with evaluate instead."
         )
         warnings.warn(message, CalibrationWarning, stacklevel=3)
 
@@ -160,6 +160,13 @@ def calibrate(
         seed: Fixes the geometries and the prompts.
         norm: The typical norm of a task's weights; sqrt(d) by default.
         num_prompts: For the fit. The check takes about as many again.
+
+    Examples:
+        >>> import iccl_jax as iccl
+        >>> kernel = iccl.calibrate(iccl.averaging(), dims=2, num_tasks=2, num_examples=5)
+        >>> tasks = iccl.linear_tasks([[1.0, 0.0], [0.0, 1.0]])
+        >>> kernel.final_error(tasks, 5).total.shape
+        (2,)
     """
     dims = checks.whole_number("dims", dims)
     count = checks.whole_number("num_tasks", num_tasks, most=MAX_TASKS)

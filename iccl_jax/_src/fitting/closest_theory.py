@@ -26,7 +26,7 @@ def closest(
 ) -> Predictor:
     """`measured` is the generalization of `[sequences, T, d]` weights.
 
-    The summed absolute miss decides.
+    The summed absolute error decides.
     """
 
     def miss(values: jax.Array) -> jax.Array:

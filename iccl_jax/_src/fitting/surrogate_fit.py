@@ -218,6 +218,13 @@ def surrogate(
         norm: The typical norm of a task's weights; sqrt(d) by default.
         num_prompts: For the fit; by default as many as hold about 1.5 million points. The check
             takes up to 4,096 more.
+
+    Examples:
+        >>> import iccl_jax as iccl
+        >>> fitted = iccl.surrogate(iccl.averaging(), dims=2, max_tasks=2, max_points=12)
+        >>> tasks = iccl.linear_tasks([[1.0, 0.0], [0.0, 1.0]])
+        >>> fitted.generalization(tasks, [3, 6]).total.shape
+        (2,)
     """
     dims = checks.whole_number("dims", dims)
     max_tasks = checks.whole_number("max_tasks", max_tasks, most=MAX_TASKS)

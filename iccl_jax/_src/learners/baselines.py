@@ -241,7 +241,20 @@ class _GradientDescent(Estimator):
 
 
 def gradient_descent(steps: int, rate: Numeric) -> Learner:
-    """Returns the learner that takes `steps` gradient steps from 0 on |y - Xw|^2 / (2n)."""
+    """Returns the learner that takes `steps` gradient steps from 0 on |y - Xw|^2 / (2n).
+
+    Args:
+        steps: The number of steps.
+        rate: The step size.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> xs = np.ones((1, 3, 1))
+        >>> learner = iccl.gradient_descent(2, 0.5)
+        >>> round(float(learner(xs, [[2.0, 4.0, 0.0]])[0, -1]), 2)
+        2.25
+    """
     return _GradientDescent(
         checks.positive("rate", rate), checks.whole_number("steps", steps, most=100_000)
     )
@@ -261,6 +274,14 @@ def least_squares() -> Learner:
 def ridge(penalty: Numeric) -> Learner:
     """Returns the learner that minimises |y - Xw|^2 + penalty |w|^2, as scikit-learn's `Ridge`
     does.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> xs = np.ones((1, 3, 1))
+        >>> learner = iccl.ridge(1.0)
+        >>> round(float(learner(xs, [[2.0, 4.0, 0.0]])[0, -1]), 2)
+        2.0
     """
     return _Ridge(checks.positive("penalty", penalty))
 
@@ -270,6 +291,13 @@ def cued_ridge(penalty: Numeric, *, cue_dims: int) -> Learner:
     query's.
 
     For independent tasks from N(0, I), with `penalty` the noise's variance, no learner does better.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> xs = np.array([[[1.0, 1.0], [1.0, -1.0], [1.0, 1.0]]])  # the cues are 1, -1 and 1
+        >>> round(float(iccl.cued_ridge(1.0, cue_dims=1)(xs, [[2.0, 9.0, 0.0]])[0, -1]), 2)
+        1.0
     """
     return _CuedRidge(
         checks.positive("penalty", penalty), checks.whole_number("cue_dims", cue_dims)
@@ -282,7 +310,16 @@ def predict_zero() -> Learner:
 
 
 def averaging() -> Learner:
-    """Returns the learner whose weights are the mean of x y over the earlier points."""
+    """Returns the learner whose weights are the mean of x y over the earlier points.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> xs = np.ones((1, 3, 1))
+        >>> learner = iccl.averaging()
+        >>> round(float(learner(xs, [[2.0, 4.0, 0.0]])[0, -1]), 2)
+        3.0
+    """
     return _Averaging()
 
 
@@ -290,6 +327,17 @@ def nearest_neighbors(neighbors: int = 3) -> Learner:
     """Returns the learner that averages the labels of the nearest earlier points.
 
     Ties go to the earliest.
+
+    Args:
+        neighbors: How many points count.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> xs = np.ones((1, 3, 1))
+        >>> learner = iccl.nearest_neighbors(2)
+        >>> round(float(learner(xs, [[2.0, 4.0, 0.0]])[0, -1]), 2)
+        3.0
     """
     return _NearestNeighbors(checks.whole_number("neighbors", neighbors))
 
@@ -301,6 +349,14 @@ def lasso(penalty: Numeric) -> Learner:
     It iterates until a step is lost in rounding, and predicts NaN if 200,000 steps do not get
     there. With fewer points than dimensions, use float64 for penalties below 0.001 of the labels'
     scale. It has no reverse-mode gradient.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> xs = np.ones((1, 3, 1))
+        >>> learner = iccl.lasso(0.5)
+        >>> round(float(learner(xs, [[2.0, 4.0, 0.0]])[0, -1]), 2)
+        2.5
     """
     return _Lasso(checks.positive("penalty", penalty))
 

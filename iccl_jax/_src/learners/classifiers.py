@@ -112,6 +112,18 @@ def logistic_regression(classes: int, *, penalty: Numeric = 1.0) -> Learner:
 
     The intercepts are among the penalised weights, so a class that has not come yet keeps a finite
     logit.
+
+    Args:
+        classes: The number of classes.
+        penalty: The weight of the penalty.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> xs = np.array([[[-1.0], [1.0], [0.9]]])
+        >>> logits = iccl.logistic_regression(2)(xs, [[0, 1, 0]])
+        >>> int(logits[0, -1].argmax())
+        1
     """
     return _LogisticRegression(_checked_classes(classes), checks.positive("penalty", penalty))
 
@@ -122,6 +134,17 @@ def nearest_mean(classes: int) -> Learner:
     Its probabilities are those of Gaussians with one shared variance, hedged by one example of
     every class alike. That variance starts from 1, so its log-loss, unlike its answers, needs
     features of about that size.
+
+    Args:
+        classes: The number of classes.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> xs = np.array([[[-1.0], [1.0], [0.9]]])
+        >>> logits = iccl.nearest_mean(2)(xs, [[0, 1, 0]])
+        >>> int(logits[0, -1].argmax())
+        1
     """
     return _NearestMean(_checked_classes(classes))
 
@@ -130,5 +153,17 @@ def neighbor_votes(classes: int, *, neighbors: int = 3) -> Learner:
     """Returns the learner whose nearest earlier points vote on the class.
 
     One further vote is spread over all.
+
+    Args:
+        classes: The number of classes.
+        neighbors: How many points count.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> xs = np.array([[[-1.0], [1.0], [0.9]]])
+        >>> logits = iccl.neighbor_votes(2, neighbors=1)(xs, [[0, 1, 0]])
+        >>> int(logits[0, -1].argmax())
+        1
     """
     return _NearestVotes(_checked_classes(classes), checks.whole_number("neighbors", neighbors))

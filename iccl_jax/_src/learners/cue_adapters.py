@@ -57,6 +57,13 @@ class _Adapted(ProbingLearner):
 def ignoring_cues(learner: Learner, cue_dims: int) -> Learner:
     """Returns the learner for tasks with cues, of which it is not shown the last `cue_dims`
     coordinates.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> learner = iccl.ignoring_cues(iccl.averaging(), 2)
+        >>> learner(np.ones((1, 3, 3)), [[2.0, 4.0, 0.0]]).tolist()
+        [[0.0, 2.0, 3.0]]
     """
     dropped = checks.whole_number("cue_dims", cue_dims, 0)
     return _Adapted(interface.as_pytree(learner), dropped, 0) if dropped else learner

@@ -28,6 +28,12 @@ def prompt_matrix(xs: Numeric, ys: Numeric) -> Float[Array, "d_plus_1 points"]:
     """Returns P of equation 1 for one prompt: column i is `(xs[i], ys[i])`.
 
     Give queries the label 0.
+
+    Examples:
+        >>> import iccl_jax as iccl
+        >>> prompt = iccl.layers.prompt_matrix([[1.0], [2.0]], [3.0, 0.0])
+        >>> prompt.tolist()
+        [[1.0, 2.0], [3.0, 0.0]]
     """
     inputs = checks.checked("xs", xs, ndim=(2,))
     labels = checks.checked("ys", ys, dtype=inputs.dtype)
@@ -57,7 +63,21 @@ def _operands(prompt: Numeric, rank: int, **matrices: Numeric) -> list[Array]:
 def linear_self_attention(
     prompt: Numeric, w: Numeric, v: Numeric, *, normalizer: Numeric
 ) -> Float[Array, "d_plus_1 points"]:
-    """Returns P + W P (P' V P) / rho. Every token sees every other, later ones included."""
+    """Returns P + W P (P' V P) / rho. Every token sees every other, later ones included.
+
+    Args:
+        prompt: From `prompt_matrix`.
+        w: W, `[d + 1, d + 1]`.
+        v: V, likewise.
+        normalizer: rho.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> prompt = iccl.layers.prompt_matrix([[1.0], [2.0]], [3.0, 0.0])
+        >>> iccl.layers.linear_self_attention(prompt, np.eye(2), np.eye(2), normalizer=1).tolist()
+        [[15.0, 12.0], [33.0, 6.0]]
+    """
     tokens, w, v = _operands(prompt, 2, w=w, v=v)
     rho = checks.positive("normalizer", normalizer, dtype=tokens.dtype)
     return _unmasked(tokens, w, v, rho)
@@ -76,6 +96,19 @@ def masked_linear_self_attention(
     The mask keeps keys i <= j for query j, each with the weight 1 / j.
 
     With a `decay` g below 1 the weights are proportional to g^(j - i), and still sum to 1.
+
+    Args:
+        prompt: From `prompt_matrix`.
+        w: W, `[d + 1, d + 1]`.
+        v: V, likewise.
+        decay: In (0, 1]. A point k places back gets this to the k-th power of its weight.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> prompt = iccl.layers.prompt_matrix([[1.0], [2.0]], [3.0, 0.0])
+        >>> iccl.layers.masked_linear_self_attention(prompt, np.eye(2), np.eye(2)).tolist()
+        [[11.0, 7.0], [33.0, 3.0]]
     """
     tokens, w, v = _operands(prompt, 2, w=w, v=v)
     return _masked(tokens, w, v, log_decay(decay, tokens.dtype))
@@ -97,6 +130,20 @@ def causal_softmax_attention(
 
     The mask comes before the softmax, and has no 1 / j. As printed, after it, later tokens would
     leak through the softmax's denominator.
+
+    Args:
+        prompt: From `prompt_matrix`.
+        values: V for each head.
+        queries: Q for each head.
+        keys: K for each head.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> prompt = iccl.layers.prompt_matrix([[1.0], [2.0]], [3.0, 0.0])
+        >>> heads = np.eye(2)[None]
+        >>> iccl.layers.causal_softmax_attention(prompt, heads, 0 * heads, heads).tolist()
+        [[2.0, 3.5], [6.0, 1.5]]
     """
     return _softmax_attention(*_operands(prompt, 3, values=values, queries=queries, keys=keys))
 
@@ -123,6 +170,17 @@ def optimal_weights(
 
     W* holds a^(1/4) in its last entry and V* holds a^(-1/4) Gamma^-1 in its input block, with a =
     tr(Gamma^-2).
+
+    Args:
+        train_covariance: The inputs' covariance in pretraining. By default the tasks'.
+        train_length: N, the examples in a pretraining prompt.
+        train_noise_std: The label noise in pretraining.
+
+    Examples:
+        >>> import iccl_jax as iccl
+        >>> w, v = iccl.layers.optimal_weights([[1.0]], train_length=2)
+        >>> round(float(w[-1, -1] * v[0, 0]), 2)  # 1 / Gamma
+        0.5
     """
     gamma = regularized_covariance(
         train_covariance, train_length=train_length, train_noise_std=train_noise_std

@@ -180,6 +180,14 @@ def delta_rule(rate: Numeric, *, decay: Numeric = 1.0, normalized: bool = True) 
 
     The key k is x / |x|^2, with 0 < rate < 2, or without `normalized` x itself. `delta_layer`
     predicts its errors.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> xs = np.ones((1, 3, 1))
+        >>> learner = iccl.delta_rule(0.5)
+        >>> round(float(learner(xs, [[2.0, 4.0, 0.0]])[0, -1]), 2)
+        2.5
     """
     return DeltaRule(checked_rate(rate, normalized), checked_decay(decay), bool(normalized))
 
@@ -190,6 +198,14 @@ def recursive_least_squares(factor: Numeric, *, penalty: Numeric = 0.01) -> Lear
 
     The penalty does not shrink with them, so the weights stay bounded where the inputs stop
     varying.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> xs = np.ones((1, 3, 1))
+        >>> learner = iccl.recursive_least_squares(0.5)
+        >>> round(float(learner(xs, [[2.0, 4.0, 0.0]])[0, -1]), 2)
+        3.31
     """
     checked = checks.checked(
         "factor", factor, "above 0 and at most 1", lambda x: (x > 0) & (x <= 1), ndim=(0,)
@@ -207,6 +223,14 @@ def change_point(change_rate: Numeric, *, noise_std: Numeric, task_std: Numeric 
         change_rate: From 0 to 1.
         noise_std: The label noise that it assumes, above 0.
         task_std: Each weight's prior spread.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> xs = np.ones((1, 3, 1))
+        >>> learner = iccl.change_point(0.1, noise_std=0.1)
+        >>> round(float(learner(xs, [[2.0, 4.0, 0.0]])[0, -1]), 2)
+        3.56
     """
     scales = checks.positive("noise_std", noise_std), checks.positive("task_std", task_std)
     return _ChangePoint(checks.probability("change_rate", change_rate), *scales)

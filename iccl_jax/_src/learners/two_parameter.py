@@ -18,7 +18,14 @@ from iccl_jax._src.tasks.noncentral import checked_mean
 def matrices(
     alpha: Numeric, kappa: Numeric, mean: Numeric
 ) -> tuple[Float[Array, "d_plus_1 d_plus_1"], Float[Array, "d_plus_1 d_plus_1"]]:
-    """Returns P, whose last row is `(alpha * mean, kappa)`, and Q, the identity on the inputs."""
+    """Returns P, whose last row is `(alpha * mean, kappa)`, and Q, the identity on the inputs.
+
+    Examples:
+        >>> import iccl_jax as iccl
+        >>> p, q = iccl.two_parameter.matrices(-0.5, -1.0, [2.0])
+        >>> p[-1].tolist()
+        [-1.0, -1.0]
+    """
     vector = checked_mean(mean)
     alpha, kappa = (
         checks.checked(n, x, ndim=(0,), dtype=vector.dtype)
@@ -31,6 +38,13 @@ def matrices(
 def transformer(prompt: Numeric, p: Numeric, q: Numeric) -> Array:
     """Returns the last entry of -(Z + P Z M Z' Q Z / n), for one `layers.prompt_matrix` Z that ends
     with a query.
+
+    Examples:
+        >>> import iccl_jax as iccl
+        >>> prompt = iccl.layers.prompt_matrix([[1.0], [2.0]], [3.0, 0.0])
+        >>> p, q = iccl.two_parameter.matrices(0.0, -1.0, [2.0])
+        >>> iccl.two_parameter.transformer(prompt, p, q).item()
+        6.0
     """
     p, q = checks.layer_matrices(p=p, q=q)
     z = checks.checked("prompt", prompt, ndim=(2,), dtype=p.dtype)
@@ -49,6 +63,17 @@ def layer(p: Numeric, q: Numeric) -> Learner:
     """Returns `transformer` with general P and Q as a learner.
 
     With no demonstrations it predicts 0.
+
+    Args:
+        p: P, `[d + 1, d + 1]`.
+        q: Q, likewise.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> learner = iccl.two_parameter.layer(*iccl.two_parameter.matrices(0.0, -1.0, [2.0]))
+        >>> learner(np.ones((1, 3, 1)), [[2.0, 4.0, 0.0]]).tolist()[0][1:]
+        [2.0, 3.0]
     """
     p, q = checks.layer_matrices(p=p, q=q)
     return LinearAttention(-p, q, jnp.ones((), p.dtype), attends_to_query=False)
@@ -56,6 +81,11 @@ def layer(p: Numeric, q: Numeric) -> Learner:
 
 def learner(alpha: Numeric, kappa: Numeric, mean: Numeric) -> Learner:
     """Returns the two-parameter transformer as a learner.
+
+    Args:
+        alpha: Minus the strength of the prior.
+        kappa: Minus the strength of the context.
+        mean: The centre of the tasks' weights.
 
     Examples:
         >>> learner(0.0, -1.0, [0.0])([[[1.0], [2.0]]], [[3.0, 0.0]]).tolist()

@@ -47,7 +47,18 @@ def _preview(settings: LLMSettings) -> str:
 
 
 def preview_llm(settings: LLMSettings) -> str:
-    """Returns a run's totals, and each task's first prompts. No model is loaded."""
+    """Returns a run's totals, and each task's first prompts. No model is loaded.
+
+    Args:
+        settings: As for the run itself.
+
+    Examples:
+        >>> import iccl_jax as iccl
+        >>> model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        >>> settings = iccl.LLMSettings(model=model, tasks="iccl:demo", examples=(1,), queries=4)
+        >>> "Label:" in iccl.preview_llm(settings)
+        True
+    """
     models = compared_models(settings)
     if len(models) == 1:
         return _preview(settings)

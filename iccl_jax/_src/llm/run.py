@@ -203,6 +203,13 @@ def evaluate_llm(
             for each. The answers that it already holds are reused, so it is bound to one model.
         settings: The model, the tasks and the conditions.
         runtime: The device and the batch size, or how a server is asked.
+
+    Examples:
+        >>> import iccl_jax as iccl
+        >>> model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        >>> settings = iccl.LLMSettings(model=model, tasks="iccl:demo", examples=(1,), queries=4)
+        >>> iccl.evaluate_llm("run", settings).outcomes.sizes["task"]
+        2
     """
     path = files.local_path(out)
     runtime = runtime or LLMRuntime()

@@ -69,9 +69,27 @@ def cue_controls(
     below `final_error_floor` has found its task by some other way. The arguments are those of
     `evaluate`.
 
+    Args:
+        learners: Names, each with a learner or a group of seeds.
+        tasks: T tasks.
+        num_examples: M: one value, or one for each task.
+        past_queries: As in `sequence_layout`. By default each learner's own.
+        num_prompts: The number of prompts.
+        num_probes: Fresh queries for each prompt.
+        seed: Fixes the random draws.
+
     Returns:
         `generalization` and `final_error` over (`cue`, `learner`, `position`), each with `_se` and
         `_replicates`.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> tasks = iccl.with_cues(iccl.prior_tasks(np.zeros((2, 3))))
+        >>> learners = {"ridge": iccl.cued_ridge(0.01, cue_dims=2)}
+        >>> errors = iccl.cue_controls(learners, tasks, 6, num_prompts=32).final_error
+        >>> errors.mean("position").idxmin("cue").item()
+        'right'
     """
     counts = PromptCounts(num_prompts=num_prompts, num_probes=num_probes, seed=seed)
     runs, groups = runs_of(learners)

@@ -128,6 +128,15 @@ def prompt_errors(learner: Learner, prompts: Prompts, *, transfer: bool = True) 
         learner: Any causal `(xs, ys) -> predictions`.
         prompts: From `sample_prompts`.
         transfer: Whether to run each task alone too, which about doubles the work.
+
+    Examples:
+        >>> import jax
+        >>> import iccl_jax as iccl
+        >>> tasks = iccl.linear_tasks([[1.0, 0.0], [0.0, 1.0]])
+        >>> layout = iccl.sequence_layout(2, 3)
+        >>> prompts = iccl.sample_prompts(jax.random.key(0), tasks, layout, num_prompts=4)
+        >>> iccl.prompt_errors(iccl.averaging(), prompts, transfer=False).forgetting.shape
+        (4, 2)
     """
     return _prompt_errors(as_pytree(learner), prompts, bool(transfer))
 

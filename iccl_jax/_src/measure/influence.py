@@ -93,6 +93,12 @@ def influence(
 
     Returns:
         `influence` and its standard error `influence_se` over `point`, and `influence_replicates`.
+
+    Examples:
+        >>> import iccl_jax as iccl
+        >>> found = iccl.influence(iccl.averaging(), dims=3, num_examples=2)
+        >>> found.influence.values.round(1).tolist()
+        [0.5, 0.5]
     """
     tasks = family_tasks(family or LinearFamily(), num_tasks=1, dims=dims)
     return over_seeds(

@@ -190,6 +190,16 @@ def rank_learners(
     labels. The columns are `generalization` and `final_error`, averaged over the tasks; the first
     and the last task's generalization; and their standard errors. The rows `oracle`, `best_weights`
     and `floor` are limits.
+
+    Args:
+        learners: Names, each with a learner or a group of seeds.
+        num_prompts: The number of prompts.
+        seed: Fixes the random draws.
+
+    Examples:
+        >>> import iccl_jax as iccl
+        >>> "mine" in iccl.rank_learners({"mine": iccl.ridge(1.0)}, num_prompts=32).index
+        True
     """
     dataset = ranked(learners or {}, {"num_prompts": num_prompts, "num_probes": 8, "seed": seed})
     return dataset.drop_dims(["replicate", "run"], errors="ignore").to_dataframe()

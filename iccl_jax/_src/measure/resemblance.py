@@ -165,10 +165,26 @@ def resemblance(
     those of `evaluate`. Standardise real rows first: a large mean is easy to predict, and would
     make every learner look near.
 
+    Args:
+        learner: Any learner.
+        tasks: T tasks.
+        num_examples: M: one value, or one for each task.
+        past_queries: As in `sequence_layout`. By default each learner's own.
+        num_prompts: The number of prompts.
+        seed: Fixes the random draws.
+
     Returns:
         Over `learner`: `difference`, the mean squared difference; `share`, that over the mean
         squared prediction; their standard errors; and `tuned_value`. `.attrs["verdict"]` names the
         nearest, or is `none` past a share of 0.1.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> tasks = iccl.prior_tasks(np.zeros((2, 3)))
+        >>> found = iccl.resemblance(iccl.least_squares(), tasks, 8, num_prompts=32)
+        >>> bool(found.share.min() < 1e-3)
+        True
     """
     seeds = members_of(learner)
     past_queries = past_queries_of(seeds[0], past_queries)

@@ -75,9 +75,28 @@ def forgetting_curve(
     may follow those that it does. `loss` scores the predictions in place of the tasks' own. The
     other arguments are those of `evaluate`.
 
+    Args:
+        learners: Names, each with a learner or a group of seeds.
+        tasks: T tasks.
+        schedule: Each block's task.
+        num_examples: M: one value, or one for each task.
+        past_queries: As in `sequence_layout`. By default each learner's own.
+        num_prompts: The number of prompts.
+        num_probes: Fresh queries for each prompt.
+        seed: Fixes the random draws.
+        loss: By default the tasks' own.
+
     Returns:
         `error` and `error_se` over (`learner`, `block`, `task`), and `error_replicates` for paired
         contrasts.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> tasks = iccl.prior_tasks(np.zeros((2, 3)))
+        >>> learners = {"mean": iccl.averaging()}
+        >>> iccl.forgetting_curve(learners, tasks, [0, 1, 0], 4, num_prompts=32).error.shape
+        (1, 3, 2)
     """
     count = len(require_tasks(tasks))
 
@@ -171,6 +190,19 @@ def oracle_errors(
     alone.
 
     For independent tasks from N(0, I), with `penalty` the noise's variance, no learner does better.
+
+    Args:
+        prompts: From `sample_prompts`.
+        penalty: The weight of the penalty.
+
+    Examples:
+        >>> import jax
+        >>> import iccl_jax as iccl
+        >>> tasks = iccl.linear_tasks([[1.0, 0.0], [0.0, 1.0]])
+        >>> layout = iccl.sequence_layout(2, 3)
+        >>> prompts = iccl.sample_prompts(jax.random.key(0), tasks, layout, num_prompts=4)
+        >>> [errors.shape for errors in iccl.oracle_errors(prompts, penalty=0.01)]
+        [(4, 2), (4, 2)]
     """
     generalization, final_error = _oracle_errors(
         ignoring_cues(ridge(penalty), prompts.cue_dims), prompts

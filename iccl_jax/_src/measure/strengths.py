@@ -76,6 +76,12 @@ def strengths(
         The scalars `prior` and `context`; the errors with good, bad and no demonstrations,
         `train_loss`, `test_loss` and `no_demonstrations_loss`; and each one's standard error, as
         `prior_se` and so on, with half the width of its 95% interval, as `prior_ci95`.
+
+    Examples:
+        >>> import iccl_jax as iccl
+        >>> found = iccl.strengths(iccl.averaging(), [2.0, 0.0], 0.6, num_examples=20)
+        >>> round(float(found.context), 1)
+        1.0
     """
     prior = checked_spreads(mean, task_std, noise_std)
     if not (np.any(np.asarray(prior[0])) and float(prior[1]) > 0):

@@ -119,6 +119,13 @@ def best_split(
         predictor: Any but a kernel, which holds for one split alone.
         objective: `generalization` or `final_error`.
         at_least: The fewest examples that a task may get.
+
+    Examples:
+        >>> import iccl_jax as iccl
+        >>> tasks = iccl.linear_tasks([[1.0], [3.0]])
+        >>> layer = iccl.one_layer(train_length=10)
+        >>> iccl.best_split(tasks, 10, predictor=layer).num_examples.tolist()
+        [1, 9]
     """
     _require_any_lengths(predictor)
     problem = error_problem(tasks, 0, predictor, objective)
@@ -163,6 +170,21 @@ def leave_one_out(
     prompt.
 
     It is positive where s helps t, and 0 on the diagonal. Two infinite errors give NaN.
+
+    Args:
+        tasks: T tasks.
+        num_examples: M: one value, or one for each task.
+        predictor: Gives the errors.
+        objective: `generalization`, `forgetting` or `final_error`.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> tasks = iccl.linear_tasks([[1.0, 0.0], [0.0, 1.0]])
+        >>> layer = iccl.one_layer(train_length=10)
+        >>> effects = iccl.leave_one_out(tasks, 10, predictor=layer)
+        >>> np.array(effects, float).round(2).tolist()
+        [[0.0, 0.0], [-0.38, 0.0]]
     """
     _require_any_lengths(predictor)
     problem = checked_problem(tasks, num_examples, predictor, objective)

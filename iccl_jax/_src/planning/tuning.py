@@ -63,6 +63,14 @@ def best_values(
             round their values.
         fields: Those to tune; all by default. The others keep their values.
         objective: `generalization` or `final_error`.
+
+    Examples:
+        >>> import iccl_jax as iccl
+        >>> tasks = iccl.linear_tasks([[1.0, 0.0], [0.0, 1.0]])
+        >>> layer = iccl.one_layer(train_length=10)
+        >>> best = iccl.best_values(tasks, 10, predictor=layer, fields=["decay"])
+        >>> round(best.values["decay"], 1)
+        0.9
     """
     tunable = tunable_of(require_predictor(predictor))
     if not tunable:

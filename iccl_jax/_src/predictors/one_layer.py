@@ -296,6 +296,21 @@ def generalization(
 ) -> Risk:
     """Short for `one_layer(...).generalization(tasks, num_examples)`: the error at each task's own
     query.
+
+    Args:
+        tasks: T tasks.
+        num_examples: M: one value, or one for each task.
+        train_length: N, the examples in a pretraining prompt.
+        decay: In (0, 1]. A point k places back gets this to the k-th power of its weight.
+        train_covariance: The inputs' covariance in pretraining. By default the tasks'.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> tasks = iccl.linear_tasks([[1.0, 0.0], [0.0, 1.0]])
+        >>> errors = iccl.generalization(tasks, 10, train_length=10)
+        >>> np.array(errors.total, float).round(2).tolist()
+        [0.24, 0.62]
     """
     return one_layer(
         train_length=train_length, decay=decay, train_covariance=train_covariance
@@ -312,6 +327,21 @@ def final_error(
 ) -> Risk:
     """Short for `one_layer(...).final_error(tasks, num_examples)`: the error on each task after all
     tasks.
+
+    Args:
+        tasks: T tasks.
+        num_examples: M: one value, or one for each task.
+        train_length: N, the examples in a pretraining prompt.
+        decay: In (0, 1]. A point k places back gets this to the k-th power of its weight.
+        train_covariance: The inputs' covariance in pretraining. By default the tasks'.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> tasks = iccl.linear_tasks([[1.0, 0.0], [0.0, 1.0]])
+        >>> errors = iccl.final_error(tasks, 10, train_length=10)
+        >>> np.array(errors.total, float).round(2).tolist()
+        [0.62, 0.62]
     """
     return one_layer(
         train_length=train_length, decay=decay, train_covariance=train_covariance
@@ -328,6 +358,21 @@ def forgetting(
 ) -> Forgetting:
     """Short for `one_layer(...).forgetting(tasks, num_examples)`: the mean squared change of the
     prediction.
+
+    Args:
+        tasks: T tasks.
+        num_examples: M: one value, or one for each task.
+        train_length: N, the examples in a pretraining prompt.
+        decay: In (0, 1]. A point k places back gets this to the k-th power of its weight.
+        train_covariance: The inputs' covariance in pretraining. By default the tasks'.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> tasks = iccl.linear_tasks([[1.0, 0.0], [0.0, 1.0]])
+        >>> errors = iccl.forgetting(tasks, 10, train_length=10)
+        >>> np.array(errors.total, float).round(2).tolist()
+        [0.32, 0.0]
     """
     return one_layer(
         train_length=train_length, decay=decay, train_covariance=train_covariance
@@ -344,6 +389,21 @@ def transfer(
 ) -> RiskDifference:
     """Short for `one_layer(...).transfer(tasks, num_examples)`: the error alone minus that in the
     sequence.
+
+    Args:
+        tasks: T tasks.
+        num_examples: M: one value, or one for each task.
+        train_length: N, the examples in a pretraining prompt.
+        decay: In (0, 1]. A point k places back gets this to the k-th power of its weight.
+        train_covariance: The inputs' covariance in pretraining. By default the tasks'.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> tasks = iccl.linear_tasks([[1.0, 0.0], [0.0, 1.0]])
+        >>> errors = iccl.transfer(tasks, 10, train_length=10)
+        >>> np.array(errors.total, float).round(2).tolist()
+        [0.0, -0.38]
     """
     return one_layer(
         train_length=train_length, decay=decay, train_covariance=train_covariance

@@ -163,13 +163,13 @@ def within(
     predicted: xr.DataArray, measured: xr.DataArray, tolerance: float
 ) -> tuple[Contrasts, dict[str, float]]:
     """The claim that sum |predicted - measured| / sum measured is below `tolerance`,
-    and that miss.
+    and that relative error.
     """
     cells = [dim for dim in measured.dims if dim != "replicate"]
     gaps = magnitude(predicted - measured)
     miss = gaps.sum(cells) / measured.where(gaps.notnull()).mean("replicate").sum()
     if gaps.isnull().all():
         return {}, {}
-    return {f"{tolerance:g} minus the miss": tolerance - miss}, {
-        "miss": round(float(miss.mean()), 4)
+    return {f"{tolerance:g} minus the relative error": tolerance - miss}, {
+        "relative error": round(float(miss.mean()), 4)
     }

@@ -14,7 +14,19 @@ NAME = "kernel.json"
 
 
 def save_kernel(kernel: Kernel, path: str | os.PathLike) -> None:
-    """Writes a kernel, with a format version and its learner's fingerprint."""
+    """Writes a kernel, with a format version and its learner's fingerprint.
+
+    Args:
+        kernel: From `calibrate`.
+        path: The file.
+
+    Examples:
+        >>> import iccl_jax as iccl
+        >>> kernel = iccl.calibrate(iccl.averaging(), dims=2, num_tasks=2, num_examples=5)
+        >>> iccl.save_kernel(kernel, "kernel.json")
+        >>> iccl.load_kernel("kernel.json").misses == kernel.misses
+        True
+    """
     content = dataclasses.asdict(kernel) | {
         name: np.asarray(getattr(kernel, name)).tolist() for name in ARRAYS
     }
@@ -25,7 +37,11 @@ def save_kernel(kernel: Kernel, path: str | os.PathLike) -> None:
 
 
 def load_kernel(path: str | os.PathLike) -> Kernel:
-    """Reads a file of `save_kernel`, or the kernel in a folder of `iccl evaluate --calibrate`."""
+    """Reads a file of `save_kernel`, or the kernel in a folder of `iccl evaluate --calibrate`.
+
+    Args:
+        path: The file.
+    """
     path = files.local_path(path)
     content = files.read_json(path / NAME if path.is_dir() else path)
     if not isinstance(content, dict) or content.pop("kind", None) != "kernel":

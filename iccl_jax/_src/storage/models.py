@@ -346,6 +346,13 @@ def task_pool(name_or_path: str | os.PathLike) -> Float[Array, "tasks d"]:
 
     Args:
         name_or_path: One run's folder, or a folder of seeds, which share their pool.
+
+    Examples:
+        >>> import iccl_jax as iccl
+        >>> settings = iccl.TrainSettings(dims=2, layers=1, steps=2, recipe="garg", pool_size=8)
+        >>> _ = iccl.train("run", settings)
+        >>> iccl.task_pool("run").shape
+        (8, 2)
     """
     folder = model_folder(name_or_path)
     run = RunFolder(next(iter(seed_runs(folder)), folder), "train")

@@ -18,7 +18,19 @@ KIND = "surrogate"
 
 
 def save_surrogate(surrogate: Surrogate, path: str | os.PathLike) -> None:
-    """Writes a surrogate, with a format version and its learner's fingerprint."""
+    """Writes a surrogate, with a format version and its learner's fingerprint.
+
+    Args:
+        surrogate: From `surrogate`.
+        path: The file.
+
+    Examples:
+        >>> import iccl_jax as iccl
+        >>> fitted = iccl.surrogate(iccl.averaging(), dims=2, max_tasks=2, max_points=12)
+        >>> iccl.save_surrogate(fitted, "surrogate.json")
+        >>> iccl.load_surrogate("surrogate.json").misses == fitted.misses
+        True
+    """
     layers = jax.tree.map(lambda leaf: np.asarray(leaf, np.float32), surrogate.layers)
     content = dataclasses.asdict(surrogate) | {"layers": jax.tree.map(np.ndarray.tolist, layers)}
     header = {"kind": KIND, "format_version": files.FORMAT_VERSION, "checksum": digest(layers)}
@@ -28,6 +40,9 @@ def save_surrogate(surrogate: Surrogate, path: str | os.PathLike) -> None:
 def load_surrogate(path: str | os.PathLike) -> Surrogate:
     """Reads a file of `save_surrogate`, or the surrogate in a folder of
     `iccl evaluate --surrogate`.
+
+    Args:
+        path: The file.
     """
     path = files.local_path(path)
     content = files.read_json(path / NAME if path.is_dir() else path)

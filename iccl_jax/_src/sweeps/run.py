@@ -167,6 +167,12 @@ def sweep(
         learners: Any learners to measure beside the predictor and `settings.model`, by name.
         chunk_size: Orders at a time. It changes no value, and a resumed sweep keeps the one that it
             began with.
+
+    Examples:
+        >>> import iccl_jax as iccl
+        >>> settings = iccl.SweepSettings(num_tasks=3, degrees=(30,), examples=(5, 20))
+        >>> iccl.sweep("sweep", settings).forgetting.shape
+        (6, 1, 2, 3)
     """
     folder = files.local_path(out)
     settings = with_stored_layout(folder, settings)

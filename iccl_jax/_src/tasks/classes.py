@@ -110,6 +110,11 @@ def class_tasks(
         classes: The number of classes.
         separation: For a mixture, the spread of the means over the spread within a class.
         covariance: That of `x`, or in a mixture of `z`. The identity by default.
+
+    Examples:
+        >>> import iccl_jax as iccl
+        >>> iccl.class_tasks("mixture", num_tasks=2, dims=3, classes=4).spec.classes
+        4
     """
     shape = checks.whole_number("num_tasks", num_tasks), checks.whole_number("dims", dims)
     classes = checks.whole_number("classes", classes, 2, MAX_CLASSES)

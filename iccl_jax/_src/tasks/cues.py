@@ -136,6 +136,12 @@ def with_cues(
         cues: `[T, c]`, for instance from `task_cues`. One-hot by default.
         probe_cues: The cues under which the tasks are asked about, if not their own. This makes a
             control.
+
+    Examples:
+        >>> import iccl_jax as iccl
+        >>> tasks = iccl.linear_tasks([[1.0, 0.0], [0.0, 1.0]])
+        >>> iccl.with_cues(tasks).spec.input_size
+        4
     """
     if isinstance(require_tasks(tasks), CuedTasks):
         raise InputError("tasks already have cues. Join both cues into one array.")

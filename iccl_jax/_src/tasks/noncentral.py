@@ -64,6 +64,24 @@ def sample_prompts(
 
     The last label is the query's, which no learner reads. With `concept_shift` it comes from an
     independent task.
+
+    Args:
+        key: The source of all randomness.
+        mean: The centre of the tasks' weights.
+        task_std: Each weight's spread round it.
+        train_length: N, the examples in a pretraining prompt.
+        num_prompts: The number of prompts.
+        noise_std: The label noise.
+        concept_shift: Whether the query has another task.
+
+    Examples:
+        >>> import jax
+        >>> import iccl_jax as iccl
+        >>> xs, ys = iccl.two_parameter.sample_prompts(
+        ...     jax.random.key(0), [2.0, 0.0], 0.6, train_length=20, num_prompts=4
+        ... )
+        >>> xs.shape
+        (4, 21, 2)
     """
     sizes = (
         checks.whole_number("num_prompts", num_prompts),

@@ -65,6 +65,13 @@ def prior_tasks(
         weight_covariance: `[d, d]`, the identity by default.
         covariance: Lambda, the inputs' covariance.
         noise_std: The standard deviation of the label noise, a scalar or one value a task.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> tasks = iccl.prior_tasks(np.zeros((2, 3)))
+        >>> iccl.final_error_floor(tasks).item()
+        1.5
     """
     matrix = task_matrix("mean", mean)
 

@@ -338,6 +338,14 @@ def sample_prompts(
         layout: From `sequence_layout`.
         num_prompts: The batch's size.
         num_probes: Fresh inputs for each prompt. More of them lower the sampling error.
+
+    Examples:
+        >>> import jax
+        >>> import iccl_jax as iccl
+        >>> tasks = iccl.linear_tasks([[1.0, 0.0], [0.0, 1.0]])
+        >>> layout = iccl.sequence_layout(2, 3)
+        >>> iccl.sample_prompts(jax.random.key(0), tasks, layout, num_prompts=4).xs.shape
+        (4, 7, 2)
     """
     keys = jax.random.split(key, checks.whole_number("num_prompts", num_prompts))
     num_probes = checks.whole_number("num_probes", num_probes)

@@ -85,6 +85,12 @@ def relu_tasks(
         output: `[T, units]`.
         covariance: Lambda, `[d, d]`. The identity by default.
         noise_std: The standard deviation of the label noise, a scalar or one value a task.
+
+    Examples:
+        >>> import iccl_jax as iccl
+        >>> tasks = iccl.relu_tasks([[[1.0]]], [[2.0]])  # y = 2 relu(x)
+        >>> tasks.linear_part().tolist()
+        [[1.0]]
     """
     first = checks.checked("hidden", hidden, ndim=(3,))
     second = checks.checked("output", output, dtype=first.dtype)

@@ -150,8 +150,8 @@ def data_tasks(
 
     No row comes twice in a prompt, or as a probe of that prompt.
 
-    Standard errors are then over prompts from these rows. They do not cover the luck of the rows
-    themselves.
+    Standard errors are then over prompts from these rows. They do not cover the sampling error of
+    the rows themselves.
 
     Args:
         xs: One `[rows, d]` array for each task. Tasks may have different numbers of rows.

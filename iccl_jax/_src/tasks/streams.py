@@ -48,6 +48,13 @@ def split_classes(
         classes_per_task: It must divide the number of classes.
         relabel: Number the classes from 0 within each task, so that all tasks compete for the same
             few labels.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> rows = np.random.default_rng(0).normal(size=(40, 3))
+        >>> len(iccl.split_classes(rows, np.arange(40) % 4))
+        2
     """
     rows, numbers, names = _numbered(xs, labels)
     size = checks.whole_number("classes_per_task", classes_per_task, 2)
@@ -71,6 +78,19 @@ def permuted_features(xs: Numeric, labels: ArrayLike, *, num_tasks: int, seed: i
 
     The rows are dealt out among the tasks, so that no task is asked about a row that another has
     shown.
+
+    Args:
+        xs: The inputs, one a row.
+        labels: Each row's class.
+        num_tasks: T.
+        seed: Fixes the random draws.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> rows = np.random.default_rng(0).normal(size=(40, 3))
+        >>> len(iccl.permuted_features(rows, np.arange(40) % 2, num_tasks=3))
+        3
     """
     rows, numbers, names = _numbered(xs, labels)
     count = checks.whole_number("num_tasks", num_tasks)

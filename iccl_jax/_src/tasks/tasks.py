@@ -310,6 +310,12 @@ def moment_tasks(
         product_covariance: `Sigma_t = Cov(x y)`, `[T, d, d]`.
         label_power: `E[y^2]`, a scalar or `[T]`.
         covariance: `E[x x']`, which all tasks share. The inputs need not be Gaussian.
+
+    Examples:
+        >>> import iccl_jax as iccl
+        >>> tasks = iccl.moment_tasks([[1.0]], [[[2.0]]], [1.0])  # those of y = x
+        >>> tasks.linear_part().tolist()
+        [[1.0]]
     """
     means = task_matrix("product_mean", product_mean)
     (num_tasks, dims) = means.shape
@@ -376,6 +382,11 @@ def family_tasks(
         dims: d.
         covariance: Lambda, `[d, d]`. The identity by default.
         noise_std: The standard deviation of the label noise, a scalar or one value a task.
+
+    Examples:
+        >>> import iccl_jax as iccl
+        >>> len(iccl.family_tasks(iccl.SparseFamily(), num_tasks=2, dims=5))
+        2
     """
     if not callable(family):
         raise InputError(

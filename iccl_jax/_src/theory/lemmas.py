@@ -36,6 +36,14 @@ def unmasked_error(
         normalizer: rho; every example has the weight 1 / rho. By default the mean M, as in the
             lemma, which adds the tasks up instead of averaging them.
         train_covariance: The inputs' covariance in pretraining.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> tasks = iccl.linear_tasks([[1.0, 0.0], [0.0, 1.0]])
+        >>> errors = iccl.unmasked_error(tasks, 10, train_length=10)
+        >>> np.array(errors.total, float).round(2).tolist()
+        [1.0, 1.0]
     """
     pretraining = checked_pretraining(tasks, train_length, train_covariance)
     dtype = tasks.covariance.dtype
@@ -66,6 +74,17 @@ def stationary_train_lengths(
     Eigenvalues ascend. Only a positive value is a length that exists, and even that does not
     minimise the risk. Where eigenvalues repeat, the directions are `jnp.linalg.eigh`'s, and the
     gradient by the covariance is NaN.
+
+    Args:
+        tasks: T tasks.
+        num_examples: M: one value, or one for each task.
+        decay: In (0, 1]. A point k places back gets this to the k-th power of its weight.
+
+    Examples:
+        >>> import iccl_jax as iccl
+        >>> tasks = iccl.linear_tasks([[1.0, 0.0], [0.0, 1.0]])
+        >>> iccl.stationary_train_lengths(tasks, 10).shape
+        (2, 2)
     """
     blocks = Blocks.checked(
         num_examples, len(require_solvable(tasks)), tasks.covariance.dtype, decay=decay

@@ -51,6 +51,14 @@ def best_token_weights(
         train_length: N, the examples in each pretraining prompt.
         query: `own`, which sees the tasks up to its own, or `final`, which sees all.
         train_covariance: The inputs' covariance in pretraining.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> tasks = iccl.linear_tasks([[1.0, 0.0], [0.0, 1.0]])
+        >>> best = iccl.best_token_weights(tasks, 10, train_length=10)
+        >>> np.array(best.weights, float).round(2).tolist()
+        [[0.1, 0.0], [0.0, 0.1]]
     """
     pretraining = factoring(
         tasks, checked_pretraining(require_solvable(tasks), train_length, train_covariance)

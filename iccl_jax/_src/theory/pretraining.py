@@ -22,6 +22,13 @@ def population_loss(w: Numeric, v: Numeric, covariance: Numeric, *, train_length
         v: V, `[d + 1, d + 1]`. Its last column does not matter.
         covariance: Lambda, the inputs' covariance.
         train_length: N. May be infinite.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> zero = np.zeros((3, 3))
+        >>> iccl.pretraining.population_loss(zero, zero, np.eye(2), train_length=3).item()
+        1.0
     """
     values, scores = checks.layer_matrices(w=w, v=v)
     cov = checks.symmetric_matrix("covariance", covariance, len(values) - 1, values.dtype)

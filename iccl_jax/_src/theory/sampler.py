@@ -44,6 +44,14 @@ def sample_errors(
         train_length: N, the examples in each pretraining prompt.
         num_samples: The number of prompts that are stood in for.
         train_covariance: The inputs' covariance in pretraining.
+
+    Examples:
+        >>> import jax
+        >>> import iccl_jax as iccl
+        >>> tasks = iccl.linear_tasks([[1.0, 0.0], [0.0, 1.0]])
+        >>> key = jax.random.key(0)
+        >>> iccl.sample_errors(key, tasks, 10, train_length=10, num_samples=8).forgetting.shape
+        (8, 2)
     """
     if not has_fixed_weights(tasks):
         raise InputError(

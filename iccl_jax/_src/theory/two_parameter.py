@@ -219,7 +219,20 @@ def _flow(time: Array, prior: Prior, length: Array) -> Parameters:
 def minimizers(
     mean: Numeric, task_std: Numeric, *, train_length: Numeric, noise_std: Numeric = 0.0
 ) -> Minimizers:
-    """Returns the minimisers of both losses. Without noise they are (0, -1/c) and (-1/c, 0)."""
+    """Returns the minimisers of both losses. Without noise they are (0, -1/c) and (-1/c, 0).
+
+    Args:
+        mean: The centre of the tasks' weights.
+        task_std: Each weight's spread round it.
+        train_length: N, the examples in a pretraining prompt.
+        noise_std: The label noise.
+
+    Examples:
+        >>> import iccl_jax as iccl
+        >>> best = iccl.two_parameter.minimizers([2.0, 0.0], 0.6, train_length=20)
+        >>> round(float(best.train.kappa), 2)
+        -0.87
+    """
     return _minimizers(*_checked_setting(mean, task_std, noise_std, train_length))
 
 
@@ -239,7 +252,19 @@ def _minimizers(prior: Prior, length: Array) -> Minimizers:
 def peak_time(
     mean: Numeric, task_std: Numeric, *, train_length: Numeric, noise_std: Numeric = 0.0
 ) -> Array:
-    """Returns the time at which the flow's |alpha| peaks, or infinity if it never turns back."""
+    """Returns the time at which the flow's |alpha| peaks, or infinity if it never turns back.
+
+    Args:
+        mean: The centre of the tasks' weights.
+        task_std: Each weight's spread round it.
+        train_length: N, the examples in a pretraining prompt.
+        noise_std: The label noise.
+
+    Examples:
+        >>> import iccl_jax as iccl
+        >>> round(float(iccl.two_parameter.peak_time([2.0, 0.0], 0.6, train_length=20)), 2)
+        0.17
+    """
     return _peak_time(*_checked_setting(mean, task_std, noise_std, train_length))
 
 
@@ -261,6 +286,17 @@ def best_test_time(
 
     It is infinity if no finite time is as good as the limit, and 0 if the loss only rises, as it
     does at `mean = 0`.
+
+    Args:
+        mean: The centre of the tasks' weights.
+        task_std: Each weight's spread round it.
+        train_length: N, the examples in a pretraining prompt.
+        noise_std: The label noise.
+
+    Examples:
+        >>> import iccl_jax as iccl
+        >>> round(float(iccl.two_parameter.best_test_time([2.0, 0.0], 0.6, train_length=20)), 2)
+        0.12
     """
     return _best_test_time(*_checked_setting(mean, task_std, noise_std, train_length))
 

@@ -29,6 +29,24 @@ def sequence_errors(
     the paper's W*, both add to the prediction here, through `alpha * mean`. The arguments are those
     of `losses`, with T and M. Each field has the shape of `alpha` and `kappa`, and then one value a
     task.
+
+    Args:
+        alpha: Minus the strength of the prior.
+        kappa: Minus the strength of the context.
+        mean: The centre of the tasks' weights.
+        task_std: Each weight's spread round it.
+        num_tasks: T.
+        num_examples: M: one value, or one for each task.
+        noise_std: The label noise.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> errors = iccl.two_parameter.sequence_errors(
+        ...     0.0, -1.0, [2.0, 0.0], 0.6, num_tasks=2, num_examples=5
+        ... )
+        >>> np.array(errors.final_error, float).round(2).tolist()
+        [1.43, 1.43]
     """
     prior = checked_prior(mean, task_std, noise_std)
     blocks = Blocks.checked(

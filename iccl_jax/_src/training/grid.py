@@ -143,6 +143,12 @@ def train_grid(
     Returns:
         Each cell's name, with the model of each seed that did not diverge. Any measurement takes
         that.
+
+    Examples:
+        >>> import iccl_jax as iccl
+        >>> settings = iccl.TrainSettings(dims=2, layers=1, width=8, steps=2, recipe="garg")
+        >>> list(iccl.train_grid("grid", settings, {"learning_rate": [0.01, 0.1]}))
+        ['learning_rate=0.01', 'learning_rate=0.1']
     """
     if not isinstance(grid, Mapping) or not grid:
         raise InputError(

@@ -35,6 +35,13 @@ def initial_weights(theta: Numeric, *, scale: Numeric) -> LayerWeights:
 
     `theta`, `[d, d]`, is scaled so that Theta Theta' has the Frobenius norm 1. The paper asks that
     of Theta itself, and then W and V miss their limits, though their product does not.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> weights = iccl.pretraining.initial_weights(np.eye(2), scale=0.3)
+        >>> weights.v.shape
+        (3, 3)
     """
     matrix = checks.checked("theta", theta, ndim=(2,))
     outer = matmul(matrix, matrix.T)
@@ -51,6 +58,21 @@ def gradient_flow(
     `times`.
 
     `times` is a rising vector. In float64 the result is good to about 1e-9, and in float32 to 1e-4.
+
+    Args:
+        times: When to read the flow.
+        w: W, `[d + 1, d + 1]`.
+        v: V, likewise.
+        covariance: The inputs' covariance.
+        train_length: N, the examples in a pretraining prompt.
+
+    Examples:
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> weights = iccl.pretraining.initial_weights(np.eye(2), scale=0.3)
+        >>> path = iccl.pretraining.gradient_flow([0, 50], *weights, np.eye(2), train_length=3)
+        >>> round(float(path.w[-1, -1, -1] * path.v[-1, 0, 0]), 2)  # 1 / Gamma
+        0.5
     """
     start = LayerWeights(*checks.layer_matrices(w=w, v=v))
     times = checks.non_negative("times", times, ndim=(1,), dtype=start.w.dtype)
@@ -129,6 +151,27 @@ def train_layer(
     momentum.
 
     The rate falls linearly to 0. Its default suits a covariance with eigenvalues near 1.
+
+    Args:
+        key: The source of all randomness.
+        w: W, `[d + 1, d + 1]`.
+        v: V, likewise.
+        covariance: The inputs' covariance.
+        train_length: N, the examples in a pretraining prompt.
+        steps: The number of steps.
+        batch_size: Prompts in a step.
+        learning_rate: The first rate.
+
+    Examples:
+        >>> import jax
+        >>> import numpy as np
+        >>> import iccl_jax as iccl
+        >>> weights = iccl.pretraining.initial_weights(np.eye(2), scale=0.3)
+        >>> trained = iccl.pretraining.train_layer(
+        ...     jax.random.key(0), *weights, np.eye(2), train_length=3, steps=10
+        ... )
+        >>> trained.v.shape
+        (3, 3)
     """
     start = LayerWeights(*checks.layer_matrices(w=w, v=v))
     matrix = checks.symmetric_matrix("covariance", covariance, len(start.w) - 1, start.w.dtype)

@@ -65,6 +65,12 @@ def train(
         settings: The prompts, the model and the recipe. The prompts come from a `family`, from any
             `tasks`, or from your own `sampler`. `network` may be your own Flax NNX module's class.
         recording: How often to save and to evaluate.
+
+    Examples:
+        >>> import iccl_jax as iccl
+        >>> settings = iccl.TrainSettings(dims=2, layers=1, width=8, steps=2, recipe="garg")
+        >>> iccl.train("run", settings).dims
+        2
     """
     seed = checks.whole_number("seed", settings.seed, 0, checks.MAX_SEED)
     return _train({seed: files.local_path(out)}, settings, recording)[seed]
@@ -87,6 +93,12 @@ def train_seeds(
         settings: As in `train`, without a `seed`.
         seeds: Up to 256 different numbers.
         recording: As in `train`.
+
+    Examples:
+        >>> import iccl_jax as iccl
+        >>> settings = iccl.TrainSettings(dims=2, layers=1, width=8, steps=2, recipe="garg")
+        >>> list(iccl.train_seeds("runs", settings, [0, 1]))
+        [0, 1]
     """
     if settings.seed != TrainSettings.seed:
         raise InputError("Give `seed` or `seeds`, not both.")

@@ -156,6 +156,13 @@ def evaluate_grid(
         dimensions, and comes with `_ci95`, half the width of its 95% interval over seeds and
         prompts; `_by_seed`; and `_change_with_<setting>`, its paired difference from that setting's
         first value. `draw` draws it.
+
+    Examples:
+        >>> import iccl_jax as iccl
+        >>> settings = iccl.TrainSettings(dims=2, layers=1, width=8, steps=2, recipe="garg")
+        >>> _ = iccl.train_grid("grid", settings, {"learning_rate": [0.01, 0.1]})
+        >>> iccl.evaluate_grid("grid", num_tasks=2, examples=1).final_error.dims
+        ('learning_rate',)
     """
     if not grid_runs(os.fspath(folder)):
         raise InputError(f"{folder} holds no grid. Give the `out` of train_grid.")

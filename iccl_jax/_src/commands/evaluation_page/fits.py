@@ -31,9 +31,10 @@ def _fitted_section(
         [miss.geometries, *(f"{share:.1%}" for share in (miss.value, miss.noise, miss.median))]
         for miss in misses
     ]
-    header = ["Case", "Miss", "Sampling noise", "Median relative miss"]
+    header = ["Case", "Relative error", "Sampling error", "Its median over cases"]
     table = Table(
-        "Its miss on cases that it was not fitted to: sum |predicted - measured| / sum measured",
+        "Its relative error on cases that it was not fitted to: sum |predicted - measured| / sum "
+        "measured",
         header,
         rows,
     )

@@ -178,6 +178,17 @@ def best_prompt(
             reused, so it is bound to one model.
         settings: The model, the tasks and the budget.
         runtime: How the model is run.
+
+    Examples:
+        >>> import pathlib
+        >>> import iccl_jax as iccl
+        >>> model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        >>> settings = iccl.PromptSettings(
+        ...     model=model, tasks="iccl:demo", budget_tokens=150, queries=4
+        ... )
+        >>> _ = iccl.best_prompt("search", settings)
+        >>> pathlib.Path("search/prompt.json").exists()
+        True
     """
     path = files.local_path(out)
     kept = migrations.kept_defaults(path, earlier_manifest(path, KIND), llm_settings(settings))
@@ -203,7 +214,20 @@ def best_prompt(
 
 
 def preview_prompt(settings: PromptSettings) -> str:
-    """Returns what a search would cost at the most, and the plain prompt. No model is loaded."""
+    """Returns what a search would cost at the most, and the plain prompt. No model is loaded.
+
+    Args:
+        settings: As for the run itself.
+
+    Examples:
+        >>> import iccl_jax as iccl
+        >>> model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        >>> settings = iccl.PromptSettings(
+        ...     model=model, tasks="iccl:demo", budget_tokens=150, queries=4
+        ... )
+        >>> "Label:" in iccl.preview_prompt(settings)
+        True
+    """
     setup = search_setup(settings)
     stages = setup.stages
     prompt = setup.writer.exported(setup.writer.plain)

@@ -17,7 +17,7 @@ from iccl_jax._src.report import continual_table as matrices
 from iccl_jax._src.report import style
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
 from iccl_jax._src.report.continual_table import continual_table
-from iccl_jax._src.report.tables import Table
+from iccl_jax._src.report.tables import Table, mean_cell
 from iccl_jax._src.studies.study import Context, Study, made_with
 from iccl_jax._src.studies.trained import fingerprints, trained
 from iccl_jax._src.tasks.streams import permuted_features, projected, split_classes
@@ -131,12 +131,12 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
 
 
 def _finding(dataset: xr.Dataset) -> str:
-    accuracy = 1 - dataset.average.sel(stream="Split classes")
-    rival = accuracy.drop_sel(learner="classifier").idxmax().item()
+    split = dataset.sel(stream="Split classes")
+    rival = split.average.drop_sel(learner="classifier").idxmin().item()
+    own, theirs = (mean_cell("average", 2, learner=name)(split) for name in ("classifier", rival))
     return (
-        "A model that never saw a digit ends five pairs of them with the accuracy "
-        f"{float(accuracy.sel(learner='classifier')):.0%}. The best baseline, "
-        f"{style.look(rival).label.lower()}, has {float(accuracy.sel(learner=rival)):.0%}."
+        f"A model that never saw a digit ends five pairs of them with the error rate {own}. The "
+        f"best baseline, {style.look(rival).label.lower()}, has {theirs}."
     )
 
 

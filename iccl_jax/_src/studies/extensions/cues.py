@@ -134,14 +134,14 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
 
 
 def _finding(dataset: xr.Dataset) -> str:
-    cued, limit, adapting = dataset.average.sel(
-        learner=["cued", "cued_ridge", "task_sequences"]
-    ).values
+    def error(learner: str, digits: int) -> str:
+        return mean_cell("average", digits, learner=learner)(dataset)
+
     return (
         "Say which task you are asking about. After three tasks, a model that only adapts has the "
-        f"error {adapting:.1f}, and without a cue no learner gets below "
-        f"{float(dataset.floor):.2f}. A small model that was trained with cues has {cued:.3f}, "
-        f"where the limit is {limit:.3f}."
+        f"error {error('task_sequences', 1)}, and with no cue and no reminder no learner gets "
+        f"below {float(dataset.floor):.2f}. A small model that was trained with cues has "
+        f"{error('cued', 3)}, where the limit is {error('cued_ridge', 3)}."
     )
 
 

@@ -241,7 +241,7 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
 
 
 def _relative_error(row: xr.Dataset) -> str:
-    return f"{claims.within(row.predicted, row.measured_replicates, _TOLERANCE)[1]['miss']:.1%}"
+    return f"{claims.within(row.predicted, row.measured_replicates, _TOLERANCE)[1]['relative error']:.1%}"
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
@@ -250,7 +250,7 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
         "Fitted rate": number_cell("rate", ".3g"),
         "Fitted decay": number_cell("decay", ".3g"),
     }
-    fitted |= columns_along(dataset, "metric", _relative_error, "Miss of {}")
+    fitted |= columns_along(dataset, "metric", _relative_error, "Relative error of {}")
     return [
         table_of("MSE, with its 95% interval", dataset, {"Model": "learner"}, placed),
         table_of(
@@ -260,12 +260,15 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
 
 
 def _finding(dataset: xr.Dataset) -> str:
-    misses = [miss["miss"] for metric in LABEL_ERRORS for _, miss in _misses(dataset, metric)]
+    misses = [
+        miss["relative error"] for metric in LABEL_ERRORS for _, miss in _misses(dataset, metric)
+    ]
     adapting, its_final = dataset.frontier.sel(theory="delta_rule").values[0]
     return (
         "Without a cue, adapting costs remembering: the delta rule's best generalization, "
-        f"{adapting:.2f}, comes with the final error {its_final:.1f}. Its exact theory misses a "
-        f"trained layer of gated DeltaNet by {min(misses):.0%} to {max(misses):.0%}."
+        f"{adapting:.2f}, comes with the final error {its_final:.1f}. On a trained layer of gated "
+        f"DeltaNet its exact theory has a relative error of {min(misses):.0%} to "
+        f"{max(misses):.0%}."
     )
 
 

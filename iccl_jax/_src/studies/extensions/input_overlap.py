@@ -15,6 +15,7 @@ from iccl_jax._src.measure.ranking import DIMS, EXAMPLES, MODELS, NOISE, TRAIN_L
 from iccl_jax._src.predictors.one_layer import one_layer
 from iccl_jax._src.report import claims, plots, style
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
+from iccl_jax._src.report.tables import mean_cell
 from iccl_jax._src.storage.models import load_model
 from iccl_jax._src.studies.study import Context, Study, made_with
 from iccl_jax._src.tasks.geometry import input_subspaces, overlapping_units
@@ -126,10 +127,12 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
 
 
 def _finding(dataset: xr.Dataset) -> str:
-    apart, shared = dataset.forgetting.sel(learner="single_task").isel(degrees=-1).values[[0, -1]]
+    opposite = dataset.sel(learner="single_task").isel(degrees=-1)
+    apart = mean_cell("forgetting", 3)(opposite.isel(overlap=0))
+    shared = mean_cell("forgetting", 1)(opposite.isel(overlap=-1))
     return (
         "Inputs that differ are a cue of their own. After an opposite task, a trained GPT-2's "
-        f"forgetting is {shared:.2g} where the two share their inputs, and {apart:.2g} where "
+        f"forgetting is {shared} where the two share their inputs, and {apart} where "
         "their inputs are orthogonal."
     )
 

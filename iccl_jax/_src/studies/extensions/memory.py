@@ -224,7 +224,7 @@ def _finding(dataset: xr.Dataset) -> str:
     errors = dataset.final_error.isel(tasks=-1)
 
     def oldest(name: str) -> str:
-        return f"{errors.sel(learner=name).values[-1]:.2f}"
+        return mean_cell("final_error", 2, learner=name)(dataset.isel(tasks=-1, age=-1))
 
     return (
         f"Among {errors.tasks.item()} cued tasks, the oldest ends with the error "

@@ -188,13 +188,17 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
 
 def _finding(dataset: xr.Dataset) -> str:
     verdicts = [claim.verdict for claim in _claims(dataset)]
-    errors = dataset.final_error.sel(tasks="unrelated").isel(examples=-1, position=0)
-    least, most = (style.look(name.item()).label for name in (errors.idxmin(), errors.idxmax()))
+    first = dataset.sel(tasks="unrelated").isel(examples=-1, position=0)
+
+    def shown(name: xr.DataArray) -> str:
+        error = mean_cell("final_error", 1, learner=name)(first)
+        return f"{error} for {style.look(name.item()).label}"
+
     return (
         f"Of {len(verdicts)} verdicts on the paper's claims, for {dataset.sizes['learner']} "
-        f"networks, {verdicts.count('holds')} hold. At the end of a prompt the first task's error "
-        f"runs from {float(errors.min()):.1f} for {least} to {float(errors.max()):.1f} for "
-        f"{most}; predicting 0 costs 5."
+        f"networks, {verdicts.count('holds')} hold and {verdicts.count('fails')} fail. At the end "
+        f"of a prompt the first task's error runs from {shown(first.final_error.idxmin())} to "
+        f"{shown(first.final_error.idxmax())}; predicting 0 costs 5."
     )
 
 

@@ -192,14 +192,14 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
 
 
 def _relative_error(row: xr.Dataset) -> str:
-    return f"{claims.within(row.predicted, row.measured_replicates, 0.1)[1]['miss']:.1%}"
+    return f"{claims.within(row.predicted, row.measured_replicates, 0.1)[1]['relative error']:.1%}"
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
     by_model = columns_along(dataset, "learner", _relative_error)
     errors = [
         table_of(
-            f"The miss of {in_words(metric)}: sum |predicted - measured| / sum measured",
+            f"The relative error of {in_words(metric)}: sum |predicted - measured| / sum measured",
             dataset.sel(metric=metric),
             {"Predictor": "predictor"},
             by_model,
@@ -211,8 +211,8 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
         "Best-fitting": number_cell("fitted_length", ".3g"),
     }
     checks = {
-        "Miss": number_cell("kernel_miss", ".1%"),
-        "Sampling noise": number_cell("kernel_noise", ".1%"),
+        "Relative error": number_cell("kernel_miss", ".1%"),
+        "Sampling error": number_cell("kernel_noise", ".1%"),
     }
     return [
         *errors,
@@ -223,13 +223,16 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
 
 def _finding(dataset: xr.Dataset) -> str:
     def span(predictor: str) -> str:
-        misses = [_within(dataset, name, predictor)[1]["miss"] for name in dataset.learner.values]
+        misses = [
+            _within(dataset, name, predictor)[1]["relative error"]
+            for name in dataset.learner.values
+        ]
         return f"{min(misses):.0%} to {max(misses):.0%}"
 
     return (
-        "The one-layer theory misses three trained GPT-2s' generalization by "
-        f"{span('one_layer')}. At equal norms and one length, a kernel misses by "
-        f"{span('kernel')}, and a surrogate by {span('surrogate')}."
+        "On three trained GPT-2s' generalization, the one-layer theory has a relative error of "
+        f"{span('one_layer')}. At equal norms and one length, a kernel has {span('kernel')}, and "
+        f"a surrogate {span('surrogate')}."
     )
 
 

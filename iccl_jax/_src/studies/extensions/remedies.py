@@ -143,7 +143,7 @@ def _finding(dataset: xr.Dataset) -> str:
     return (
         "Pretraining on task sequences takes a GPT-2's error on the last of three tasks from "
         f"{single:.2f} to {sequences:.2f}; a Bayes learner has {bayes:.2f}. Its final error goes "
-        f"from {before:.1f} to {after:.1f}, and without a cue to the asked task no learner gets "
+        f"from {before:.1f} to {after:.1f}, and with no cue and no reminder no learner gets "
         f"below {floor:.1f}."
     )
 

@@ -10,6 +10,7 @@ from iccl_jax._src.measure.ranking import more_prompts
 from iccl_jax._src.measure.shifts import shift_errors
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
 from iccl_jax._src.report.shifts import SHIFTS
+from iccl_jax._src.report.tables import mean_cell
 from iccl_jax._src.studies.study import Context, Study, made_with
 from iccl_jax._src.studies.trained import fingerprints, trained
 from iccl_jax._src.tasks.distribution import TaskDistribution
@@ -103,9 +104,9 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
 
 def _finding(dataset: xr.Dataset) -> str:
     def change(shift: str) -> str:
-        return "from {:.2g} to {:.2g}".format(
-            *dataset.error.isel(examples=-1).sel(shift=shift, learner=list(_TRAININGS)).values
-        )
+        own = dataset.isel(examples=-1).sel(shift=shift)
+        before, after = (mean_cell("error", 2, learner=name)(own) for name in _TRAININGS)
+        return f"from {before} to {after}"
 
     return (
         "Varying the inputs in training takes a model's error on inputs of three times the size "

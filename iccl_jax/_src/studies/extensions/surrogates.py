@@ -168,7 +168,8 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
         *_PREDICTS.judge_each(
             dataset.miss_replicates,
             lambda miss: {
-                f"{_TARGET:g} minus the miss of {in_words(name)}": _TARGET - miss.sel(metric=name)
+                f"{_TARGET:g} minus the relative error of {in_words(name)}": _TARGET
+                - miss.sel(metric=name)
                 for name in LABEL_ERRORS
             },
         ),
@@ -180,16 +181,16 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
     errors = {
-        "Miss": number_cell("miss", ".1%"),
-        "Sampling noise": number_cell("noise", ".1%"),
-        "Median relative miss": number_cell("median", ".1%"),
+        "Relative error": number_cell("miss", ".1%"),
+        "Sampling error": number_cell("noise", ".1%"),
+        "Its median over cases": number_cell("median", ".1%"),
     }
     gains = {
         "Equal shares": mean_cell("equal_shares"),
         "Planned": mean_cell("planned"),
         "Gain": mean_cell("gain"),
     }
-    of_errors = "The miss: sum |predicted - measured| / sum measured"
+    of_errors = "The relative error: sum |predicted - measured| / sum measured"
     of_gains = "Mean generalization of four tasks that fill the prompt, measured on the model"
     return [
         table_of(of_errors, dataset, {"Model": "learner", "Error": "metric"}, errors),
@@ -200,9 +201,9 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
 def _finding(dataset: xr.Dataset) -> str:
     gains = dataset.gain / dataset.equal_shares
     return (
-        "A surrogate, fitted once, misses the shipped models' errors at any length by "
-        f"{float(dataset.miss.min()):.0%} to {float(dataset.miss.max()):.0%}. Against equal "
-        f"shares, its plans lower the error by up to {float(gains.max()):.0%}, and by "
+        "A surrogate, fitted once, predicts the shipped models at any length with a relative "
+        f"error of {float(dataset.miss.min()):.0%} to {float(dataset.miss.max()):.0%}. Against "
+        f"equal shares, its plans lower the error by up to {float(gains.max()):.0%}, and by "
         f"{float(gains.min()):z.0%} for the model that gains least."
     )
 

@@ -112,11 +112,17 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:
-    errors = {name: found["miss"] for name, (_, found) in _misses(dataset).items() if found}
+    errors = {
+        name: found["relative error"] for name, (_, found) in _misses(dataset).items() if found
+    }
     values = xr.Dataset({"error": ("learner", list(errors.values()))}, {"learner": list(errors)})
-    caption = "The theory's miss: sum |theory - measured| / sum measured, sampling noise included"
+    caption = (
+        "The theory's relative error: sum |theory - measured| / sum measured, with sampling error"
+    )
     return [
-        table_of(caption, values, {"Learner": "learner"}, {"Miss": number_cell("error", ".1%")})
+        table_of(
+            caption, values, {"Learner": "learner"}, {"Relative error": number_cell("error", ".1%")}
+        )
     ]
 
 

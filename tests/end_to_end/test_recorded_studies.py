@@ -50,3 +50,10 @@ def test_its_code_still_runs(name, tmp_path, request):
         key: set(shipped[key].dims) for key in shipped
     }
     assert len(json.loads(found.attrs["fingerprints"])) > 0
+
+
+def test_each_run_of_the_resemblance_study_ends_with_its_own_last_step():
+    dataset = recorded("resemblance")
+    names = json.loads(dataset.attrs["fingerprints"])
+    assert len(names) == dataset.sizes["run"]
+    assert all(name.endswith(f"step {dataset.step.values[-1]}") for name in names)

@@ -241,7 +241,8 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
 
 
 def _relative_error(row: xr.Dataset) -> str:
-    return f"{claims.within(row.predicted, row.measured_replicates, _TOLERANCE)[1]['relative error']:.1%}"
+    _, evidence = claims.within(row.predicted, row.measured_replicates, _TOLERANCE)
+    return f"{evidence['relative error']:.1%}"
 
 
 def _tables(dataset: xr.Dataset) -> list[Table]:

@@ -68,7 +68,7 @@ def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
     tasks = prior_tasks(np.zeros((_TASKS, 5), np.float32))
     layout = sequence_layout(_TASKS, _EXAMPLES, past_queries="labelled")
     found = distances(models, tasks, layout, num_prompts=design.num_prompts, seed=seed)
-    names = np.reshape(list(models), (len(seeds), len(steps)))
+    names = np.array([[f"seed {one}, step {step}" for step in steps] for one in seeds])
     runs = (
         found.sel(model=own).rename(model="step").assign_coords(step=list(steps)) for own in names
     )

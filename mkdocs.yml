@@ -14,36 +14,26 @@ markdown_extensions:
 nav:
   - Start: index.md
   - build.md
-  - Tutorials:
+  - Learn:
       - The theorist: theorist.md
       - The experimenter: experimenter.md
       - The prompt engineer: prompt_engineer.md
-  - Theory:
-      - theory.md
-      - pretraining.md
-      - predictors.md
+      - Your own experiment: own_experiment.md
+  - Do a job:
+      - report.md
+      - training.md
+      - evaluating.md
       - sweeps.md
       - planning.md
-  - Experiments:
-      - report.md
-      - tasks.md
-      - training.md
-      - networks.md
-      - evaluating.md
-      - tables.md
-  - Language models:
       - language_models.md
       - prompt_search.md
-      - text_tasks.md
-      - servers.md
-  - Results:
+      - files.md
+  - Understand:
       - findings.md
-      - remedies.md
-  - Reference:
+      - theory.md
+  - Look up:
       - api.md
       - models.md
-      - glossary.md
       - limits.md
       - benchmarks.md
       - architecture.md
-      - related_work.md

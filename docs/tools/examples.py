@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-TUTORIALS = ("theorist.md", "experimenter.md", "prompt_engineer.md")
+TUTORIALS = ("theorist.md", "experimenter.md", "prompt_engineer.md", "own_experiment.md")
 _BLOCK = re.compile(
     r"^```(?P<language>python|sh|toml)\n(?P<code>.*?)^```\n(?:\n```text\n(?P<output>.*?)^```\n)?",
     re.DOTALL | re.MULTILINE,

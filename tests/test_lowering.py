@@ -46,6 +46,7 @@ LEARNERS = {
     "nearest_neighbors": iccl.nearest_neighbors,
     "delta_rule": lambda: iccl.delta_rule(0.5),
     "recursive_least_squares": lambda: iccl.recursive_least_squares(0.9),
+    "recall_filter": lambda: iccl.recall_filter(0.1, 0.5, noise_std=0.1),
     "change_point": lambda: iccl.change_point(0.1, noise_std=0.1),
 }
 
@@ -61,7 +62,8 @@ def closed_form(predictor):
             for name in metrics_of(predictor)
         )
 
-    return jax.value_and_grad(total, (0, 1, 2)), (WEIGHTS, COVARIANCE, 9.0)
+    varied = (0, 1) if isinstance(predictor, iccl.DeltaLayer) else (0, 1, 2)
+    return jax.value_and_grad(total, varied), (WEIGHTS, COVARIANCE, 9.0)
 
 
 def planning(predictor):

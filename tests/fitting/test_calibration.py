@@ -6,6 +6,7 @@ import pytest
 from support import assert_within_errors, iccl_command, refusal
 
 import iccl_jax as iccl
+from iccl_jax._src.fitting.calibration import held_out_error
 
 LAYOUT = {"dims": 3, "num_tasks": 3, "num_examples": 10, "noise_std": 0.3}
 LAYER = iccl.linear_attention(*iccl.layers.optimal_weights(np.eye(3), train_length=9), decay=0.9)
@@ -30,7 +31,7 @@ model = Recurrent()
 
 @pytest.fixture(scope="module")
 def kernel():
-    return iccl.calibrate(LAYER, **LAYOUT)
+    return iccl.calibrate(LAYER, **LAYOUT, past_queries="labelled")
 
 
 def assert_recovers(kernel, predictor, rng):
@@ -50,6 +51,11 @@ def assert_recovers(kernel, predictor, rng):
         assert_within_errors(found.total, found.standard_error, exact.total)
         assert np.median(found.standard_error / found.total) < 0.05
         assert (found.total >= 0).all()
+
+
+def test_its_check_leaves_out_the_cases_that_it_refuses():
+    found = held_out_error("", np.array([3.0, np.nan]), np.array([[1.0, 9.0], [3.0, 9.0]]))
+    assert found.value == 0.5
 
 
 def test_it_recovers_the_layers_closed_form(kernel, rng):
@@ -88,7 +94,7 @@ def test_a_learner_with_a_prior_mean_gets_a_warning():
 def test_a_kernel_keeps_to_what_it_measured(kernel):
     ones = np.ones((3, 3))
     good = {"noise_std": 0.3}
-    with pytest.warns(iccl.CalibrationWarning, match="norms"):
+    with pytest.raises(ValueError, match="norms"):
         kernel.generalization(iccl.linear_tasks(9 * ones, **good), 10)
     wrong = {
         "num_examples": (iccl.linear_tasks(ones, **good), 9),

@@ -76,9 +76,9 @@ def test_the_forgetting_curve_against_the_closed_form(rng):
     layer = iccl.linear_attention(
         *iccl.layers.optimal_weights(np.eye(2), train_length=9), decay=0.8
     )
-    curve = iccl.forgetting_curve({"": layer}, tasks, schedule, counts, num_prompts=8192).isel(
-        learner=0
-    )
+    curve = iccl.forgetting_curve(
+        {"": layer}, tasks, schedule, counts, past_queries="dropped", num_prompts=8192
+    ).isel(learner=0)
     predictor = iccl.one_layer(train_length=9, decay=0.8, past_queries="dropped")
     for block in range(3):
         shown = [count * (index <= block) for index, count in enumerate(counts)]

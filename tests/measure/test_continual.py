@@ -20,7 +20,9 @@ def test_a_closed_form_gives_the_sampled_matrix(past_queries):
         ),
         "exact": iccl.one_layer(train_length=6, decay=0.9, past_queries=past_queries),
     }
-    found = iccl.continual_table(pair, TASKS, [4, 2, 3], num_prompts=8192).dataset
+    found = iccl.continual_table(
+        pair, TASKS, [4, 2, 3], past_queries=past_queries, num_prompts=8192
+    ).dataset
     for name in ("error", *SUMMARIES):
         assert_within_errors(found[name][0], found[f"{name}_se"][0], found[name][1])
     np.testing.assert_allclose(
@@ -48,7 +50,7 @@ def test_the_summaries_follow_their_definitions_and_seeds_stand_apart(tmp_path):
     )
     assert np.isnan(first.average_seed_std)
     assert r"=50\%\_{[}a{]} &" in table.to_latex()
-    assert table.to_latex("first").count(r"$\pm$") == 4 * 3 + 1
+    assert table.to_latex("first").count(r"$\pm$") == 4 * 3
     table.to_csv(tmp_path / "table.csv")
     assert "'=50%_[a]" in set(pd.read_csv(tmp_path / "table.csv").learner)
     assert len(table.figure().axes) == 4

@@ -9,6 +9,7 @@ import pytest
 from support import assert_within_errors
 
 import iccl_jax as iccl
+from iccl_jax._src.measure.datasets import summarized
 from iccl_jax._src.measure.influence import influence_on
 from iccl_jax._src.measure.resemblance import classical_learners
 
@@ -76,7 +77,7 @@ def test_closed_forms_refuse_them(tasks):
 
 def test_dead_dimensions_count_for_no_influence_and_have_classical_learners():
     tasks = iccl.linear_tasks(np.ones((1, 4)), covariance=np.diag([1.0, 1, 0, 0]))
-    found = influence_on(iccl.ridge(1e-4), tasks, 10, 1024, 0)
+    found = summarized(influence_on(iccl.ridge(1e-4), tasks, 10, 1024, 0))
     assert_within_errors(found.influence, found.influence_se, 1 / 10)
     assert "attention" in classical_learners(tasks)
     with pytest.raises(iccl.InputError, match="without cues"):

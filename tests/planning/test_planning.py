@@ -126,7 +126,7 @@ def test_the_command(tmp_path, capsys):
     text = capsys.readouterr().out
     assert all(
         part in text
-        for part in ("up again", "Worst", "very end", "Best split", "Best decay", "hurts")
+        for part in ("up again", "Worst", "very end", "Best split", "Best values", "hurts")
     )
     least_squares = ["plan", f"--weights={path}", "--predictor=least_squares"]
     assert "nearest number of examples that works is 2" in refusal(

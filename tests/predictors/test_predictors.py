@@ -133,7 +133,7 @@ def test_the_sampler_has_the_literal_layers_distribution(rng):
         lambda key: iccl.sample_errors(key, tasks, counts, train_length=8, num_samples=40_000)
     )(jax.random.key(0))
     learner = iccl.linear_attention(*iccl.layers.optimal_weights(covariance, train_length=8))
-    layout = iccl.sequence_layout(3, counts)
+    layout = iccl.sequence_layout(3, counts, past_queries="zero")
     literal = jax.jit(
         lambda key: iccl.prompt_errors(
             learner, iccl.sample_prompts(key, tasks, layout, num_prompts=40_000), transfer=False

@@ -105,8 +105,8 @@ def test_a_short_model_drops_what_does_not_fit(tmp_path, small_runs, capsys):
         )
         == 0
     )
-    assert xr.load_dataset(longer / "model_size.nc").examples.values.tolist() == [1, 2, 3]
-    assert "miss" in json.loads((longer / "claims.json").read_text())[0]["evidence"]
+    assert xr.load_dataset(longer / "model_size.nc").examples.values.tolist() == [1, 2]
+    assert "relative error" in json.loads((longer / "claims.json").read_text())[0]["evidence"]
 
 
 def test_evaluate_groups_seeds_and_keeps_names_as_text(tmp_path, small_runs, monkeypatch):

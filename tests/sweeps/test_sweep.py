@@ -146,7 +146,7 @@ def test_least_squares_has_infinities_and_no_forgetting(tmp_path):
         (["--orders=0,1,1,2,3"], "orders"),
         (["--decay=0.5,1.5"], "decay"),
         (["--geometry=equiangular", "--degrees=0,170"], "degrees"),
-        (["--predictor=least_squares", "--train_length=4"], "one_layer"),
+        (["--predictor=least_squares", "--train_length=4"], "no numeric field"),
     ],
 )
 def test_refusals_come_before_anything_is_written(tmp_path, capsys, flags, cause):

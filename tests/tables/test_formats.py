@@ -96,7 +96,7 @@ def test_a_column_that_counts_is_never_a_weight(folder, position, start, step, h
     try:
         np.testing.assert_array_equal(weights_of(folder / "t.csv"), expected)
     except InputError as error:
-        assert "--ignore_columns" in str(error)
+        assert "`ignore_columns" in str(error)
 
 
 @settings(seeded, max_examples=150)

@@ -33,10 +33,7 @@ def read(tmp_path, lines, **options):
         [f"| {line.replace(',', ' | ')} |" for line in [CLEAN[0], "---,--:,--:,--:", *CLEAN[1:]]],
         [CLEAN[0], *(f'{task},{heat},{wind},"{y:,}"' for task, heat, wind, y in ROWS)],
         [line.replace(",", ";").replace(".", ",").replace("15300", "15 300") for line in CLEAN],
-        [
-            "task  heat   wind\ty",
-            *(f"{task}  {heat}   {wind}\t{y}" for task, heat, wind, y in ROWS),
-        ][::1],
+        [" ".join(f"{cell:<9}" for cell in line.split(",")) for line in CLEAN],
         [
             CLEAN[0].replace(",", "\t"),
             CLEAN[1].replace(",", "\t\t"),
@@ -95,7 +92,7 @@ def test_a_plan_is_best_on_the_rows_themselves(tmp_path, rng, capsys):
     costs = {
         order: iccl.evaluate(
             layer, rows[list(order)], 10, num_probes=8, transfer=False
-        ).by_task.generalization.sum()
+        ).by_task.generalization.values.sum()
         for order in itertools.permutations(range(3))
     }
     assert costs[tuple(plan["order"])] < 1.05 * min(costs.values())

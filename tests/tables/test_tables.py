@@ -75,7 +75,7 @@ def test_names_and_what_was_skipped(tmp_path):
         ),
         ("0,5\n1,25\n", "decimal", "comma", [[0.5], [1.25]]),
         ("0,5\n1,25\n", "delimiter", "comma", [[0, 5], [1, 25]]),
-        ('"1,234.5",2\n3,4\n', "decimal", "point", [[1234.5, 2], [3, 4]]),
+        ('"1,234",2\n3,4\n', "decimal", "point", [[1234, 2], [3, 4]]),
         ("1.234;2\n3;4\n", "decimal", "comma", [[1234, 2], [3, 4]]),
         ("0,1,2\n5,3,4\n", "header", False, [[0, 1, 2], [5, 3, 4]]),
         ("1,7,4\n2,3,3\n3,9,1\n", "row_names", True, [[7, 4], [3, 3], [9, 1]]),
@@ -83,7 +83,7 @@ def test_names_and_what_was_skipped(tmp_path):
     ],
 )
 def test_an_ambiguous_file_names_the_flag_that_settles_it(tmp_path, content, flag, value, expected):
-    with pytest.raises(ValueError, match=f"--{flag}"):
+    with pytest.raises(ValueError, match=f"`{flag}"):
         read(tmp_path, content)
     np.testing.assert_array_equal(read(tmp_path, content, **{flag: value}).tasks.weights, expected)
 
@@ -134,7 +134,7 @@ def test_examples_are_fitted_whatever_the_columns_order(tmp_path, rng):
         np.testing.assert_allclose(
             read(tmp_path, content, "data").tasks.weights, WEIGHTS, atol=1e-6
         )
-    with pytest.raises(ValueError, match=r"row 2, column 5 \(y\): the value is missing"):
+    with pytest.raises(ValueError, match="every row of task 0 lacks a value"):
         read(tmp_path, table[["task", *"abcy"]].assign(y=None).to_csv(index=False), "data")
     assert read(
         tmp_path, table.rename(columns={"task": "id"})[["id", *"abcy"]].to_csv(index=False), "data"
@@ -147,8 +147,8 @@ def test_examples_are_fitted_whatever_the_columns_order(tmp_path, rng):
     assert read(tmp_path, whole.to_csv(index=False), "data").tasks.dims == 3
     with pytest.raises(ValueError, match="singular"):
         read(tmp_path, table.assign(c=table.a + table.b).to_csv(), "data")
-    with pytest.warns(iccl.DataWarning, match="second moments"):
-        read(tmp_path, table.assign(a=table.a * 10.0**task).to_csv(), "data")
+    unlike = table.assign(a=table.a * 10.0**task).to_csv()
+    assert read(tmp_path, unlike, "data").tasks.inputs_differ
 
 
 def examples(rng, **more):
@@ -194,7 +194,7 @@ def test_a_column_that_may_be_ids_waits_for_a_flag(tmp_path, header, values):
     table = FOUR.copy()
     table.insert(1, header, values)
     content = table.to_csv(index=False)
-    with pytest.raises(ValueError, match=r"--ignore_columns.*--columns"):
+    with pytest.raises(ValueError, match=r"`ignore_columns.*`columns"):
         read(tmp_path, content)
     assert_weights(read(tmp_path, content, ignore_columns=("1",)), FOUR)
     assert_weights(read(tmp_path, content, columns=("W1", "1", "w2")), table)
@@ -210,7 +210,7 @@ def test_other_numbers_are_data(tmp_path, values):
 
 def test_tasks_numbered_like_sections_are_names_on_request(tmp_path):
     content = "task,a,b\n1.1,0.5,1.5\n1.10,2.5,-1\n"
-    with pytest.raises(ValueError, match="--row_names"):
+    with pytest.raises(ValueError, match="`row_names"):
         read(tmp_path, content)
     assert read(tmp_path, content, row_names=True).names == ("1.1", "1.10")
 
@@ -223,7 +223,7 @@ def test_an_index_that_starts_again_for_each_task_is_no_feature(tmp_path, rng, t
         read(tmp_path, table.rename(columns={"trial": "id"}).to_csv(index=False), "data")
     )
     assert_weights(read(tmp_path, table.set_index("trial").to_csv(index_label=""), "data"))
-    with pytest.raises(ValueError, match="--ignore_columns=trial"):
+    with pytest.raises(ValueError, match="`ignore_columns=trial"):
         read(tmp_path, table.to_csv(index=False), "data")
     assert (
         "Left out: header (row 1); trial."
@@ -233,9 +233,9 @@ def test_an_index_that_starts_again_for_each_task_is_no_feature(tmp_path, rng, t
 
 def test_a_doubtful_task_or_target_column_waits_for_a_flag(tmp_path, rng):
     table = examples(rng).rename(columns={"task": "store", "y": "price"}).assign(note="fine")
-    with pytest.raises(ValueError, match="--task_column"):
+    with pytest.raises(ValueError, match="`task_column"):
         read(tmp_path, table.to_csv(index=False), "data")
-    with pytest.raises(ValueError, match="--target_column"):
+    with pytest.raises(ValueError, match="`target_column"):
         read(tmp_path, table.to_csv(index=False), "data", task_column="store")
     found = read(
         tmp_path, table.to_csv(index=False), "data", task_column="store", target_column="price"
@@ -243,7 +243,7 @@ def test_a_doubtful_task_or_target_column_waits_for_a_flag(tmp_path, rng):
     assert_weights(found)
     assert "3 features: a, b, c. Left out: header (row 1); note (no numbers)." in found.summary
     numbered = table.assign(store=np.repeat(range(3), 8), note=np.tile(range(8), 3))
-    with pytest.raises(ValueError, match="--task_column"):
+    with pytest.raises(ValueError, match="`task_column"):
         read(
             tmp_path,
             numbered[["note", "store", *"abc", "price"]].to_csv(index=False, header=False),
@@ -254,7 +254,7 @@ def test_a_doubtful_task_or_target_column_waits_for_a_flag(tmp_path, rng):
 @pytest.mark.parametrize("header", ["store,1,7,30", "store,2021,2020,2019", "store,0,1,2"])
 def test_a_header_of_numbers_waits_for_a_flag(tmp_path, header):
     content = NAMED.replace("task,a,b,c", header)
-    with pytest.raises(ValueError, match="--header"):
+    with pytest.raises(ValueError, match="`header"):
         read(tmp_path, content)
     assert_weights(read(tmp_path, content, header=True))
 
@@ -264,11 +264,11 @@ def test_a_header_of_numbers_waits_for_a_flag(tmp_path, header):
 )
 def test_rows_of_statistics_wait_for_a_flag(tmp_path, names):
     rows = "".join(f"{name},0.3,0.7,1.9\n" for name in names)
-    with pytest.raises(ValueError, match=r"row 5.*--totals_row"):
+    with pytest.raises(ValueError, match=r"row 5.*`totals_row"):
         read(tmp_path, NAMED + rows)
     assert_weights(read(tmp_path, NAMED + rows, totals_row=True))
     assert len(read(tmp_path, NAMED + rows, totals_row=False).names) == 3 + len(names)
-    with pytest.raises(ValueError, match="--totals_row"):
+    with pytest.raises(ValueError, match="`totals_row"):
         read(tmp_path, NAMED.replace("NA,", rows + "NA,"))
 
 
@@ -286,27 +286,26 @@ def test_titles_and_notes_are_left_out_and_named(tmp_path, title):
 
 @pytest.mark.parametrize("form", ["{}%", "${}", "{}.5 kg", "[{}]"])
 def test_numbers_with_units_are_not_left_out_as_words(tmp_path, form):
-    with pytest.raises(ValueError, match=r"row 2, column 3.*--ignore_columns=share"):
+    with pytest.raises(ValueError, match=r"row 2, column 3.*`ignore_columns=share"):
         read(
             tmp_path, FOUR.assign(share=[form.format(n) for n in (3, 1, 4, 2)]).to_csv(index=False)
         )
 
 
-def test_names_that_look_alike_are_one_and_those_that_differ_in_case_warn(tmp_path, rng):
+def test_names_that_look_alike_are_one_and_those_that_differ_in_case_are_refused(tmp_path, rng):
     table = examples(rng).rename(columns={"a": "a\u0300"})
     table.loc[:3, "task"] = "caf\u00e9"
     table.loc[4:7, "task"] = "cafe\u0301\u200b"
     found = read(tmp_path, table.to_csv(index=False), "data", columns=("\u00e0", "b", "c"))
     assert found.names == ("café", "south", "east")
-    with pytest.warns(iccl.DataWarning, match="'south' and 'South'"):
+    with pytest.raises(ValueError, match="'south' and 'South'"):
         read(tmp_path, table.replace("east", "South").to_csv(index=False), "data")
 
 
-def test_an_offset_warns_and_an_intercept_removes_it(tmp_path, rng):
+def test_an_offset_is_fitted(tmp_path, rng):
     table = examples(rng)
     content = table.assign(y=table.y + np.repeat([100, 0, -3], 8)).to_csv(index=False)
-    with pytest.warns(iccl.DataWarning, match=r"task north, task east plainly.*--intercept"):
-        read(tmp_path, content, "data")
+    assert_weights(read(tmp_path, content, "data"))
     assert_weights(read(tmp_path, content, "data", intercept=True))
     with pytest.raises(ValueError, match="singular"):
         read(tmp_path, examples(rng, constant=0.1).to_csv(index=False), "data", intercept=True)

@@ -61,7 +61,7 @@ def test_bad_rows_name_their_task():
     labels = np.array([0, 1, 1])
     for refused, cause in [
         (
-            lambda: iccl.evaluate({"": iccl.averaging()}, numbered(9, 5)[[1, 0]], 4),
+            lambda: iccl.evaluate({"": iccl.averaging()}, numbered(9, 5)[[1, 0]], 5),
             "Task b has 5 rows",
         ),
         (lambda: iccl.data_tasks([good, good], [labels, labels[:2]]), "task 1 needs"),

@@ -4,6 +4,7 @@ import pytest
 from support import assert_mean, random_covariance
 
 import iccl_jax as iccl
+from iccl_jax._src.tasks.distribution import TaskDistribution
 from iccl_jax._src.tasks.tasks import sample_examples
 
 KEY = jax.random.key(0)
@@ -105,7 +106,7 @@ def test_only_some_training_tasks_favour_directions():
         {"task_mean": (1.0,)},
         {"pool_size": 4},
     ]
-    found = [iccl.TrainSettings(dims=2, **changes).favours_directions for changes in even + uneven]
+    found = [TaskDistribution(dims=2, **changes).favours_directions for changes in even + uneven]
     assert found == [False] * 4 + [True] * 4
 
 
@@ -143,10 +144,9 @@ def test_fitted_tasks_recover_the_errors(rng):
     )
 
 
-def test_fitting_warns_of_unlike_inputs_and_refuses_singular_ones(rng):
+def test_fitting_keeps_unlike_inputs_and_refuses_singular_ones(rng):
     xs = rng.normal(size=(2, 200, 3))
     ys = rng.normal(size=(2, 200))
-    with pytest.warns(iccl.DataWarning, match="second moments"):
-        iccl.fit_tasks([xs[0], 3 * xs[1]], ys)
+    assert iccl.fit_tasks([xs[0], 3 * xs[1]], ys).inputs_differ
     with pytest.raises(ValueError, match="singular"):
         iccl.fit_tasks(xs[..., [0, 1, 1]], ys)

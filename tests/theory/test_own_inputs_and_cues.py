@@ -171,13 +171,13 @@ def test_what_has_no_formula_is_refused():
             refused()
 
 
-def test_labels_that_float32_would_lose_get_a_warning():
+def test_labels_that_float32_would_lose_are_refused():
     def final_error(dtype):
         weights = np.array([[1, -1], [-1, 1]], dtype)
         tasks = iccl.linear_tasks(weights, covariance=0.3 * np.eye(2), input_mean=[2015.3] * 2)
         return iccl.one_layer(train_length=4).final_error(tasks, 6).total
 
-    with pytest.warns(iccl.DataWarning, match="float32 loses"):
+    with pytest.raises(ValueError, match="float32 loses"):
         final_error(np.float32)
     with jax.enable_x64(True), warnings.catch_warnings(action="error"):
         assert np.all(final_error(np.float64) > 0.6)

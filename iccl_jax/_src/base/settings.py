@@ -28,7 +28,7 @@ def from_json(settings_class: type[Settings], stored: Mapping[str, Any]) -> Sett
     """The inverse of `as_json`. A setting that `stored` lacks has its default."""
     converter = make_converter()
     # A setting that takes a name or an object, such as a user's own family, is stored as a name.
-    converter.register_structure_hook_func(_is_name_or_object, lambda name, _: str(name))
+    converter.register_structure_hook_func(_is_name_or_object, lambda name, _: name and str(name))
     converter.register_structure_hook_func(
         lambda annotation: annotation is object, lambda value, _: value
     )

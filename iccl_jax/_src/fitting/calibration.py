@@ -87,6 +87,10 @@ def predicted_errors(
 
 def held_out_error(name: str, predicted: np.ndarray, samples: np.ndarray) -> HeldOutError:
     """`samples` has the independent measurements along its first axis."""
+    # A fitted predictor refuses norms far from those that it saw, which under a trace gives NaN.
+    is_answered = ~np.isnan(predicted)
+    predicted = predicted[is_answered]
+    samples = samples[:, is_answered]
     measured = np.maximum(samples.mean(axis=0), np.finfo(np.float32).tiny)
     gaps = np.abs(predicted - measured)
     noise = (2 / np.pi) ** 0.5 * standard_error(samples)
@@ -147,8 +151,8 @@ def calibrate(
     layout.
 
     It then checks the predictor on ten geometries that it was not fitted to, stores the outcome in
-    `.misses`, and warns (`CalibrationWarning`) where a miss exceeds its sampling noise by over 15
-    points.
+    `.misses`, and warns (`CalibrationWarning`) where a relative error exceeds its sampling error by
+    over 15 points.
 
     Args:
         learner: Any causal `(xs, ys) -> predictions`. Inputs are standard normal.

@@ -132,5 +132,5 @@ def test_the_command(tmp_path, capsys):
     assert "nearest number of examples that works is 2" in refusal(
         capsys, *least_squares, "--examples=1"
     )
-    assert "only to --predictor=one_layer" in refusal(capsys, *least_squares, "--decay=0.9")
+    assert "--decay is no numeric field" in refusal(capsys, *least_squares, "--decay=0.9")
     assert "Only one_layer" in refusal(capsys, *least_squares, "--objective=forgetting")

@@ -149,4 +149,4 @@ def test_fitting_keeps_unlike_inputs_and_refuses_singular_ones(rng):
     ys = rng.normal(size=(2, 200))
     assert iccl.fit_tasks([xs[0], 3 * xs[1]], ys).inputs_differ
     with pytest.raises(ValueError, match="singular"):
-        iccl.fit_tasks(xs[..., [0, 1, 1]], ys)
+        iccl.fit_tasks(xs[..., [0, 1, 1]], ys, own_inputs=False)

@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 
 from iccl_jax._src.base.metrics import in_words
+from iccl_jax._src.base.statistics import Interval
 from iccl_jax._src.measure.datasets import ci95
 from iccl_jax._src.report import style
 
@@ -35,6 +36,11 @@ def with_error(value: Any, half_width: Any, digits: int = 3) -> str:
     while 1e-6 < half_width < 0.95 * 10**-digits:
         digits += 1
     return f"{value:.{digits}f}" + (f" ± {half_width:.{digits}f}" if half_width > 0 else "")
+
+
+def with_range(interval: Interval) -> str:
+    """For an interval that need not be symmetric, as `0.95 (0.88 to 0.98)`."""
+    return "{:.2f} ({:.2f} to {:.2f})".format(*interval)
 
 
 def mean_cell(name: str, digits: int = 3, **at: Any) -> Cell:

@@ -10,7 +10,7 @@ from iccl_jax._src.base.statistics import Interval, grouped_interval
 from iccl_jax._src.llm.settings import LLMSettings
 from iccl_jax._src.report import style
 from iccl_jax._src.report.claims import OUR_SOURCE, Claim, Statement
-from iccl_jax._src.report.tables import Table, table_of
+from iccl_jax._src.report.tables import Table, table_of, with_range
 from iccl_jax._src.studies.language_models import run_language_model
 from iccl_jax._src.studies.study import Context, Study
 
@@ -78,15 +78,11 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
     ]
 
 
-def _shown(interval: Interval) -> str:
-    return "{:.2f} ({:.2f} to {:.2f})".format(*interval)
-
-
 def _tables(dataset: xr.Dataset) -> list[Table]:
     columns = {
-        "Returning": lambda row: _shown(_accuracy(row, "reminded")),
-        "New": lambda row: _shown(_accuracy(row, "unseen")),
-        "Gain": lambda row: _shown(grouped_interval(_gains(row), row.draw)),
+        "Returning": lambda row: with_range(_accuracy(row, "reminded")),
+        "New": lambda row: with_range(_accuracy(row, "unseen")),
+        "Gain": lambda row: with_range(grouped_interval(_gains(row), row.draw)),
     }
     return [
         table_of(
@@ -102,8 +98,8 @@ def _finding(dataset: xr.Dataset) -> str:
     one = dataset.isel(reminders=0)
     return (
         f"After one reminder, {dataset.attrs['model']} has the accuracy "
-        f"{_shown(_accuracy(one, 'reminded'))} on a task that returns, and "
-        f"{_shown(_accuracy(one, 'unseen'))} on the same task when it is new."
+        f"{with_range(_accuracy(one, 'reminded'))} on a task that returns, and "
+        f"{with_range(_accuracy(one, 'unseen'))} on the same task when it is new."
     )
 
 

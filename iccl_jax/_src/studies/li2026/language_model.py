@@ -13,7 +13,7 @@ from iccl_jax._src.llm.migrations import upgraded_outcomes
 from iccl_jax._src.llm.settings import LLMSettings
 from iccl_jax._src.measure.datasets import noted
 from iccl_jax._src.report.claims import Claim, Statement
-from iccl_jax._src.report.tables import Table
+from iccl_jax._src.report.tables import Table, with_range
 from iccl_jax._src.studies.language_models import run_language_model
 from iccl_jax._src.studies.study import Context, Study
 
@@ -131,12 +131,13 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
 def _finding(dataset: xr.Dataset) -> str:
     first = upgraded_outcomes(dataset).isel(task=0).sel(examples=_CONTROLLED, scoring="generation")
     alone, final, bare = (
-        float(first.score.sel(condition=c).mean()) for c in ("alone", "final", "no_header")
+        with_range(grouped_interval(first.score.sel(condition=name), dataset.draw, (0, 1)))
+        for name in ("alone", "final", "no_header")
     )
     return (
-        f"On {dataset.attrs['model']} at M = {_CONTROLLED}, sentiment accuracy is {alone:.2f} "
-        f"alone and {final:.2f} after news examples. Without the task's heading before the query "
-        f"it is {bare:.2f}."
+        f"On {dataset.attrs['model']} at M = {_CONTROLLED}, sentiment accuracy is {alone} alone "
+        f"and {final} after news examples. Without the task's heading before the query it is "
+        f"{bare}."
     )
 
 

@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from support import assert_within_errors
+from support import assert_mean, assert_within_errors
 
 import iccl_jax as iccl
 from iccl_jax._src.learners.trained import TrainedModel
 from iccl_jax._src.networks.architecture import Architecture
 from iccl_jax._src.networks.network import abstract_params
+from iccl_jax._src.studies.li2026.task_vectors import cosine_of_means
 
 POINTS = 6
 HYBRID = Architecture(
@@ -127,3 +128,9 @@ def test_the_last_task_is_read_from_the_token_and_the_first_only_from_the_contex
 def test_only_drawn_linear_tasks_have_weights_to_read(hybrid):
     with pytest.raises(ValueError, match="same weights in every prompt"):
         iccl.decodability(hybrid, iccl.linear_tasks(np.eye(2)), 2, num_prompts=128)
+
+
+def test_the_cosine_of_task_vectors_is_not_shrunk_by_noise(rng):
+    first, second = np.eye(400)[0], np.eye(400)[:2].T @ [0.6, 0.8]
+    noises = 0.1 * rng.normal(size=(2, 32, 200, 400))
+    assert_mean(cosine_of_means(first + noises[0], second + noises[1]), 0.6)

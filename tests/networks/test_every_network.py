@@ -19,6 +19,7 @@ from iccl_jax._src.learners.trained import TrainedModel
 from iccl_jax._src.networks import custom
 from iccl_jax._src.networks.architecture import Precision
 from iccl_jax._src.networks.network import abstract_params
+from iccl_jax._src.networks.stack import Stack
 from iccl_jax._src.storage import logs
 from iccl_jax._src.training.cohort import make_stepper
 from iccl_jax._src.training.recipes import make_recipe
@@ -275,3 +276,13 @@ def test_a_weight_may_start_as_a_plain_number():
 )
 def test_mistakes_name_their_cause(tmp_path, capsys, flags, cause):
     assert cause in refusal(capsys, "train", f"--out={tmp_path / 'run'}", *flags.split())
+
+
+def test_our_stack_keeps_the_contract_of_a_users_network(tmp_path, rng):
+    shape = resolve(settings_of("llama")).architecture
+
+    def stack(width, *, rngs):
+        return Stack(shape, Precision(), rngs)
+
+    model = iccl.train(tmp_path, settings_of("own", network=stack))
+    assert np.isfinite(model(rng.normal(size=(1, 7, 2)), rng.normal(size=(1, 7)))).all()

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import xarray as xr
-from support import assert_mean, assert_within_errors, iccl_command, refusal
+from support import assert_mean, assert_within_errors, finish, iccl_command, refusal, start
 
 import iccl_jax as iccl
 from iccl_jax._src.tasks.samplers import sample_batch
@@ -262,3 +262,14 @@ def test_from_a_sampler_to_a_grids_figure_in_two_commands(tmp_path, monkeypatch,
         iccl_command("evaluate", f"--model={cell}", sampler, "--out=one", "--num_prompts=32") == 0
     )
     assert "--sampler" in refusal(capsys, "evaluate", "--model=alone", "--out=none")
+
+
+@pytest.mark.long
+def test_a_grid_on_three_devices_equals_one_on_one(tmp_path):
+    flags = ["train", "--dims=2", "--layers=1", "--width=8", "--steps=5", "--recipe=garg"]
+    flags += ["--grid=learning_rate=0.001,0.01", "--seeds=0:1"]
+    for count in (1, 3):
+        finish(start(*flags, f"--out={tmp_path / str(count)}", devices=count, quickly=True))
+    for run in ("learning_rate=0.001/seed_0", "learning_rate=0.01/seed_1"):
+        alone, dealt_out = (iccl.load_model(tmp_path / count / run).params for count in "13")
+        jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, atol=1e-3), alone, dealt_out)

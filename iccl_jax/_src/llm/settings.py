@@ -31,7 +31,7 @@ class LLMSettings:
 
     model: str = setting(
         _DEFAULT_MODEL,
-        help="A hub name, a folder, or the model's name on --server. Several, as a,b, are "
+        help="A hub name, a folder, or the model's name on `server`. Several, as a,b, are "
         "compared.",
     )
     tasks: str = setting(

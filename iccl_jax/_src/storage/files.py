@@ -194,15 +194,6 @@ def changed_settings(folder: Path, manifest: Mapping[str, Any], wanted: object) 
     }
 
 
-def require_same_settings(folder: Path, manifest: Mapping[str, Any], wanted: object) -> None:
-    """Refuses to continue the work in `folder` under other settings."""
-    if changes := "; ".join(changed_settings(folder, manifest, wanted).values()):
-        raise InputError(
-            f"{folder} was begun with other settings: {changes}. Restore them, or use another "
-            "`out`."
-        )
-
-
 @contextlib.contextmanager
 def owned_folder(folder: Path, kind: str) -> Iterator[dict[str, Any] | None]:
     """Locks an output folder, and yields its manifest if an earlier `iccl <kind>` left one.

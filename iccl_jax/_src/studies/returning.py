@@ -23,7 +23,7 @@ _NETWORKS: dict[str, dict] = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Design:
+class StreamDesign:
     training: TrainSettings
     seeds: int
     examples: int
@@ -42,8 +42,8 @@ _TRAINING = TrainSettings(
     steps=6000,
     batch_size=32,
 )
-FULL = Design(_TRAINING, seeds=5, examples=8, num_prompts=1024)
-TINY = Design(
+FULL = StreamDesign(_TRAINING, seeds=5, examples=8, num_prompts=1024)
+TINY = StreamDesign(
     dataclasses.replace(
         _TRAINING, layers=2, width=8, points=8, steps=1, batch_size=2, recipe="garg"
     ),
@@ -66,7 +66,7 @@ def tasks_of(count: int) -> Tasks:
     return prior_tasks(np.zeros((count, DIMS), np.float32), noise_std=NOISE)
 
 
-def models_of(context: Context, design: Design) -> dict[str, list[TrainedModel]]:
+def models_of(context: Context, design: StreamDesign) -> dict[str, list[TrainedModel]]:
     training = dataclasses.replace(design.training, teacher=the_filter())
     return {
         name: trained(

@@ -22,18 +22,18 @@ class PromptSettings:
 
     budget_tokens: int = setting(help="The most tokens in the text that all queries share.")
     model: str = setting(
-        LLMSettings.model, help="A hub name, a folder, or the model's name on --server."
+        LLMSettings.model, help="A hub name, a folder, or the model's name on `server`."
     )
     tasks: str = _as_in_llm("tasks")
     objective: str = setting(
-        "mean", help="mean: the tasks' mean accuracy, weighted by any --weights. worst: the least."
+        "mean", help="mean: the tasks' mean accuracy, weighted by any `weights`. worst: the least."
     )
     weights: tuple[float, ...] | None = setting(
         None, help="One for each task, in the file's order."
     )
     search_tokens: int | None = setting(
         None,
-        help="The most tokens to send in all, counting each prompt whole. Default: what --dry_run "
+        help="The most tokens to send in all, counting each prompt whole. Default: what a dry run "
         "shows.",
     )
     queries: int | None = setting(

@@ -39,7 +39,7 @@ _FADES = Statement(
 )
 
 
-def _run(context: Context, design: returning.Design = returning.FULL) -> xr.Dataset:
+def _run(context: Context, design: returning.StreamDesign = returning.FULL) -> xr.Dataset:
     models = returning.models_of(context, design)
     measure = functools.partial(
         lost_or_unused,

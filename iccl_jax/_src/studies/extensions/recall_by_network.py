@@ -26,7 +26,7 @@ _ATTENTION = Statement(
 )
 
 
-def _run(context: Context, design: returning.Design = returning.FULL) -> xr.Dataset:
+def _run(context: Context, design: returning.StreamDesign = returning.FULL) -> xr.Dataset:
     models = returning.models_of(context, design)
     counts = PromptCounts(num_prompts=design.num_prompts, num_probes=4, seed=context.settings.seed)
 

@@ -208,11 +208,11 @@ def test_a_setting_that_is_newer_than_a_run_has_its_default(stored):
     manifest = files.read_manifest(folder, "train")
     same = files.stored_settings(folder, manifest, NextRelease)
     assert files.changed_settings(folder, manifest, same) == {}
-    with pytest.raises(iccl.InputError, match=r"dropout was 0\.0 and is now 0\.5"):
-        files.require_same_settings(folder, manifest, dataclasses.replace(same, dropout=0.5))
+    changes = files.changed_settings(folder, manifest, dataclasses.replace(same, dropout=0.5))
+    assert "was 0.0 and is now 0.5" in changes["dropout"]
     manifest["settings"]["dropout"] = 0.5
     with pytest.raises(iccl.InputError, match=r"dropout.*Upgrade"):
-        files.require_same_settings(
+        files.changed_settings(
             folder, manifest, files.stored_settings(folder, manifest, ResolvedRun)
         )
 

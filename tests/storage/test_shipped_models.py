@@ -17,7 +17,8 @@ def test_sizes():
     assert size(MODELS / "linear-2") < 3e6
     assert size(MODELS / "sparse-2") < 3e6
     assert size(MODELS / "cued-d5") < 2e6
-    assert size(MODELS) < 12e6
+    assert size(MODELS / "recall") < 2e6
+    assert size(MODELS) < 14e6
 
 
 def test_the_linear_model_meets_its_targets(rng):

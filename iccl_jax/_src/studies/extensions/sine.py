@@ -97,7 +97,7 @@ def _finding(dataset: xr.Dataset) -> str:
 
     return (
         f"At {_TRAINED_TASKS} tasks, a Llama of {dataset.weights.item() / 1e6:.2f} million "
-        f"weights has the error {error('model')}. The nearest neighbour has "
+        f"weights has the error {error('llama')}. The nearest neighbour has "
         f"{error('nearest_neighbor')}, and a near-Bayes learner {error('near_bayes')}. Their "
         f"transformer of 9.5 million weights has about {_THEIRS} at 100 tasks."
     )

@@ -27,7 +27,7 @@ def _part(name: str, part: str) -> str:
     if part == "finding":
         return study.finding(dataset)
     if part == "method":
-        return f"*Method.* {study.caption}"
+        return f"*Method.* {study.caption} To make it anew: `python experiments/{name}.py`."
     if part == "verdicts":
         rows = [
             [one.statement, style.look(one.learner).label, one.verdict]

@@ -34,7 +34,7 @@ STAGES = (
     stage(live_dims=2, points=20, change_rate=0.22, steps=4000),
     stage(live_dims=3, points=32, change_rate=0.15, steps=5000),
     stage(live_dims=4, points=44, change_rate=0.115, steps=7000),
-    stage(live_dims=5, points=56, change_rate=0.09, steps=26_000),
+    stage(live_dims=5, points=56, change_rate=0.09, steps=22_000),
 )
 
 

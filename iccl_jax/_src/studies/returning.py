@@ -39,10 +39,10 @@ _TRAINING = TrainSettings(
     points=32,
     change_rate=CHANGE_RATE,
     return_rate=RETURN_RATE,
-    steps=6000,
+    steps=5000,
     batch_size=32,
 )
-FULL = StreamDesign(_TRAINING, seeds=5, examples=8, num_prompts=1024)
+FULL = StreamDesign(_TRAINING, seeds=5, examples=8, num_prompts=512)
 TINY = StreamDesign(
     dataclasses.replace(
         _TRAINING, layers=2, width=8, points=8, steps=1, batch_size=2, recipe="garg"

@@ -29,14 +29,7 @@ from iccl_jax._src.training.settings import TrainSettings
 _DIMS = 3
 _NOISE = 0.1
 _POINTS_A_TASK = 7
-_SMALL_STATE = 8
-_NETWORKS: dict[str, dict] = {
-    "llama": {"network": "llama"},
-    "mamba2": {"network": "mamba2"},
-    "gated_deltanet": {"network": "gated_deltanet"},
-    "gated_deltanet_small": {"network": "gated_deltanet", "state_size": _SMALL_STATE},
-    "hybrid": {"network": "gated_deltanet,llama,gated_deltanet", "state_size": _SMALL_STATE},
-}
+_FIXED_STATES = ("mamba2", "gated_deltanet")
 # Forgetting by age means that the oldest task ends worse than the newest by this share of what
 # guessing costs.
 _MARGIN = 0.05
@@ -46,11 +39,11 @@ _MARGIN = 0.05
 class _Design:
     training: TrainSettings
     seeds: int
-    networks: tuple[str, ...] = tuple(_NETWORKS)
+    networks: tuple[str, ...] = ("llama", *_FIXED_STATES)
 
 
 _TRAINING = TrainSettings(
-    dims=_DIMS, noise_std=_NOISE, tokens="paired", cues=8, points=60, steps=10_000, batch_size=32
+    dims=_DIMS, noise_std=_NOISE, tokens="paired", cues=8, points=60, steps=7000, batch_size=32
 )
 _FULL = _Design(_TRAINING, 5)
 _TINY = _Design(
@@ -63,12 +56,6 @@ _ATTENTION = Statement(
 )
 _FIXED_STATE = Statement(
     "fixed_state_forgets", "With cues, a state of fixed size forgets by age.", OUR_SOURCE
-)
-_LARGER = Statement("larger_state_forgets_less", "A larger state forgets less.", OUR_SOURCE)
-_ONE_LAYER = Statement(
-    "one_attention_layer_suffices",
-    "One attention layer is enough not to forget by age.",
-    OUR_SOURCE,
 )
 
 
@@ -112,7 +99,7 @@ def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
         name: trained(
             context,
             f"cued_{name}",
-            dataclasses.replace(design.training, **_NETWORKS[name]),
+            dataclasses.replace(design.training, network=name),
             design.seeds,
         )
         for name in design.networks
@@ -167,37 +154,24 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
         panel.set_ylabel("")
 
 
-def _ageing(dataset: xr.Dataset) -> xr.DataArray:
-    most = dataset.final_error_replicates.isel(tasks=-1)
-    return most.isel(age=-1) - most.isel(age=0)
-
-
 def _claims(dataset: xr.Dataset) -> list[Claim]:
-    ageing = dict(
-        zip(dataset.learner.values, _ageing(dataset).transpose("learner", ...), strict=True)
-    )
+    errors = dataset.final_error_replicates.isel(tasks=-1)
+    oldest = errors.isel(age=-1)
+    ageing = oldest - errors.isel(age=0)
     margin = _MARGIN * _DIMS
-    keeps = f"{margin:g} minus (oldest minus newest)"
-    forgets = f"oldest minus newest, minus {margin:g}"
-    fixed = ("mamba2", "gated_deltanet", "gated_deltanet_small")
-    less = ageing["gated_deltanet_small"] - ageing["gated_deltanet"]
-    oldest = dataset.final_error_replicates.isel(tasks=-1, age=-1)
-
-    def remembers(name: str) -> dict[str, xr.DataArray]:
-        """A network that learned nothing would not forget either."""
-        return {
-            "half the floor without cues, minus the oldest": dataset.floor[-1].item() / 2
-            - oldest.sel(learner=name)
-        }
-
+    half_the_floor = dataset.floor[-1].item() / 2
+    keeps = {
+        f"{margin:g} minus (oldest minus newest)": margin - ageing.sel(learner="llama"),
+        # A network that learned nothing would not forget either.
+        "half the floor without cues, minus the oldest": half_the_floor
+        - oldest.sel(learner="llama"),
+    }
     return [
-        _ATTENTION.judge("llama", {keeps: margin - ageing["llama"]} | remembers("llama")),
-        *(_FIXED_STATE.judge(name, {forgets: ageing[name] - margin}) for name in fixed),
-        _LARGER.judge(
-            "gated_deltanet",
-            {"the small state's rise with age, minus its own": less} | remembers("gated_deltanet"),
+        _ATTENTION.judge("llama", keeps),
+        *_FIXED_STATE.judge_each(
+            ageing.sel(learner=list(_FIXED_STATES)),
+            lambda own: {f"oldest minus newest, minus {margin:g}": own - margin},
         ),
-        _ONE_LAYER.judge("hybrid", {keeps: margin - ageing["hybrid"]} | remembers("hybrid")),
     ]
 
 
@@ -240,7 +214,7 @@ STUDY = Study(
     caption=f"Cued tasks of {_POINTS_A_TASK} examples at d = {_DIMS}, with the noise {_NOISE}. "
     "Each cue takes each age equally often. Every network has three layers, and the same "
     f"{_TRAINING.steps:,} steps of training in each of five seeds. A recurrent head has 32 key "
-    f"coordinates, or {_SMALL_STATE} in the small state. To forget by age means that among eight "
+    "coordinates. To forget by age means that among eight "
     f"tasks the oldest ends over {_MARGIN * _DIMS:.2f} worse than the newest. The table says how "
     "fast the loss still fell, though a falling learning rate can hide that. Longer runs may "
     "change the verdicts.",

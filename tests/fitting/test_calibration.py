@@ -170,9 +170,7 @@ def test_a_torch_model_is_evaluated_calibrated_and_planned_for(tmp_path, capsys)
     plan = json.loads(capsys.readouterr().out)
     assert plan["order"][1] != 1
     assert plan["measured"]["confirmed"]
-    assert {sum(row["examples"]) + len(row["examples"]) for row in plan["measured"]["layouts"]} == {
-        15
-    }
+    assert {sum(row["examples"]) for row in plan["measured"]["layouts"]} == {12}
 
 
 def last_by_least_squares(xs, ys):

@@ -42,11 +42,10 @@ def test_it_keeps_to_its_ranges_and_has_gradients(fitted):
         ((ones, 12), "27 points"),
         ((np.ones((4, 5)), 1), "up to 3 tasks"),
         ((ones, 3, 0.0), "noise_std"),
+        ((9 * ones, 3), "norms"),
     ]:
         with pytest.raises(iccl.InputError, match=cause):
             errors(*arguments)
-    with pytest.warns(iccl.CalibrationWarning, match="norms"):
-        errors(9 * ones, 3)
     assert np.isnan(jax.jit(errors)(ones, 12.0)).all()
     by_weights, by_counts = jax.grad(lambda *both: errors(*both)[0], (0, 1))(
         ones, np.array([3.5, 3.0])

@@ -203,8 +203,8 @@ def surrogate(
     within these ranges.
 
     It then checks the predictor on 32 cases that it was not fitted to, stores the outcome in
-    `.misses`, and warns (`CalibrationWarning`) where a miss exceeds its sampling noise by over 15
-    points.
+    `.misses`, and warns (`CalibrationWarning`) where a relative error exceeds its sampling error by
+    over 15 points.
 
     Args:
         learner: Any causal `(xs, ys) -> predictions`. Inputs are standard normal. If it has

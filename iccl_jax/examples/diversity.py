@@ -14,7 +14,7 @@ import iccl_jax as iccl
 DIMS = 4
 NOISE = 0.5
 TRAINING = iccl.TrainSettings(
-    dims=DIMS, noise_std=NOISE, points=9, network="llama", tokens="paired", width=48, steps=2500
+    dims=DIMS, noise_std=NOISE, points=9, network="llama", tokens="paired", width=48, steps=2000
 )
 
 

@@ -95,8 +95,8 @@ def stage(tasks: int, questions: int, steps: int, batch_size: int) -> iccl.Train
 
 # Short streams teach the look-up cheaply, and the second stage goes on from there.
 STAGES = (
-    stage(tasks=4, questions=20, steps=3000, batch_size=32),
-    stage(tasks=20, questions=80, steps=9000, batch_size=12),
+    stage(tasks=4, questions=20, steps=2500, batch_size=32),
+    stage(tasks=20, questions=80, steps=4000, batch_size=12),
 )
 
 

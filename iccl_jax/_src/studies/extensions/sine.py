@@ -40,7 +40,7 @@ class _Design:
     num_prompts: int
 
 
-_FULL = _Design(sine.STAGES, (5, 10, _TRAINED_TASKS, 30), 8192)
+_FULL = _Design(sine.STAGES, (5, 10, _TRAINED_TASKS, 30), 4096)
 _TINY = _Design((dataclasses.replace(sine.stage(2, 1, 1, 2), layers=1, width=8),), (2,), 32)
 
 

@@ -57,3 +57,8 @@ def test_each_run_of_the_resemblance_study_ends_with_its_own_last_step():
     names = json.loads(dataset.attrs["fingerprints"])
     assert len(names) == dataset.sizes["run"]
     assert all(name.endswith(f"step {dataset.step.values[-1]}") for name in names)
+
+
+def test_claims_about_cues_are_put_only_to_learners_that_see_them():
+    judged = {claim.learner for claim in STUDIES["cues"].claims(recorded("cues"))}
+    assert judged == {"cued", "cued_ridge", "cued_attention"}

@@ -10,7 +10,7 @@ from iccl_jax._src.base.metrics import LABEL_ERRORS, in_words
 from iccl_jax._src.base.pytrees import digest
 from iccl_jax._src.learners.baselines import cued_ridge, predict_zero
 from iccl_jax._src.learners.cue_adapters import ignoring_cues
-from iccl_jax._src.learners.interface import Learner, spec_of
+from iccl_jax._src.learners.interface import Learner
 from iccl_jax._src.learners.layers import optimal_weights
 from iccl_jax._src.learners.linear_attention import linear_attention
 from iccl_jax._src.measure import ranking
@@ -74,7 +74,9 @@ def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
         .dataset.drop_dims("run")
         .assign_attrs(names="ours")
     )  # type: ignore[arg-type]
-    controlled = {name: one for name, one in learners.items() if spec_of(one).cue_dims} | {
+    controlled = {
+        **{name: model for name, model in models.items() if model.cue_dims},
+        **limit,
         "cued_attention": linear_attention(
             *optimal_weights(np.eye(DIMS), train_length=TRAIN_LENGTH), cue_dims=_CUES
         ),

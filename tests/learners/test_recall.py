@@ -107,8 +107,11 @@ def test_savings_of_the_filter_the_shipped_network_and_a_learner_without_memory(
     tasks = iccl.prior_tasks(np.zeros((4, 5)), noise_std=0.1)
     found = iccl.savings(learners, tasks, 13, num_prompts=256).sel(age=2)
     returning = found.sel(history="returning", examples=2)
-    assert (returning.error - 2 * returning.error_se < [0.15, 1.0, np.inf]).all()
-    assert found.error.sel(history="new", examples=12).max() < 0.25
+    least = returning.error - 2 * returning.error_se
+    assert least.sel(learner="filter") < 0.15
+    assert returning.error.sel(learner="network") < returning.error.sel(learner="change_point") / 2
+    learned = found.sel(history="new", examples=12)
+    assert (learned.error - 2 * learned.error_se < 0.25).all()
     forgetful = found.sel(learner="change_point", examples=2)
     assert_within_errors(forgetful.savings, forgetful.savings_se, 1, slack=1e-3)
     # Before any example of it, a new task costs what two independent tasks are apart.

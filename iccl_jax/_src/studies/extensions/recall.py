@@ -72,14 +72,11 @@ def _belief(seed: int) -> xr.Dataset:
 def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
     counts = PromptCounts(num_prompts=design.num_prompts, num_probes=4, seed=context.settings.seed)
     tasks = prior_tasks(_TASKS, noise_std=_NOISE)
-    models = {
-        "recall": load_model("iccl:recall"),
-        "task_sequences": load_model("iccl:task-sequences-d5"),
-    }
+    model = load_model("iccl:recall")
     learners: dict[str, Learner] = {
         "recall_filter": _filter(),
         "change_point": change_point(_CHANGE_RATE, noise_std=_NOISE),
-        **models,
+        "recall": model,
     }
     found = savings_replicates(learners, tasks, _POINTS, _POINTS - 1, counts)
     beams = {str(beam): _filter(beam=beam) for beam in design.beams}
@@ -87,9 +84,7 @@ def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
     by_beam = by_beam.isel(age=-1, examples=-1, drop=True).rename(learner="beam")
     found["error_by_beam"] = by_beam.assign_coords(beam=list(design.beams))
     dataset = summarized(found).merge(_belief(counts["seed"])).assign_attrs(found.attrs)
-    return made_with(
-        dataset, design, fingerprints({name: [model] for name, model in models.items()})
-    )
+    return made_with(dataset, design, fingerprints({"recall": [model]}))
 
 
 def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
@@ -115,7 +110,7 @@ def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
         ylabel="MSE",
     )
     style.log_scale(beams, "x")
-    style.log_scale(beams)
+    beams.set_ylim(bottom=0)
     unused.remove()
 
 
@@ -164,8 +159,7 @@ STUDY = Study(
     name="recall",
     title="Remembering without being told",
     caption=f"Three tasks of {_POINTS} points at d = {_DIMS}, with the noise {_NOISE}. "
-    f"{SAVINGS.caption} The networks are one seed each, so their intervals cover the prompts "
-    "alone.",
+    f"{SAVINGS.caption} The network is one seed, so its intervals cover the prompts alone.",
     run=_run,
     draw=_draw,
     panels=lambda _: (2, 3),

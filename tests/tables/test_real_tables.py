@@ -108,3 +108,10 @@ def test_a_target_with_an_offset_is_centred_unasked(tmp_path, rng, capsys):
         return json.loads(capsys.readouterr().out)["cost"]
 
     assert cost() == cost("--intercept") < cost("--intercept=false") / 10
+
+
+def test_an_empty_task_column_is_named(tmp_path):
+    path = tmp_path / "rows.csv"
+    path.write_text("task,x,y\n,1,2\n,3,4\n")
+    with pytest.raises(iccl.InputError, match="task is empty in every row"):
+        read_rows(DataSource(data=str(path)), max_tasks=10)

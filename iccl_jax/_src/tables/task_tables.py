@@ -294,7 +294,13 @@ def read_rows(source: DataSource, *, max_tasks: int, has_classes: bool = False) 
         task = columns.task_column(table, candidates, source.row_names)
     else:
         task = _find(table, source.task_column, "`task_column`")
-    table = without_rows(table, missing_rows(table, [task], is_missing=operator.not_), INCOMPLETE)
+    unnamed = missing_rows(table, [task], is_missing=operator.not_)
+    if len(unnamed) == len(table.row_numbers):
+        raise InputError(
+            f"{path}: {table.column_name(task)} is empty in every row, so it names no tasks. "
+            "Fill it in, or give `task_column`."
+        )
+    table = without_rows(table, unnamed, INCOMPLETE)
     groups = _rows_by_task(table, task, max_tasks)
     others = [index for index in kept if index != task]
     if named_target is not None:

@@ -43,7 +43,7 @@ class _Design:
 
 
 _TRAINING = TrainSettings(
-    dims=_DIMS, noise_std=_NOISE, tokens="paired", cues=8, points=60, steps=7000, batch_size=32
+    dims=_DIMS, noise_std=_NOISE, tokens="paired", cues=8, points=60, steps=6000, batch_size=32
 )
 _FULL = _Design(_TRAINING, 5)
 _TINY = _Design(

@@ -12,7 +12,7 @@ from jax import Array
 import iccl_jax as iccl
 
 DIMS = 5
-TRAINING = iccl.TrainSettings(dims=DIMS, tokens="paired", steps=600, batch_size=32)
+TRAINING = iccl.TrainSettings(dims=DIMS, tokens="paired", steps=400, batch_size=32)
 GRID = {"points": (11, 21, 41), "learning_rate": (0.003, 0.01), "width": (32, 64), "heads": (1, 4)}
 
 

@@ -74,7 +74,7 @@ def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
         .dataset.drop_dims("run")
         .assign_attrs(names="ours")
     )  # type: ignore[arg-type]
-    controlled = {
+    controlled: dict[str, Learner] = {
         **{name: model for name, model in models.items() if model.cue_dims},
         **limit,
         "cued_attention": linear_attention(

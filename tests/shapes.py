@@ -13,7 +13,7 @@ PACKAGES = (
     "predictors",
     "networks",
     "learners",
-    "evaluation",
+    "measure",
     "training",
 )
 

@@ -7,7 +7,6 @@ closes it.
 
 import re
 
-from iccl_jax._src.report import style
 from iccl_jax._src.report.tables import Table
 from iccl_jax._src.studies.catalog import STUDIES
 from iccl_jax._src.studies.study import recorded
@@ -26,14 +25,6 @@ def _part(name: str, part: str) -> str:
     dataset = recorded(name)
     if part == "finding":
         return study.finding(dataset)
-    if part == "method":
-        return f"*Method.* {study.caption} To make it anew: `python experiments/{name}.py`."
-    if part == "verdicts":
-        rows = [
-            [one.statement, style.look(one.learner).label, one.verdict]
-            for one in study.claims(dataset)
-        ]
-        return _markdown(Table("Verdicts", ["Claim", "For", "Verdict"], rows))
     return _markdown(study.tables(dataset)[int(part.removeprefix("table ")) - 1])
 
 

@@ -1,4 +1,23 @@
-"""From a model's answer to a score, and the reason if it is wrong."""
+"""From a model's answer to a score, and the reason if it is wrong.
+
+A generated text is graded in these steps:
+
+1. Thinking, as between `<think>` and `</think>`, is removed. If nothing is left, the run stops.
+2. A further example that the model goes on to write is removed.
+3. A task's own `pattern` picks out the answer, in a reply and in a right answer alike.
+4. A label that is marked as the answer wins: after "answer is", alone on the first line, or after
+   "Answer:" or "Label:".
+5. Otherwise the reply must name exactly one label, and not negate it: "Not Angry. Happy" is
+   unparsed. A reply that was cut off must begin with that label, as it may be thinking aloud.
+
+A label matches a whole word or its plural, in any case; of labels that overlap, the longest counts.
+A keyword of four letters or more matches the start of a word. The label `A` is not the article in
+"A good question", and a small letter counts only where it stands alone.
+
+Free text is graded on its first line, against the best of several right answers. F1 counts the
+articles too. In a chat, a label's likelihood includes what the model's template puts before it, and
+the token that ends the turn.
+"""
 
 import collections
 import dataclasses

@@ -1,4 +1,19 @@
-"""Task Haystack's results (Xu, Ye and Ren 2024): which tasks suffer, and in which places."""
+"""Task Haystack's results (Xu, Ye and Ren 2024): which tasks suffer, and in which places.
+
+As in their code, likelihood scoring reads each option's first token. We depart from it as follows:
+
+- The pass rate has only the tasks that alone beat their majority label, at 95%. Theirs has all.
+- The prompt has every subfolder's task, in our own sample of orders.
+- A query is the demonstration's template up to its label. Theirs is `inference_prompt`.
+- Options that begin with the same token are scored whole, as all are on a server without a
+  tokenizer. Theirs tie.
+- The likeliest option counts even outside the 100 likeliest tokens. They count that as wrong.
+- A tie is wrong. Theirs goes to the first option.
+- A repeated test text is asked once, or never if its labels differ. They ask it each time.
+- A row whose label is no option is left out, and a task with an option that a draw never shows is
+  skipped. Both are reported. They keep both.
+- A generated reply is graded by `grading.py`. They take its first line.
+"""
 
 import functools
 from pathlib import Path

@@ -1,4 +1,14 @@
-"""What each column of a table of numbers is for: data, names, ids, notes or the target."""
+"""What each column of a table of numbers is for: data, names, ids, notes or the target.
+
+Where the user names no columns:
+
+- One without numbers names the tasks, or is left out. `True` and `False` are no numbers.
+- So does one of distinct whole numbers under a header such as `id` or `store_id`, or first under a
+  blank one; and so does the index that pandas writes in a table without a header.
+- Other numbers under such a header are refused, as are four or more whole numbers that rise in
+  equal steps, and cells such as `12%` or `1.5 kg`.
+- Any other numbers are data.
+"""
 
 import re
 from collections.abc import Callable, Collection, Sequence

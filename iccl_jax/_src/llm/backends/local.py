@@ -1,4 +1,10 @@
-"""A Hugging Face model on this machine."""
+"""A Hugging Face model on this machine.
+
+A prompt gets the token that its tokenizer puts first, and never one that it puts last. Gemma gets
+its first token even where its tokenizer adds none. A recurrent model takes a plain pass a query, as
+does Phi-3 past its first context length, where LongRoPE changes all positions. Under any dtype, the
+output layer computes in float32.
+"""
 
 import functools
 import hashlib

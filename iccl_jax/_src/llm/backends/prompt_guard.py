@@ -1,6 +1,8 @@
 """Whether a server gave its model the prompt that we sent. Only its count of tokens can tell.
 
-A cut prompt looks exactly like forgetting, and one in a chat template is another experiment.
+A cut prompt looks exactly like forgetting, and one in a chat template is another experiment. So one
+word must count at most 8 tokens. The longest prompt's count must grow when words are added, and
+equal the sum of its parts' counts. Given a tokenizer, every count is also compared with ours.
 """
 
 import json

@@ -1,17 +1,12 @@
-"""How the docstrings' examples run."""
+"""How tests are compiled, and how the docstrings' examples run."""
+
+import os
 
 import pytest
 
 # Examples that train, fit, sweep or load a language model.
-_LONG_CALLS = (
-    "train(",
-    "train_seeds(",
-    "train_grid(",
-    "surrogate(",
-    "calibrate(",
-    "sweep(",
-    "rank_",
-)
+_HEAVY_CALLS = ("surrogate(", "calibrate(")
+_LONG_CALLS = ("train(", "train_seeds(", "train_grid(", "sweep(", "rank_", *_HEAVY_CALLS)
 _LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -24,6 +19,18 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     for item in items:
         if any(words in _source(item) for words in (*_LONG_CALLS, _LANGUAGE_MODEL)):
             item.add_marker(pytest.mark.long)
+        if any(words in _source(item) for words in _HEAVY_CALLS):
+            item.add_marker(pytest.mark.optimized)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    """Most tests' programs run for milliseconds, and take seconds to optimise."""
+    import jax
+
+    is_quick = not item.get_closest_marker("optimized")
+    jax.config.update("jax_disable_most_optimizations", is_quick)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(int(is_quick))
 
 
 @pytest.fixture(scope="session")

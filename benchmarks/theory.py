@@ -152,7 +152,7 @@ def sampler() -> None:
     tasks = iccl.linear_tasks(np.random.default_rng(0).normal(size=(5, DIMS)))
     count = 1000
     layer = iccl.linear_attention(*iccl.layers.optimal_weights(np.eye(DIMS), train_length=LENGTH))
-    layout = iccl.sequence_layout(5, count)
+    layout = iccl.sequence_layout(5, count, past_queries="zero")
     exact = jax.jit(
         lambda key: iccl.sample_errors(key, tasks, count, train_length=LENGTH, num_samples=16384)
     )
@@ -209,7 +209,7 @@ def calibration() -> None:
 
 
 def surrogates() -> None:
-    for name, points, noise in (("task-sequences-d5", 52, 0.1), ("linear-2", 128, 0.0)):
+    for name, points, noise in (("task-sequences-d5", 49, 0.1), ("linear-2", 128, 0.0)):
         model = iccl.load_model(f"iccl:{name}")
         start = time.perf_counter()
         iccl.surrogate(model, dims=model.dims, max_tasks=5, max_points=points, noise_std=noise)

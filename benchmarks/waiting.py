@@ -54,9 +54,21 @@ def large_plans() -> None:
             print(f"plan, 50 tasks, d = {dims}: {seconds:.1f} s")
 
 
+def growing_page(name: str, *arguments: str) -> None:
+    """Times a command that writes a page, and how soon that has a figure."""
+    with released_checkout() as released, tempfile.TemporaryDirectory() as folder:
+        page = Path(folder) / "index.html"
+        start = time.perf_counter()
+        with ThreadPoolExecutor(1) as pool:
+            run = pool.submit(whole_process, *arguments, f"--out={folder}")
+            while not (run.done() or (page.exists() and "<img" in page.read_text("utf-8"))):
+                time.sleep(0.2)
+            print(f"{name}: the first figure after {time.perf_counter() - start:.1f} s")
+        show(name, [run.result()], [in_checkout(released, *arguments, "--out={out}")])
+
+
 def evaluate() -> None:
-    with released_checkout() as released:
-        compare("evaluate", released, *EVALUATE, "--out={out}")
+    growing_page("evaluate", *EVALUATE)
 
 
 def evaluate_again() -> None:
@@ -72,19 +84,7 @@ def evaluate_again() -> None:
 
 
 def report() -> None:
-    with released_checkout() as released, tempfile.TemporaryDirectory() as folder:
-        page = Path(folder) / "index.html"
-        start = time.perf_counter()
-        with ThreadPoolExecutor(1) as pool:
-            run = pool.submit(whole_process, *ICCL, "reproduce", f"--out={folder}")
-            while not (run.done() or (page.exists() and "<img" in page.read_text())):
-                time.sleep(0.2)
-            print(
-                f"The report's page has its first figure after {time.perf_counter() - start:.1f} s"
-            )
-        show(
-            "reproduce", [run.result()], [in_checkout(released, *ICCL, "reproduce", "--out={out}")]
-        )
+    growing_page("reproduce", *ICCL, "reproduce")
 
 
 def tests() -> None:

@@ -70,6 +70,7 @@ def start(*arguments, devices=1, quickly=False, **options):
             f"--xla_force_host_platform_device_count={devices} {os.environ['XLA_FLAGS'] * quickly}"
         ),
         "JAX_PLATFORMS": "cpu",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": str(int(quickly)),
     }
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([*COMMAND, *map(str, arguments)], env=environment, **pipes, **options)

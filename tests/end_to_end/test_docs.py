@@ -35,6 +35,7 @@ def test_the_short_examples_print_what_is_shown(page, tmp_path, monkeypatch):
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", examples.TUTORIALS)
+@pytest.mark.optimized
 def test_a_tutorial_runs_and_makes_its_figures(name, tmp_path, monkeypatch, request):
     if name == "prompt_engineer.md":
         request.getfixturevalue("smol_model")
@@ -48,6 +49,7 @@ def test_a_tutorial_runs_and_makes_its_figures(name, tmp_path, monkeypatch, requ
 
 
 @pytest.mark.long
+@pytest.mark.optimized
 def test_the_notebook_runs():
     outputs = [
         one

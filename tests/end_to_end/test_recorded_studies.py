@@ -34,7 +34,7 @@ def test_the_file_says_how_it_was_made(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_its_code_still_runs(name, tmp_path, request):
     settings = {"rerun_recorded": True, "num_prompts": 32, "num_probes": 1}
-    if "language_model" in STUDIES[name].flags:
+    if "language_model" in STUDIES[name].flags or name == "prompt_search":
         settings |= {
             "language_model": request.getfixturevalue("tiny_language_model"),
             "text_tasks": "iccl:demo",

@@ -137,6 +137,7 @@ def test_a_saved_kernel_plans_and_sweeps(kernel, tmp_path, rng, capsys):
 
 
 @pytest.mark.long
+@pytest.mark.optimized
 def test_a_torch_model_is_evaluated_calibrated_and_planned_for(tmp_path, capsys):
     (tmp_path / "mine.py").write_text(TORCH_MODEL)
     (tmp_path / "w.csv").write_text("1.0,1.0,1.0\n-1.0,-1.0,-1.0\n1.0,1.0,0.9\n")

@@ -98,6 +98,7 @@ def test_bad_settings_are_named(changed, word):
         iccl.recall_filter(**{"change_rate": 0.1, "return_rate": 0.5, "noise_std": 0.1} | changed)
 
 
+@pytest.mark.optimized
 def test_savings_of_the_filter_the_shipped_network_and_a_learner_without_memory():
     learners = {
         "filter": iccl.recall_filter(0.1, 0.7, noise_std=0.1),

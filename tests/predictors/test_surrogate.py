@@ -9,7 +9,7 @@ from support import iccl_command, refusal
 
 import iccl_jax as iccl
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.optimized]
 EXACT = iccl.delta_layer(0.6, decay=0.95, past_queries="zero")
 
 

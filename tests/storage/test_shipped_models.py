@@ -5,7 +5,7 @@ from support import ROOT
 import iccl_jax as iccl
 
 MODELS = ROOT / "iccl_jax" / "models"
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.optimized]
 
 
 def size(folder):

@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from iccl_jax._src.base.errors import InputError
-from iccl_jax._src.tables.task_tables import TaskSource, read_tasks
+from iccl_jax._src.tables.sources import TaskSource
+from iccl_jax._src.tables.task_tables import read_tasks
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)
 SHAPES = st.sampled_from([(2, 2), (3, 5), (6, 3)])

@@ -9,7 +9,8 @@ import pytest
 from support import iccl_command, refusal
 
 import iccl_jax as iccl
-from iccl_jax._src.tables.task_tables import DataSource, read_rows
+from iccl_jax._src.tables.rows import read_rows
+from iccl_jax._src.tables.sources import DataSource
 
 ROWS = [
     ("a", 1.5, 2.25, 1200.5),

@@ -3,7 +3,8 @@ import pandas as pd
 import pytest
 
 import iccl_jax as iccl
-from iccl_jax._src.tables.task_tables import TaskSource, read_tasks
+from iccl_jax._src.tables.sources import TaskSource
+from iccl_jax._src.tables.task_tables import read_tasks
 
 WEIGHTS = np.array([[0.5, -1.25, 2.0], [1.5, 0.25, -3.5], [-0.75, 4.0, 0.125]])
 CLEAN = "0.5,-1.25,2.0\n1.5,0.25,-3.5\n-0.75,4.0,0.125\n"

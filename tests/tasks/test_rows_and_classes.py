@@ -13,7 +13,9 @@ from support import assert_mean, assert_within_errors, iccl_command, refusal
 import iccl_jax as iccl
 from iccl_jax._src.measure.shifts import shift_errors
 from iccl_jax._src.tables.preparation import Preparation, prepared, without_padding
-from iccl_jax._src.tables.task_tables import TaskRows, TaskSource, fitted
+from iccl_jax._src.tables.rows import TaskRows
+from iccl_jax._src.tables.sources import TaskSource
+from iccl_jax._src.tables.task_tables import fitted
 from iccl_jax._src.tasks.distribution import TaskDistribution
 from iccl_jax._src.tasks.rows import row_moments
 from iccl_jax._src.tasks.shifts import shifted_prompt, shifts

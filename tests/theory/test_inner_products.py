@@ -36,6 +36,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.optimized
 def test_it_equals_the_public_methods(rng, name):
     predictor, tasks_of = CASES[name]
     assert inner_products.suits(3, EXAMPLES)

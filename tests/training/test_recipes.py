@@ -58,6 +58,7 @@ def test_no_two_streams_share_a_key():
 
 
 @pytest.mark.long
+@pytest.mark.optimized
 def test_the_fast_recipe_leaves_the_first_plateau_at_20_dimensions():
     settings = resolve(iccl.TrainSettings(points=128, seed=3))
     state = fresh_state(

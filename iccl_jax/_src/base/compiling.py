@@ -16,7 +16,7 @@ _Result = TypeVar("_Result")
 # it.
 _OLDER_GENERATOR = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 LIGHT: Options = {"xla_backend_optimization_level": 1, **_OLDER_GENERATOR}
-_LEAST: Options = {"xla_backend_optimization_level": 0, **_OLDER_GENERATOR}
+LEAST: Options = {"xla_backend_optimization_level": 0, **_OLDER_GENERATOR}
 _SMALL_NUMBERS = 2**12
 
 
@@ -46,7 +46,10 @@ def jit_choosing(
 
     @functools.wraps(function)
     def call(*arguments: Any, **named: Any) -> Any:
-        options = choose(*arguments) if _runs_now_on_a_cpu((arguments, named)) else None
+        # Our options would override that flag of JAX's.
+        is_ours_to_choose = not jax.config.read("jax_disable_most_optimizations")
+        has_options = is_ours_to_choose and _runs_now_on_a_cpu((arguments, named))
+        options = choose(*arguments) if has_options else None
         return jitted(*(options or {}).items())(*arguments, **named)
 
     return call
@@ -70,6 +73,6 @@ def formula_jit(
     """
 
     def choose(*arguments: Any) -> Options:
-        return _LEAST if sum(map(np.size, jax.tree.leaves(arguments))) <= _SMALL_NUMBERS else LIGHT
+        return LEAST if sum(map(np.size, jax.tree.leaves(arguments))) <= _SMALL_NUMBERS else LIGHT
 
     return jit_choosing(choose, function, static_argnames)

@@ -31,7 +31,8 @@ def side_by_side(
     ready.
     """
     stop = threading.Event()
-    threads = min((os.cpu_count() or 1) + 1, _MOST_THREADS)
+    # More threads than cores would finish no sooner, and would delay the first result.
+    threads = min(max(os.cpu_count() or 1, 2), _MOST_THREADS)
     pool = futures.ThreadPoolExecutor(threads, initializer=_stop.set, initargs=(stop,))
     try:
         names = {pool.submit(function): name for name, function in work.items()}

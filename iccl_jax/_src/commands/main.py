@@ -3,6 +3,7 @@
 A subcommand's module is imported only when it is chosen, so that help is quick.
 """
 
+import atexit
 import errno
 import gc
 import importlib
@@ -71,6 +72,8 @@ def run(command: Callable[[], int | None]) -> int:
     # JAX and Matplotlib make millions of objects that last, and at Python's default rate each is
     # visited many times.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    # Visiting them all once more would delay the exit by seconds.
+    atexit.register(gc.freeze)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(

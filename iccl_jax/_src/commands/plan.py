@@ -12,7 +12,7 @@ from iccl_jax._src.base.statistics import REPLICATES, half_width
 from iccl_jax._src.commands.flags import add_flag_groups, add_switch, from_flags
 from iccl_jax._src.planning.from_table import PlanSettings, plan
 from iccl_jax._src.tables.preparation import Preparation
-from iccl_jax._src.tables.task_tables import TaskSource
+from iccl_jax._src.tables.sources import TaskSource
 
 EXAMPLE = "iccl plan --weights=tasks.csv --examples=20 --train_length=40 --budget=100"
 _QUERIES = {

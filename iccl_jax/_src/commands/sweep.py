@@ -8,7 +8,7 @@ from iccl_jax._src.commands.flags import add_flag_groups, add_flags, add_out, fr
 from iccl_jax._src.sweeps.run import sweep
 from iccl_jax._src.sweeps.settings import SweepSettings
 from iccl_jax._src.sweeps.store import NAME
-from iccl_jax._src.tables.task_tables import TaskSource
+from iccl_jax._src.tables.sources import TaskSource
 
 EXAMPLE = (
     "iccl sweep --out=results/sweep --num_tasks=8 --geometry=drift --orders=all --degrees=0:90:15 "

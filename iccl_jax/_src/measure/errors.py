@@ -109,7 +109,7 @@ def _predict_in_sequence(
     layout = prompts.layout
     if not (layout.is_padded and isinstance(learner, Model)):
         return cut_to(layout.points)
-    count = min(math.ceil(layout.points / _LEAST_SAVED_POINTS), _MOST_LENGTHS)
+    count = min(max(1, layout.points // _LEAST_SAVED_POINTS), _MOST_LENGTHS)
     lengths = [math.ceil(layout.points * part / count) for part in range(1, count + 1)]
     too_short = jnp.sum(jnp.array(lengths) <= layout.final_position)
     return jax.lax.switch(too_short, [functools.partial(cut_to, points) for points in lengths])

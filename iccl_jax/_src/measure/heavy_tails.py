@@ -9,11 +9,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from iccl_jax._src.base.compiling import formula_jit
 from iccl_jax._src.learners.baselines import LeastSquares
 from iccl_jax._src.learners.cue_adapters import without_adapters
 from iccl_jax._src.learners.interface import Learner
 from iccl_jax._src.learners.recurrent import DeltaRule
-from iccl_jax._src.tasks.prompts import Layout, Role, prompts_from_keys, sequence_layout
+from iccl_jax._src.tasks.prompts import Layout, Prompts, Role, prompts_from_keys, sequence_layout
 from iccl_jax._src.tasks.tasks import Tasks
 
 EXPLANATION = (
@@ -48,6 +49,11 @@ def least_squares_tail(count: int, points: Points, *, is_gaussian: bool = True) 
 def has_heavy_tails(learner: Learner) -> bool:
     plain = without_adapters(learner)
     return isinstance(plain, LeastSquares) or (isinstance(plain, DeltaRule) and plain.normalized)
+
+
+@formula_jit
+def _few_prompts(tasks: Tasks, layout: Layout) -> Prompts:
+    return prompts_from_keys(jax.random.split(jax.random.key(0), _PROMPTS), tasks, layout, 1)
 
 
 class Tails:
@@ -114,9 +120,7 @@ class Tails:
         layout = Layout(
             jax.device_put(turns), layout.role, layout.query_position, layout.final_position, 1
         )
-        prompts = prompts_from_keys(
-            jax.random.split(jax.random.key(0), _PROMPTS), self._tasks, layout, 1
-        )
+        prompts = _few_prompts(self._tasks, layout)
         xs = np.asarray(prompts.xs)[:, :-1, : self._tasks.dims]
         ys = np.asarray(prompts.ys)[:, :-1]
         found = _points_like(xs, ys)

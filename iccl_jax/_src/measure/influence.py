@@ -10,6 +10,7 @@ import xarray as xr
 from jaxtyping import Array, PRNGKeyArray
 
 from iccl_jax._src.base import checks
+from iccl_jax._src.base.compiling import light_jit
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.keys import Stream, seeded_key
 from iccl_jax._src.learners.cue_adapters import under_one_cue
@@ -18,14 +19,16 @@ from iccl_jax._src.measure.errors import answers
 from iccl_jax._src.measure.groups import Seeds, members_of, over_seeds
 from iccl_jax._src.measure.monte_carlo import Chunk, monte_carlo, replicate_means
 from iccl_jax._src.tasks.families import Family, LinearFamily
+from iccl_jax._src.tasks.from_family import family_tasks
 from iccl_jax._src.tasks.losses import SquaredLoss
-from iccl_jax._src.tasks.tasks import Tasks, family_tasks, sample_examples
+from iccl_jax._src.tasks.tasks import Tasks, sample_examples
 
 _CHUNK = 16
+_PARTS = 4
 _STEP = 0.05
 
 
-@functools.partial(jax.jit, static_argnames=("num_examples", "by_differences"))
+@functools.partial(light_jit, static_argnames=("num_examples", "by_differences"))
 def _shares(
     learner: Learner,
     key: PRNGKeyArray,
@@ -37,27 +40,31 @@ def _shares(
     keys = jax.random.split(jax.random.fold_in(key, first), _CHUNK)
     xs, ys = jax.vmap(lambda key: sample_examples(key, tasks, num_examples + 1))(keys)
 
-    def answer(ys: Array) -> Array:
-        return answers(learner, SquaredLoss(), xs, ys, jnp.array([num_examples]), xs[:, None, -1:])[
-            :, 0, 0
-        ]
+    def answer(xs: Array, ys: Array) -> Array:
+        last = jnp.array([num_examples])
+        return answers(learner, SquaredLoss(), xs, ys, last, xs[:, None, -1:])[:, 0, 0]
 
     def slope(point: Array) -> Array:
-        return (answer(ys.at[:, point].add(_STEP)) - answer(ys.at[:, point].add(-_STEP))) / (
-            2 * _STEP
-        )
+        above = answer(xs, ys.at[:, point].add(_STEP))
+        below = answer(xs, ys.at[:, point].add(-_STEP))
+        return (above - below) / (2 * _STEP)
+
+    def gradient(part: tuple[Array, Array]) -> Array:
+        return jax.grad(lambda ys: answer(part[0], ys).sum())(part[1])
 
     if by_differences:
         sensitivity = jax.lax.map(slope, jnp.arange(num_examples)).T
     else:
-        sensitivity = jax.grad(lambda ys: answer(ys).sum())(ys)[:, :-1]
+        # The gradient of a network's own loop over small batches would store all their activations.
+        parts = tuple(array.reshape(_PARTS, -1, *array.shape[1:]) for array in (xs, ys))
+        sensitivity = jax.lax.map(gradient, parts).reshape(ys.shape)[:, :-1]
     # The trace counts the live dimensions.
     return sensitivity * jnp.sum(xs * xs[:, -1:], axis=-1)[:, :-1] / jnp.trace(tasks.covariance)
 
 
 def _has_gradient(learner: Learner, key: PRNGKeyArray, tasks: Tasks, num_examples: int) -> bool:
     try:
-        _shares.trace(learner, key, 0, tasks, num_examples, False)
+        jax.eval_shape(lambda: _shares(learner, key, 0, tasks, num_examples, False))
     except InputError:
         raise
     except (ValueError, NotImplementedError):

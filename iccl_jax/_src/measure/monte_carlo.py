@@ -1,6 +1,5 @@
 """The one Monte Carlo loop: a measurement of many prompts, chunk by chunk, in constant memory."""
 
-import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
@@ -8,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from iccl_jax._src.base.compiling import light_jit
+from iccl_jax._src.base.compiling import LEAST, LIGHT, jit_choosing
 from iccl_jax._src.base.errors import DataWarning
 from iccl_jax._src.base.keys import Stream, seeded_key
 from iccl_jax._src.base.progress import progress
@@ -21,6 +20,8 @@ from iccl_jax._src.tasks.tasks import Tasks
 Chunk = Mapping[str, Array | np.ndarray]
 # Where no prompt depends on the chunks' size, larger ones save the host's time.
 _CHUNKS_AT_ONCE = 4
+# Drawing so few numbers takes far less time than optimising the program that draws them.
+_FEW_NUMBERS = 2**17
 
 
 class NonFiniteWarning(UserWarning):
@@ -73,7 +74,6 @@ def monte_carlo(
             warnings.warn(message, NonFiniteWarning, stacklevel=3)
 
 
-@functools.partial(light_jit, static_argnames=("size", "num_probes"))
 def _numbered_prompts(
     key: PRNGKeyArray, first: Array, tasks: Tasks, layout: Layout, size: int, num_probes: int
 ) -> Prompts:
@@ -81,6 +81,11 @@ def _numbered_prompts(
         key, first + np.arange(size, dtype=np.uint32)
     )
     return prompts_from_keys(keys, tasks, layout, num_probes)
+
+
+_STATIC = ("size", "num_probes")
+_draw_few = jit_choosing(lambda *_: LEAST, _numbered_prompts, _STATIC)
+_draw_many = jit_choosing(lambda *_: LIGHT, _numbered_prompts, _STATIC)
 
 
 def over_prompts(
@@ -101,14 +106,12 @@ def over_prompts(
         warnings.warn(tasks.caveat, DataWarning, stacklevel=3)
     key = seeded_key(seed, Stream.EVALUATION)
     size = min(num_prompts, _CHUNKS_AT_ONCE * chunk_size(layouts[0], num_probes))
+    is_few = num_prompts * layouts[0].points * tasks.dims <= _FEW_NUMBERS
+    draw = _draw_few if is_few else _draw_many
 
     def measure_from(first: int) -> Chunk:
-        return measure(
-            *(
-                _numbered_prompts(key, np.uint32(first), tasks, one, size, num_probes)
-                for one in layouts
-            )
-        )
+        prompts = (draw(key, np.uint32(first), tasks, one, size, num_probes) for one in layouts)
+        return measure(*prompts)
 
     return monte_carlo(measure_from, num_prompts=num_prompts, size=size)
 

@@ -35,14 +35,9 @@ from iccl_jax._src.tables.preparation import (
     scale_remarks,
     without_padding,
 )
-from iccl_jax._src.tables.task_tables import (
-    NamedTasks,
-    TaskSource,
-    fitted,
-    for_predictor,
-    read_rows,
-    read_tasks,
-)
+from iccl_jax._src.tables.rows import read_rows
+from iccl_jax._src.tables.sources import TaskSource
+from iccl_jax._src.tables.task_tables import NamedTasks, fitted, for_predictor, read_tasks
 from iccl_jax._src.tasks.prompts import (
     USUAL_PAST_QUERIES,
     most_examples,

@@ -15,12 +15,8 @@ from iccl_jax._src.storage import files
 from iccl_jax._src.storage.run_folder import RunFolder
 from iccl_jax._src.sweeps.grid import MAX_TASKS, SweepGrid
 from iccl_jax._src.sweeps.settings import SweepSettings
-from iccl_jax._src.tables.task_tables import (
-    TaskSource,
-    for_predictor,
-    read_tasks,
-    readings_with_ids,
-)
+from iccl_jax._src.tables.sources import TaskSource
+from iccl_jax._src.tables.task_tables import for_predictor, read_tasks, readings_with_ids
 from iccl_jax._src.tasks.linear import OwnInputTasks
 from iccl_jax._src.tasks.prompts import past_queries_of
 from iccl_jax._src.tasks.tasks import FittedTasks, LinearTasks, Tasks

@@ -7,7 +7,7 @@ from iccl_jax._src.base.settings import setting
 from iccl_jax._src.planning.choice import NORMALIZED_HELP, PAST_QUERIES_HELP, PREDICTOR_HELP
 from iccl_jax._src.predictors.predictor import Predictor
 from iccl_jax._src.storage.user_code import NETWORK_HELP
-from iccl_jax._src.tables.task_tables import TaskSource
+from iccl_jax._src.tables.sources import TaskSource
 from iccl_jax._src.tasks.geometry import GEOMETRIES
 from iccl_jax._src.tasks.orders import ORDERS_HELP
 

@@ -6,7 +6,9 @@ import numpy as np
 
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.settings import setting
-from iccl_jax._src.tables.task_tables import DataSource, TaskRows, with_intercept
+from iccl_jax._src.tables.rows import TaskRows
+from iccl_jax._src.tables.sources import DataSource
+from iccl_jax._src.tables.task_tables import with_intercept
 from iccl_jax._src.tasks.rows import data_tasks
 from iccl_jax._src.tasks.streams import projected, standardized
 from iccl_jax._src.tasks.tasks import Tasks

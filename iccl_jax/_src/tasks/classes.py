@@ -12,8 +12,9 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.checks import Numeric
 from iccl_jax._src.base.linalg import matmul
 from iccl_jax._src.base.pytrees import pytree
+from iccl_jax._src.tasks.from_family import FamilyTasks
 from iccl_jax._src.tasks.losses import LogisticLoss, Loss
-from iccl_jax._src.tasks.tasks import FamilyTasks, Tasks, only_live, shared_fields
+from iccl_jax._src.tasks.tasks import Tasks, only_live, shared_fields
 
 CLASS_FAMILIES = ("linear_classes", "mixture")
 MAX_CLASSES = 1000

@@ -13,7 +13,8 @@ from iccl_jax._src.base import checks
 from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.tasks.classes import CLASS_FAMILIES, class_tasks
 from iccl_jax._src.tasks.families import Family, LinearFamily, ReluFamily, SparseFamily, TreeFamily
-from iccl_jax._src.tasks.tasks import Tasks, count_live_dims, family_tasks, sample_examples
+from iccl_jax._src.tasks.from_family import family_tasks
+from iccl_jax._src.tasks.tasks import Tasks, count_live_dims, sample_examples
 
 _LINEAR_SETTINGS = ("task_mean", "task_std", "pool_size", "pool_seed")
 _OWN_SETTINGS = {

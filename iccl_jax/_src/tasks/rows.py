@@ -14,7 +14,8 @@ from iccl_jax._src.base.errors import InputError
 from iccl_jax._src.base.pytrees import pytree
 from iccl_jax._src.tasks.classes import MAX_CLASSES
 from iccl_jax._src.tasks.losses import LogisticLoss, Loss, SquaredLoss
-from iccl_jax._src.tasks.tasks import MomentTasks, Tasks, only_live
+from iccl_jax._src.tasks.moments import MomentTasks
+from iccl_jax._src.tasks.tasks import Tasks, only_live
 
 MAX_NUMBERS = 2**28
 

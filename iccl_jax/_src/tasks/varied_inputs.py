@@ -10,7 +10,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from iccl_jax._src.base.linalg import matmul
 from iccl_jax._src.base.pytrees import pytree
-from iccl_jax._src.tasks.tasks import FamilyTasks, only_live
+from iccl_jax._src.tasks.from_family import FamilyTasks
+from iccl_jax._src.tasks.tasks import only_live
 
 
 def random_factor(key: PRNGKeyArray, variances: Float[Array, " d"]) -> Float[Array, "d d"]:

@@ -24,7 +24,8 @@ from iccl_jax._src.learners.layers import (
     prompt_matrix,
 )
 from iccl_jax._src.tasks.families import LinearFamily
-from iccl_jax._src.tasks.tasks import family_tasks, sample_examples
+from iccl_jax._src.tasks.from_family import family_tasks
+from iccl_jax._src.tasks.tasks import sample_examples
 from iccl_jax._src.theory.pretraining import population_loss
 
 _MAX_SOLVER_STEPS = 2**18

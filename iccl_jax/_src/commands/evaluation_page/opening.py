@@ -34,7 +34,7 @@ from iccl_jax._src.storage.models import (
     open_models,
 )
 from iccl_jax._src.tables.preparation import prepared, row_tasks, scale_remarks
-from iccl_jax._src.tables.task_tables import TaskRows, read_rows
+from iccl_jax._src.tables.rows import TaskRows, read_rows
 from iccl_jax._src.tasks.distribution import TaskDistribution
 from iccl_jax._src.tasks.labels import Number
 from iccl_jax._src.tasks.own_sampler import prompt_shapes

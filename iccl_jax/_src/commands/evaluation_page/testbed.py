@@ -21,7 +21,7 @@ from iccl_jax._src.measure.single_task import class_baselines
 from iccl_jax._src.predictors.one_layer import OneLayer, one_layer
 from iccl_jax._src.report import style
 from iccl_jax._src.storage.models import StoredModel
-from iccl_jax._src.tables.task_tables import TaskRows
+from iccl_jax._src.tables.rows import TaskRows
 from iccl_jax._src.tasks.distribution import TaskDistribution
 from iccl_jax._src.tasks.prompts import USUAL_PAST_QUERIES
 from iccl_jax._src.tasks.rows import row_moments

@@ -8,8 +8,8 @@ import itertools
 from collections.abc import Mapping
 
 import numpy as np
+import pandas as pd
 import xarray as xr
-from scipy import stats
 
 from iccl_jax._src.base.pytrees import digest
 from iccl_jax._src.base.statistics import half_width, standard_error
@@ -167,13 +167,17 @@ def _measured_costs(row: xr.Dataset) -> str:
     return f"{float(row.measured.min()):.2f} to {float(row.measured.max()):.2f}"
 
 
+def _spearman(first: xr.DataArray, second: xr.DataArray) -> float:
+    return pd.Series(first.values).rank().corr(pd.Series(second.values).rank())
+
+
 def _correlation(row: xr.Dataset) -> str:
-    return f"{stats.spearmanr(row.predicted, row.measured).statistic:.2f}"
+    return f"{_spearman(row.predicted, row.measured):.2f}"
 
 
 def _ceiling(row: xr.Dataset) -> str:
     first, second = claims.halves(row.measured_replicates)
-    agreement = max(0.0, stats.spearmanr(first, second.mean("replicate")).statistic)
+    agreement = max(0.0, _spearman(first, second.mean("replicate")))
     return f"{np.sqrt(2 * agreement / (1 + agreement)):.2f}"
 
 

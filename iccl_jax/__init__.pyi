@@ -95,10 +95,12 @@ from ._src.tasks.families import ReluFamily as ReluFamily
 from ._src.tasks.families import SparseFamily as SparseFamily
 from ._src.tasks.families import TreeFamily as TreeFamily
 from ._src.tasks.fit import fit_tasks as fit_tasks
+from ._src.tasks.from_family import family_tasks as family_tasks
 from ._src.tasks.geometry import input_subspaces as input_subspaces
 from ._src.tasks.geometry import task_weights as task_weights
 from ._src.tasks.linear import linear_tasks as linear_tasks
 from ._src.tasks.losses import Loss as Loss
+from ._src.tasks.moments import moment_tasks as moment_tasks
 from ._src.tasks.prior import prior_tasks as prior_tasks
 from ._src.tasks.prompts import Layout as Layout
 from ._src.tasks.prompts import Prompts as Prompts
@@ -111,8 +113,6 @@ from ._src.tasks.rows import data_tasks as data_tasks
 from ._src.tasks.streams import permuted_features as permuted_features
 from ._src.tasks.streams import split_classes as split_classes
 from ._src.tasks.tasks import Tasks as Tasks
-from ._src.tasks.tasks import family_tasks as family_tasks
-from ._src.tasks.tasks import moment_tasks as moment_tasks
 from ._src.theory.lemmas import stationary_train_lengths as stationary_train_lengths
 from ._src.theory.lemmas import unmasked_error as unmasked_error
 from ._src.theory.limits import best_token_weights as best_token_weights

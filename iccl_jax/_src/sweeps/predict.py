@@ -153,11 +153,17 @@ class PredictedCells:
                     tuned, tasks, jax.device_put(blocks, device), runs or (1,) * grid.num_tasks
                 )
             )
-        return {
-            name: np.concatenate([shard[name] for shard in shards]).reshape(
-                -1, len(self._examples), grid.num_tasks
-            )[: len(orders)]
+        cell_shape = (len(self._examples), grid.num_tasks)
+        found = {
+            name: np.empty((len(shards), count, block, *cell_shape), shards[0][name].dtype)
             for name in grid.metrics
+        }
+        # A shard is copied while the later ones are still computed.
+        for index, shard in enumerate(shards):
+            for name, values in found.items():
+                values[index] = shard[name]
+        return {
+            name: values.reshape(-1, *cell_shape)[: len(orders)] for name, values in found.items()
         }
 
     def _make_table(self, outer: tuple[int, ...], degrees: float) -> dict[str, Array]:

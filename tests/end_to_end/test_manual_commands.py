@@ -23,7 +23,7 @@ SMALLER = {
     "train": ["--steps=2", "--batch_size=2"],
     "evaluate": ["--num_prompts=32", "--num_probes=1"],
     "llm": ["--queries=4", "--draws=2", "--max_new_tokens=2"],
-    "prompt": ["--queries=4", "--search_tokens=50000", "--max_new_tokens=1"],
+    "prompt": ["--queries=4", "--search_tokens=60000", "--max_new_tokens=1"],
 }
 CANNOT_TELL = 4
 

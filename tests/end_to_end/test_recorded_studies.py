@@ -62,3 +62,12 @@ def test_each_run_of_the_resemblance_study_ends_with_its_own_last_step():
 def test_claims_about_cues_are_put_only_to_learners_that_see_them():
     judged = {claim.learner for claim in STUDIES["cues"].claims(recorded("cues"))}
     assert judged == {"cued", "cued_ridge", "cued_attention"}
+
+
+def test_a_search_that_gains_in_one_seed_alone_is_not_shown_to_gain():
+    dataset = recorded("prompt_search").isel(learner=[0], seed=[0, 1, 2])
+    dataset["score"] = (
+        1.0 * ((dataset.prompt == "chosen") & (dataset.seed == 0)) + 0 * dataset.score
+    )
+    [claim] = STUDIES["prompt_search"].claims(dataset)
+    assert claim.verdict == "inconclusive"

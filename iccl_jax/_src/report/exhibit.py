@@ -26,7 +26,7 @@ class Exhibit:
     Attributes:
         draw: Draws the Dataset on a `[rows, columns]` array of axes.
         panels: That array's shape.
-        finding: What it shows that the papers lack, in a sentence or two made from its numbers.
+        finding: What it shows, in a sentence or two made from its numbers.
         as_table: Gives the rows of its CSV file.
     """
 

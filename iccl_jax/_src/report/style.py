@@ -256,14 +256,20 @@ def without_legend(axes: Axes) -> None:
 
 
 def own_legend(axes: Axes) -> None:
-    """Gives a panel a legend of its own, in place of its part in the shared one."""
+    """Gives a panel a legend of its own above it, in place of its part in the shared one."""
     entries = {
         label: handle
         for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
         if label.strip()
     }
     if entries:
-        axes.legend(entries.values(), entries.keys(), fontsize=8)
+        axes.legend(
+            entries.values(),
+            entries.keys(),
+            fontsize=8,
+            loc="lower center",
+            bbox_to_anchor=(0.5, 1),
+        )
     without_legend(axes)
 
 

@@ -80,7 +80,7 @@ def draw(summary: xr.Dataset, axes: np.ndarray) -> None:
         color=style.GREY,
         linewidth=0.9,
         linestyle=":",
-        label="Best and worst order; solid: their mean",
+        label="Best and worst order; solid: the mean over all orders",
     )
 
 

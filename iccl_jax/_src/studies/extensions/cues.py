@@ -141,8 +141,8 @@ def _finding(dataset: xr.Dataset) -> str:
 
     return (
         "Say which task you are asking about. After three tasks, a model that only adapts has the "
-        f"error {error('task_sequences', 1)}, and with no cue and no reminder no learner gets "
-        f"below {float(dataset.floor):.2f}. A small model that was trained with cues has "
+        f"mean error {error('task_sequences', 1)} on them, and with no cue and no reminder no "
+        f"learner gets below {float(dataset.floor):.2f}. A small model trained with cues has "
         f"{error('cued', 3)}, where the limit is {error('cued_ridge', 3)}."
     )
 

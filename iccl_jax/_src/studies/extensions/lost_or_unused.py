@@ -91,9 +91,10 @@ def _finding(dataset: xr.Dataset) -> str:
     return (
         "After two later tasks, attention answers the first with the error "
         f"{mean_cell('final_error', 2)(attention)}. Its context still gives that task's weights "
-        f"with R² {read('llama', 'context')}, and reweighting brings the error to "
-        f"{mean_cell('reweighted', 2)(attention)}. In a fixed state R² goes from "
-        f"{read('gated_deltanet', 'state', 'r2_at_once')} to {read('gated_deltanet', 'state')}."
+        f"with R² {read('llama', 'context')} in the best layer, and reweighting brings the error "
+        f"to {mean_cell('reweighted', 2)(attention)}. In a fixed state the best layer's R² goes "
+        f"from {read('gated_deltanet', 'state', 'r2_at_once')} to "
+        f"{read('gated_deltanet', 'state')}."
     )
 
 

@@ -195,7 +195,7 @@ def _finding(dataset: xr.Dataset) -> str:
         return f"{error} for {style.look(name.item()).label}"
 
     return (
-        f"Of {len(verdicts)} verdicts on the paper's claims, for {dataset.sizes['learner']} "
+        f"Of {len(verdicts)} verdicts on Li et al.'s claims, for {dataset.sizes['learner']} "
         f"networks, {verdicts.count('holds')} hold and {verdicts.count('fails')} fail. At the end "
         f"of a prompt the first task's error runs from {shown(first.final_error.idxmin())} to "
         f"{shown(first.final_error.idxmax())}; predicting 0 costs 5."

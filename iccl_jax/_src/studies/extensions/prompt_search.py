@@ -10,9 +10,8 @@ import pandas as pd
 import xarray as xr
 
 from iccl_jax._src.base.keys import Stream, derived_seed
-from iccl_jax._src.base.statistics import SHOWN_LEVEL, Interval
+from iccl_jax._src.base.statistics import SHOWN_LEVEL, Interval, SeedErrors, standard_error
 from iccl_jax._src.llm.data.task_file import read_task_file
-from iccl_jax._src.llm.prompting.objective import bounded_interval
 from iccl_jax._src.llm.prompting.scoring import Scorer
 from iccl_jax._src.llm.prompting.search import RandomSearch
 from iccl_jax._src.llm.prompting.settings import PromptSettings
@@ -36,7 +35,7 @@ class _TaskSet:
 
     name: str
     settings: PromptSettings
-    seeds: int = 3
+    seeds: int = 10
     only: tuple[str, ...] = ()
 
 
@@ -167,22 +166,27 @@ def _by_text(own: xr.Dataset) -> pd.DataFrame:
 
 
 def _gain(own: xr.Dataset, level: float = SHOWN_LEVEL) -> Interval:
+    """Each seed finds another prompt, and the seeds share their texts. Both add to the error."""
+    by_seed = (own.score.sel(prompt="chosen") - own.score.sel(prompt="plain")).mean("query")
     scores = _by_text(own)
-    return bounded_interval((scores.chosen - scores.plain).to_numpy(), (-1, 1), level)
+    by_text = scores.chosen - scores.plain
+    errors = SeedErrors(
+        standard_error(by_seed), standard_error(by_text), len(by_seed), len(by_text)
+    )
+    mean = float(by_seed.mean())
+    half = float(errors.half_width(level))
+    return Interval(mean, mean - half, mean + half)
 
 
 def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     for panel, name in zip(axes[0], dataset.learner.values, strict=True):
-        for seed in dataset.seed.values:
-            look = style.look(f"Seed {seed}", int(seed))
-            accuracies = dataset.score.sel(learner=name, seed=seed).mean("query")
-            panel.plot(
-                dataset.prompt.values,
-                accuracies,
-                marker=look.marker,
-                color=look.color,
-                label=look.label,
-            )
+        accuracies = dataset.score.sel(learner=name).mean("query")
+        prompts = dataset.prompt.values
+        for _, own in accuracies.groupby("seed"):
+            panel.plot(prompts, own.squeeze(), color=style.GREY, linewidth=0.8, label="One seed")
+        panel.plot(
+            prompts, accuracies.mean("seed"), color=style.BLACK, marker="o", label="Their mean"
+        )
         panel.set(
             title=f"{name}: on unseen queries", xlabel="prompt", ylabel="mean accuracy", xmargin=0.3
         )
@@ -202,7 +206,7 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
     alone = []
     for name in dataset.learner.values:
         own = dataset.sel(learner=name)
-        accuracies = [f"{value:.3f}" for value in _by_text(own).mean()]
+        accuracies = [f"{value:.3f}" for value in own.score.mean(["seed", "query"]).values]
         gains.append([name, *accuracies, *(f"{end:+.3f}" for end in _gain(own))])
         for index, task in enumerate(own.task_name.values[0]):
             alone.append(
@@ -242,8 +246,8 @@ STUDY = Study(
     caption="SmolLM2-135M-Instruct on the five model-written tasks of iccl:words, within 300 "
     "tokens. With --haystack_tasks, a second panel has SmolLM2-360M-Instruct on five tasks of "
     "Task Haystack (Xu, Ye and Ren 2024), within 800 tokens, each ranked among its own options. "
-    "Both models compute in bfloat16. Intervals count each text once, and hold for these three "
-    "seeds' prompts.",
+    "Both models compute in bfloat16. Each seed searches anew. Intervals cover the seeds and the "
+    "texts, and count each text once.",
     run=_run,
     draw=_draw,
     panels=lambda dataset: (1, dataset.sizes["learner"]),

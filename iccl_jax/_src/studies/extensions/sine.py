@@ -60,9 +60,7 @@ def _run(context: Context, design: _Design = _FULL) -> xr.Dataset:
 def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
     panel = axes[0, 0]
     plots.learners_against(panel, dataset, "error", "tasks")
-    panel.axhline(
-        _THEIRS, color=style.GREY, linestyle="--", label="Their transformer, at 100 tasks"
-    )
+    panel.axhline(_THEIRS, color=style.GREY, linestyle="--", label="Lee, Son and Kim, at 100 tasks")
     panel.set(xlabel="tasks in the stream", ylabel="MSE on a question", xticks=dataset.tasks)
     style.log_scale(panel)
 
@@ -98,8 +96,9 @@ def _finding(dataset: xr.Dataset) -> str:
     return (
         f"At {_TRAINED_TASKS} tasks, a Llama of {dataset.weights.item() / 1e6:.2f} million "
         f"weights has the error {error('llama')}. The nearest neighbour has "
-        f"{error('nearest_neighbor')}, and a near-Bayes learner {error('near_bayes')}. Their "
-        f"transformer of 9.5 million weights has about {_THEIRS} at 100 tasks."
+        f"{error('nearest_neighbor')}, and a near-Bayes learner {error('near_bayes')}. The "
+        "transformer of Lee, Son and Kim (2023), with 9.5 million weights, has about "
+        f"{_THEIRS} at 100 tasks."
     )
 
 

@@ -200,11 +200,20 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
 
 def _finding(dataset: xr.Dataset) -> str:
     gains = dataset.gain / dataset.equal_shares
+    best = dataset.sel(learner=gains.idxmax("learner"))
+    worst = dataset.sel(learner=gains.idxmin("learner"))
+
+    def change(own: xr.Dataset) -> str:
+        return (
+            f"{own.learner.item()} from {mean_cell('equal_shares')(own)} to "
+            f"{mean_cell('planned')(own)}"
+        )
+
     return (
-        "A surrogate, fitted once, predicts the shipped models at any length with a relative "
-        f"error of {float(dataset.miss.min()):.0%} to {float(dataset.miss.max()):.0%}. Against "
-        f"equal shares, its plans lower the error by up to {float(gains.max()):.0%}, and by "
-        f"{float(gains.min()):z.0%} for the model that gains least."
+        f"A surrogate, fitted once, predicts {dataset.sizes['learner']} shipped models at any "
+        f"length with a relative error of {float(dataset.miss.min()):.0%} to "
+        f"{float(dataset.miss.max()):.0%}. Against equal shares, its plans at best take the error "
+        f"of {change(best)}, and at worst that of {change(worst)}."
     )
 
 

@@ -23,6 +23,7 @@ from iccl_jax._src.measure.datasets import along, ci95, noted, summarized
 from iccl_jax._src.measure.strengths import strengths
 from iccl_jax._src.report import claims, style
 from iccl_jax._src.report.claims import Claim, Statement
+from iccl_jax._src.report.tables import mean_cell
 from iccl_jax._src.studies.lee2025.setup import DIMS, EXAMPLES, MEAN, PRIOR, SETTING, TASK_STD
 from iccl_jax._src.studies.study import Context, Study, made_with, recorded
 from iccl_jax._src.tasks.noncentral import sample_prompts
@@ -276,6 +277,21 @@ def _claims(dataset: xr.Dataset) -> list[Claim]:
     ]
 
 
+def _finding(dataset: xr.Dataset) -> str:
+    gpt2 = dataset.sel(learner="gpt2_noncentral")
+    best = gpt2.sel(step=gpt2.test_loss.idxmin("step"))
+    last = gpt2.isel(step=-1)
+
+    def course(name: str) -> str:
+        return f"from {mean_cell(name, 2)(best)} to {mean_cell(name, 2)(last)}"
+
+    return (
+        f"Between the steps {best.step.item()} and {last.step.item()}, the strength of a GPT-2's "
+        f"prior goes {course('prior')}. Its training loss goes {course('train_loss')}, and its "
+        f"loss after another task's examples {course('test_loss')}."
+    )
+
+
 STUDY = Study(
     name="prior_forgetting",
     title="Prior forgetting and in-context overfitting",
@@ -287,6 +303,7 @@ STUDY = Study(
     draw=_draw,
     panels=lambda dataset: (2, dataset.sizes["learner"]),
     claims=_claims,
+    finding=_finding,
     flags=("seed",),
     trial=functools.partial(_run, design=_TINY),
 )

@@ -1,8 +1,8 @@
 """Runs the examples of one page of the manual, in order, in the current folder.
 
 A block whose first line is `# Save as NAME` is written to that file. Other Python blocks share one
-namespace. Shell blocks run here only in the tutorials. A `text` block right after an example holds what
-it prints.
+namespace. Shell blocks run here only in the tutorials. A `text` block right after an example holds
+what it prints.
 """
 
 import contextlib

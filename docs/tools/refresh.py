@@ -17,13 +17,14 @@ import picture
 import quotes
 import reference
 
-import iccl_jax as iccl
 from iccl_jax._src.report.style import save_figure
-from iccl_jax._src.studies.study import recorded
+from iccl_jax._src.studies.catalog import STUDIES
+from iccl_jax._src.studies.settings import ReportSettings
+from iccl_jax._src.studies.study import Context
 
 DOCS = Path(__file__).resolve().parents[1]
-# A figure is a recorded study's if it has that study's name, unless its comment says which file an
-# example wrote.
+# A figure is a study's if it has that study's name, unless its comment says which file an example
+# wrote.
 _FIGURE = re.compile(r"\]\(figures/(?P<name>\w+)\.png\)(?:<!-- (?P<source>\S+) -->)?")
 
 
@@ -35,9 +36,11 @@ def _save_figure(name: str, source: str | None) -> None:
     stem = DOCS / "figures" / name
     if source:
         shutil.copyfile(source, stem.with_suffix(".png"))
+    elif name == "prompt":
+        save_figure(picture.prompt_picture(), stem, ["png"])
     else:
-        figure = picture.prompt_picture() if name == "prompt" else iccl.draw(recorded(name))
-        save_figure(figure, stem, ["png"])
+        dataset = STUDIES[name].dataset(Context.of(ReportSettings(), Path.cwd()))
+        save_figure(STUDIES[name].figure(dataset), stem, ["png"])
 
 
 def _refreshed(page: Path) -> str:

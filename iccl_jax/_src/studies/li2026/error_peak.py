@@ -19,6 +19,7 @@ from iccl_jax._src.report.claims import Claim, Statement
 from iccl_jax._src.report.tables import (
     Table,
     columns_along,
+    mean_cell,
     number_cell,
     table_of,
 )
@@ -126,6 +127,16 @@ def _tables(dataset: xr.Dataset) -> list[Table]:
     return [table_of(caption, points, {"d": "dims", "Learner": "learner"}, columns)]
 
 
+def _finding(dataset: xr.Dataset) -> str:
+    def peak(dims: int) -> str:
+        own = dataset.sel(learner="gpt2", position=_TESTED_POSITION, dims=dims)
+        examples = int(own.generalization.idxmax("examples"))
+        error = mean_cell("generalization", 1, examples=examples)(own)
+        return f"at M = {examples} for d = {dims}, with {error}"
+
+    return f"A GPT-2's error on the third task is highest {', and '.join(map(peak, _DIMS))}."
+
+
 STUDY = Study(
     name="error_peak",
     title="Where the error peaks, at d = 5 and d = 20",
@@ -137,6 +148,7 @@ STUDY = Study(
     panels=lambda _: (2, _TASKS),
     claims=_claims,
     tables=_tables,
+    finding=_finding,
     flags=("num_prompts", "num_probes", "seed"),
     is_recorded=True,
     trial=functools.partial(_run, design=_TINY),

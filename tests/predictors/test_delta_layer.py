@@ -166,3 +166,13 @@ def test_a_gradient_by_the_counts_is_refused():
     for gradient in (jax.grad(error), jax.grad(jax.jit(error))):
         with pytest.raises(iccl.InputError, match="whole steps"):
             gradient(np.array([4.0, 4.0]))
+
+
+def test_a_gradient_by_the_covariance_keeps_few_matrices_for_each_node():
+    def error(covariance):
+        tasks = iccl.linear_tasks(np.ones((3, 20)), covariance=covariance)
+        return iccl.delta_layer(0.5).final_error(tasks, 1).total.sum()
+
+    compiled = jax.jit(jax.grad(error)).lower(np.eye(20)).compile()
+    bytes_of_all_nodes = 121 * 20 * 20 * 4
+    assert compiled.memory_analysis().temp_size_in_bytes < 20 * bytes_of_all_nodes

@@ -189,7 +189,7 @@ def _key_moments(covariance: Float[Array, "d d"], normalized: bool) -> _KeyMomen
         return matmul(inverse.T, matmul(inverse, scaled)), -jnp.sum(jnp.log(jnp.diag(factor)))
 
     log_nodes = jnp.asarray(_LOG_NODES, covariance.dtype)
-    matrices, log_weights = jax.lax.map(at, log_nodes)
+    matrices, log_weights = jax.lax.map(jax.checkpoint(at), log_nodes)
     key_moment = einsum("r,rij->ij", _LOG_STEP * jnp.exp(log_weights + log_nodes), matrices) / size
     return _KeyMoments(matrices, _LOG_STEP * jnp.exp(log_weights), key_moment)
 
@@ -226,7 +226,8 @@ def any_covariances(
 ) -> SequenceErrors:
     """`covariances` is `[T, d, d]`, or `[1, d, d]` for all tasks.
 
-    `most` is the largest count, if it is known.
+    `most` is the largest count, if it is known. A gradient computes each step and block again,
+    as their products hold a matrix for every node of the integral.
     """
     (num_tasks, dims) = weights.shape
     g = 1 - rule.leak
@@ -239,6 +240,7 @@ def any_covariances(
         )
         gain = rate * einsum("r,rij->ij", shares, matrices)
 
+        @jax.checkpoint
         def step(state: tuple[Array, ...], label: int = 1) -> tuple[Array, ...]:
             """`kept` is what the block so far has multiplied any earlier deviation of
             the state by.
@@ -267,7 +269,9 @@ def any_covariances(
         return tuple(after), (mean, spread, kept, kept_by_query)
 
     start: tuple[Array, ...] = jnp.zeros_like(weights[0]), jnp.zeros_like(covariances[0])
-    (mean, spread), (means, spreads, *factors) = jax.lax.scan(block, start, jnp.arange(num_tasks))
+    (mean, spread), (means, spreads, *factors) = jax.lax.scan(
+        jax.checkpoint(block), start, jnp.arange(num_tasks)
+    )
 
     def back_through(later: Array, factors: list[Array]) -> tuple[Array, Array]:
         since_query = matmul(later, factors[1])

@@ -38,6 +38,11 @@ def blocks(page: Path, language: str) -> list[str]:
     ]
 
 
+def shell_lines(page: Path) -> list[str]:
+    """Returns the lines of the page's shell blocks, with continued ones joined."""
+    return "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+
+
 def _in_python(code: str, namespace: dict[str, Any], name: str) -> str:
     with contextlib.redirect_stdout(io.StringIO()) as output:
         exec(compile(code, name, "exec"), namespace)

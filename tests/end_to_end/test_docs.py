@@ -75,9 +75,7 @@ def test_the_reference_has_every_public_name_as_it_is_now():
 
 def test_every_command_in_the_docs_parses(monkeypatch):
     monkeypatch.chdir(ROOT)
-    text = "\n".join(block for page in PAGES for block in examples.blocks(page, "sh")).replace(
-        "\\\n", " "
-    )
+    text = "\n".join(line for page in PAGES for line in examples.shell_lines(page))
     commands = re.findall(r"^(?:srun )?iccl ([^&|>\n]*)", text, re.MULTILINE)
     assert len(commands) > 10
     for name, *flags in (shlex.split(command, comments=True) for command in commands):

@@ -29,8 +29,7 @@ CANNOT_TELL = 4
 
 
 def commands(page):
-    text = "\n".join(examples.blocks(ROOT / "docs" / f"{page}.md", "sh")).replace("\\\n", " ")
-    return [shlex.split(line) for line in text.splitlines() if line]
+    return [shlex.split(line) for line in examples.shell_lines(ROOT / "docs" / f"{page}.md")]
 
 
 @pytest.fixture(scope="module")

@@ -161,12 +161,15 @@ class SeedErrors(NamedTuple):
             half_width(self.of_prompts, self.replicates, level),
         )
 
+    def interval(self, mean: float, level: float = SHOWN_LEVEL) -> Interval:
+        half = float(self.half_width(level))
+        return Interval(mean, mean - half, mean + half)
+
 
 def interval_over_seeds(samples: ArrayLike, level: float = SHOWN_LEVEL) -> Interval:
     """Returns the interval for the mean of `[seeds, replicates]` samples."""
     mean = float(np.asarray(samples, float).mean())
-    half = float(SeedErrors.of(samples).half_width(level))
-    return Interval(mean, mean - half, mean + half)
+    return SeedErrors.of(samples).interval(mean, level)
 
 
 def grouped_interval(

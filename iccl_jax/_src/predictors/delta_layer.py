@@ -350,8 +350,9 @@ def delta_layer(
 
     It takes linear tasks with Gaussian inputs of mean 0, and whole numbers of examples. It can be
     differentiated in all else. With the identity covariance its cost does not grow with M; with any
-    other it takes each step, and a gradient needs about 3 MB for each covariance at d = 20. A rule
-    that diverges gives errors that grow without bound, and infinity once they overflow.
+    other it takes each step, and with normalised keys a gradient needs about 3 MB for each
+    covariance at d = 20. A rule that diverges gives errors that grow without bound, and infinity
+    once they overflow.
 
     Args:
         rate: Above 0, and for normalised keys below 2. At 1 these fit each example exactly.

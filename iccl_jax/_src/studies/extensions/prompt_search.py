@@ -173,9 +173,7 @@ def _gain(own: xr.Dataset, level: float = SHOWN_LEVEL) -> Interval:
     errors = SeedErrors(
         standard_error(by_seed), standard_error(by_text), len(by_seed), len(by_text)
     )
-    mean = float(by_seed.mean())
-    half = float(errors.half_width(level))
-    return Interval(mean, mean - half, mean + half)
+    return errors.interval(float(by_seed.mean()), level)
 
 
 def _draw(dataset: xr.Dataset, axes: np.ndarray) -> None:
